@@ -1,0 +1,243 @@
+"""Finds the part of a value that did not survive being stored.
+
+`==` cannot decide that: NaN differs from itself, a class may compare only its id, and a dataclass may not compare at
+all. Nothing here quotes a value, which may be a secret.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+from uuid import UUID
+
+from pydantic import AliasChoices, AliasPath, BaseModel, Secret, SecretBytes, SecretStr
+from pydantic_core import to_json
+
+MAX_DEPTH = 200  # pydantic's JSON parser reads no deeper
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself"
+
+JSON_SCALARS = frozenset({str, int, float, bool, NoneType})
+_SCALARS = JSON_SCALARS | {bytes, Decimal, UUID, datetime, date, time, timedelta}
+_SEQUENCES = (list, tuple, deque)
+_MISSING: Any = object()
+
+
+class Fault(Exception):
+    """What is wrong with a value, and where: `path` is like `.items[2].secret`, and empty for the whole."""
+
+    def __init__(self, problem: str, path: str = "") -> None:
+        self.problem = problem
+        self.path = path
+
+    def under(self, step: str) -> Fault:
+        self.path = step + self.path
+        return self
+
+    def describe(self, what: str) -> str:
+        return f"{what}: {self.path.removeprefix('.')} {self.problem}" if self.path else f"{what} {self.problem}"
+
+
+def item_step(key: object) -> str:
+    """How a path names an item of a list or a dict."""
+    return f"[{key!r:.60}]"
+
+
+def difference(sent: Any, arrived: Any, *, exact: bool = False) -> Fault | None:
+    """The first part that differs. A number or a string may arrive as an equal one of another class, unless `exact`."""
+    kind = type(sent)
+    if kind is type(arrived):
+        if kind in _SCALARS:
+            return None if sent == arrived else _leaf(sent, arrived, exact)
+        if sent is arrived:
+            return None
+        if layout := layout_of(kind):
+            return _fields(sent, arrived, layout)
+    if isinstance(sent, _SEQUENCES):
+        return _sequence(sent, arrived, exact)
+    if isinstance(sent, dict | Mapping):
+        return _mapping(sent, arrived, exact)
+    if layout := layout_of(kind):
+        return _other_class(sent, arrived, layout)
+    return _leaf(sent, arrived, exact)
+
+
+class Layout(NamedTuple):
+    """The fields of a model or a dataclass."""
+
+    fields: dict[str, bool]  # for each, whether `==` can vouch for it
+    is_model: bool
+    flat: bool  # a model for which comparing `__dict__` compares everything
+
+
+@lru_cache(maxsize=4096)
+def layout_of(kind: type) -> Layout | None:
+    """None for a class that is neither a model nor a dataclass."""
+    if issubclass(kind, BaseModel):
+        fields = {name: _is_plain(field.annotation) for name, field in kind.model_fields.items()}
+        hidden = kind.__private_attributes__ or kind.model_config.get("extra") == "allow"
+        return Layout(fields, True, all(fields.values()) and not hidden)
+    if dataclasses.is_dataclass(kind):
+        return Layout({field.name: _is_plain(field.type) for field in dataclasses.fields(kind)}, False, False)
+    return None
+
+
+def _is_plain(annotation: Any) -> bool:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (list, dict, tuple, set, frozenset, Union, UnionType):
+        return bool(arguments) and all(argument is ... or _is_plain(argument) for argument in arguments)
+    return origin is Literal or (
+        isinstance(annotation, type) and (annotation in _SCALARS or issubclass(annotation, Enum))
+    )
+
+
+def _fields(sent: Any, arrived: Any, layout: Layout) -> Fault | None:
+    fields, is_model, flat = layout
+    if flat and sent.__dict__ == arrived.__dict__:
+        return None
+    for name, plain in fields.items():
+        ours, theirs = getattr(sent, name, _MISSING), getattr(arrived, name, _MISSING)
+        if not (plain and ours == theirs) and (fault := difference(ours, theirs)):
+            return fault.under(f".{name}")
+    if is_model:
+        if sent.__pydantic_extra__ and (fault := difference(sent.__pydantic_extra__, arrived.__pydantic_extra__ or {})):
+            return fault
+        for name, ours in (sent.__pydantic_private__ or {}).items():
+            if difference(ours, arrived.__pydantic_private__.get(name, _MISSING)):
+                return Fault("is a private attribute, which is not stored: make it a field", f".{name}")
+    return None
+
+
+def _other_class(sent: Any, arrived: Any, layout: Layout) -> Fault | None:
+    if _without_parameters(type(sent)) is _without_parameters(type(arrived)):
+        return _fields(sent, arrived, layout)
+    if isinstance(sent, type(arrived)):
+        for name in layout.fields:
+            if not hasattr(arrived, name):
+                return Fault(
+                    f"would be lost: {type(sent).__name__} would arrive as {type(arrived).__name__}", f".{name}"
+                )
+    return _changed_type(sent, arrived)
+
+
+def _without_parameters(kind: type) -> type:
+    return (issubclass(kind, BaseModel) and kind.__pydantic_generic_metadata__["origin"]) or kind
+
+
+def _sequence(sent: Any, arrived: Any, exact: bool) -> Fault | None:
+    if not isinstance(arrived, type(sent)):
+        return _changed_type(sent, arrived)
+    if len(sent) != len(arrived):
+        return Fault(f"would arrive with {len(arrived)} items instead of {len(sent)}")
+    if _equal_scalars(sent, arrived):
+        return None
+    for index, (ours, theirs) in enumerate(zip(sent, arrived, strict=True)):
+        if fault := difference(ours, theirs, exact=exact):
+            return fault.under(item_step(index))
+    return None
+
+
+def _equal_scalars(sent: Any, arrived: Any) -> bool:
+    kinds = list(map(type, sent))
+    return _SCALARS.issuperset(kinds) and sent == arrived and kinds == list(map(type, arrived))
+
+
+def _mapping(sent: Any, arrived: Any, exact: bool) -> Fault | None:
+    if not isinstance(arrived, dict | Mapping):
+        return _dropped(sent, arrived) if layout_of(type(arrived)) else _changed_type(sent, arrived)
+    if exact and type(sent) is not type(arrived):
+        return _changed_type(sent, arrived)
+    for key, ours in sent.items():
+        if key not in arrived or (exact and type(key) is not str):
+            problem = "would be lost" if type(key) is str else f"would lose its key of type {type(key).__name__}"
+            return Fault(problem, item_step(key))
+        if fault := difference(ours, arrived[key], exact=exact):
+            return fault.under(item_step(key))
+    return None if len(sent) == len(arrived) else Fault("would arrive with more keys")
+
+
+def _dropped(given: Any, built: Any) -> Fault | None:
+    """A dict may stand for a model, by pydantic's rules, but a key that the model ignores is data lost."""
+    parts: Iterable[tuple[object, Any, Any]] = ()
+    if isinstance(given, list) and isinstance(built, _SEQUENCES):
+        parts = zip(range(len(given)), given, built, strict=False)
+    elif isinstance(given, dict) and isinstance(built, dict):
+        parts = ((key, given[key], built[key]) for key in given if key in built)
+    elif isinstance(given, Mapping) and (names := _accepted_keys(type(built))):
+        for key in given:
+            if key not in names:
+                return Fault(f"would be lost: {type(built).__name__} has no such field", item_step(key))
+        parts = ((key, part, getattr(built, names[key], None)) for key, part in given.items())
+    for key, part, result in parts:
+        if type(part) not in _SCALARS and (fault := _dropped(part, result)):
+            return fault.under(item_step(key))
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _accepted_keys(kind: Any) -> dict[object, str]:
+    """The field that each key fills. Empty if the class has its own way with other keys."""
+    layout = layout_of(kind)
+    config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
+    validators = kind.__pydantic_decorators__.model_validators if hasattr(kind, "__pydantic_decorators__") else {}
+    if not layout or config.get("extra") or any(each.info.mode != "after" for each in validators.values()):
+        return {}
+    names: dict[object, str] = {name: name for name in (*layout.fields, *getattr(kind, "__dataclass_fields__", ()))}
+    for name, field in getattr(kind, "__pydantic_fields__", {}).items():
+        alias = field.validation_alias or field.alias or name
+        for choice in alias.choices if isinstance(alias, AliasChoices) else [alias]:
+            names[choice.path[0] if isinstance(choice, AliasPath) else choice] = name
+    return names
+
+
+def _leaf(sent: Any, arrived: Any, exact: bool) -> Fault | None:
+    kind = type(sent)
+    if kind is type(arrived) or not (exact or bool in (kind, type(arrived))):
+        if sent == arrived or (sent != sent and arrived != arrived):
+            return None
+        # Python calls a time in a repeated hour unequal to every time in another zone.
+        if isinstance(sent, datetime) and isinstance(arrived, datetime) and sent.isoformat() == arrived.isoformat():
+            return None
+    if isinstance(sent, SecretStr | SecretBytes | Secret):
+        return Fault("is a secret, which would arrive masked: send a reference to it, or its plain value")
+    if kind is not type(arrived):
+        return _changed_type(sent, arrived)
+    if kind.__eq__ is object.__eq__ and getattr(sent, "__dict__", None):
+        return difference(vars(sent), vars(arrived))
+    return Fault("would arrive with another value")
+
+
+def _changed_type(sent: object, arrived: object) -> Fault:
+    return Fault(f"is of type {type(sent).__name__} and would arrive as {type(arrived).__name__}")
+
+
+def unwritable(value: Any, depth: int = 0) -> Fault | None:
+    """The part that JSON cannot hold, to explain why writing failed."""
+    if depth > MAX_DEPTH:
+        return Fault(TOO_DEEP)
+    if isinstance(value, (*_SEQUENCES, Mapping)) or layout_of(type(value)):
+        for step, part in _parts(value):
+            if fault := unwritable(part, depth + 1):
+                return fault if fault.problem == TOO_DEEP else fault.under(step)
+        return None
+    try:
+        to_json(value)
+    except Exception:
+        if isinstance(value, str):
+            return Fault("holds a lone surrogate, which is not valid Unicode")
+        if isinstance(value, bytes | bytearray):
+            return Fault("holds bytes that are not UTF-8: encode them, for example in base64")
+        return Fault(f"is of type {type(value).__name__}, which has no JSON form")
+    return None
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if layout := layout_of(type(value)):
+        return ((f".{name}", getattr(value, name, None)) for name in layout.fields)
+    return ((item_step(key), part) for key, part in (value.items() if isinstance(value, Mapping) else enumerate(value)))
