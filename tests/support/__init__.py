@@ -1,0 +1,1 @@
+"""What the tests share: databases, a faulty network, real processes and waiting."""
