@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -17,7 +17,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 from uuid import UUID
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Secret, SecretBytes, SecretStr
+from pydantic import AliasChoices, AliasPath, BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_json
 
 MAX_DEPTH = 200  # pydantic's JSON parser reads no deeper
@@ -59,6 +59,8 @@ def difference(sent: Any, arrived: Any, *, exact: bool = False) -> Fault | None:
             return None
         if layout := layout_of(kind):
             return _fields(sent, arrived, layout)
+    elif isinstance(arrived, RootModel) and not isinstance(sent, RootModel):
+        return difference(sent, arrived.root)
     if isinstance(sent, _SEQUENCES):
         return _sequence(sent, arrived, exact)
     if isinstance(sent, dict | Mapping):
@@ -76,8 +78,7 @@ class Layout(NamedTuple):
     flat: bool  # a model for which comparing `__dict__` compares everything
 
 
-@lru_cache(maxsize=4096)
-def layout_of(kind: type) -> Layout | None:
+def _find_layout(kind: type) -> Layout | None:
     """None for a class that is neither a model nor a dataclass."""
     if issubclass(kind, BaseModel):
         fields = {name: _is_plain(field.annotation) for name, field in kind.model_fields.items()}
@@ -86,6 +87,9 @@ def layout_of(kind: type) -> Layout | None:
     if dataclasses.is_dataclass(kind):
         return Layout({field.name: _is_plain(field.type) for field in dataclasses.fields(kind)}, False, False)
     return None
+
+
+layout_of: Callable[[type], Layout | None] = lru_cache(maxsize=4096)(_find_layout)
 
 
 def _is_plain(annotation: Any) -> bool:
@@ -169,7 +173,7 @@ def _dropped(given: Any, built: Any) -> Fault | None:
         parts = zip(range(len(given)), given, built, strict=False)
     elif isinstance(given, dict) and isinstance(built, dict):
         parts = ((key, given[key], built[key]) for key in given if key in built)
-    elif isinstance(given, Mapping) and (names := _accepted_keys(type(built))):
+    elif isinstance(given, Mapping) and (names := _accepted_keys(built.__class__)):
         for key in given:
             if key not in names:
                 return Fault(f"would be lost: {type(built).__name__} has no such field", item_step(key))
@@ -197,7 +201,7 @@ def _accepted_keys(kind: Any) -> dict[object, str]:
 
 
 def _leaf(sent: Any, arrived: Any, exact: bool) -> Fault | None:
-    kind = type(sent)
+    kind: Any = type(sent)
     if kind is type(arrived) or not (exact or bool in (kind, type(arrived))):
         if sent == arrived or (sent != sent and arrived != arrived):
             return None
@@ -208,9 +212,13 @@ def _leaf(sent: Any, arrived: Any, exact: bool) -> Fault | None:
         return Fault("is a secret, which would arrive masked: send a reference to it, or its plain value")
     if kind is not type(arrived):
         return _changed_type(sent, arrived)
-    if kind.__eq__ is object.__eq__ and getattr(sent, "__dict__", None):
+    if not _defines_equality(kind) and getattr(sent, "__dict__", None):
         return difference(vars(sent), vars(arrived))
     return Fault("would arrive with another value")
+
+
+def _defines_equality(kind: type) -> bool:
+    return any("__eq__" in vars(base) for base in kind.__mro__[:-1])
 
 
 def _changed_type(sent: object, arrived: object) -> Fault:

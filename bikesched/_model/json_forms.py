@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaSerializer, from_json, to_json
 
 from bikesched._model.differences import TOO_DEEP, Fault, difference, item_step, layout_of, unwritable
+from bikesched._model.zones import MARK, has_datetimes, unwrap, with_zones, wrap, zones_in
 
 T = TypeVar("T")
 
@@ -72,13 +73,16 @@ class _Untyped:
         data = to_json(value, inf_nan_mode="constants")
         if len(data) > limit:
             raise TooLarge(len(data), limit)
+        text = data.decode()
+        if text.startswith(MARK):
+            raise Fault("is reserved as a first key", item_step("$zones"))
         arrived = from_json(data)
         if fault := difference(value, arrived, exact=True):
             raise Fault(f"{fault.problem}. {_HOW_TO_TYPE}", fault.path)
-        return data.decode(), arrived
+        return text, arrived
 
     def load(self, text: str) -> Any:
-        return from_json(text)
+        return from_json(unwrap(text)[0] if text.startswith(MARK) else text)
 
 
 class _Typed:
@@ -87,6 +91,7 @@ class _Typed:
         adapter.rebuild()
         self._annotation = annotation
         self._is_record = isinstance(annotation, type) and layout_of(annotation) is not None
+        self._has_datetimes = has_datetimes(adapter.core_schema)
         self._validate = adapter.validator.validate_python
         self._parse = adapter.validator.validate_json
         self._serializer = SchemaSerializer(adapter.core_schema, {"ser_json_inf_nan": "constants"})
@@ -97,7 +102,9 @@ class _Typed:
             if fault := difference(given, value):
                 raise fault
         try:
-            return self._proved(value, self._write(value, False), limit)
+            # pydantic's warnings quote values, and the proof finds all that they would.
+            data = self._serializer.to_json(value, by_alias=False, round_trip=True, warnings=False)
+            return self._proved(value, data, limit)
         except TooLarge:
             raise
         except (Fault, ValidationError) as error:
@@ -113,11 +120,10 @@ class _Typed:
         raise failure
 
     def load(self, text: str) -> Any:
+        if text.startswith(MARK):
+            text, zones = unwrap(text)
+            return with_zones(self.load(text), dict(zones))
         return self._parse(text, by_alias=True, by_name=True)
-
-    def _write(self, value: Any, by_alias: bool) -> bytes:
-        # pydantic's warnings quote values, and the proof finds all that they would.
-        return self._serializer.to_json(value, by_alias=by_alias, round_trip=True, warnings=False)
 
     def _write_keeping_nan(self, value: Any, by_alias: bool) -> bytes:
         """A model writes NaN and the infinities as null, but leaves them alone on the way to Python objects."""
@@ -125,12 +131,15 @@ class _Typed:
         return to_json(plain, inf_nan_mode="constants")
 
     def _proved(self, value: Any, data: bytes, limit: int) -> tuple[str, Any]:
+        if self._has_datetimes and (zones := zones_in(value)):
+            data = wrap(data.decode(), zones).encode()
         if len(data) > limit:
             raise TooLarge(len(data), limit)
-        arrived = self._parse(data, by_alias=True, by_name=True)
+        text = data.decode()
+        arrived = self.load(text)
         if fault := difference(value, arrived):
             raise fault
-        return data.decode(), arrived
+        return text, arrived
 
 
 def _build(annotation: Any) -> Form:

@@ -11,8 +11,6 @@ from pathlib import PurePath
 from typing import Any, Protocol, runtime_checkable
 from uuid import UUID
 
-from pydantic_core import from_json
-
 from bikesched._model.differences import JSON_SCALARS, Fault, difference, item_step, layout_of
 from bikesched._model.errors import SerializationError, WrongType
 from bikesched._model.json_forms import ByAnnotation, Form, TooLarge, explain, form_of
@@ -145,7 +143,9 @@ def _describes_itself(kind: type) -> bool:
 def _as_plain(value: Any) -> Any:
     kind: type = type(value)
     if kind is not dict and kind is not list:
-        return from_json(form_of(kind).round_trip(value, sys.maxsize)[0]) if _describes_itself(kind) else value
+        if not _describes_itself(kind):
+            return value
+        return form_of(Any).load(form_of(kind).round_trip(value, sys.maxsize)[0])
     plain = value.copy()
     for key, part in value.items() if kind is dict else enumerate(value):
         if type(part) not in JSON_SCALARS:

@@ -12,7 +12,17 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import AliasPath, BaseModel, ConfigDict, Field, PrivateAttr, SecretStr, computed_field, model_validator
+from pydantic import (
+    AliasPath,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    RootModel,
+    SecretStr,
+    computed_field,
+    model_validator,
+)
 
 from bikesched._model.errors import SerializationError, WrongType
 from bikesched._model.serialization import Codecs, JsonSerializer
@@ -100,6 +110,11 @@ class Reading:
     extra: Any = dataclasses.field(default=None, compare=False)
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Stay:
+    start: datetime
+
+
 class Colour(enum.StrEnum):
     RED = "red"
 
@@ -162,6 +177,10 @@ def cyclic():
         (set[Colour], {Colour.RED}),
         (Point, Point(1, 2)),
         (bytes, b"text"),
+        (datetime, NOON.astimezone(BERLIN)),
+        (Strict, Strict(at=datetime(2026, 3, 29, 2, 30, tzinfo=BERLIN), pair=(1, Decimal(1)))),
+        (dict[int, list[tuple[str, datetime]]], {5: [("a", NOON.astimezone(ZoneInfo("Asia/Tokyo")))], 1: []}),
+        (Box[Stay], Box[Stay](content=Stay(NOON.astimezone(BERLIN)))),
         (Item | GiftItem, GiftItem(sku="a", note="b")),
     ],
 )
@@ -173,10 +192,16 @@ def test_values_arrive_as_sent(codecs, annotation, value):
 
 
 @pytest.mark.parametrize("fold", [0, 1])
-def test_a_time_in_a_repeated_hour_keeps_its_instant_and_offset(codecs, fold):
+def test_a_time_in_a_repeated_hour_keeps_its_instant_and_zone(codecs, fold):
     sent = datetime(2026, 10, 25, 2, 30, tzinfo=BERLIN, fold=fold)
     _, arrived = codecs.of(Box[datetime]).round_trip(Box[datetime](content=sent), "payload")
-    assert arrived.content.isoformat() == sent.isoformat()
+    assert (arrived.content.isoformat(), arrived.content.tzinfo) == (sent.isoformat(), BERLIN)
+
+
+def test_an_untyped_consumer_gets_a_zoned_time_as_plain_json(codecs):
+    stay, plain = Stay(NOON.astimezone(BERLIN)), {"start": "2026-07-01T14:00:00+02:00"}
+    assert codecs.of(Any).load(codecs.dump_untyped(stay, "payload"), "payload") == plain
+    assert codecs.of(Any).load(codecs.dump_untyped([stay], "payload"), "payload") == [plain]
 
 
 @pytest.mark.parametrize(
@@ -188,6 +213,7 @@ def test_a_time_in_a_repeated_hour_keeps_its_instant_and_offset(codecs, fold):
         (OwnInit, {"userId": 1}, OwnInit(userId=1)),
         (Reading, {"value": 1.5}, Reading(1.5)),
         (Colour, "red", Colour.RED),
+        (RootModel[list[int]], [1], RootModel[list[int]]([1])),
         (Box[int], Box(content=1), Box[int](content=1)),
     ],
 )
@@ -221,6 +247,7 @@ REFUSED = {
     "untyped int key": (Any, {1: 2}, "returns="),
     "untyped enum": (Any, [Colour.RED], "returns="),
     "untyped dict subclass": (Any, OrderedDict(a=1), "returns="),
+    "reserved key": (Any, {"$zones": [], "value": 1}, "reserved"),
     "object": (Any, [object()], "[0] is of type object"),
     "unknown type": (Encrypting, Encrypting(), "pydantic cannot store"),
     "large": (str, "é" * 2**19, "max_payload"),
