@@ -1,0 +1,45 @@
+"""Plain `nox` runs the tests, the linters and the type checker. `nox -s bench` races the peers."""
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["tests", "lint", "types"]
+nox.options.default_venv_backend = "uv|virtualenv"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def install(session: nox.Session, group: str) -> None:
+    """Install bikesched with every extra, and one dependency group."""
+    session.install("-e", ".[all]", *nox.project.dependency_groups(PROJECT, group))
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests on a real PostgreSQL. Arguments after -- go to pytest."""
+    install(session, "test")
+    # The tests mostly wait, so three workers suit even two cores.
+    session.run("pytest", "-n", "3", "--dist", "worksteal", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, formatting and the layers."""
+    session.install(*nox.project.dependency_groups(PROJECT, "lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the package's types."""
+    install(session, "types")
+    session.run("mypy", "--strict", "--package", "bikesched")
+
+
+@nox.session(python="3.12")  # oban needs it
+def bench(session: nox.Session) -> None:
+    """Race bikesched against its peers. Arguments after -- go to the benchmarks."""
+    install(session, "bench")
+    session.run("python", "-m", "benchmarks", *session.posargs)
