@@ -85,7 +85,8 @@ def spawn(tmp_path_factory):
     def start(target, *args, env=None, cwd=PROJECT):
         is_module = isinstance(target, str) and not target.startswith("-") and not target.endswith(".py")
         command = [sys.executable, *(["-m"] if is_module else []), str(target), *map(str, args)]
-        variables = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONPATH": PROJECT} | (env or {})
+        path = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
+        variables = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONPATH": path} | (env or {})
         variables = {key: str(value) for key, value in variables.items() if value is not None}
         processes.append(Process(command, logs / f"{len(processes)}.log", variables, cwd))
         return processes[-1]
