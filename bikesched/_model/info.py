@@ -1,0 +1,119 @@
+"""What can be read about a job."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+from uuid import UUID
+
+from bikesched._model.errors import ErrorInfo
+
+StepKind = Literal[
+    "step", "transaction", "poll", "now", "sleep", "event", "any_event", "publish",
+    "call", "spawn", "map", "children", "no_return", "compensation", "failure_handler",
+]  # fmt: skip
+StepState = Literal["waiting", "due", "succeeded", "failed", "timed_out"]
+
+
+class JobState(StrEnum):
+    """Where a job is in its life."""
+
+    SCHEDULED = "scheduled"
+    RUNNING = "running"
+    WAITING = "waiting"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    COMPENSATION_FAILED = "compensation_failed"
+
+    # The same members under their values, for those who spell them that way.
+    scheduled = SCHEDULED
+    running = RUNNING
+    waiting = WAITING
+    succeeded = SUCCEEDED
+    failed = FAILED
+    cancelled = CANCELLED
+    compensation_failed = COMPENSATION_FAILED
+
+    @property
+    def ended(self) -> bool:
+        """Whether a job in this state will not run again unless it is retried by hand."""
+        return self not in (JobState.SCHEDULED, JobState.RUNNING, JobState.WAITING)
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What a handler last reported with `job.progress`."""
+
+    done: float
+    total: float | None
+    message: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Occurrence:
+    """Which tick of a recurrence a job is. `number` counts from 1."""
+
+    number: int
+    due_at: datetime
+    previous_due_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class StepInfo:
+    """One recorded step or wait.
+
+    Attributes:
+        state: `due` means that it will run again when the handler next reaches it.
+        attempts: How often its function has run, not counting runs that a crash cut short.
+        wake_at: While it is `waiting`: its deadline, or the time of its next try.
+        events: The name and key of each event that it waits for.
+    """
+
+    name: str
+    kind: StepKind
+    state: StepState
+    attempts: int
+    error: ErrorInfo | None
+    started_at: datetime
+    ended_at: datetime | None
+    wake_at: datetime | None
+    events: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class JobInfo:
+    """A job at one moment.
+
+    Attributes:
+        attempt: The attempt that is running, that runs next, or that ended the job.
+        error: Why the latest failed attempt failed; None once the job has succeeded.
+        run_at: When it was or will be due; None while it waits with no deadline.
+        started_at: When its latest run started.
+        compensating: It has failed or been cancelled, and is still being undone.
+    """
+
+    id: UUID
+    name: str
+    queue: str
+    state: JobState
+    priority: int
+    attempt: int
+    error: ErrorInfo | None
+    cancel_reason: str | None
+    compensating: bool
+    reference: str | None
+    idempotency_key: str | None
+    group: str | None
+    parent_id: UUID | None
+    recurrence_id: str | None
+    created_at: datetime
+    run_at: datetime | None
+    started_at: datetime | None
+    ended_at: datetime | None
+    progress: Progress | None
+    metadata: Mapping[str, object]
+    steps: tuple[StepInfo, ...]

@@ -1,0 +1,35 @@
+"""How many jobs of one name may run, and how fast they may start."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from bikesched._model.arguments import Duration, integer, optional_integer, seconds, wrong_type
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    """At most `count` first starts in any window of length `per`, across all nodes."""
+
+    count: int
+    per: Duration = 1
+
+    def __post_init__(self) -> None:
+        integer(self.count, "count")
+        seconds(self.per, "per", positive=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    concurrency: int | None = None
+    group_concurrency: int | None = None
+    rate: Rate | None = None
+    group_rate: Rate | None = None
+    slots: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("concurrency", "group_concurrency", "slots"):
+            optional_integer(getattr(self, name), name)
+        for name in ("rate", "group_rate"):
+            if not isinstance(rate := getattr(self, name), Rate | None):
+                raise wrong_type(name, "a Rate, such as Rate(100, per=60)", rate)

@@ -1,0 +1,100 @@
+"""The records that observers get. Each is sent once its change is committed, by the node that made it."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+from uuid import UUID
+
+from bikesched._model.arguments import wrong_type
+from bikesched._model.info import StepKind
+
+logger = logging.getLogger("bikesched")
+
+RunOutcome = Literal[
+    "succeeded", "retrying", "failed", "cancelled", "suspended", "postponed", "released", "unwound", "lost"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class JobScheduled:
+    """A job was stored. With `connection=`, the caller's transaction may still roll it back."""
+
+    job_id: UUID
+    name: str
+    queue: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class EventPublished:
+    """An event was stored. With `connection=`, the caller's transaction may still roll it back."""
+
+    event_id: UUID
+    name: str
+    key: str
+
+
+@dataclass(slots=True)
+class RunStarted:
+    """A node claimed a job, `queue_delay` seconds after it was due."""
+
+    job_id: UUID
+    name: str
+    queue: str
+    attempt: int
+    queue_delay: float
+
+
+@dataclass(slots=True)
+class RunEnded:
+    """A run of `run_time` seconds is over.
+
+    Attributes:
+        outcome: `released` is a job handed back by a stopping node, `unwound` the end of its compensations and
+            failure handler, and `lost` a run whose job had gone to another node.
+        exception: What failed the attempt. A suspension is no failure, and has none.
+    """
+
+    job_id: UUID
+    name: str
+    queue: str
+    attempt: int
+    outcome: RunOutcome
+    run_time: float
+    exception: BaseException | None
+
+
+@dataclass(slots=True)
+class StepEnded:
+    """One attempt of a step's function was recorded."""
+
+    job_id: UUID
+    name: str
+    step: str
+    kind: StepKind
+    attempt: int
+    run_time: float
+    exception: BaseException | None
+
+
+Observation = JobScheduled | EventPublished | RunStarted | RunEnded | StepEnded
+Observer = Callable[[Observation], object]
+
+
+class Observers(list[Observer]):
+    """False while nobody observes, so that no record need be built."""
+
+    def add(self, observer: Observer) -> None:
+        if not callable(observer) or inspect.iscoroutinefunction(observer):
+            raise wrong_type("callback", "a plain function that returns quickly, with no async", observer)
+        self.append(observer)
+
+    def tell(self, record: Observation) -> None:
+        for observer in self:
+            try:
+                observer(record)
+            except BaseException:  # whatever an observer does, it harms no job
+                logger.exception("observer %r failed", observer)

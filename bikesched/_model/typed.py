@@ -1,0 +1,132 @@
+"""Names that carry their types: all that a producer needs to know of a job or an event."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
+
+from bikesched._model.arguments import MAX_INT, Duration, Key, integer, name_of, optional_seconds
+from bikesched._model.errors import UsageError, WrongType
+from bikesched._model.retry import Retry, policy_of
+
+P = TypeVar("P")
+R = TypeVar("R")
+
+
+class JobDefaults(TypedDict, total=False):
+    """What a `TypedJob` settles for all of its jobs."""
+
+    queue: str
+    priority: int
+    retry: Retry
+    run_timeout: Duration | None
+
+
+class ChildOptions(TypedDict, total=False):
+    """What can be chosen for any one job, a child included."""
+
+    delay: Duration | None
+    at: datetime | None
+    priority: int | None
+    queue: str | None
+    attempts: int | None
+    run_timeout: Duration | None
+    reference: Key | None
+    group: Key | None
+    start_within: Duration | None
+    metadata: Mapping[str, object] | None
+
+
+class ScheduleOptions(ChildOptions, total=False):
+    """What can be chosen for one scheduled job."""
+
+    idempotency_key: Key | None
+    unique_key: Key | None
+    debounce: Duration | None
+
+
+@dataclass(frozen=True, slots=True)
+class WithOptions(Generic[P]):
+    """A payload with options of its own, made by `TypedJob.with_options`."""
+
+    name: str
+    payload: P
+    options: ScheduleOptions
+
+
+class TypedJob(Generic[P, R]):
+    """A job's name, the types of its payload and result, and its defaults.
+
+    A type that is left out is taken from the handler's annotations. For a union or another form that is no
+    class, tell the type checker yourself: `FIND: TypedJob[Query, Hit | None] = TypedJob("find", Query, Hit | None)`.
+    """
+
+    @overload
+    def __init__(self: TypedJob[None, None], name: str, **defaults: Unpack[JobDefaults]) -> None: ...
+    @overload
+    def __init__(
+        self: TypedJob[P, None], name: str, payload: type[P], result: None = None, **defaults: Unpack[JobDefaults]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: TypedJob[None, R], name: str, payload: None, result: type[R], **defaults: Unpack[JobDefaults]
+    ) -> None: ...
+    @overload
+    def __init__(self, name: str, payload: type[P], result: type[R], **defaults: Unpack[JobDefaults]) -> None: ...
+    @overload
+    def __init__(self, name: str, payload: object, result: object = ..., **defaults: Unpack[JobDefaults]) -> None: ...
+    def __init__(self, name: str, payload: object = Any, result: object = Any, **defaults: Unpack[JobDefaults]) -> None:
+        refuse_unknown(defaults, JobDefaults)
+        self.name = name_of(name, "name")
+        self.payload_type = payload
+        self.result_type = result
+        self.queue = name_of(defaults.get("queue", "default"), "queue")
+        self.priority = integer(defaults.get("priority", 0), "priority", -MAX_INT)
+        self.retry = policy_of(defaults.get("retry", Retry()))
+        self.run_timeout = optional_seconds(defaults.get("run_timeout"), "run_timeout", positive=True)
+        self._fn: Callable[..., Awaitable[R]] | None = None
+
+    @property
+    def fn(self) -> Callable[..., Awaitable[R]]:
+        """The handler, as it was written."""
+        if self._fn is None:
+            raise UsageError(f"job {self.name!r} has no handler in this process")
+        return self._fn
+
+    def with_options(self, payload: P, **options: Unpack[ScheduleOptions]) -> WithOptions[P]:
+        """An item for `schedule_many` or `job.map` that has options of its own."""
+        return WithOptions(self.name, payload, options)
+
+    def __repr__(self) -> str:
+        return f"TypedJob({self.name!r})"
+
+
+class TypedEvent(Generic[P]):
+    """An event's name and the type of its payload."""
+
+    @overload
+    def __init__(self: TypedEvent[None], name: str, payload: None = None) -> None: ...
+    @overload
+    def __init__(self, name: str, payload: type[P]) -> None: ...
+    @overload
+    def __init__(self, name: str, payload: object) -> None: ...
+    def __init__(self, name: str, payload: object = Any) -> None:
+        self.name = name_of(name, "name")
+        self.payload_type = payload
+
+    def __repr__(self) -> str:
+        return f"TypedEvent({self.name!r})"
+
+
+def event_of(event: object) -> TypedEvent[Any]:
+    if isinstance(event, TypedEvent):
+        return event
+    return TypedEvent(name_of(event, "event"))
+
+
+def refuse_unknown(options: Mapping[str, object], known: Any) -> None:
+    if not options.keys() <= known.__optional_keys__:
+        unknown = min(options.keys() - known.__optional_keys__)
+        raise WrongType(f"{unknown} is not an option here; these are: {', '.join(sorted(known.__optional_keys__))}")
