@@ -1,0 +1,91 @@
+"""bikesched."""
+
+from pydantic import BaseModel
+
+from benchmarks.systems.base import STEPS, TEXT, Kind, System, group_of, increment
+from bikesched import Bikesched, Job, TypedEvent, TypedJob
+
+
+class Payload(BaseModel):
+    number: int
+    text: str
+
+
+def payload(number: int) -> Payload:
+    return Payload(number=number, text=TEXT)
+
+
+JOB = TypedJob("job", Payload, type(None))
+CHILD = TypedJob("child", Payload, int)
+EVENT = TypedEvent("event", Payload)
+
+
+class Adapter(System):
+    tuning = "its defaults, with a pydantic model as the payload"
+    kinds = frozenset(Kind)
+    stored_sql = "SELECT count(*) FROM bikesched_jobs"
+    succeeded_sql = "SELECT count(*) FROM bikesched_jobs WHERE state = 'succeeded'"
+    waiting_sql = "SELECT count(*) FROM bikesched_jobs WHERE state = 'waiting'"
+
+    async def install(self) -> None:
+        async with Bikesched(self.dsn, work=False):
+            pass
+
+    async def connect(self) -> None:
+        self.node = Bikesched(self.dsn)
+        self._register()
+        await self.node.start(work=False)
+
+    async def work(self) -> None:
+        await self.node.stop()
+        await self.node.start(work=True)
+
+    async def schedule(self, number: int) -> None:
+        await self.node.schedule(JOB, payload(number))
+
+    async def schedule_many(self, numbers: range) -> None:
+        if self.kind is Kind.GROUPED:
+            await self.node.schedule_many(JOB, [JOB.with_options(payload(n), group=group_of(n)) for n in numbers])
+        else:
+            await self.node.schedule_many(JOB, [payload(n) for n in numbers])
+
+    async def publish(self, number: int) -> None:
+        await self.node.publish(EVENT, number, payload(number))
+
+    def _register(self) -> None:
+        match self.kind:
+            case Kind.PLAIN:
+                self.node.handler(JOB)(self._plain)
+            case Kind.STEPS:
+                self.node.handler(JOB)(self._steps)
+            case Kind.WAITING:
+                self.node.handler(JOB)(self._waiting)
+            case Kind.PARENT:
+                self.node.handler(JOB)(self._parent)
+                self.node.handler(CHILD)(self._child)
+            case Kind.GROUPED:
+                self.node.handler(JOB, group_concurrency=1)(self._grouped)
+
+    async def _plain(self, job: Job[Payload]) -> None:
+        self.probe.plain(job.payload.text)
+
+    async def _steps(self, job: Job[Payload]) -> None:
+        self.probe.begin()
+        value = 0
+        for name in STEPS:
+            value = await job.step(name, increment, value)
+        self.probe.stepped(value)
+
+    async def _waiting(self, job: Job[Payload]) -> None:
+        event = await job.wait_for_event("wait", EVENT, job.payload.number)
+        self.probe.resumed(job.payload.number, event.number)
+
+    async def _parent(self, job: Job[Payload]) -> None:
+        count = job.payload.number
+        self.probe.collected(count, await job.map("children", CHILD, [payload(n) for n in range(count)]))
+
+    async def _child(self, job: Job[Payload]) -> int:
+        return job.payload.number
+
+    async def _grouped(self, job: Job[Payload]) -> None:
+        await self.probe.take_turn(job.payload.number)

@@ -1,0 +1,104 @@
+"""dbos."""
+
+from collections.abc import Callable, Coroutine
+
+from dbos import DBOS, DBOSClient, EnqueueOptions
+
+from benchmarks.systems.base import SLOTS, STEPS, Fields, Kind, System, fields, group_of, increment
+
+Workflow = Callable[[Fields], Coroutine[object, object, None]]
+
+POLL_INTERVAL = 0.01
+# A workflow keeps its slot while it waits, so queues of workflows that wait can have no limit.
+QUEUES: dict[str, Fields] = {
+    Kind.PLAIN: {"worker_concurrency": SLOTS},
+    Kind.STEPS: {"worker_concurrency": SLOTS},
+    Kind.WAITING: {},
+    Kind.PARENT: {},
+    Kind.GROUPED: {"worker_concurrency": SLOTS, "partition_concurrency": 1},
+}
+
+
+class Adapter(System):
+    tuning = (
+        "async workflows on a queue that polls every 10 ms, with no slot limit for those that wait; "
+        "children, and jobs that a worker schedules for itself, start directly and skip the queue"
+    )
+    kinds = frozenset(Kind)
+    has_bulk = False
+    stored_sql = "SELECT count(*) FROM dbos.workflow_status"
+    succeeded_sql = "SELECT count(*) FROM dbos.workflow_status WHERE status = 'SUCCESS'"
+    waiting_sql = "SELECT count(*) FROM dbos.operation_outputs WHERE function_name = 'DBOS.sleep'"  # recv's deadline
+
+    async def install(self) -> None:
+        self._configure()
+        DBOS.launch()
+        for name, limits in QUEUES.items():
+            await DBOS.register_queue_async(str(name), polling_interval_sec=POLL_INTERVAL, **limits)
+        DBOS.destroy()
+
+    async def connect(self) -> None:
+        self.client = DBOSClient(system_database_url=self.dsn, system_database_pool_size=20, application_name="bench")
+        self.workflow: Workflow | None = None
+
+    async def work(self) -> None:
+        self._configure()
+        self.workflow = self._register()
+        DBOS.listen_queues([str(self.kind)])
+        DBOS.launch()
+
+    async def schedule(self, number: int) -> None:
+        if self.workflow and self.kind in (Kind.PLAIN, Kind.PARENT):
+            await DBOS.start_workflow_async(self.workflow, fields(number))
+            return
+        options: EnqueueOptions = {"queue_name": str(self.kind), "workflow_name": "job"}
+        if self.kind is Kind.WAITING:
+            options["workflow_id"] = f"job-{number}"
+        elif self.kind is Kind.GROUPED:
+            options["queue_partition_key"] = group_of(number)
+        await self.client.enqueue_async(options, fields(number))
+
+    async def publish(self, number: int) -> None:
+        await self.client.send_async(f"job-{number}", fields(number))
+
+    def _configure(self) -> None:
+        DBOS(
+            config={"name": "bench", "application_version": "1", "system_database_url": self.dsn, "log_level": "ERROR"}
+        )
+
+    def _register(self) -> Workflow:
+        step = DBOS.step()(increment)
+
+        async def plain(payload: Fields) -> None:
+            self.probe.plain(payload["text"])
+
+        async def steps(payload: Fields) -> None:
+            self.probe.begin()
+            value = 0
+            for _ in STEPS:
+                value = await step(value)
+            self.probe.stepped(value)
+
+        async def waiting(payload: Fields) -> None:
+            event = await DBOS.recv_async(timeout_seconds=3600)
+            self.probe.resumed(payload["number"], event["number"])
+
+        @DBOS.workflow()
+        async def child(payload: Fields) -> object:
+            return payload["number"]
+
+        async def parent(payload: Fields) -> None:
+            children = [await DBOS.start_workflow_async(child, fields(n)) for n in range(payload["number"])]
+            self.probe.collected(payload["number"], [await handle.get_result() for handle in children])
+
+        async def grouped(payload: Fields) -> None:
+            await self.probe.take_turn(payload["number"])
+
+        handlers = {
+            Kind.PLAIN: plain,
+            Kind.STEPS: steps,
+            Kind.WAITING: waiting,
+            Kind.PARENT: parent,
+            Kind.GROUPED: grouped,
+        }
+        return DBOS.workflow(name="job")(handlers[self.kind])

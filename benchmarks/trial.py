@@ -1,0 +1,97 @@
+"""One measurement of one system: the load that it applies, and the database's word on what was done."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import asyncpg
+
+from benchmarks.systems.base import CONNECTIONS, System
+
+T = TypeVar("T")
+
+BATCH = 1_000
+PATIENCE = 180
+
+
+class WrongResult(Exception):
+    """The system did not do the work that it was given."""
+
+
+async def call_each(
+    call: Callable[[T], Awaitable[object]], items: Iterable[T], *, callers: int, seconds: float = math.inf
+) -> int:
+    """Share out the items among concurrent callers until they or the time run out. Return how many were taken."""
+    remaining = iter(items)
+    deadline = time.monotonic() + seconds
+    calls = 0
+
+    async def caller() -> None:
+        nonlocal calls
+        for item in remaining:
+            await call(item)
+            calls += 1
+            if time.monotonic() > deadline:
+                return
+
+    await asyncio.gather(*(caller() for _ in range(callers)))
+    return calls
+
+
+@dataclass
+class Trial:
+    """What a workload is given."""
+
+    name: str
+    system: System
+    database: "asyncpg.Connection[asyncpg.Record]"
+    size: int
+    seconds: float  # how long a workload that is measured by time goes on
+    short: bool  # a slow peer, which does only what it manages in that time
+
+    async def count(self, query: str) -> int:
+        return int(await self.database.fetchval(query))
+
+    async def expect(self, query: str, expected: int) -> None:
+        """Fail unless the database counts exactly so many jobs."""
+        if (found := await self.count(query)) != expected:
+            raise WrongResult(f"{found} instead of {expected} from {query}")
+
+    async def store(self, *, seconds: float = math.inf) -> int:
+        """Store `size` jobs the quickest way, or as many as time allows, and return how many."""
+        numbers = range(self.size)
+        if self.system.has_bulk:
+            batches = (numbers[start : start + BATCH] for start in numbers[::BATCH])
+            calls = await call_each(self.system.schedule_many, batches, callers=2, seconds=seconds)
+            stored = min(calls * BATCH, self.size)
+        else:
+            stored = await call_each(self.system.schedule, numbers, callers=CONNECTIONS, seconds=seconds)
+        await self.expect(self.system.stored_sql, stored)
+        await self.expect(self.system.succeeded_sql, 0)
+        return stored
+
+    async def handlers_finished(self, count: int, *, seconds: float = math.inf) -> None:
+        """Wait for the handlers in this process, which unlike asking the database costs nothing."""
+        deadline = time.monotonic() + seconds
+        async with asyncio.timeout(PATIENCE):
+            while self.system.probe.finished < count and time.monotonic() < deadline:
+                self.check()
+                await asyncio.sleep(0.002)
+
+    async def counted(self, query: str, expected: int, *, every: float = 0.002) -> float:
+        """Wait until the database counts so many jobs, and return when the query that did so was sent."""
+        async with asyncio.timeout(PATIENCE):
+            while True:
+                asked_at = time.monotonic()
+                if await self.count(query) >= expected:
+                    return asked_at
+                self.check()
+                await asyncio.sleep(every)
+
+    def check(self) -> None:
+        """Fail if a handler saw something wrong."""
+        if faults := self.system.probe.faults:
+            raise WrongResult(faults[0])
