@@ -10,7 +10,6 @@ from benchmarks.results import Results
 # Mid-tones on a transparent ground have a contrast of over 4 to 1 on white and on near-black alike.
 INK = "#767d87"
 BAR = "#2f81d8"
-STYLE = {"font.size": 11, "text.color": INK, "xtick.color": INK, "ytick.color": INK, "svg.hashsalt": "bikesched"}
 
 
 def draw(results: Results, path: Path) -> None:
@@ -19,7 +18,7 @@ def draw(results: Results, path: Path) -> None:
     if not bars:
         raise SystemExit("There is nothing to chart: no workload has a figure for both bikesched and a peer.")
     titles, ratios, peers = zip(*sorted(bars, key=lambda bar: bar[1]), strict=True)
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context({"font.size": 11, "text.color": INK, "svg.hashsalt": "bikesched"}):
         figure = Figure(figsize=(8, 1 + 0.36 * len(bars)), layout="constrained")
         axes = figure.subplots()
         axes.barh(titles, [ratio - 1 for ratio in ratios], left=1, height=0.6, color=BAR)
@@ -32,7 +31,7 @@ def draw(results: Results, path: Path) -> None:
         axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
         axes.set_xlim(min(1, *ratios) * 0.95, max(2, *ratios) * 3)
         axes.minorticks_off()
-        axes.tick_params(length=0, pad=6)
+        axes.tick_params(length=0, pad=6, colors=INK)
         axes.spines[:].set_visible(False)
         axes.set_title("bikesched's speed, as a multiple of the fastest peer's (log scale)", loc="left", fontsize=11)
         figure.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})

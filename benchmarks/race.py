@@ -16,7 +16,7 @@ from benchmarks.results import Cell, Entrant, Results, Row, Sample
 from benchmarks.server import connected, describe_server, fresh_database
 from benchmarks.systems.base import Kind, Probe
 from benchmarks.trial import Trial
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import SECONDS, WORKLOADS, Workload
 
 
 @dataclass
@@ -47,7 +47,7 @@ async def race(server: str, workloads: list[str], names: list[str], rounds: int,
                     began = time.monotonic()
                     try:
                         async with fresh_database(server, copy_of=installed[name].dsn) as dsn:
-                            sample = await call_in_process(_measure, key, name, dsn, scale, cell.short)
+                            sample = await call_in_process(_measure, key, name, dsn, scale)
                         cell.samples.append(sample)
                         outcome = f"{sample.value:,.1f} {row.unit} on {sample.jobs:,} jobs"
                     except ProcessFailed as error:
@@ -70,9 +70,7 @@ def describe_machine() -> str:
 
 def _empty_row(workload: Workload, installed: dict[str, Installed]) -> Row:
     cells = {
-        name: Cell(short=name not in (systems.OURS, *workload.rivals))
-        for name, system in installed.items()
-        if system.can_run(workload)
+        name: Cell(short=name in workload.short_runs) for name, system in installed.items() if system.can_run(workload)
     }
     return Row(workload.title, workload.unit, workload.goal, cells)
 
@@ -83,14 +81,13 @@ async def _install(name: str, dsn: str) -> Installed:
     return Installed(dsn, Entrant(package, version(package), adapter.tuning), adapter.kinds, adapter.has_bulk)
 
 
-async def _measure(key: str, name: str, dsn: str, scale: float, short: bool) -> Sample:
+async def _measure(key: str, name: str, dsn: str, scale: float) -> Sample:
     workload = WORKLOADS[key]
-    size = (workload.short_size or workload.size) if short else workload.size
-    seconds = workload.short_seconds if short else workload.seconds
+    share = scale * workload.short_runs.get(name, 1)
     system = systems.load(name)(dsn, workload.kind, Probe())
     await system.connect()
     async with connected(dsn) as database:
-        trial = Trial(name, system, database, max(10, round(size * scale)), max(0.3, seconds * scale), short)
+        trial = Trial(name, system, database, max(10, round(workload.size * share)), max(0.3, SECONDS * share))
         sample = await workload.run(trial)
         trial.check()
     return sample

@@ -62,7 +62,8 @@ async def settle(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
 async def describe_server(server: str) -> str:
     """Name the server's version and main settings. A server whose commits are not durable is refused."""
     async with connected(server) as connection:
-        settings = dict(await connection.fetch("SELECT name, current_setting(name) FROM pg_settings"))
+        rows = await connection.fetch("SELECT name, current_setting(name) FROM pg_settings")
+    settings = {row[0]: row[1] for row in rows}
     for name in ("fsync", "synchronous_commit"):
         if settings[name] == "off":
             raise SystemExit(f"The server has {name} off, but figures must come from durable commits.")

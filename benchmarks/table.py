@@ -13,7 +13,7 @@ def markdown(results: Results) -> str:
         [
             _table(["Workload", *names, "Fastest peer", "Ratio", "Goal"], figures),
             f"Median of {results.rounds}{scale}, on {results.machine}. n/a: the system lacks the feature. "
-            "†: a short run, on as many jobs as the system manages in a few seconds.",
+            "†: a slow peer, given only about as many jobs as it manages in a few seconds or less.",
             _table(["Jobs in one measurement", *names], sizes),
             "\n".join(f"- {e.package} {e.version}: {e.tuning}." for e in results.entrants.values()),
         ]

@@ -9,12 +9,13 @@ from typing import TypeVar
 
 import asyncpg
 
+from benchmarks.server import settle
 from benchmarks.systems.base import CONNECTIONS, System
 
 T = TypeVar("T")
 
 BATCH = 1_000
-PATIENCE = 180
+PATIENCE = 120  # seconds
 
 
 class WrongResult(Exception):
@@ -50,7 +51,6 @@ class Trial:
     database: "asyncpg.Connection[asyncpg.Record]"
     size: int
     seconds: float  # how long a workload that is measured by time goes on
-    short: bool  # a slow peer, which does only what it manages in that time
 
     async def count(self, query: str) -> int:
         return int(await self.database.fetchval(query))
@@ -60,24 +60,22 @@ class Trial:
         if (found := await self.count(query)) != expected:
             raise WrongResult(f"{found} instead of {expected} from {query}")
 
-    async def store(self, *, seconds: float = math.inf) -> int:
-        """Store `size` jobs the quickest way, or as many as time allows, and return how many."""
+    async def store(self) -> None:
+        """Store `size` jobs the quickest way, and let the server settle."""
         numbers = range(self.size)
         if self.system.has_bulk:
             batches = (numbers[start : start + BATCH] for start in numbers[::BATCH])
-            calls = await call_each(self.system.schedule_many, batches, callers=2, seconds=seconds)
-            stored = min(calls * BATCH, self.size)
+            await call_each(self.system.schedule_many, batches, callers=2)
         else:
-            stored = await call_each(self.system.schedule, numbers, callers=CONNECTIONS, seconds=seconds)
-        await self.expect(self.system.stored_sql, stored)
+            await call_each(self.system.schedule, numbers, callers=CONNECTIONS)
+        await self.expect(self.system.stored_sql, self.size)
         await self.expect(self.system.succeeded_sql, 0)
-        return stored
+        await settle(self.database)
 
-    async def handlers_finished(self, count: int, *, seconds: float = math.inf) -> None:
+    async def handlers_finished(self, count: int) -> None:
         """Wait for the handlers in this process, which unlike asking the database costs nothing."""
-        deadline = time.monotonic() + seconds
         async with asyncio.timeout(PATIENCE):
-            while self.system.probe.finished < count and time.monotonic() < deadline:
+            while self.system.probe.finished < count:
                 self.check()
                 await asyncio.sleep(0.002)
 
@@ -86,8 +84,10 @@ class Trial:
         async with asyncio.timeout(PATIENCE):
             while True:
                 asked_at = time.monotonic()
-                if await self.count(query) >= expected:
+                if (found := await self.count(query)) == expected:
                     return asked_at
+                if found > expected:
+                    raise WrongResult(f"{found} instead of {expected} from {query}")
                 self.check()
                 await asyncio.sleep(every)
 

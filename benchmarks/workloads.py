@@ -2,12 +2,11 @@
 
 import asyncio
 import itertools
-import math
 import random
 import statistics
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from benchmarks import systems
@@ -17,53 +16,51 @@ from benchmarks.server import settle
 from benchmarks.systems.base import Kind, Probe
 from benchmarks.trial import BATCH, Trial, WrongResult, call_each
 
+SECONDS = 1.5
 WARM_UP = 5
 
 
 async def work_off(trial: Trial) -> Sample:
     """Store jobs, then start a worker. The clock starts with the first handler, which leaves out start-up."""
     system = trial.system
-    # A part of the groups would leave slots empty.
-    cut_short = trial.short and system.kind is not Kind.GROUPED
-    stored = await trial.store(seconds=trial.seconds / 2 if cut_short else math.inf)
-    await settle(trial.database)
+    await trial.store()
     await system.work()
-    await trial.handlers_finished(1)
-    await trial.handlers_finished(stored, seconds=trial.seconds if trial.short else math.inf)
-    if system.probe.finished < stored:
-        ended, done = time.monotonic(), await trial.count(system.succeeded_sql)
-    else:
-        ended, done = await trial.counted(system.succeeded_sql, stored), stored
-    return Sample(done / (ended - system.probe.first_started_at), done)
+    await trial.handlers_finished(trial.size)
+    ended = await trial.counted(system.succeeded_sql, trial.size)
+    return Sample(trial.size / (ended - system.probe.first_started_at), trial.size)
 
 
-async def schedule(trial: Trial, *, callers: int = 1, batch: int | None = None) -> Sample:
+async def schedule(trial: Trial, *, callers: int = 1, batch: int = 1) -> Sample:
     """Schedule for a fixed time, with no worker running."""
     system = trial.system
-    items = (range(start, start + batch) for start in itertools.count(0, batch)) if batch else itertools.count()
-    run = partial(call_each, system.schedule_many if batch else system.schedule, items, callers=callers)
-    warm_up = await run(seconds=trial.seconds / 10) * (batch or 1)
+
+    def schedule_batch(start: int) -> Awaitable[None]:
+        return system.schedule_many(range(start, start + batch))
+
+    run = partial(call_each, schedule_batch if batch > 1 else system.schedule, itertools.count(0, batch))
+    # The first calls go alone, because some systems create a queue's objects on first use.
+    warm_up = await run(callers=1, seconds=0.05) + await run(callers=callers, seconds=0.1)
     await trial.database.execute("CHECKPOINT")
     began = time.monotonic()
-    jobs = await run(seconds=trial.seconds) * (batch or 1)
+    calls = await run(callers=callers, seconds=trial.seconds)
     elapsed = time.monotonic() - began
-    await trial.expect(system.stored_sql, warm_up + jobs)
-    return Sample(jobs / elapsed, jobs)
+    await trial.expect(system.stored_sql, (warm_up + calls) * batch)
+    return Sample(calls * batch / elapsed, calls * batch)
 
 
 async def resume(trial: Trial) -> Sample:
     """Let every job reach its wait, then time 64 publishers sending each its event, until all have succeeded."""
     system = trial.system
-    stored = await trial.store(seconds=trial.seconds / 2 if trial.short else math.inf)
-    await settle(trial.database)
+    await trial.store()
     await system.work()
-    await trial.counted(system.waiting_sql, stored, every=0.1)
+    await trial.counted(system.waiting_sql, trial.size, every=0.1)
     await trial.expect(system.succeeded_sql, 0)
     await settle(trial.database)
     began = time.monotonic()
-    await call_each(system.publish, range(stored), callers=64)
-    await trial.handlers_finished(stored)
-    return Sample(stored / (await trial.counted(system.succeeded_sql, stored) - began), stored)
+    await call_each(system.publish, range(trial.size), callers=64)
+    await trial.handlers_finished(trial.size)
+    ended = await trial.counted(system.succeeded_sql, trial.size)
+    return Sample(trial.size / (ended - began), trial.size)
 
 
 async def fan_out(trial: Trial) -> Sample:
@@ -127,40 +124,72 @@ async def _median_latency(trial: Trial, next_start: Callable[[], Awaitable[float
 
 @dataclass(frozen=True)
 class Workload:
-    """A row of the results. bikesched and the `rivals`, its fastest peers, run it in full; other peers run it short."""
+    """A row of the results. It runs `size` jobs to their end or, if it has no size, goes on for `SECONDS`."""
 
     title: str
     run: Callable[[Trial], Awaitable[Sample]]
     goal: float  # times the fastest peer
-    rivals: tuple[str, ...]
     kind: Kind = Kind.PLAIN
-    needs_bulk: bool = False
     unit: str = "jobs/s"
-    size: int = 0  # jobs; 0 where only time counts
-    short_size: int | None = None
-    seconds: float = 2.5
-    short_seconds: float = 1
+    needs_bulk: bool = False
+    size: int = 0
+    short_runs: Mapping[str, float] = field(default_factory=dict)  # the share of it that each slow peer is given
 
 
 WORKLOADS = {
-    "drain": Workload("Work off stored jobs", work_off, 3, ("pgqueuer",), size=150_000, short_seconds=1.5),
-    "schedule": Workload("One caller scheduling", schedule, 2, ("pgqueuer",)),
-    "callers": Workload("64 callers scheduling", partial(schedule, callers=64), 10, ("pgqueuer",)),
-    "bulk": Workload("Bulk scheduling", partial(schedule, batch=BATCH), 2, ("pgqueuer",), needs_bulk=True),
-    "steps": Workload(
-        "Jobs of five steps", work_off, 20, (), Kind.STEPS, size=20_000, short_size=1_000, short_seconds=3
+    "drain": Workload(
+        "Work off stored jobs",
+        work_off,
+        goal=3,
+        size=150_000,
+        short_runs={"oban": 0.03, "awa": 0.03, "absurd": 0.01, "dbos": 0.01, "procrastinate": 0.01},
     ),
-    "resume": Workload("Resume waiting jobs", resume, 10, ("absurd",), Kind.WAITING, size=10_000, short_seconds=2),
+    "schedule": Workload(
+        "One caller scheduling", schedule, goal=2, short_runs={"dbos": 0.4, "procrastinate": 0.4, "awa": 0.4}
+    ),
+    "callers": Workload(
+        "64 callers scheduling",
+        partial(schedule, callers=64),
+        goal=10,
+        short_runs={"dbos": 0.4, "procrastinate": 0.4, "awa": 0.4},
+    ),
+    "bulk": Workload(
+        "Bulk scheduling",
+        partial(schedule, batch=BATCH),
+        goal=2,
+        needs_bulk=True,
+        short_runs={"oban": 0.4, "procrastinate": 0.4},
+    ),
+    "steps": Workload(
+        "Jobs of five steps", work_off, goal=20, kind=Kind.STEPS, size=20_000, short_runs={"absurd": 0.05, "dbos": 0.01}
+    ),
+    "resume": Workload(
+        "Resume waiting jobs", resume, goal=10, kind=Kind.WAITING, size=10_000, short_runs={"dbos": 0.025}
+    ),
     "latency": Workload(
-        "Start latency, other process", latency_to_another_process, 1.4, ("pgqueuer", "oban"), unit="ms"
+        "Start latency, other process",
+        latency_to_another_process,
+        goal=1.4,
+        unit="ms",
+        short_runs={"absurd": 0.4, "dbos": 0.4, "awa": 0.4},
     ),
     "local-latency": Workload(
-        "Start latency, same process", latency_in_this_process, 2, ("pgqueuer", "oban"), unit="ms"
+        "Start latency, same process",
+        latency_in_this_process,
+        goal=2,
+        unit="ms",
+        short_runs={"absurd": 0.4, "awa": 0.4},
     ),
     "fan-out": Workload(
-        "Fan-out from one parent", fan_out, 30, ("absurd",), Kind.PARENT, unit="children/s", size=1_000, short_size=200
+        "Fan-out from one parent",
+        fan_out,
+        goal=30,
+        kind=Kind.PARENT,
+        unit="children/s",
+        size=1_000,
+        short_runs={"dbos": 0.2},
     ),
     "groups": Workload(
-        "Groups of ten, one at a time", work_off, 5, (), Kind.GROUPED, size=100_000, short_size=1_000, short_seconds=3
+        "Groups of ten, one at a time", work_off, goal=5, kind=Kind.GROUPED, size=100_000, short_runs={"dbos": 0.015}
     ),
 }

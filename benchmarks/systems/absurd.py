@@ -3,9 +3,10 @@
 import asyncio
 from functools import partial
 from itertools import cycle
+from typing import cast
 
 from absurd_sdk import AsyncAbsurd, AsyncTaskContext
-from absurdctl import BUNDLED_SCHEMA_SQL
+from absurdctl import BUNDLED_SCHEMA_SQL  # type: ignore[import-untyped]
 from psycopg import AsyncConnection
 
 from benchmarks.server import connected
@@ -72,7 +73,7 @@ class Adapter(System):
         self.probe.stepped(value)
 
     async def _waiting(self, payload: Fields, context: AsyncTaskContext) -> None:
-        event = await context.await_event(f"event-{payload['number']}")
+        event = cast(Fields, await context.await_event(f"event-{payload['number']}"))
         self.probe.resumed(payload["number"], event["number"])
 
     async def _parent(self, payload: Fields, context: AsyncTaskContext) -> None:

@@ -14,7 +14,7 @@ class Payload:
 
 
 class Adapter(System):
-    tuning = "its queue-storage engine, pool of 10, COPY for bulk"
+    tuning = "its queue-storage engine, pool of 10, `enqueue_many_copy` for bulk"
     stored_sql = "SELECT count(*) FROM awa.ready_entries"
     # Finished jobs are pruned within seconds, and leave only a count.
     succeeded_sql = """
@@ -32,7 +32,7 @@ class Adapter(System):
 
     async def work(self) -> None:
         @self.client.task(Payload)
-        async def plain(job: Job) -> None:
+        async def plain(job: "Job[Payload]") -> None:
             self.probe.plain(job.args.text)
 
         await self.client.start([{"name": "default", "max_workers": SLOTS}])

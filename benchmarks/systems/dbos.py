@@ -89,7 +89,8 @@ class Adapter(System):
 
         async def parent(payload: Fields) -> None:
             children = [await DBOS.start_workflow_async(child, fields(n)) for n in range(payload["number"])]
-            self.probe.collected(payload["number"], [await handle.get_result() for handle in children])
+            results = [await handle.get_result(polling_interval_sec=POLL_INTERVAL) for handle in children]
+            self.probe.collected(payload["number"], results)
 
         async def grouped(payload: Fields) -> None:
             await self.probe.take_turn(payload["number"])

@@ -1,5 +1,7 @@
 """oban."""
 
+from typing import Any
+
 from oban import Job, Oban, schema, worker
 from psycopg_pool import AsyncConnectionPool
 
@@ -23,7 +25,7 @@ class Adapter(System):
             async def process(self, job: Job) -> None:
                 probe.plain(job.args["text"])
 
-        self.worker = Plain
+        self.worker: Any = Plain  # the decorator adds `new` behind the type checker's back
         self.pool = AsyncConnectionPool(self.dsn, min_size=CONNECTIONS, kwargs={"autocommit": True}, open=False)
         await self.pool.open(wait=True)
         self.oban = Oban(pool=self.pool, queues={"default": {"limit": SLOTS, "debounce_interval": 0}})
