@@ -17,7 +17,7 @@ def running_server() -> Iterator[str]:
     if dsn := os.environ.get("BIKESCHED_BENCH_DSN"):
         yield dsn
         return
-    from bikesched._app.embedded import Embedded  # here, so that a peer's process never loads bikesched
+    from bikesched import Embedded  # here, so that a peer's process never loads bikesched
 
     with tempfile.TemporaryDirectory() as folder, Embedded(Path(folder)).running_sync() as dsn:
         yield dsn

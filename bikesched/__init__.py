@@ -1,0 +1,99 @@
+"""An asyncio job scheduler with durable steps that needs nothing but PostgreSQL.
+
+The layers, each importing only from those above it:
+
+    _model   values and rules, with no I/O
+    _store   all that talks to PostgreSQL
+    _run     one run of one job
+    _node    one node, a module per duty
+    _app     what users hold
+    web, testing, contrib, _cli   faces on the public API
+"""
+
+from bikesched._app.bikesched import Bikesched
+from bikesched._app.embedded import Embedded
+from bikesched._app.handle import JobHandle
+from bikesched._app.queue import Queue
+from bikesched._model.errors import (
+    BikeschedError,
+    DatabaseError,
+    DatabaseUnavailable,
+    ErrorInfo,
+    InvalidArgument,
+    JobCancelled,
+    JobFailed,
+    JobNotFound,
+    MissingExtra,
+    PermanentError,
+    SchemaError,
+    SerializationError,
+    StepFailed,
+    Suspended,
+    UsageError,
+    WaitTimeout,
+    WrongType,
+)
+from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepInfo
+from bikesched._model.limits import Rate
+from bikesched._model.observations import EventPublished, JobScheduled, Observation, RunEnded, RunStarted, StepEnded
+from bikesched._model.recurrence import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
+from bikesched._model.retry import Retry
+from bikesched._model.serialization import JsonSerializer, Serializer
+from bikesched._model.typed import TypedEvent, TypedJob
+from bikesched._run.children import ChildJob
+from bikesched._run.context import CurrentStep, LogFilter, current_step
+from bikesched._run.job import Job
+from bikesched._run.registry import Handlers
+
+__all__ = [
+    "Bikesched",
+    "BikeschedError",
+    "ChildJob",
+    "Cron",
+    "CurrentStep",
+    "Daily",
+    "DatabaseError",
+    "DatabaseUnavailable",
+    "Embedded",
+    "ErrorInfo",
+    "EventPublished",
+    "FixedDelay",
+    "FixedRate",
+    "Handlers",
+    "InvalidArgument",
+    "Job",
+    "JobCancelled",
+    "JobFailed",
+    "JobHandle",
+    "JobInfo",
+    "JobNotFound",
+    "JobScheduled",
+    "JobState",
+    "JsonSerializer",
+    "LogFilter",
+    "MissingExtra",
+    "Observation",
+    "Occurrence",
+    "PermanentError",
+    "Progress",
+    "Queue",
+    "Rate",
+    "Recurrence",
+    "Retry",
+    "RunEnded",
+    "RunStarted",
+    "SchemaError",
+    "SerializationError",
+    "Serializer",
+    "StepEnded",
+    "StepFailed",
+    "StepInfo",
+    "Suspended",
+    "TypedEvent",
+    "TypedJob",
+    "UsageError",
+    "WaitTimeout",
+    "Weekly",
+    "WrongType",
+    "current_step",
+]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
-from bikesched._model.errors import InvalidArgument, WrongType
+from bikesched._model.errors import MAX_MESSAGE, InvalidArgument, WrongType, storable
 
 Duration = timedelta | float
 Key = str | int | UUID
@@ -64,6 +65,21 @@ def integer(value: object, name: str, least: int = 1, most: int = MAX_INT) -> in
 
 def optional_integer(value: object, name: str, least: int = 1) -> int | None:
     return None if value is None else integer(value, name, least)
+
+
+def number(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise wrong_type(name, "a number", value)
+    if not -math.inf < value < math.inf:
+        raise InvalidArgument(f"{name} must be finite")
+    return value
+
+
+def reason_of(value: object, name: str = "reason") -> str | None:
+    """Text for people to read. It is mended rather than refused, as refusing it would stop a cancel."""
+    if not isinstance(value, str | None):
+        raise wrong_type(name, "a str", value)
+    return None if value is None else storable(value, MAX_MESSAGE)
 
 
 def flag(value: object, name: str) -> bool:

@@ -40,14 +40,14 @@ class ErrorInfo:
             message = str(error)
         except Exception:
             message = "<the exception's __str__ failed>"
-        trace = "".join(_storable(part, MAX_MESSAGE) for part in traceback.format_exception(error))
-        return cls(type(error).__name__, _storable(message, MAX_MESSAGE), _storable(trace, MAX_TRACEBACK))
+        trace = "".join(storable(part, MAX_MESSAGE) for part in traceback.format_exception(error))
+        return cls(type(error).__name__, storable(message, MAX_MESSAGE), storable(trace, MAX_TRACEBACK))
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
-def _storable(text: str, limit: int) -> str:
+def storable(text: str, limit: int) -> str:
     """Cut the middle out of a long text, and spell out what PostgreSQL cannot hold."""
     if len(text) > limit:
         text = f"{text[: limit // 2]} [{len(text) - limit} characters truncated] {text[-limit // 2 :]}"

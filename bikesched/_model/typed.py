@@ -9,6 +9,7 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from bikesched._model.arguments import MAX_INT, Duration, Key, integer, name_of, optional_seconds
 from bikesched._model.errors import UsageError, WrongType
+from bikesched._model.limits import Rate
 from bikesched._model.retry import Retry, policy_of
 
 P = TypeVar("P")
@@ -22,6 +23,20 @@ class JobDefaults(TypedDict, total=False):
     priority: int
     retry: Retry
     run_timeout: Duration | None
+
+
+class HandlerOptions(TypedDict, total=False):
+    """What a handler declares."""
+
+    concurrency: int | None
+    group_concurrency: int | None
+    rate: Rate | None
+    group_rate: Rate | None
+    slots: int | None
+
+
+class NamedHandlerOptions(HandlerOptions, JobDefaults, total=False):
+    """What a handler declares when it also makes the `TypedJob`."""
 
 
 class ChildOptions(TypedDict, total=False):
@@ -45,6 +60,22 @@ class ScheduleOptions(ChildOptions, total=False):
     idempotency_key: Key | None
     unique_key: Key | None
     debounce: Duration | None
+
+
+class MapOptions(ChildOptions, total=False):
+    parallelism: int | None
+    timeout: Duration | None
+
+
+class StepOptions(TypedDict, total=False):
+    retry: Retry | None
+    timeout: Duration | None
+
+
+class PollOptions(TypedDict, total=False):
+    max_every: Duration | None
+    timeout: Duration | None
+    wake_on: tuple[TypedEvent[Any] | str, Key] | None
 
 
 @dataclass(frozen=True, slots=True)

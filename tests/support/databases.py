@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 
 import pytest
 
-from bikesched._app.embedded import Embedded
+from bikesched import Embedded
 from bikesched._store.dsn import parse_dsn
 
 

@@ -1,1 +1,41 @@
-"""Fixtures that need the engine."""
+"""Nodes in the test's own process."""
+
+import asyncio
+
+import pytest
+
+from bikesched import Bikesched, Retry
+from tests.support.waiting import until
+
+QUICK = Retry(attempts=3, delay=0.01, factor=1, jitter=0)
+
+
+@pytest.fixture
+async def make_node(dsn):
+    """Makes nodes on the test's database, and stops those that were started. They never poll within a test's time."""
+    nodes = []
+
+    def make(database=None, **settings):
+        nodes.append(Bikesched(database or dsn, **{"poll_interval": 3600, "shutdown_timeout": 1, **settings}))
+        return nodes[-1]
+
+    yield make
+    await asyncio.gather(*(node.stop() for node in nodes))
+
+
+@pytest.fixture
+async def node(make_node):
+    """A started node. Handlers can be added to it as it runs."""
+    node = make_node()
+    await node.start()
+    return node
+
+
+async def reaches(handle, state):
+    """Wait until the job is in that state, and return its info."""
+
+    async def arrived():
+        info = await handle.info()
+        return info if info.state == state else None
+
+    return await until(arrived)

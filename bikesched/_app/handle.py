@@ -1,0 +1,113 @@
+"""A handle on one job, usable from any process."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+from uuid import UUID
+
+from bikesched._model.arguments import Duration, flag, optional_seconds, reason_of
+from bikesched._model.errors import JobNotFound, UsageError
+from bikesched._model.info import JobInfo
+from bikesched._node.node import Node
+from bikesched._run.children import unsuccessful
+from bikesched._run.context import running
+from bikesched._run.outcome import permanent
+
+R = TypeVar("R", covariant=True)
+
+WATCH_INTERVAL = 0.1
+
+
+class JobHandle(Generic[R]):
+    """What `schedule` and `bikesched.job` return.
+
+    Attributes:
+        created: False if the `idempotency_key` or `unique_key` already had a job, which this is the handle of.
+    """
+
+    __slots__ = ("_id", "_node", "_result_type", "created")
+
+    def __init__(self, node: Callable[[], Node], job_id: UUID | str, result_type: object, created: bool) -> None:
+        self.created = created
+        self._node = node
+        self._id = job_id
+        self._result_type = result_type
+
+    def __repr__(self) -> str:
+        return f"<JobHandle {self.id}>"
+
+    @property
+    def id(self) -> UUID:
+        """The job's id, a UUIDv7."""
+        if type(job_id := self._id) is not UUID:
+            job_id = self._id = UUID(str(job_id))
+        return job_id
+
+    async def result(self, timeout: Duration | None = None) -> R:
+        """Wait for the job to end, and return its result.
+
+        Raises:
+            JobFailed: It failed for good, or could not be undone.
+            JobCancelled: It was cancelled.
+            JobNotFound: There is no such job.
+            TimeoutError: It has not ended in time. It goes on regardless.
+        """
+        seconds, node = optional_seconds(timeout, "timeout"), self._node()
+        if (run := running.get()) is not None and not run.reported and run.host is node.host:
+            raise permanent(
+                UsageError(
+                    "handle.result() inside a handler would hold a slot while it waits. "
+                    "Use job.call(), job.map(), or job.spawn() and the child's result()"
+                )
+            )
+        node.listen()
+        row = await node.results.wait(self.id, seconds)
+        if row["state"] != "succeeded":
+            raise unsuccessful(self.id, row["state"], json.loads(row["error"] or "null"), row["cancel_reason"])
+        result: R = node.host.drafter.codecs.of(self._result_type).load(row["result"], "the job's result")
+        return result
+
+    async def info(self) -> JobInfo:
+        """The job as it is now, with its steps. Raises `JobNotFound`."""
+        if (info := await self._node().store.info(self.id)) is None:
+            raise JobNotFound(self.id)
+        return info
+
+    async def watch(self) -> AsyncIterator[JobInfo]:
+        """Yield the job as it is now, and again when it has changed, until it has ended.
+
+        Changes that come within a tenth of a second of each other may be seen as one.
+        """
+        last = None
+        while True:
+            if (info := await self.info()) != last:
+                yield (last := info)
+            if info.state.ended:
+                return
+            node = self._node()
+            node.listen()
+            with suppress(TimeoutError):
+                await node.results.wait(self.id, WATCH_INTERVAL)
+
+    async def cancel(self, reason: str | None = None, compensate: bool = True) -> bool:
+        """Cancel the job, wherever it runs. Returns False if it had already ended; after True it never succeeds.
+
+        Its children are cancelled, and its completed steps are undone unless `compensate` is False.
+        """
+        if await self._node().store.cancel(self.id, reason_of(reason), flag(compensate, "compensate")):
+            return True
+        await self.info()
+        return False
+
+    async def retry(self) -> bool:
+        """Let a failed or cancelled job go on from where it stopped, with fresh attempts.
+
+        After `compensation_failed` it retries the compensations. Returns False if the job is in any other state.
+        """
+        [[retried]] = await self._node().store.change("retry", [self.id])
+        if not retried:
+            await self.info()
+        return bool(retried)

@@ -1,0 +1,138 @@
+"""Proof of life. It has a thread and a connection of its own, so a handler that blocks the loop cannot stop it."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from uuid import UUID
+
+from bikesched._model.errors import BikeschedError
+from bikesched._model.settings import Settings
+from bikesched._node.reports import Totals
+from bikesched._node.stalls import StallWatch
+from bikesched._run.host import Host
+from bikesched._store.pool import LONGEST_PAUSE, Pool
+
+logger = logging.getLogger("bikesched")
+
+BEATS_PER_TIMEOUT = 8
+LEASE_SHARE = 0.9  # of node_timeout: the rest is for the handlers to stop before other nodes may take their jobs
+
+
+class Heartbeat:
+    """The callbacks run on the node's loop."""
+
+    def __init__(self, host: Host, settings: Settings, node_id: UUID, totals: Totals) -> None:
+        self.on_beat: Callable[[float], None] = lambda next_death: None
+        self.on_lapse: Callable[[], None] = lambda: None
+        self.steady_since = math.inf  # when the present series of successful beats began
+        self._host = host
+        self._settings = settings
+        self._node_id = node_id
+        self._totals = totals
+        self._reported = Totals()
+        self._loop = asyncio.get_running_loop()
+        self._stalls = StallWatch(min(1.0, settings.node_timeout / 2))
+        self._lease_until = 0.0
+        self._lease_timer: asyncio.TimerHandle | None = None
+        self._first_beat: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._stop: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def lease_holds(self) -> bool:
+        """Whether no other node can have been given this one's jobs."""
+        return time.monotonic() < self._lease_until
+
+    async def start(self) -> None:
+        threading.Thread(target=self._in_thread, name="bikesched-heartbeat", daemon=True).start()
+        await asyncio.shield(asyncio.wrap_future(self._first_beat))
+
+    async def stop(self) -> None:
+        if not self._stop.done():
+            self._stop.set_result(None)
+        if self._lease_timer is not None:
+            self._lease_timer.cancel()
+        await asyncio.wait([asyncio.wrap_future(self._stopped)], timeout=1)
+
+    def _in_thread(self) -> None:
+        try:
+            asyncio.run(self._until_stopped())
+        finally:
+            self._stopped.set_result(None)
+
+    async def _until_stopped(self) -> None:
+        database, patience = self._host.database, self._settings.node_timeout / 4
+        pool = Pool(database.connector, database.schema, 1, patience, self._settings.statement_timeout)
+        # The watch also ends when the node's loop is closed without stop(): its jobs must not stay held.
+        tasks = [asyncio.create_task(self._keep_beating(pool)), asyncio.create_task(self._stalls.watch())]
+        try:
+            await asyncio.wait([*tasks, asyncio.wrap_future(self._stop)], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            pool.close()
+
+    async def _keep_beating(self, pool: Pool) -> None:
+        interval = self._settings.node_timeout / BEATS_PER_TIMEOUT
+        while True:
+            try:
+                await self._beat(pool)
+            except BikeschedError as error:
+                if not self._first_beat.done():
+                    self._first_beat.set_exception(error)
+                    return
+                if self.steady_since < math.inf:
+                    self.steady_since = math.inf
+                    logger.warning("a heartbeat failed: %s", error)
+                    self._tell(self._host.database.drop_idle)
+                await asyncio.sleep(min(interval, LONGEST_PAUSE) / 2)
+            else:
+                await asyncio.sleep(interval)
+
+    async def _beat(self, pool: Pool) -> None:
+        settings, now, before = self._settings, replace(self._totals), self._reported
+        arguments = (
+            self._node_id, self._host.node_name, os.getpid(), settings.slots, settings.queues and sorted(settings.queues),
+            list(self._host.handlers), settings.node_timeout, now.started - now.ended, now.started - before.started,
+            now.succeeded - before.succeeded, now.failed - before.failed, now.queue_delay - before.queue_delay,
+        )  # fmt: skip
+        sent = time.monotonic()
+        deadline = 0 if self._first_beat.done() else sent + min(settings.statement_timeout, 5)
+        [[was_dead, next_death]] = await pool.run(lambda session: session.call("heartbeat", *arguments), deadline)
+        if was_dead and self._first_beat.done():
+            self._tell(self._lapse, "was taken for dead")
+        self.steady_since = min(self.steady_since, time.monotonic()) if self.lease_holds() else time.monotonic()
+        self._lease_until = sent + settings.node_timeout * LEASE_SHARE
+        self._reported = now
+        self._tell(self._after_beat, next_death)
+        if not self._first_beat.done():
+            self._first_beat.set_result(None)
+
+    def _tell(self, callback: Callable[..., None], *arguments: object) -> None:
+        with suppress(RuntimeError):  # the loop is closed, and the watch is about to notice
+            self._loop.call_soon_threadsafe(callback, *arguments)
+
+    def _after_beat(self, next_death: float) -> None:
+        if not self._stop.done():
+            if self._lease_timer is None:
+                self._check_lease()
+            self.on_beat(next_death)
+
+    def _check_lease(self) -> None:
+        self._lease_timer = None
+        if self.lease_holds():
+            self._lease_timer = self._loop.call_later(self._lease_until - time.monotonic(), self._check_lease)
+        else:
+            self._lapse("has been cut off from the database for too long")
+
+    def _lapse(self, how: str) -> None:
+        logger.error("node %r %s, and cancels its handlers: other nodes may take their jobs", self._host.node_name, how)
+        self.on_lapse()

@@ -1,0 +1,119 @@
+"""What a node knows of where the claimable jobs are.
+
+A lane is the due jobs of one name, queue and kind, in order. For each lane that may have work, the node keeps a
+*head*: a place that is no later than the lane's first job. Claims move heads on, and news moves them back.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+PAST_ALL = b"\xff" * 29
+FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # for a lane whose first job somebody else has locked
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    key: str
+    name: str
+    queue: str
+    suspect: bool
+    head: bytes
+    held_until: float = 0
+    pause: float = 0  # not 0 while a lock, and not a limit, is what holds it
+    plenty: bool = False  # the last claim left some, so two claims at once will both get work
+    asked: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """One claim. It collects the news that comes while it is under way, which its answer may not reflect."""
+
+    wanted: int
+    lanes: list[Lane]
+    heads: list[bytes]
+    cutoff: bytes
+    rooms: dict[str, int] = field(default_factory=dict)  # reserved of the names that have `slots`
+    news: dict[str, bytes] = field(default_factory=dict)
+    holds_outdated: bool = False
+
+
+class Lanes:
+    def __init__(self, works_on: Callable[[str, str], bool]) -> None:
+        self._works_on = works_on
+        self._lanes: dict[str, Lane] = {}
+        self._requests: list[Request] = []
+
+    def hear(self, key: str, place: bytes) -> bool:
+        """A job at or after that place has become claimable. Returns whether that concerns this node."""
+        if (lane := self._lanes.get(key)) is None:
+            name, queue, kind = key.split("\t")
+            if not self._works_on(name, queue):
+                return False
+            lane = self._lanes[key] = Lane(key, name, queue, kind == "suspect", place)
+        lane.head, lane.asked = min(lane.head, place), False
+        if lane.pause:
+            lane.held_until = 0
+        for request in self._requests:
+            request.news[key] = min(request.news.get(key, PAST_ALL), place)
+        return True
+
+    def release(self, names: Iterable[str] | None = None) -> None:
+        """A limit or a pause may have lifted, for these names or for any."""
+        chosen = None if names is None else set(names)
+        for lane in self._lanes.values():
+            if lane.held_until and (chosen is None or lane.name in chosen):
+                lane.held_until = 0
+        for request in self._requests:
+            request.holds_outdated = True
+
+    def request(self, wanted: int, now: float, has_room: Callable[[Lane], bool]) -> Request | None:
+        """The lanes that can hold the best `wanted` jobs."""
+        open_lanes = [lane for lane in self._lanes.values() if lane.held_until <= now and has_room(lane)]
+        if wanted <= 0 or all(lane.asked and not lane.plenty for lane in open_lanes):
+            return None
+        best = heapq.nsmallest(wanted + 1, open_lanes, key=attrgetter("head"))
+        second_suspect = [n for n, lane in enumerate(best) if lane.suspect][1:]
+        count = min([wanted, *second_suspect])
+        cutoff = best[count].head if count < len(best) else PAST_ALL
+        request = Request(wanted, best[:count], [lane.head for lane in best[:count]], cutoff)
+        for lane in request.lanes:
+            lane.asked = True
+        self._requests.append(request)
+        return request
+
+    def answer(
+        self,
+        request: Request,
+        heads: Sequence[bytes | None],
+        holds: Sequence[float | None],
+        served: set[int],
+        now: float,
+    ) -> None:
+        self._requests.remove(request)
+        for n, (lane, head, hold) in enumerate(zip(request.lanes, heads, holds, strict=True)):
+            if self._lanes.get(lane.key) is not lane:  # the other claim found it empty
+                continue
+            news = request.news.get(lane.key)
+            stuck = head == request.heads[n] and n not in served and n == 0 and hold is None and news is None
+            lane.pause = min(lane.pause * 2 or FIRST_PAUSE, LONGEST_PAUSE) if stuck else 0
+            lane.held_until = (
+                now + (lane.pause if hold is None or request.holds_outdated else hold) if stuck or hold else 0
+            )
+            lane.plenty, lane.asked = head is not None and n in served, False
+            lane.head = min(head or PAST_ALL, news or PAST_ALL)
+            if lane.head is PAST_ALL:
+                del self._lanes[lane.key]
+
+    def withdraw(self, request: Request) -> None:
+        self._requests.remove(request)
+        for lane in request.lanes:
+            lane.asked = False
+
+    def next_release(self, now: float) -> float:
+        """Seconds until a held lane is worth asking for again."""
+        return min((lane.held_until for lane in self._lanes.values() if lane.held_until > now), default=math.inf) - now

@@ -1,0 +1,129 @@
+"""Hearing notifications, and finding out when none can be heard."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+
+from bikesched._model.errors import BikeschedError, DatabaseUnavailable
+from bikesched._store.connector import Connector
+from bikesched._store.database import Database
+from bikesched._store.pool import LONGEST_PAUSE
+from bikesched._store.session import Connection, Session
+
+logger = logging.getLogger("bikesched")
+
+ECHO_PATIENCE = 1.0
+
+
+class Listener:
+    """
+    Attributes:
+        hearing: Whether notifications can be counted on right now.
+    """
+
+    def __init__(
+        self,
+        connector: Connector,
+        database: Database,
+        channels: list[str],
+        node_timeout: float,
+        on_message: Callable[[str, list[str]], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.hearing = False
+        self._connector = connector
+        self._database = database
+        self._echo_channel = f"{database.channel}_{secrets.token_hex(8)}"
+        self._channels = [*channels, self._echo_channel]
+        self._interval = node_timeout / 3
+        self._on_message = on_message
+        self._on_change = on_change
+        self._connection: Connection | None = None
+        self._echo = asyncio.Event()
+        self._lost = asyncio.Event()
+        self._said_deaf = False
+
+    async def connect(self) -> None:
+        connection = await self._connector.open(min(max(self._interval, 1), 10))
+        session = self._session(connection)
+        try:
+            for channel in self._channels:
+                await session.guard(connection.add_listener(channel, self._receive))
+        except BaseException as error:
+            connection.terminate()
+            if isinstance(error, Exception):
+                raise DatabaseUnavailable(f"cannot LISTEN on {self._connector}: {error}") from error
+            raise
+        self._lost = lost = asyncio.Event()
+        connection.add_termination_listener(lambda _: lost.set())
+        self._connection = connection
+        self._set_hearing(not self._connector.pooled)  # behind a pooler, not until an echo proves it
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.terminate()
+            self._connection = None
+
+    async def run(self) -> None:
+        while True:
+            if self._connection is None:
+                try:
+                    await self.connect()
+                except BikeschedError:
+                    await asyncio.sleep(LONGEST_PAUSE)
+                    continue
+            assert self._connection is not None
+            if await self._probe(self._connection):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._interval):
+                        await self._lost.wait()
+            if self._connection.is_closed():
+                logger.warning("the connection that listens for notifications was lost; opening another")
+                self.close()
+                self._database.drop_idle()
+                self._set_hearing(False)
+
+    async def _probe(self, connection: Connection) -> bool:
+        """Send a notification from another connection, the way real ones come. Returns whether this one is alive."""
+        self._echo.clear()
+        sent = False
+        with suppress(TimeoutError, BikeschedError):
+            async with asyncio.timeout(self._interval / 2 + ECHO_PATIENCE) as limit:
+                await self._database.for_engine.run(lambda session: session.fetch("echo", self._echo_channel), 0)
+                sent = True
+                limit.reschedule(asyncio.get_running_loop().time() + min(ECHO_PATIENCE, self._interval / 2))
+                await self._echo.wait()
+        if not self._echo.is_set():
+            try:  # a notification that is only late comes before this answer
+                await self._session(connection).guard(connection.execute("SELECT"))
+                await asyncio.sleep(0)
+            except Exception:
+                connection.terminate()
+                return False
+        if sent and not self._echo.is_set() and not self._said_deaf:
+            self._said_deaf = True
+            logger.warning(
+                "LISTEN delivers nothing here, as behind a pooler in transaction mode, so this node polls instead. "
+                "For instant dispatch, pass a direct connection as listen_dsn"
+            )
+        if sent and self.hearing != self._echo.is_set():
+            self._set_hearing(not self.hearing)
+        return True
+
+    def _session(self, connection: Connection) -> Session:
+        return Session(connection, self._database.schema, max(self._interval / 2, 0.25))
+
+    def _set_hearing(self, hearing: bool) -> None:
+        self.hearing = hearing
+        self._on_change()  # either way, something may have been missed
+
+    def _receive(self, connection: object, pid: int, channel: str, message: object) -> None:
+        if channel == self._echo_channel:
+            self._echo.set()
+        else:
+            word, *arguments = str(message).split("\n")
+            self._on_message(word, arguments)

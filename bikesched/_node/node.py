@@ -1,0 +1,118 @@
+"""One node from start to stop."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from uuid import UUID
+
+import anyio
+
+from bikesched._model.drafts import Drafter
+from bikesched._model.errors import UsageError
+from bikesched._model.ids import new_ids
+from bikesched._model.observations import Observers
+from bikesched._model.settings import Settings
+from bikesched._node.listen import Listener
+from bikesched._node.results import Results
+from bikesched._node.worker import FAST_POLL, LAST_WORDS, Worker
+from bikesched._run.host import Host, Middleware
+from bikesched._run.registry import FailureHandler, Handler
+from bikesched._run.run import Run
+from bikesched._store.connector import Connector
+from bikesched._store.database import Database
+from bikesched._store.jobs import JobStore
+from bikesched._store.steps import StepStore
+
+Resources = Callable[[], AbstractAsyncContextManager[object]]
+
+
+@dataclass(slots=True)
+class Application:
+    """What the user has declared. It outlasts any one node, and may grow while one runs."""
+
+    drafter: Drafter
+    handlers: Mapping[str, Handler]
+    failure_handlers: Mapping[str | None, FailureHandler]
+    middleware: Sequence[Middleware]
+    observers: Observers
+    resources: Resources | None
+
+
+class Node:
+    def __init__(self, application: Application, settings: Settings, database: Database, listen_to: Connector) -> None:
+        self.id = UUID(new_ids(1)[0])
+        self.loop = asyncio.get_running_loop()
+        self.settings = settings
+        self.database = database
+        self.store = JobStore(database.for_callers, database.callers, settings.statement_timeout, settings.history)
+        self.results = Results(database.for_engine, self._poll_interval)
+        self.host = Host(
+            settings.node_name or socket.gethostname(), settings.node_timeout, database,
+            StepStore(database.for_engine, self.id, settings.history), application.drafter, application.handlers,
+            application.failure_handlers, application.middleware, application.observers,
+        )  # fmt: skip
+        channels = [f"{database.channel}_ended", *([database.channel] if settings.work else [])]
+        self.listener = Listener(listen_to, database, channels, settings.node_timeout, self._hear, self._look_again)
+        self.worker = Worker(self.host, settings, self.id, lambda: self.listener.hearing) if settings.work else None
+        self._resources = application.resources
+        self._needs_listener = asyncio.Event()
+        if self.worker is not None:
+            self.store.after_write = self.worker.after_write
+            self.worker.dispatcher.after_outcomes = self._after_outcomes
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enter and leave this in one task."""
+        async with AsyncExitStack() as stack:
+            stack.callback(self.results.close, UsageError("bikesched was stopped while this waited for a result"))
+            stack.callback(self.listener.close)
+            stack.push_async_callback(self.host.steps.close)
+            stack.push_async_callback(self.store.close, LAST_WORDS)
+            if (worker := self.worker) is not None:
+                if self._resources is not None:
+                    self.host.resources = await stack.enter_async_context(self._resources())
+                await self.listener.connect()
+                self.listen()
+                stack.push_async_callback(worker.leave)
+                await worker.start()
+            async with anyio.create_task_group() as duties:
+                duties.start_soon(self._listen_when_needed)
+                for duty in (self.results, *(worker.duties if worker else ())):
+                    duties.start_soon(duty.run, name=f"bikesched {type(duty).__name__}")
+                yield
+                if worker is not None:
+                    await worker.drain()
+                duties.cancel_scope.cancel()
+
+    def listen(self) -> None:
+        """A node that only schedules does not listen: every notification costs each listener a transaction."""
+        self._needs_listener.set()
+
+    async def _listen_when_needed(self) -> None:
+        await self._needs_listener.wait()
+        await self.listener.run()
+
+    def _poll_interval(self) -> float:
+        return self.settings.poll_interval if self.listener.hearing else min(self.settings.poll_interval, FAST_POLL)
+
+    def _hear(self, word: str, arguments: list[str]) -> None:
+        if word == "ended":
+            if self.results.watches:
+                self.results.look_at(map(UUID, arguments))
+        elif self.worker is not None:
+            self.worker.hear(word, arguments)
+
+    def _look_again(self) -> None:
+        self.results.look_at(self.results.watches)
+        if self.worker is not None:
+            self.worker.wake()
+
+    def _after_outcomes(self, runs: list[Run]) -> None:
+        if self.results.watches:
+            self.results.look_at(run.id for run in runs)
+        assert self.worker is not None
+        self.worker.after_write()

@@ -1,0 +1,76 @@
+"""Telling of runs: the database their outcomes, and observers, the log and the charts what became of them."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from uuid import UUID
+
+from bikesched._model.observations import RunEnded, RunOutcome, RunStarted
+from bikesched._run.host import Host
+from bikesched._run.journal import as_json
+from bikesched._run.run import Run
+from bikesched._store.exchange import Finished
+
+logger = logging.getLogger("bikesched")
+
+
+@dataclass(slots=True)
+class Totals:
+    """Since the node started. The heartbeat's thread reads them."""
+
+    started: int = 0
+    ended: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    queue_delay: float = 0
+
+
+class Reports:
+    def __init__(self, host: Host) -> None:
+        self.totals = Totals()
+        self._host = host
+
+    def describe(self, run: Run) -> Finished:
+        outcome, name = run.outcome, run.handler.job.name
+        assert outcome is not None
+        if outcome.kind == "succeeded":
+            return Finished(run.id, run.claim["run"], name, outcome.result, None)
+        fields = {
+            "id": str(run.id), "run": run.claim["run"], "kind": outcome.kind, "unwinding": run.unwinding,
+            "error": outcome.error, "delay": outcome.delay, "at": outcome.at, "awaiting": outcome.awaiting,
+            "reason": outcome.reason, "final_state": outcome.final_state,
+            "has_failure_handler": self._host.failure_handler(name) is not None,
+        }  # fmt: skip
+        text = json.dumps({key: value for key, value in fields.items() if value is not None}, default=as_json)
+        return Finished(run.id, run.claim["run"], name, None, text)
+
+    def started(self, run: Run) -> None:
+        self.totals.started += 1
+        self.totals.queue_delay += (delay := run.claim["queue_delay"])
+        if observers := self._host.observers:
+            observers.tell(RunStarted(run.id, run.handler.job.name, run.queue, run.claim["attempt"], delay))
+
+    def ended(self, runs: list[Run], lost: Collection[UUID], overruled: Collection[UUID]) -> None:
+        totals, observers = self.totals, self._host.observers
+        totals.ended += len(runs)
+        for run in runs:
+            outcome = run.outcome
+            assert outcome is not None
+            kind: RunOutcome = "lost" if run.id in lost else "cancelled" if run.id in overruled else outcome.kind
+            exception = None
+            if kind == "succeeded":
+                totals.succeeded += 1
+            elif kind in ("retrying", "failed"):
+                totals.failed += 1
+                exception = outcome.exception
+                run.log_failure(outcome, f"attempt {run.claim['attempt']}")
+            elif kind == "lost":
+                logger.warning(
+                    "job %s (%s) is no longer this node's; its run does not count", run.id, run.handler.job.name
+                )
+            if observers:
+                name, attempt, took = run.handler.job.name, run.claim["attempt"], run.ended - run.started
+                observers.tell(RunEnded(run.id, name, run.queue, attempt, kind, took, exception))

@@ -1,0 +1,97 @@
+"""Waiting for jobs to end. However many callers wait, one query serves them all."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from uuid import UUID
+
+import asyncpg
+
+from bikesched._model.errors import BikeschedError, JobNotFound
+from bikesched._model.info import JobState
+from bikesched._node.duty import Duty
+from bikesched._store.pool import Pool
+
+BATCH = 1000
+FIRST_LOOK = 1.0  # even with timeout=0, a job that has ended gives its result
+
+
+@dataclass(slots=True)
+class _Watch:
+    ended: asyncio.Future[asyncpg.Record | BikeschedError]
+    looked: asyncio.Event = field(default_factory=asyncio.Event)
+    callers: int = 0
+
+
+class Results(Duty):
+    def __init__(self, pool: Pool, poll_interval: Callable[[], float]) -> None:
+        super().__init__()
+        self.watches: dict[UUID, _Watch] = {}
+        self._pool = pool
+        self._poll_interval = poll_interval
+        self._stale: dict[UUID, None] = {}
+        self._next_poll = 0.0
+
+    async def wait(self, job_id: UUID, timeout: float | None) -> asyncpg.Record:
+        """The ended job's row of `bikesched_watch`."""
+        if (watch := self.watches.get(job_id)) is None:
+            watch = self.watches[job_id] = _Watch(self._loop.create_future())
+            self.look_at([job_id])
+        watch.callers += 1
+        try:
+            await asyncio.wait([watch.ended], timeout=timeout)
+            if not watch.looked.is_set() and not watch.ended.done():
+                async with asyncio.timeout(FIRST_LOOK):
+                    await watch.looked.wait()
+        finally:
+            watch.callers -= 1
+            if not watch.callers and self.watches.get(job_id) is watch:
+                del self.watches[job_id]
+        if not watch.ended.done():
+            raise TimeoutError(f"job {job_id} has not ended within {timeout:g} s")
+        if isinstance(row := watch.ended.result(), BikeschedError):
+            raise row
+        return row
+
+    def look_at(self, job_ids: Iterable[UUID]) -> None:
+        self._stale.update((job_id, None) for job_id in job_ids if job_id in self.watches)
+        if self._stale:
+            self.wake()
+
+    def close(self, error: BikeschedError) -> None:
+        for job_id in list(self.watches):
+            self._end(job_id, error)
+
+    async def work(self) -> float | None:
+        if self._loop.time() >= self._next_poll:
+            self._next_poll = self._loop.time() + self._poll_interval()
+            self._stale.update(dict.fromkeys(self.watches))
+        stale, self._stale = list(self._stale), {}
+        unflagged = []
+        for start in range(0, len(stale), BATCH):
+            unflagged += await self._look(stale[start : start + BATCH])
+        self._stale.update(dict.fromkeys(unflagged))
+        self._next_poll = min(self._next_poll, self._loop.time() + self._poll_interval())
+        return self.pause(blocked=bool(unflagged)) or (self._next_poll - self._loop.time() if self.watches else None)
+
+    async def _look(self, ids: list[UUID]) -> list[UUID]:
+        """Returns those whose end would send no notification."""
+        watches = {job_id: self.watches[job_id] for job_id in ids if job_id in self.watches}
+        rows = {row["id"]: row for row in await self._pool.run(lambda session: session.call("watch", ids))}
+        unflagged = []
+        for job_id, watch in watches.items():
+            watch.looked.set()
+            if self.watches.get(job_id) is not watch:  # a caller who came since must not get so old an answer
+                continue
+            if (row := rows.get(job_id)) is None:
+                self._end(job_id, JobNotFound(job_id))
+            elif JobState(row["state"]).ended:
+                self._end(job_id, row)
+            elif not row["watched"]:
+                unflagged.append(job_id)
+        return unflagged
+
+    def _end(self, job_id: UUID, how: asyncpg.Record | BikeschedError) -> None:
+        self.watches.pop(job_id).ended.set_result(how)

@@ -1,0 +1,203 @@
+"""The tasks of one run, and the question of when it may suspend.
+
+A wait does not raise at once, which would cut short the steps of other branches. It parks its task. The run suspends
+when nothing is in flight and no branch has called for a while; until then, parked waits are checked now and again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from bikesched._model.errors import Suspended
+from bikesched._run.outcome import Outcome
+
+if TYPE_CHECKING:
+    from bikesched._run.run import Run
+
+T = TypeVar("T")
+Task = asyncio.Task[Any]
+
+LOOP_TURNS = 4  # enough for a task that was just created, even through a wrapper, to make its first call
+QUIET_WITH_BRANCHES = 0.05
+QUIET_WITH_ACTIVE_BRANCH = 1.0
+FIRST_CHECK, LAST_CHECK = 0.05, 2.0
+MAX_REFUSALS = 100
+
+
+def this_task() -> Task:
+    task = asyncio.current_task()
+    assert task is not None
+    return task
+
+
+class Branches:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._loop = asyncio.get_running_loop()
+        self.interruptible: set[Task] = set()  # inside a step's function
+        self._protected: set[Task] = set()  # the same, for a step that must be recorded in order to be undone
+        self._writes = 0
+        self._parked: dict[asyncio.Future[None], tuple[Task, str | None]] = {}
+        self._known: set[Task] = set()  # all but the handler's own
+        self._active: set[Task] = set()  # those of them that are neither parked nor done
+        self.leaving: Outcome | None = None
+        self._quiet_timer: asyncio.Handle | None = None
+        self._check_timer: asyncio.TimerHandle | None = None
+        self._check_pause = FIRST_CHECK
+        self._refusals = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._writes or self.interruptible or self._protected)
+
+    def note_call(self) -> None:
+        """A `job.*` call has come, so the handler is still on its way."""
+        task = this_task()
+        if task is not self._run.task and task not in self._known:
+            self._known.add(task)
+            self._active.add(task)
+            task.add_done_callback(self._branch_ended)
+        if self._parked:
+            self._reconsider()
+
+    async def perform(self, attempt: Coroutine[Any, Any, T], protected: bool) -> T:
+        """Run a step's attempt, during which the run does not suspend."""
+        if protected:
+            task = self._loop.create_task(attempt)
+            self._protected.add(task)
+            task.add_done_callback(self._protected_ended)
+            return await asyncio.shield(task)
+        self.interruptible.add(own := this_task())
+        try:
+            return await attempt
+        finally:
+            self.interruptible.discard(own)
+            self._step_ended()
+
+    def begin_write(self) -> None:
+        self._writes += 1
+
+    def end_write(self) -> None:
+        self._writes -= 1
+        self._reconsider()
+
+    async def park(self, step: str | None, future: asyncio.Future[None] | None = None) -> None:
+        """Wait until `resume` names the step. If the run is sealed first, this raises."""
+        if self._run.outcome is not None:
+            await self.refuse()
+        future, task = future or self._loop.create_future(), this_task()
+        self._parked[future] = task, step
+        self._active.discard(task)
+        self._reconsider()
+        try:
+            await future
+        finally:
+            self._parked.pop(future, None)
+            if task in self._known:
+                self._active.add(task)
+            self._reconsider()
+
+    def resume(self, steps: set[str]) -> None:
+        for future, (_, step) in list(self._parked.items()):
+            if step in steps and not future.done():
+                del self._parked[future]
+                future.set_result(None)
+
+    async def leave(self, outcome: Outcome) -> NoReturn:
+        """End the run as soon as the steps that are in flight have finished. No other step starts."""
+        self.leaving = self.leaving or outcome
+        while True:
+            await self.park(None)
+
+    async def refuse(self) -> NoReturn:
+        """Answer a call that comes after the seal."""
+        self._refusals += 1
+        if self._refusals > MAX_REFUSALS + 2 * len(self._known):  # it catches the signal in a loop
+            self._run.abandon()
+            await self._loop.create_future()
+        await asyncio.sleep(0)
+        raise Suspended if this_task() is self._run.task else asyncio.CancelledError
+
+    def interrupt(self, signal: bool) -> None:
+        """Stop every task but the caller's and the protected ones. With `signal`, a parked handler gets `Suspended`."""
+        for timer in (self._quiet_timer, self._check_timer):
+            if timer is not None:
+                timer.cancel()
+        tasks = self._known | self.interruptible
+        root = self._run.task
+        for future, (task, _) in self._parked.items():
+            if task is root and signal and not future.done():
+                future.set_exception(Suspended())
+                root = None
+        for each in (root, *(tasks - {self._run.task})):
+            if each is not None and each is not asyncio.current_task() and each not in self._protected:
+                each.cancel()
+
+    def unprotect(self) -> None:
+        for task in self._protected:
+            task.cancel()
+        self.interruptible |= self._protected
+        self._protected.clear()
+
+    def forget_interruptible(self) -> set[Task]:
+        tasks, self.interruptible = self.interruptible | self._active, set()
+        self._active = set()
+        return {task for task in tasks if not task.done()}
+
+    def _branch_ended(self, task: Task) -> None:
+        self._active.discard(task)
+        self._reconsider()
+
+    def _protected_ended(self, task: Task) -> None:
+        self._protected.discard(task)
+        self.interruptible.discard(task)
+        if not task.cancelled():
+            task.exception()  # its caller may have been cancelled, and will not ask
+        self._step_ended()
+
+    def _step_ended(self) -> None:
+        if self._check_timer is not None and self._check_pause > FIRST_CHECK:
+            self._check_timer.cancel()
+            self._check_pause = FIRST_CHECK / 2
+            self._check()
+        self._reconsider()
+
+    def _reconsider(self) -> None:
+        if self._run.outcome is not None:
+            self._run.wind_down()
+            return
+        if self._quiet_timer is not None:
+            self._quiet_timer.cancel()
+            self._quiet_timer = None
+        if not self._parked:
+            return
+        if self.busy:
+            if self._check_timer is None and (self.interruptible or self._protected):
+                self._check_timer = self._loop.call_later(self._check_pause, self._check)
+        elif self._known and self.leaving is None:
+            quiet = QUIET_WITH_ACTIVE_BRANCH if self._active else QUIET_WITH_BRANCHES
+            self._quiet_timer = self._loop.call_later(quiet, self._count_down, LOOP_TURNS)
+        else:
+            self._quiet_timer = self._loop.call_soon(self._count_down, LOOP_TURNS)
+
+    def _count_down(self, turns: int) -> None:
+        self._quiet_timer = None
+        if self.busy:  # whatever began since will reconsider when it ends
+            self._reconsider()
+        elif turns:
+            self._quiet_timer = self._loop.call_soon(self._count_down, turns - 1)
+        elif self.leaving is not None:
+            self._run.seal(self.leaving)
+        else:
+            self._run.when_quiet(self._awaited())
+
+    def _check(self) -> None:
+        self._check_timer = None
+        self._check_pause = min(self._check_pause * 2, LAST_CHECK)
+        if self._run.outcome is None:
+            self._run.journal.check(self._awaited())
+
+    def _awaited(self) -> list[str]:
+        return [step for _, step in self._parked.values() if step is not None]

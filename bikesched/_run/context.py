@@ -1,0 +1,64 @@
+"""Which job and step the calling code belongs to."""
+
+from __future__ import annotations
+
+import logging
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+from uuid import UUID, uuid5
+
+from bikesched._model.errors import UsageError
+
+if TYPE_CHECKING:
+    from bikesched._run.run import Run
+
+
+class CurrentStep:
+    """The step whose function is running.
+
+    Attributes:
+        name: The step's name.
+        attempt: Counts from 1.
+    """
+
+    __slots__ = ("_generation", "_job_id", "_postponed", "attempt", "name")
+
+    def __init__(self, job_id: UUID, name: str, attempt: int, generation: int) -> None:
+        self.name = name
+        self.attempt = attempt
+        self._job_id = job_id
+        self._generation = generation
+        self._postponed = False
+
+    @property
+    def key(self) -> str:
+        """An idempotency key for other systems. It survives retries and crashes; only `handle.retry()` renews it."""
+        return str(uuid5(self._job_id, f"{self._generation}:{self.name}"))
+
+
+running: ContextVar[Run | None] = ContextVar("bikesched.run", default=None)
+stepping: ContextVar[CurrentStep | None] = ContextVar("bikesched.step", default=None)
+
+
+def current_step() -> CurrentStep:
+    """The step that is running here. It works in a step's worker thread too."""
+    if (step := stepping.get()) is None:
+        raise UsageError("current_step() works only inside a function that job.step is running")
+    return step
+
+
+class LogFilter(logging.Filter):
+    """Gives each record `node`, `job_id`, `job_name`, `job_attempt` and `step`; they are None outside a handler.
+
+    Add it to a logging *handler*: a logger's filters do not see the records of its children.
+    """
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        run, step = running.get(), stepping.get()
+        fields = record.__dict__
+        fields.setdefault("node", run and run.host.node_name)
+        fields.setdefault("job_id", run and str(run.id))
+        fields.setdefault("job_name", run and run.handler.job.name)
+        fields.setdefault("job_attempt", run and run.claim["attempt"])
+        fields.setdefault("step", step and step.name)
+        return True

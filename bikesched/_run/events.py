@@ -1,0 +1,62 @@
+"""Waiting for events, and publishing them from a job."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from bikesched._model.arguments import aware, key_of, name_of, wrong_type
+from bikesched._model.drafts import NewEvent
+from bikesched._model.errors import InvalidArgument, UsageError
+from bikesched._model.info import StepKind
+from bikesched._model.observations import EventPublished
+from bikesched._model.typed import TypedEvent, event_of
+from bikesched._run.arguments import checked
+from bikesched._run.waits import loaded, mark, optional_deadline, wait
+
+if TYPE_CHECKING:
+    from bikesched._run.run import Run
+
+Choices = Mapping[str, tuple[TypedEvent[Any], str]]
+
+
+async def take_event(
+    run: Run, name: str, kind: StepKind, choices: Choices, timeout: object, since: object
+) -> tuple[str, Any]:
+    with checked(name):
+        limits = {"since": None if since is None else aware(since, "since"), **optional_deadline(timeout)}
+    events = [(label, event.name, key) for label, (event, key) in choices.items()]
+    step = await wait(run, name, kind, events=events, **limits)
+    if step.label is None or step.label not in choices:
+        run.journal.misuse(UsageError(f"step {name!r} took the event {step.label!r}, which it no longer waits for"))
+    event = choices[step.label][0]
+    return step.label, loaded(run, event.payload_type, step.result, f"the event {event.name!r} in step {name!r}")
+
+
+async def publish_once(run: Run, name: str, event: object, key: object, payload: object) -> UUID:
+    drafts: list[NewEvent] = []
+
+    def prepare() -> tuple[str, NewEvent]:
+        with checked(name):
+            drafts.append(run.host.drafter.event(event, key, payload, reference=run.claim["reference"]))
+        return drafts[0].id, drafts[0]
+
+    event_id = UUID(await mark(run, name, "publish", prepare))
+    for draft in drafts:
+        run.host.observers.tell(EventPublished(event_id, draft.name, draft.key))
+    return event_id
+
+
+def event_choices(events: object) -> Choices:
+    if not isinstance(events, Mapping):
+        raise wrong_type("events", "a dict of {label: (event, key)}", events)
+    if not events:
+        raise InvalidArgument("events must not be empty")
+    return {name_of(label, "a label"): event_and_key(pair, f"events[{label!r}]") for label, pair in events.items()}
+
+
+def event_and_key(pair: object, argument: str) -> tuple[TypedEvent[Any], str]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise wrong_type(argument, "a pair (event, key)", pair)
+    return event_of(pair[0]), key_of(pair[1], f"the key in {argument}")

@@ -1,0 +1,157 @@
+"""The steps of one job, as its run knows and records them."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from bikesched._model.arguments import name_of
+from bikesched._model.errors import BikeschedError, ErrorInfo, InvalidArgument, UsageError
+from bikesched._model.info import StepKind, StepState
+from bikesched._run.context import stepping
+from bikesched._run.outcome import permanent
+from bikesched._store.steps import Answer, Effect, StepWrite
+
+if TYPE_CHECKING:
+    from bikesched._run.run import Run
+    from bikesched._run.steps import Plan
+
+MAX_STEPS = 25_000
+RESERVED = "bikesched:"
+UNWINDING = RESERVED + "unwind:"  # a manual retry forgets the steps that start with this
+
+
+@dataclass(slots=True)
+class Step:
+    """In the order of `bikesched_load_steps`."""
+
+    name: str
+    kind: StepKind
+    state: StepState | Literal["new"] = "new"
+    revision: int = 0
+    sequence: int = 0
+    attempts: int = 0
+    generation: int = 0
+    result: str | None = None
+    error: str | None = None
+    label: str | None = None
+    overdue: bool | None = None
+    compensable: bool | None = None
+    child_count: int | None = None
+
+    @property
+    def error_info(self) -> ErrorInfo:
+        assert self.error is not None
+        return ErrorInfo(**json.loads(self.error))
+
+
+def step_name(name: object) -> str:
+    name = name_of(name, "a step's name")
+    if name.startswith(RESERVED):
+        raise InvalidArgument(f"a step's name must not start with {RESERVED!r}, which is kept for bikesched's own")
+    return name
+
+
+class Journal:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.steps: dict[str, Step] = {}
+        self.reached: set[str] = set()
+        self._sequence = 0
+
+    async def load(self) -> None:
+        for _, *fields in await self._run.host.steps.loads.submit(self._run.id):
+            step = Step(*fields)
+            self.steps[step.name] = step
+            self._sequence = max(self._sequence, step.sequence)
+
+    async def reach(self, name: str, kind: StepKind, plan: Plan | None = None) -> Step:
+        """The handler has come to this step. Returns it as recorded, or new."""
+        run = self._run
+        if run.outcome is not None:
+            await run.branches.refuse()
+        if (outer := stepping.get()) is not None:
+            self.misuse(UsageError(f"step {name!r} is inside step {outer.name!r}. Call job.* from the handler only"))
+        if name in self.reached:
+            self.misuse(
+                UsageError(f"the step name {name!r} is used twice in one run. In a loop, add a counter or an id")
+            )
+        self.reached.add(name)
+        if (step := self.steps.get(name)) is None:
+            if len(self.steps) >= MAX_STEPS and not name.startswith(UNWINDING):
+                self.misuse(UsageError(f"step {name!r} is one too many: a job has at most {MAX_STEPS:,} steps"))
+            step = self.steps[name] = Step(name, kind)
+        elif step.kind != kind:
+            self.misuse(UsageError(f"step {name!r} was recorded as kind {step.kind!r}, and is now {kind!r}. Rename it"))
+        run.branches.note_call()
+        return step
+
+    def misuse(self, error: BikeschedError) -> NoReturn:
+        try:
+            raise permanent(error)
+        except BikeschedError:  # raised first, so that what is stored has a traceback
+            self._run.fail_now(error)
+            raise
+
+    def draft(
+        self, step: Step, state: StepState, result: str | None = None, duration: float = 0, **detail: Any
+    ) -> StepWrite:
+        """The step's next revision. `detail` is what `bikesched_record` reads from its JSON."""
+        self._sequence += 1
+        given = {key: value for key, value in detail.items() if value is not None}
+        return StepWrite(
+            self._run.id, self._run.claim["run"], step.name, step.kind, state, step.revision + 1, self._sequence,
+            step.attempts, result, duration, json.dumps(given, default=as_json) if given else None,
+        )  # fmt: skip
+
+    async def write(self, step: Step, draft: StepWrite, effect: Effect | None = None) -> None:
+        """Returns after the commit. Cancelling the caller does not stop the write."""
+        self._run.branches.begin_write()
+        stored = self._run.host.steps.write(draft, effect)
+        stored.add_done_callback(partial(self._written, step, draft))
+        await asyncio.shield(stored)
+
+    def apply(self, step: Step, draft: StepWrite, answer: Answer) -> None:
+        """Bring a step up to what the database says after a write."""
+        if answer is not None and answer["lost"]:
+            self._run.hand_back()
+            return
+        step.revision = max(step.revision, draft.revision)
+        if answer is None:
+            step.state, step.result = draft.state, draft.result  # type: ignore[assignment]
+            step.error = json.dumps(json.loads(draft.detail or "")["error"]) if draft.state == "failed" else None
+            return
+        step.state, step.attempts, step.result = answer["state"], answer["attempts"], answer["result"]
+        step.error, step.label, step.overdue = answer["error"], answer["label"], answer["overdue"]
+        if answer["cancelled"]:
+            self._run.cancel()
+
+    def check(self, names: list[str]) -> None:
+        """Ask how these waits stand, and resume those that are settled."""
+        run = self._run
+        drafts = [
+            StepWrite(run.id, run.claim["run"], n, self.steps[n].kind, "waiting", 0, 0, 0, None, 0, None) for n in names
+        ]
+        run.branches.begin_write()
+        answers = asyncio.gather(*map(run.host.steps.write, drafts), return_exceptions=True)
+        answers.add_done_callback(partial(self._checked, drafts))
+
+    def _written(self, step: Step, draft: StepWrite, stored: asyncio.Future[Answer]) -> None:
+        if stored.exception() is None:
+            self.apply(step, draft, stored.result())
+        self._run.branches.end_write()
+
+    def _checked(self, drafts: list[StepWrite], answers: asyncio.Future[list[Answer | BaseException]]) -> None:
+        for draft, answer in zip(drafts, answers.result(), strict=True):
+            if not isinstance(answer, BaseException) and self.steps[draft.name].state == "waiting":
+                self.apply(self.steps[draft.name], draft, answer)
+        self._run.branches.resume({draft.name for draft in drafts if self.steps[draft.name].state != "waiting"})
+        self._run.branches.end_write()
+
+
+def as_json(value: datetime | ErrorInfo) -> object:
+    return value.isoformat() if isinstance(value, datetime) else asdict(value)

@@ -1,0 +1,51 @@
+"""How a run ended, and what an exception means for its job or step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TypeVar
+
+from bikesched._model.errors import BikeschedError, ErrorInfo, PermanentError, StepFailed, WaitTimeout
+from bikesched._model.observations import RunOutcome
+from bikesched._model.retry import Retry
+
+E = TypeVar("E", bound=BikeschedError)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The fields are those that `bikesched_finish` reads, and the live exception for observers."""
+
+    kind: RunOutcome
+    result: str | None = None
+    error: ErrorInfo | None = None
+    exception: BaseException | None = None
+    delay: float | None = None
+    at: datetime | None = None
+    awaiting: list[str] | None = None
+    reason: str | None = None
+    final_state: str | None = None
+
+
+def permanent(error: E) -> E:
+    """Mark an error that every replay would raise again, so that no attempt is spent on it."""
+    error.__dict__["_permanent"] = True
+    return error
+
+
+def judge(exception: BaseException, retry: Retry, attempt: int, attempts: int) -> Outcome:
+    """`failed` if that was the last attempt or the exception rules out another, and otherwise `retrying`."""
+    leaves = _leaves(exception)
+    final = (PermanentError, StepFailed, WaitTimeout, *retry.give_up_on)
+    decisive = next((leaf for leaf in leaves if isinstance(leaf, final) or "_permanent" in leaf.__dict__), None)
+    error = ErrorInfo.of(decisive or (leaves[0] if len(leaves) == 1 else exception))
+    if decisive is not None or attempt >= attempts:
+        return Outcome("failed", error=error, exception=exception)
+    return Outcome("retrying", error=error, exception=exception, delay=retry.pause_after(attempt))
+
+
+def _leaves(exception: BaseException) -> list[BaseException]:
+    if isinstance(exception, BaseExceptionGroup):
+        return [leaf for inner in exception.exceptions for leaf in _leaves(inner)]
+    return [exception]

@@ -1,0 +1,146 @@
+"""Which function handles which name."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, fields
+from typing import Any, Protocol, TypeVar, Unpack, get_args, get_origin, overload
+
+from bikesched._model.annotations import first_parameter_annotation, is_async, result_annotation
+from bikesched._model.arguments import name_of, wrong_type
+from bikesched._model.errors import ErrorInfo, InvalidArgument, WrongType
+from bikesched._model.limits import Limits
+from bikesched._model.typed import HandlerOptions, JobDefaults, NamedHandlerOptions, TypedJob, refuse_unknown
+from bikesched._run.job import Job
+
+P = TypeVar("P")
+R = TypeVar("R")
+F = TypeVar("F", bound="Callable[[Job[Any, Any], ErrorInfo], Awaitable[object]]")
+
+FailureHandler = Callable[[Any, ErrorInfo], Awaitable[object]]
+
+
+@dataclass(frozen=True, slots=True)
+class Handler:
+    job: TypedJob[Any, Any]
+    fn: Callable[[Any], Awaitable[object]]
+    payload_type: object
+    result_type: object
+    limits: Limits
+
+
+class _Declares(Protocol):
+    def __call__(self, fn: Callable[[Job[P, Any]], Awaitable[R]], /) -> TypedJob[P, R]: ...
+
+
+class Handlers:
+    """Handlers that are declared apart from the `Bikesched` that will run them, which takes them with `include`."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[str, Handler] = {}
+        self._failure_handlers: dict[str | None, FailureHandler] = {}
+        self._included_by: list[Handlers] = []
+
+    @overload
+    def handler(
+        self, job: TypedJob[P, R], /, **options: Unpack[HandlerOptions]
+    ) -> Callable[[Callable[[Job[P, Any]], Awaitable[R]]], TypedJob[P, R]]: ...
+    @overload
+    def handler(self, job: str, /, **options: Unpack[NamedHandlerOptions]) -> _Declares: ...
+    def handler(self, job: TypedJob[Any, Any] | str, /, **options: Any) -> Callable[[Any], TypedJob[Any, Any]]:
+        """Decorate `async def handler(job: Job[Payload]) -> Result`. The decorator returns the `TypedJob`.
+
+        Given a name, it makes the `TypedJob` from the annotations and from `queue`, `priority`, `retry` and
+        `run_timeout`. The limits are `concurrency`, `group_concurrency`, `rate`, `group_rate` and `slots`.
+        """
+        if not isinstance(job, TypedJob | str):
+            raise wrong_type("job", 'a TypedJob or a name, as in @bikesched.handler("send-mail")', job)
+        refuse_unknown(options, NamedHandlerOptions if isinstance(job, str) else HandlerOptions)
+        limits = Limits(**{field.name: options.get(field.name) for field in fields(Limits)})
+        defaults = {name: options[name] for name in JobDefaults.__optional_keys__ & options.keys()}
+        typed = TypedJob(job, Any, **defaults) if isinstance(job, str) else job
+
+        def declare(fn: Any) -> TypedJob[Any, Any]:
+            check_function(fn, f"the handler of {typed.name!r}", "job")
+            payload_type = _payload_annotation(fn) if typed.payload_type is Any else typed.payload_type
+            result_type = result_annotation(fn) if typed.result_type is Any else typed.result_type
+            self._add(Handler(typed, fn, payload_type, result_type, limits))
+            if isinstance(job, str):
+                typed.payload_type, typed.result_type = payload_type, result_type
+            typed._fn = fn
+            return typed
+
+        return declare
+
+    @overload
+    def on_failure(self, job: TypedJob[Any, Any] | str | None = None, /) -> Callable[[F], F]: ...
+    @overload
+    def on_failure(self, fn: F, /) -> F: ...
+    def on_failure(self, job: Any = None, /) -> Any:
+        """Decorate `async def handler(job, error: ErrorInfo)`, which runs durably after a job has failed for good.
+
+        Without an argument, it serves every job that has none of its own.
+        """
+        if callable(job):
+            return self.on_failure()(job)
+        name = job.name if isinstance(job, TypedJob) else None if job is None else name_of(job, "job")
+
+        def declare(fn: F) -> F:
+            check_function(fn, "a failure handler", "job", "error")
+            self._add_failure_handler(name, fn)
+            return fn
+
+        return declare
+
+    def include(self, handlers: Handlers) -> None:
+        """Take all that `handlers` has, and all that is declared on it later."""
+        if not isinstance(handlers, Handlers) or handlers is self:
+            raise wrong_type("handlers", "another Handlers()", handlers)
+        for handler in handlers._handlers.values():
+            self._add(handler)
+        for name, fn in handlers._failure_handlers.items():
+            self._add_failure_handler(name, fn)
+        handlers._included_by.append(self)
+
+    def _add(self, handler: Handler) -> None:
+        if (known := self._handlers.get(handler.job.name)) is handler:
+            return
+        if known is not None:
+            raise InvalidArgument(f"job {handler.job.name!r} already has a handler: {known.fn!r}")
+        self._handlers[handler.job.name] = handler
+        for including in self._included_by:
+            including._add(handler)
+        self._handlers_changed()
+
+    def _add_failure_handler(self, name: str | None, fn: FailureHandler) -> None:
+        if (known := self._failure_handlers.get(name)) is fn:
+            return
+        if known is not None:
+            raise InvalidArgument(f"there already is a failure handler for {repr(name) if name else 'every job'}")
+        self._failure_handlers[name] = fn
+        for including in self._included_by:
+            including._add_failure_handler(name, fn)
+
+    def _handlers_changed(self) -> None:
+        """For a node that is running to take note."""
+
+
+def check_function(fn: Any, what: str, *parameters: str) -> None:
+    shape = f"async def f({', '.join(parameters)})"
+    if isinstance(fn, type):
+        raise WrongType(f"{what} must be an instance of {fn.__name__}, with an async __call__, and not the class")
+    if not callable(fn) or not (is_async(fn) or is_async(inspect.unwrap(fn))):
+        raise WrongType(f"{what} must be an async function, `{shape}`; blocking code belongs in job.step")
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(*parameters)
+    except TypeError as error:
+        raise WrongType(f"{what} must be callable as `{shape}`: {error}") from None
+
+
+def _payload_annotation(fn: Any) -> object:
+    annotation = first_parameter_annotation(fn)
+    if annotation not in (Any, object) and (get_origin(annotation) or annotation) is not Job:
+        raise WrongType(f"a handler is given a Job, so annotate it as Job[Payload] and not as {annotation}")
+    payload = next(iter(get_args(annotation)), Any)
+    return Any if payload is object else payload

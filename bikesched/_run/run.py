@@ -1,0 +1,213 @@
+"""One run of one job: from its claim to the outcome that the node stores.
+
+A run is *sealed* when its outcome is decided, by the handler's end or from outside. The first seal counts, and
+nothing that the handler does afterwards changes it. The outcome is reported once the handler and its steps have
+wound down, or have been given up on.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+import asyncpg
+
+from bikesched._model.errors import SerializationError, Suspended
+from bikesched._run.branches import Branches
+from bikesched._run.context import running
+from bikesched._run.job import Job
+from bikesched._run.journal import Journal
+from bikesched._run.outcome import Outcome, judge, permanent
+
+if TYPE_CHECKING:
+    from bikesched._run.host import Host
+    from bikesched._run.registry import Handler
+
+logger = logging.getLogger("bikesched")
+
+GRACE = 3.0  # seconds that a sealed handler has to wind down
+_PAUSES = ("suspended", "postponed", "released")
+
+_abandoned: set[asyncio.Task[Any]] = set()
+
+
+class Run:
+    # Class defaults, because most runs never touch these, and a run is made for every job.
+    outcome: Outcome | None = None
+    task: asyncio.Task[None] | None = None  # the handler's, while it runs
+    unwinding = False
+    reported = False
+    ended = 0.0
+    _branches: Branches | None = None
+    _journal: Journal | None = None
+    _timeout: asyncio.TimerHandle | None = None
+    _grace: asyncio.TimerHandle | None = None
+
+    def __init__(
+        self, host: Host, handler: Handler, claim: asyncpg.Record, queue: str, report: Callable[[Run], None]
+    ) -> None:
+        self.host = host
+        self.handler = handler
+        self.claim = claim
+        self.queue = queue
+        self.id: UUID = claim["id"]
+        self.started = time.monotonic()
+        self._report = report
+
+    @property
+    def branches(self) -> Branches:
+        if self._branches is None:
+            self._branches = Branches(self)
+        return self._branches
+
+    @property
+    def journal(self) -> Journal:
+        if self._journal is None:
+            self._journal = Journal(self)
+        return self._journal
+
+    @property
+    def max_attempts(self) -> int:
+        return self.claim["max_attempts"] or self.handler.job.retry.attempts
+
+    @property
+    def run_timeout(self) -> float | None:
+        return self.claim["run_timeout"] or self.handler.job.run_timeout
+
+    async def main(self) -> None:
+        """The body of the job's task. It raises nothing."""
+        running.set(self)
+        if self.outcome is not None:  # interrupted before it began
+            return
+        self.task = asyncio.current_task()
+        try:
+            if self.claim["run"] > 1:
+                await self.journal.load()
+            outcome = await self.execute()
+        except BaseException as error:
+            outcome = self.outcome or self.failure(error)
+        self.task = None
+        self.seal(outcome)
+
+    async def execute(self) -> Outcome:
+        handler, drafter = self.handler, self.host.drafter
+        if timeout := self.run_timeout:
+            self._timeout = asyncio.get_running_loop().call_later(timeout, self._time_out)
+        job = Job(self, self.load_payload())
+        value = await (self.through_middleware(job, handler.fn) if self.host.middleware else handler.fn(job))
+        try:
+            return Outcome("succeeded", drafter.dumper(handler.result_type)(value, "the job's result"))
+        except SerializationError as error:
+            raise permanent(error) from None
+
+    def load_payload(self) -> Any:
+        try:
+            return self.host.drafter.codecs.of(self.handler.payload_type).load(self.claim["payload"], "the payload")
+        except SerializationError as error:
+            raise permanent(error) from None
+
+    def through_middleware(self, job: Job[Any], fn: Callable[[Any], Awaitable[object]]) -> Awaitable[object]:
+        async def innermost() -> object:
+            try:
+                return await fn(job)
+            finally:
+                # However the signal came through the handler's own tasks, middleware sees it as what it is.
+                if self.outcome is not None and self.outcome.kind in _PAUSES:
+                    raise Suspended from None
+
+        call_next: Callable[[], Awaitable[object]] = innermost
+        for middleware in reversed(self.host.middleware):
+            call_next = partial(middleware, job, call_next)
+        return call_next()
+
+    def failure(self, error: BaseException) -> Outcome:
+        return judge(error, self.handler.job.retry, self.claim["attempt"], self.max_attempts)
+
+    def fail_now(self, error: Exception) -> None:
+        """Fail the job for a mistake that no retry would mend, even if the handler catches the error."""
+        self.seal(self.failure(error))
+
+    def when_quiet(self, awaiting: list[str]) -> None:
+        """No branch can go on until one of these steps is settled."""
+        self.seal(Outcome("suspended", awaiting=awaiting))
+
+    def cancel(self, reason: str | None = None) -> None:
+        self.seal(Outcome("cancelled", reason=reason))
+
+    def hand_back(self) -> None:
+        """Stop at once, also the steps that a cancel would let finish: the job may soon run elsewhere."""
+        self.seal(Outcome("released"))
+        if self._branches is not None:
+            self._branches.unprotect()
+            self.wind_down()
+
+    def seal(self, outcome: Outcome) -> None:
+        if self.outcome is None:
+            self.outcome = outcome
+            if self._timeout is not None:
+                self._timeout.cancel()
+            if self._branches is not None:
+                self._branches.interrupt(signal=outcome.kind in _PAUSES)
+            elif self.task is not None and self.task is not asyncio.current_task():
+                self.task.cancel()
+        self.wind_down()
+
+    def wind_down(self) -> None:
+        """Report the outcome if nothing of the run is left. Called whenever something of it ends."""
+        if self.outcome is None or self.reported:
+            return
+        branches = self._branches
+        if self.task is not None or (branches is not None and branches.interruptible):
+            if self._grace is None:
+                self._grace = asyncio.get_running_loop().call_later(GRACE, self.abandon)
+        elif branches is None or not branches.busy:
+            self.reported = True
+            if self._grace is not None:
+                self._grace.cancel()
+            self._report(self)
+
+    def abandon(self) -> None:
+        """Give up on the tasks that ignore their cancellation. They are fenced: nothing that they do is recorded."""
+        self._grace = None
+        tasks = self.branches.forget_interruptible() | ({self.task} if self.task else set())
+        self.task = None
+        for task in tasks:
+            where = "".join(f"\n  {f.f_code.co_filename}:{f.f_lineno}" for f in _awaiting_frames(task.get_coro()))
+            logger.warning(
+                "job %s (%s) ignores its cancellation, and is abandoned%s", self.id, self.handler.job.name, where
+            )
+            _abandoned.add(task)
+            task.add_done_callback(_abandoned.discard)
+            asyncio._unregister_task(task)  # or asyncio.run() would wait for it for ever
+        self.wind_down()
+
+    def extend_timeout(self, seconds: float) -> None:
+        if self._timeout is not None and self.outcome is None:
+            self._timeout.cancel()
+            self._timeout = asyncio.get_running_loop().call_at(self._timeout.when() + seconds, self._time_out)
+
+    def log_failure(self, verdict: Outcome, what: str) -> None:
+        assert verdict.error is not None
+        subject = f"job {self.id} ({self.handler.job.name}), {what},"
+        if verdict.kind == "retrying":
+            logger.warning("%s failed and is retried in %.3g s: %s", subject, verdict.delay, verdict.error)
+        else:
+            logger.error("%s failed for good: %s\n%s", subject, verdict.error, verdict.error.traceback)
+
+    def _time_out(self) -> None:
+        self.seal(
+            self.failure(TimeoutError(f"the run passed its run_timeout after {time.monotonic() - self.started:.1f} s"))
+        )
+
+
+def _awaiting_frames(coroutine: Any) -> list[Any]:
+    frames = []
+    while frame := getattr(coroutine, "cr_frame", None):
+        frames.append(frame)
+        coroutine = coroutine.cr_await
+    return frames

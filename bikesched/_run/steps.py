@@ -1,0 +1,165 @@
+"""Steps that call a function: their attempts, retries and fallback."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import anyio.to_thread
+
+from bikesched._model.annotations import is_async
+from bikesched._model.errors import SerializationError, StepFailed, Suspended, WaitTimeout
+from bikesched._model.info import StepKind, StepState
+from bikesched._model.observations import StepEnded
+from bikesched._model.retry import Retry
+from bikesched._model.serialization import Codec
+from bikesched._run.context import CurrentStep, stepping
+from bikesched._run.journal import Step
+from bikesched._run.outcome import Outcome, judge
+from bikesched._store.steps import StepWrite
+
+if TYPE_CHECKING:
+    from bikesched._run.run import Run
+
+NOTHING: Any = object()
+
+
+@dataclass(slots=True)
+class Plan:
+    """A step as the handler asks for it. Transactions and polls are plans that end an attempt their own way."""
+
+    run: Run
+    name: str
+    kind: StepKind
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    codec: Codec | None  # None: the result is not kept
+    retry: Retry | None = None  # None: the job's
+    timeout: float | None = None
+    compensate: Callable[[Any], Any] | None = None
+    fallback: Callable[[Any], Any] | None = None
+    started: float = 0
+
+    async def perform(self) -> Any:
+        """Return the recorded result, running the step first if it has none."""
+        run = self.run
+        step = await run.journal.reach(self.name, self.kind, self)
+        value = NOTHING
+        while step.state in ("new", "due", "waiting"):
+            if step.state == "waiting":
+                await run.branches.park(step.name)
+            elif run.host.stopping or run.branches.leaving:
+                await run.branches.leave(Outcome("released"))
+            else:
+                value = await run.branches.perform(self._attempt(step), protected=self.compensate is not None)
+            if run.outcome is not None:
+                await run.branches.refuse()
+        if step.state == "succeeded":
+            return self.recorded_value(step) if value is NOTHING else value
+        raise WaitTimeout(step.name) if step.state == "timed_out" else StepFailed(step.name, step.error_info)
+
+    def recorded_value(self, step: Step) -> Any:
+        if self.codec is None or step.result is None:
+            return None
+        try:
+            return self.codec.load(step.result, f"the recorded result of step {self.name!r}")
+        except SerializationError as error:
+            self.run.journal.misuse(error)
+
+    async def call(self, step: Step) -> Any:
+        """One call of the function. A plan that records the step itself returns NOTHING."""
+        return await self.invoke(self.fn, *self.args)
+
+    async def succeed(self, step: Step, value: object) -> Any:
+        draft, value = self.success(step, value)
+        await self.run.journal.write(step, draft)
+        return value if step.result == draft.result else NOTHING
+
+    def success(self, step: Step, value: object) -> tuple[StepWrite, Any]:
+        text = None
+        if self.codec is not None:
+            try:
+                text, value = self.codec.round_trip(value, f"the result of step {self.name!r}")
+            except SerializationError as error:
+                self.run.journal.misuse(error)
+        return self.draft(step, "succeeded", text, compensable=self.compensate and True), value
+
+    def draft(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
+        return self.run.journal.draft(step, state, result, time.monotonic() - self.started, **detail)
+
+    async def invoke(self, fn: Callable[..., Any], *args: Any) -> Any:
+        if self.timeout is None:
+            return await self._invoke(fn, args)
+        try:
+            async with asyncio.timeout(self.timeout) as limit:
+                return await self._invoke(fn, args)
+        except TimeoutError as error:
+            if limit.expired():
+                error.args = (f"step {self.name!r} passed its timeout of {self.timeout:g} s",)
+            raise
+
+    def _invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Awaitable[Any]:
+        return fn(*args) if is_async(fn) else self._invoke_in_thread(fn, args)  # type: ignore[no-any-return]
+
+    async def _invoke_in_thread(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        value = await anyio.to_thread.run_sync(fn, *args, abandon_on_cancel=True, limiter=self.run.host.threads)
+        return await value if inspect.isawaitable(value) else value
+
+    async def _attempt(self, step: Step) -> Any:
+        run = self.run
+        self.started = time.monotonic()
+        step.attempts += 1
+        current = CurrentStep(run.id, step.name, step.attempts, step.generation)
+        token = stepping.set(current)
+        exception = None
+        try:
+            try:
+                value = await self.call(step)
+            except BaseException as error:
+                if self._interrupts(error) and not current._postponed:
+                    raise
+                exception = error
+            if current._postponed:
+                step.attempts -= 1
+                return NOTHING
+            if exception is not None:
+                value = await self._fail(step, exception)
+            elif value is not NOTHING:
+                value = await self.succeed(step, value)
+        finally:
+            stepping.reset(token)
+        if run.host.observers:
+            took = time.monotonic() - self.started
+            run.host.observers.tell(
+                StepEnded(run.id, run.handler.job.name, step.name, step.kind, current.attempt, took, exception)
+            )
+        return value
+
+    async def _fail(self, step: Step, exception: BaseException) -> Any:
+        run = self.run
+        retry = self.retry or run.handler.job.retry
+        verdict = judge(exception, retry, step.attempts, retry.attempts if self.retry else run.max_attempts)
+        if verdict.kind == "failed" and self.fallback is not None:
+            try:
+                value = await self.invoke(self.fallback, verdict.error)
+            except BaseException as error:
+                if self._interrupts(error):
+                    raise
+                verdict = judge(error, retry, 1, 1)
+            else:
+                return await self.succeed(step, value)
+        state: StepState = "failed" if verdict.kind == "failed" else "waiting"
+        run.log_failure(verdict, f"step {step.name!r}, attempt {step.attempts}")
+        await run.journal.write(step, self.draft(step, state, error=verdict.error, pause=verdict.delay))
+        return NOTHING
+
+    def _interrupts(self, error: BaseException) -> bool:
+        """Whether the function was stopped from outside, which is no failure of its own."""
+        if isinstance(error, asyncio.CancelledError | Suspended) and self.run.outcome is not None:
+            return True
+        task = asyncio.current_task()
+        return task is not None and task.cancelling() > 0 and not isinstance(error, Exception)

@@ -1,0 +1,146 @@
+"""The run of a job that has failed for good or been cancelled: children, compensations, the failure handler."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from bikesched._model.errors import ErrorInfo, PermanentError, SerializationError, StepFailed
+from bikesched._model.retry import Retry
+from bikesched._run.job import Job
+from bikesched._run.journal import UNWINDING, Step
+from bikesched._run.outcome import Outcome, judge
+from bikesched._run.replay import find_plans
+from bikesched._run.run import Run
+from bikesched._run.steps import Plan
+from bikesched._run.waits import wait
+
+logger = logging.getLogger("bikesched")
+
+UNDO = UNWINDING + "undo:"
+ON_FAILURE = UNWINDING + "on-failure"
+LEAST_ATTEMPTS = 3  # a step that must not be retried may still need several tries to undo
+
+
+class Unwinding(Run):
+    """Each part is a recorded step, so it goes on from where it was after a crash or a pause between retries."""
+
+    unwinding = True
+
+    async def execute(self) -> Outcome:
+        job: Job[Any] = Job(self, self._best_payload(), ON_FAILURE + ":")
+        outcome: Outcome | None = None
+
+        async def unwind(job: Job[Any]) -> None:
+            nonlocal outcome
+            outcome = await self._unwind(job)
+
+        # Middleware may set up what compensations need. But it cannot skip them, and may be what failed the job.
+        with suppress(Exception):
+            await self.through_middleware(job, unwind)
+        self.journal.reached.clear()
+        return outcome or await self._unwind(job)
+
+    def failure(self, error: BaseException) -> Outcome:
+        logger.error(
+            "could not go on undoing job %s (%s); trying again", self.id, self.handler.job.name, exc_info=error
+        )
+        return Outcome("postponed", delay=10)
+
+    def fail_now(self, error: Exception) -> None:
+        """It has failed already. The error fails the compensation or the failure handler that it is raised in."""
+
+    def cancel(self, reason: str | None = None) -> None:
+        """Undoing is never interrupted."""
+
+    async def _unwind(self, job: Job[Any]) -> Outcome:
+        fate = json.loads(self.claim["fate"])
+        if any(step.kind in ("call", "spawn", "map") for step in self.journal.steps.values()):
+            await wait(self, UNWINDING + "children", "children", children={"count": 0})
+        not_undone = await self._compensate(job.payload) if fate["compensate"] else []
+        if fate["ending"] == "failed":
+            await self._call_failure_handler(job, ErrorInfo(**fate["error"]))
+        if not not_undone:
+            return Outcome("unwound", final_state=fate["ending"])
+        problem = "; ".join(f"step {step.name.removeprefix(UNDO)!r}: {step.error_info}" for step in not_undone[:5])
+        logger.error("job %s (%s) could not be undone: %s", self.id, self.handler.job.name, problem)
+        error = None if fate["ending"] == "failed" else ErrorInfo("CompensationFailed", problem)
+        return Outcome("unwound", error=error, final_state="compensation_failed")
+
+    async def _compensate(self, payload: object) -> list[Step]:
+        """Returns the compensations that failed for good."""
+        steps = self.journal.steps
+        own = [step for step in steps.values() if not step.name.startswith(UNWINDING)]
+        no_return = max((step.sequence for step in own if step.kind == "no_return"), default=0)
+        done = sorted((s for s in own if s.compensable and s.sequence > no_return), key=lambda step: -step.sequence)
+        undos = [steps.setdefault(UNDO + step.name, Step(UNDO + step.name, "compensation")) for step in done]
+        pending = [(s, undo) for s, undo in zip(done, undos, strict=True) if undo.state not in ("succeeded", "failed")]
+        plans = await find_plans(self, payload, {step.name for step, _ in pending}) if pending else {}
+        for step, undo in pending:
+            undo.generation = step.generation  # a step that is done anew is undone under a new key
+            with suppress(StepFailed):
+                await self._compensation(step, plans.get(step.name)).perform()
+        return [undo for undo in undos if undo.state == "failed"]
+
+    def _compensation(self, step: Step, plan: Plan | None) -> Plan:
+        name = UNDO + step.name
+        if plan is None or plan.compensate is None or plan.codec is None:
+            return Plan(
+                self, name, "compensation", _refuse, ("the handler no longer reaches it with compensate=",), None
+            )
+        try:
+            result = plan.codec.load(step.result or "", "its recorded result")
+        except SerializationError as error:
+            return Plan(self, name, "compensation", _refuse, (str(error),), None)
+        return Plan(
+            self, name, "compensation", plan.compensate, (result,), None, self._persistent(plan.retry), plan.timeout
+        )
+
+    async def _call_failure_handler(self, job: Job[Any], error: ErrorInfo) -> None:
+        """Not a step in the usual way, because it may have steps and waits of its own."""
+        if (fn := self.host.failure_handler(self.handler.job.name)) is None:
+            return
+        journal, retry = self.journal, self._persistent(None)
+        step = await journal.reach(ON_FAILURE, "failure_handler")
+        while step.state not in ("succeeded", "failed"):
+            if step.state == "waiting":
+                await self.branches.park(step.name)
+                continue
+            started = time.monotonic()
+            journal.reached.clear()
+            step.attempts += 1
+            try:
+                await fn(job, error)
+                draft = journal.draft(step, "succeeded", None, time.monotonic() - started)
+            except BaseException as exception:
+                if self.outcome is not None:
+                    raise
+                verdict = judge(exception, retry, step.attempts, retry.attempts)
+                self.log_failure(verdict, f"the failure handler, attempt {step.attempts}")
+                state = verdict.kind if verdict.kind == "failed" else "waiting"
+                draft = journal.draft(
+                    step, state, None, time.monotonic() - started, error=verdict.error, pause=verdict.delay
+                )
+            await journal.write(step, draft)
+            if self.outcome is not None:
+                await self.branches.refuse()
+
+    def _persistent(self, retry: Retry | None) -> Retry:
+        retry = retry or replace(self.handler.job.retry, attempts=self.max_attempts)
+        return replace(retry, attempts=max(retry.attempts, LEAST_ATTEMPTS))
+
+    def _best_payload(self) -> object:
+        """A payload that does not fit its type may be why the job failed, and a dead-letter table still wants it."""
+        with suppress(SerializationError):
+            return self.load_payload()
+        with suppress(SerializationError):
+            return self.host.drafter.codecs.of(Any).load(self.claim["payload"], "the payload")
+        return self.claim["payload"]
+
+
+async def _refuse(reason: str) -> None:
+    raise PermanentError(reason)

@@ -1,0 +1,119 @@
+"""Group commit: what arrives while a statement is under way goes together in the next one."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, TypeVar
+
+from bikesched._model.errors import DatabaseUnavailable, UsageError
+from bikesched._store.pool import FOREVER, Pool
+from bikesched._store.session import Session
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_ITEMS = 1000
+MAX_WEIGHT = 8 * 2**20
+SPLIT_FROM = 24  # a larger batch is shared between two connections, so that Python and PostgreSQL work at once
+
+
+class Batcher(Generic[T, R]):
+    """There is no timer, so a lone caller waits for nothing. An item that the database refuses fails alone."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        send: Callable[[Session, list[T]], Awaitable[Sequence[R]]],
+        give_up_after: float = FOREVER,
+        width: int = 2,
+    ) -> None:
+        self._pool = pool
+        self._send = send
+        self._give_up_after = give_up_after
+        self._width = width
+        self._loop = asyncio.get_running_loop()
+        self._queue: deque[tuple[T, asyncio.Future[R], int, float]] = deque()
+        self._senders: set[asyncio.Task[None]] = set()
+        self._starting = False
+
+    def submit(self, item: T, weight: int = 0) -> asyncio.Future[R]:
+        """Resolves after the commit. `weight` is the item's size in bytes; cancelling withdraws it if not yet sent."""
+        future = self._loop.create_future()
+        self._queue.append((item, future, weight, time.monotonic()))
+        if not self._starting and len(self._senders) < self._width:
+            self._add_sender()
+        return future
+
+    async def close(self, timeout: float) -> None:
+        """Send what is queued, for at most that long."""
+        deadline = time.monotonic() + timeout
+        while self._senders and (left := deadline - time.monotonic()) > 0:
+            await asyncio.wait(self._senders, timeout=left)
+        for sender in self._senders:
+            sender.cancel()
+        _fail([future for _, future, _, _ in self._queue], UsageError("bikesched was stopped before this was sent"))
+        self._queue.clear()
+        if self._senders:
+            await asyncio.wait(self._senders)
+
+    def _add_sender(self) -> None:
+        self._starting = True
+        # A context of its own: it serves everyone, not the caller who happened to come first.
+        self._senders.add(self._loop.create_task(self._keep_sending(), context=contextvars.Context()))
+
+    async def _keep_sending(self) -> None:
+        self._starting = False
+        try:
+            while self._queue:
+                deadline = self._queue[0][3] + self._give_up_after
+                await self._flush(self._take(), deadline, False)
+        finally:
+            self._senders.discard(asyncio.current_task())  # type: ignore[arg-type]
+
+    def _take(self) -> list[tuple[T, asyncio.Future[R]]]:
+        count = len(self._queue)
+        if count >= SPLIT_FROM and len(self._senders) < self._width:
+            count -= count // 2
+        batch, total = [], 0
+        for _ in range(min(count, MAX_ITEMS)):
+            item, future, weight, _ = self._queue.popleft()
+            batch.append((item, future))
+            if (total := total + weight) > MAX_WEIGHT:
+                break
+        if self._queue and not self._starting and len(self._senders) < self._width:
+            self._add_sender()
+        return batch
+
+    async def _flush(self, batch: list[tuple[T, asyncio.Future[R]]], deadline: float, resent: bool) -> None:
+        async def send(session: Session) -> Sequence[R]:
+            nonlocal batch, resent
+            resent = session.resent = session.resent or resent
+            batch = [entry for entry in batch if not entry[1].done()]
+            return await self._send(session, [item for item, _ in batch]) if batch else ()
+
+        try:
+            results = await self._pool.run(send, deadline)
+        except asyncio.CancelledError:
+            error = DatabaseUnavailable("bikesched was stopped before the database answered; it may have committed")
+            _fail([future for _, future in batch], error)
+            raise
+        except Exception as error:
+            if len(batch) > 1 and not isinstance(error, DatabaseUnavailable | UsageError):
+                first, second = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+                await asyncio.gather(self._flush(first, deadline, resent), self._flush(second, deadline, resent))
+            else:
+                _fail([future for _, future in batch], error)
+        else:
+            for (_, future), result in zip(batch, results, strict=True):
+                if not future.done():
+                    future.set_result(result)
+
+
+def _fail(futures: list[asyncio.Future[R]], error: Exception) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_exception(error)

@@ -1,0 +1,72 @@
+"""Opening connections, directly or through a pooler."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Awaitable, Callable
+
+import asyncpg
+
+from bikesched._model.errors import WrongType
+from bikesched._store.dsn import CONNECT_TIMEOUT, Dsn, explain_connect
+from bikesched._store.session import Connection
+
+ConnectFunction = Callable[[], Awaitable[Connection]]
+
+
+class Connector:
+    def __init__(self, source: Dsn | ConnectFunction, statement_timeout: float) -> None:
+        self._source = source
+        self._statement_timeout = statement_timeout
+        self.pooled = False
+
+    def __str__(self) -> str:
+        return str(self._source) if isinstance(self._source, Dsn) else "the database"
+
+    async def open(self, timeout: float | None = None, *, for_engine: bool = True) -> Connection:
+        """A connection for the engine has the engine's settings; one for users' code keeps the database's."""
+        connection = await self._connect(timeout)
+        try:
+            pooled = await explain_connect(
+                lambda: self._prepare(connection, for_engine), str(self), timeout=timeout or CONNECT_TIMEOUT
+            )
+        except BaseException:
+            connection.terminate()
+            raise
+        if pooled and not self.pooled:
+            self.pooled = True
+            if isinstance(self._source, Dsn):
+                connection.terminate()
+                return await self.open(timeout, for_engine=for_engine)
+        return connection
+
+    async def _connect(self, timeout: float | None) -> Connection:
+        if not isinstance(self._source, Dsn):
+            return await explain_connect(self._call_users_function, str(self), timeout=timeout or CONNECT_TIMEOUT)
+        overrides: dict[str, object] = {"max_cached_statement_lifetime": 0}
+        if self.pooled:  # a pooler may send each transaction to another backend, which lacks our prepared statements
+            overrides["statement_cache_size"] = 0
+        if "application_name" not in self._source.options:
+            overrides["server_settings"] = {"application_name": "bikesched"}
+        return await self._source.connect(timeout=timeout, **overrides)
+
+    async def _call_users_function(self) -> Connection:
+        assert not isinstance(self._source, Dsn)
+        opening = self._source()
+        connection = await opening if inspect.isawaitable(opening) else opening
+        if not issubclass(type(connection), asyncpg.Connection):  # isinstance would pass a pool's proxy
+            raise WrongType(f"database must return a new asyncpg connection, not {type(connection).__name__}")
+        return connection
+
+    async def _prepare(self, connection: Connection, for_engine: bool) -> bool:
+        """Returns whether there is a pooler, which shows by making up a process id of its own."""
+        if await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}") == "SELECT 0":
+            return True  # its backends serve others too, so their settings stay as they are
+        if for_engine:
+            milliseconds = min(math.ceil(self._statement_timeout * 1000), 2**31 - 1)
+            await connection.execute(
+                f"SET statement_timeout = {milliseconds}; SET tcp_user_timeout = {milliseconds}; SET lock_timeout = 0;"
+                "SET default_transaction_isolation = 'read committed'"
+            )
+        return False

@@ -1,0 +1,134 @@
+"""What callers ask of the store. Each request waits out an outage for `statement_timeout`, and then raises."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar
+from uuid import UUID
+
+import asyncpg
+from pydantic import TypeAdapter
+
+from bikesched._model.drafts import NewEvent, NewJobs
+from bikesched._model.info import JobInfo
+from bikesched._store.batcher import Batcher
+from bikesched._store.callers import Callers
+from bikesched._store.inserts import Holders, insert_events, insert_jobs
+from bikesched._store.pool import LONGEST_PAUSE, KeyBusy, Pool
+from bikesched._store.session import Session
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_ROW_WEIGHT = 400  # what a job costs apart from its payload, in bytes' worth
+
+
+class JobStore:
+    def __init__(self, pool: Pool, callers: Callers, timeout: float, history: float | None) -> None:
+        self.callers = callers
+        self.history = history
+        self.after_write: Callable[[], None] = lambda: None
+        self._pool = pool
+        self._timeout = timeout
+        self._new_jobs = Batcher(pool, self._insert_jobs, timeout)
+        self._new_events = Batcher(pool, self._insert_events, timeout)
+        self._cancels = Batcher(pool, self._cancel, timeout, width=1)
+        self._infos = Batcher(pool, self._describe, timeout)
+
+    async def close(self, timeout: float) -> None:
+        batchers: list[Batcher[Any, Any]] = [self._new_jobs, self._new_events, self._cancels, self._infos]
+        await asyncio.gather(*(batcher.close(timeout) for batcher in batchers))
+
+    async def run(self, operation: Callable[[Session], Awaitable[T]]) -> T:
+        """Run an operation that is safe to repeat."""
+        return await self._pool.run(operation, time.monotonic() + self._timeout)
+
+    async def change(self, function: str, *arguments: object) -> list[asyncpg.Record]:
+        """Call a SQL function that writes, and is safe to repeat."""
+        rows = await self.run(lambda session: session.call(function, *arguments))
+        self.after_write()
+        return rows
+
+    async def schedule(self, jobs: NewJobs, connection: object) -> Holders:
+        if connection is not None:
+            return (await insert_jobs(await self.callers.session(connection), [jobs], self.history))[0]
+        try:
+            return await self._new_jobs.submit(jobs, sum(map(len, jobs.payloads)) + _ROW_WEIGHT * len(jobs.ids))
+        except KeyBusy:
+            return await self._wait_for_key(self._insert_jobs, jobs)
+
+    async def publish(self, event: NewEvent, connection: object) -> UUID | None:
+        if connection is not None:
+            return (await insert_events(await self.callers.session(connection), [event]))[0]
+        try:
+            return await self._new_events.submit(event, len(event.payload))
+        except KeyBusy:
+            return await self._wait_for_key(self._insert_events, event)
+
+    async def cancel(self, job_id: UUID, reason: str | None, compensate: bool) -> bool:
+        return await self._cancels.submit((job_id, reason, compensate))
+
+    async def info(self, job_id: UUID) -> JobInfo | None:
+        text = await self._infos.submit(job_id)
+        return None if text is None else job_info(text)
+
+    async def _wait_for_key(self, send: Callable[[Session, list[T]], Awaitable[Sequence[R]]], item: T) -> R:
+        """Apart from the batches, and holding no connection in between, so that nobody else waits too."""
+
+        def resend(session: Session) -> Awaitable[Sequence[R]]:
+            session.resent = True
+            return send(session, [item])
+
+        deadline, pause = time.monotonic() + self._timeout, 0.005
+        while True:
+            await asyncio.sleep(pause)
+            try:
+                return (await self._pool.run(resend, deadline))[0]
+            except KeyBusy:
+                if time.monotonic() > deadline:
+                    raise
+            pause = min(pause * 2, LONGEST_PAUSE)
+
+    async def _insert_jobs(self, session: Session, groups: list[NewJobs]) -> list[Holders]:
+        holders = await insert_jobs(session, groups, self.history)
+        self.after_write()
+        return holders
+
+    async def _insert_events(self, session: Session, events: list[NewEvent]) -> Sequence[UUID | None]:
+        holders = await insert_events(session, events)
+        self.after_write()
+        return holders
+
+    async def _cancel(self, session: Session, requests: list[tuple[UUID, str | None, bool]]) -> list[bool]:
+        alike: defaultdict[tuple[str | None, bool], list[UUID]] = defaultdict(list)
+        for job_id, reason, compensate in requests:
+            alike[reason, compensate].append(job_id)
+        cancelled: set[UUID] = set()
+        for (reason, compensate), ids in alike.items():
+            cancelled.update((await session.call("cancel", ids, reason, compensate))[0][0])
+        if session.resent:  # the try whose answer was lost may have ended them
+            rows = await session.call("watch", [job_id for job_id, _, _ in requests])
+            cancelled.update(row["id"] for row in rows if row["state"] == "cancelled")
+        self.after_write()
+        return [job_id in cancelled for job_id, _, _ in requests]
+
+    async def _describe(self, session: Session, ids: list[UUID]) -> list[str | None]:
+        found = {row["id"]: row["info"] for row in await session.call("describe", ids)}
+        return [found.get(job_id) for job_id in ids]
+
+
+def job_info(text: str) -> JobInfo:
+    """From what `bikesched_job_json` gives."""
+    fields = json.loads(text)
+    fields["metadata"] = json.loads(fields["metadata"])
+    return _info_adapter().validate_python(fields)
+
+
+@cache
+def _info_adapter() -> TypeAdapter[JobInfo]:
+    return TypeAdapter(JobInfo)

@@ -1,0 +1,83 @@
+-- The clock, and the ways in which one transaction tells others to look. Tables hold all state: a lost notification
+-- costs time only.
+
+-- The test harness replaces this function to shift time. now() would lag by the transaction's age.
+CREATE FUNCTION bikesched_now() RETURNS timestamptz RETURN clock_timestamp();
+
+CREATE FUNCTION bikesched_after(moment timestamptz, seconds double precision) RETURNS timestamptz
+STABLE RETURN moment + seconds * interval '1 second';
+
+CREATE FUNCTION bikesched_seconds(since timestamptz, until timestamptz) RETURNS double precision
+STABLE RETURN date_part('epoch', until) - date_part('epoch', since);
+
+-- A name and a key together may be too long for an index entry. No name holds a tab.
+CREATE FUNCTION bikesched_digest(name text, key text) RETURNS bytea
+STABLE RETURN substr(sha256(convert_to(name || E'\t' || key, 'UTF8')), 1, 16);
+
+-- First starts queue apart because only they count against a rate, and repeat suspects because they run one at a time.
+CREATE FUNCTION bikesched_lane(name text, queue text, run integer, crashes integer) RETURNS text
+IMMUTABLE RETURN name || E'\t' || queue
+    || CASE WHEN run = 0 THEN E'\tfirst' WHEN crashes >= 2 THEN E'\tsuspect' ELSE E'\tagain' END;
+
+-- Channels and advisory locks belong to the whole database, so ours are named after this schema's table.
+CREATE FUNCTION bikesched_channel() RETURNS text
+STABLE RETURN 'bikesched_' || 'bikesched_jobs'::regclass::oid::text;
+
+CREATE FUNCTION bikesched_lock(subject text) RETURNS void
+RETURN pg_advisory_xact_lock('bikesched_jobs'::regclass::oid::integer, hashtext(subject));
+
+-- A message is a word and its arguments, a line each.
+CREATE FUNCTION bikesched_notify(message text) RETURNS void RETURN pg_notify(bikesched_channel(), message);
+
+-- Nodes look at the timers more often than once a minute, so a later one needs no message.
+CREATE FUNCTION bikesched_notify_timer(word text, due timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    seconds double precision := bikesched_seconds(bikesched_now(), due);
+BEGIN
+    IF seconds < 60 THEN
+        PERFORM bikesched_notify(word || E'\n' || greatest(seconds, 0));
+    END IF;
+END $$;
+
+CREATE FUNCTION bikesched_post(kind text, digests bytea[], job_ids uuid[] DEFAULT NULL, names text[] DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF cardinality(digests) > 0 OR cardinality(job_ids) > 0 THEN
+        INSERT INTO bikesched_inbox (kind, digest, job_id, name)
+        SELECT DISTINCT bikesched_post.kind, unnest(digests), unnest(job_ids), unnest(names);
+        PERFORM bikesched_notify('inbox');
+    END IF;
+END $$;
+
+-- Tells the nodes of jobs that were put in line: in a lane, on a timer, or at their group's gate.
+CREATE FUNCTION bikesched_announce(lane text, priority integer, run_at timestamptz, wake_at timestamptz, groups bytea[])
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF lane IS NOT NULL THEN
+        PERFORM bikesched_notify(concat_ws(E'\n', 'lane', lane,
+            encode(bikesched_place(priority, run_at, '00000000-0000-0000-0000-000000000000'), 'hex')));
+    END IF;
+    IF wake_at IS NOT NULL THEN
+        PERFORM bikesched_notify_timer('timer', wake_at);
+    END IF;
+    IF groups IS NOT NULL THEN
+        PERFORM bikesched_post('group', groups);
+    END IF;
+    RETURN true;
+END $$;
+
+CREATE FUNCTION bikesched_keep_history() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+BEGIN
+    IF NEW.state IS DISTINCT FROM OLD.state THEN
+        -- A failed attempt's error is kept with the change that follows it.
+        INSERT INTO bikesched_history (job_id, at, expires_at, state, attempt, node_id, error)
+        VALUES (NEW.id, moment, moment + NEW.history, NEW.state, NEW.attempt, coalesce(NEW.node_id, OLD.node_id),
+                CASE WHEN NEW.state NOT IN ('running', 'waiting') THEN NEW.error END);
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER keep_history AFTER INSERT OR UPDATE OF state ON bikesched_jobs
+FOR EACH ROW WHEN (NEW.history IS NOT NULL) EXECUTE FUNCTION bikesched_keep_history();

@@ -1,0 +1,160 @@
+-- Storing new jobs and events. Each argument is a column; one that is NULL as a whole is NULL for every row.
+
+-- For each id, the job that holds its idempotency key from now on: itself, an earlier one, or NULL if it has no key.
+CREATE FUNCTION bikesched_reserve_keys(ids uuid[], names text[], keys text[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+DECLARE
+    digests bytea[] := ARRAY(SELECT bikesched_digest(unnest(names), unnest(keys)));
+    wanted integer := cardinality(array_remove(digests, NULL));
+    reserved integer;
+    holders uuid[];
+BEGIN
+    LOOP
+        -- Sorted, so that two batches never hold each other's keys.
+        INSERT INTO bikesched_idempotency_keys
+        SELECT digest, id FROM unnest(digests, ids) AS given (digest, id) WHERE digest IS NOT NULL ORDER BY digest, id
+        ON CONFLICT DO NOTHING;
+        GET DIAGNOSTICS reserved = ROW_COUNT;
+        IF reserved = wanted THEN
+            RETURN NULL;  -- no key had a job
+        END IF;
+        -- A statement of its own, to see the keys that the insert waited for.
+        holders := ARRAY(SELECT (SELECT k.job_id FROM bikesched_idempotency_keys k WHERE k.digest = given)
+                         FROM unnest(digests) AS given);
+        EXIT WHEN cardinality(array_remove(holders, NULL)) = wanted;  -- else a holder was deleted just now
+    END LOOP;
+    RETURN holders;
+END $$;
+
+-- Returns NULL if every job was created. Otherwise, for each id, NULL or the id of the job that stands for it.
+CREATE FUNCTION bikesched_insert_jobs(
+    shared boolean,  -- the transaction is the engine's and serves many callers: it may lock jobs, but waits for no key
+    resent boolean,  -- an earlier try may have committed
+    keep_history double precision,
+    ids uuid[], payloads text[], names text[], queues text[] DEFAULT NULL, priorities integer[] DEFAULT NULL,
+    delays double precision[] DEFAULT NULL, ats timestamptz[] DEFAULT NULL, attempts integer[] DEFAULT NULL,
+    run_timeouts double precision[] DEFAULT NULL, idempotency_keys text[] DEFAULT NULL, refs text[] DEFAULT NULL,
+    groups text[] DEFAULT NULL, unique_keys text[] DEFAULT NULL, debounces double precision[] DEFAULT NULL,
+    start_withins double precision[] DEFAULT NULL, metadatas text[] DEFAULT NULL, parent_ids uuid[] DEFAULT NULL,
+    parent_steps text[] DEFAULT NULL, positions integer[] DEFAULT NULL, ties text[] DEFAULT NULL,
+    recurrence_ids text[] DEFAULT NULL, occurrences text[] DEFAULT NULL
+) RETURNS uuid[] LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+    holders uuid[];
+    skipped boolean[];
+    patience text;
+    group_digests bytea[];
+    unique_digests bytea[];
+    announced integer;
+BEGIN
+    IF idempotency_keys IS NOT NULL THEN
+        patience := current_setting('lock_timeout');
+        PERFORM set_config('lock_timeout', '5ms', true) WHERE shared;
+        holders := bikesched_reserve_keys(ids, names, idempotency_keys);
+        PERFORM set_config('lock_timeout', patience, true) WHERE shared;
+    END IF;
+    IF holders IS NOT NULL OR resent THEN
+        skipped := ARRAY(
+            SELECT coalesce(holder <> given, false)
+                OR resent AND (SELECT true FROM bikesched_jobs j WHERE j.id = given) IS NOT NULL
+            FROM unnest(ids, holders) AS pair (given, holder));
+    END IF;
+    IF array_position(queues, NULL) IS NOT NULL OR queues IS NULL THEN
+        -- Named by a plain string, with no handler in the caller's process: the handler's own defaults apply.
+        SELECT array_agg(coalesce(given.queue, h.queue, 'default') ORDER BY n),
+               array_agg(coalesce(given.priority, h.priority) ORDER BY n) INTO queues, priorities
+        FROM unnest(names, queues, priorities) WITH ORDINALITY AS given (name, queue, priority, n)
+        LEFT JOIN bikesched_handlers h ON h.name = ANY (ARRAY[given.name]);
+    END IF;
+    IF groups IS NOT NULL THEN
+        group_digests := ARRAY(SELECT bikesched_digest(unnest(names), unnest(groups)));
+    END IF;
+    IF unique_keys IS NOT NULL THEN
+        unique_digests := ARRAY(SELECT bikesched_digest(unnest(names), unnest(unique_keys)));
+    END IF;
+
+    WITH inserted AS (
+        INSERT INTO bikesched_jobs (
+            id, created_at, run_at, priority, state, name, queue, payload, gate, lane, wake_at, start_by,
+            max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
+            debounced, parent_id, parent_step, position, detached, recurrence_id, occurrence, metadata, history)
+        SELECT id, moment, due, coalesce(priority, 0), 'scheduled', name, queue, payload, gate,
+               CASE WHEN gate IS NULL AND due <= moment THEN bikesched_lane(name, queue, 0, 0) END,
+               CASE WHEN due > moment THEN due ELSE bikesched_after(moment, start_within) END,
+               bikesched_after(greatest(due, moment), start_within),
+               max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
+               debounce > 0, parent_id, parent_step, position, tie = 'detached', recurrence_id, occurrence::jsonb,
+               metadata, keep_history * interval '1 second'
+        FROM (
+            SELECT *, coalesce(at, bikesched_after(moment, coalesce(delay, debounce)), moment) AS due,
+                   CASE WHEN tie = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'
+                        WHEN group_digest IS NOT NULL THEN 'group' END AS gate
+            FROM (
+                SELECT unnest(ids) AS id, unnest(payloads) AS payload, unnest(names) AS name,
+                       unnest(queues) AS queue, unnest(priorities) AS priority, unnest(delays) AS delay,
+                       unnest(ats) AS at, unnest(attempts) AS max_attempts, unnest(run_timeouts) AS run_timeout,
+                       unnest(idempotency_keys) AS idempotency_key, unnest(refs) AS reference,
+                       unnest(groups) AS group_key, unnest(group_digests) AS group_digest,
+                       unnest(unique_digests) AS unique_digest, unnest(debounces) AS debounce,
+                       unnest(start_withins) AS start_within, unnest(metadatas) AS metadata,
+                       unnest(parent_ids) AS parent_id, unnest(parent_steps) AS parent_step,
+                       unnest(positions) AS position, unnest(ties) AS tie, unnest(recurrence_ids) AS recurrence_id,
+                       unnest(occurrences) AS occurrence, unnest(skipped) AS skip
+            ) given
+            WHERE skip IS NOT TRUE
+        ) draft
+        RETURNING lane, priority, run_at, wake_at, gate, group_digest
+    )
+    SELECT count(told) INTO announced FROM (
+        SELECT bikesched_announce(lane, max(priority), min(run_at), min(wake_at),
+                                  array_agg(group_digest) FILTER (WHERE gate = 'group')) AS told
+        FROM inserted GROUP BY lane
+    ) lanes;
+
+    IF unique_digests IS NOT NULL THEN
+        RETURN bikesched_join_unique(ids, unique_digests, holders, shared);
+    END IF;
+    RETURN holders;
+END $$;
+
+-- Returns NULL if every event was stored. Otherwise, for each id, NULL or the id of the event that holds its key.
+CREATE FUNCTION bikesched_insert_events(
+    shared boolean, ids uuid[], names text[], keys text[], payloads text[], idempotency_keys text[], refs text[],
+    ttls double precision[]
+) RETURNS uuid[] LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+    patience text;
+    topics bytea[];
+    digests bytea[];
+BEGIN
+    IF idempotency_keys IS NOT NULL THEN
+        digests := ARRAY(
+            SELECT bikesched_digest(name, length(key) || ':' || key || idempotency_key)
+            FROM unnest(names, keys, idempotency_keys) AS given (name, key, idempotency_key));
+        patience := current_setting('lock_timeout');
+        PERFORM set_config('lock_timeout', '5ms', true) WHERE shared;
+    END IF;
+    WITH inserted AS (
+        INSERT INTO bikesched_events (
+            id, published_at, expires_at, topic, name, key, payload, reference, idempotency_key, idempotency_digest)
+        SELECT id, moment, bikesched_after(moment, ttl), bikesched_digest(name, key), name, key, payload, reference,
+               idempotency_key, digest
+        FROM (SELECT unnest(ids) AS id, unnest(names) AS name, unnest(keys) AS key, unnest(payloads) AS payload,
+                     unnest(idempotency_keys) AS idempotency_key, unnest(digests) AS digest, unnest(refs) AS reference,
+                     unnest(ttls) AS ttl) given
+        ORDER BY digest, id
+        ON CONFLICT DO NOTHING
+        RETURNING topic
+    )
+    SELECT array_agg(topic) INTO topics FROM inserted;
+    IF patience IS NOT NULL THEN
+        PERFORM set_config('lock_timeout', patience, true);
+    END IF;
+    PERFORM bikesched_post('event', topics);
+    IF cardinality(topics) = cardinality(ids) THEN
+        RETURN NULL;
+    END IF;
+    RETURN ARRAY(SELECT (SELECT e.id FROM bikesched_events e WHERE e.idempotency_digest = digest)
+                 FROM unnest(ids, digests) AS given (id, digest));
+END $$;

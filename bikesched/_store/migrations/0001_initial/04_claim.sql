@@ -1,0 +1,187 @@
+-- Handing due jobs to a node.
+
+-- How many more first starts a rate allows now, and when the oldest start leaves the window.
+CREATE FUNCTION bikesched_rate_room(
+    subject bytea, allowed integer, per double precision, moment timestamptz, OUT room integer, OUT free_at timestamptz
+) LANGUAGE sql STABLE AS $$
+    SELECT allowed - coalesce(newest.total - oldest.total + oldest.count, 0), oldest.at + span
+    -- A handler starts a little after its claim, so the window is a little longer than asked.
+    FROM (SELECT (per + least(per / 20, 0.1)) * interval '1 second') AS widened (span)
+    LEFT JOIN LATERAL (SELECT s.* FROM bikesched_starts s WHERE s.digest = subject AND s.at > moment - span
+                       ORDER BY s.at, s.total LIMIT 1) oldest ON true
+    LEFT JOIN LATERAL (SELECT s.* FROM bikesched_starts s WHERE s.digest = subject
+                       ORDER BY s.at DESC, s.total DESC LIMIT 1) newest ON true
+$$;
+
+CREATE FUNCTION bikesched_count_starts(node uuid, names text[], moment timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    groups bytea[];
+BEGIN
+    WITH started AS (
+        SELECT rated.digest, rated.per, rated.of_group, count(*) AS count
+        FROM bikesched_handlers h
+        CROSS JOIN LATERAL (SELECT j.group_digest FROM bikesched_jobs j
+                            WHERE j.state = 'running' AND j.name = h.name
+                              AND j.node_id = node AND j.started_at = moment AND j.run = 1 OFFSET 0) job
+        CROSS JOIN LATERAL (VALUES (bikesched_digest(h.name, ''), h.rate_per, false),
+                                   (job.group_digest, h.group_rate_per, true)) AS rated (digest, per, of_group)
+        WHERE h.name = ANY (names) AND rated.digest IS NOT NULL AND rated.per IS NOT NULL
+        GROUP BY 1, 2, 3
+    ), counted AS (
+        INSERT INTO bikesched_starts
+        SELECT digest, moment, bikesched_after(moment, per + 1), count,
+               count + coalesce((SELECT s.total FROM bikesched_starts s WHERE s.digest = started.digest
+                                 ORDER BY s.at DESC, s.total DESC LIMIT 1), 0)
+        FROM started
+    )
+    SELECT array_agg(digest) INTO groups FROM started WHERE of_group;
+    -- Only now is it known when these groups have room again.
+    PERFORM bikesched_post('group', groups);
+END $$;
+
+-- For each lane: how many jobs its name may start, how many lanes of its kind may, and for how many seconds it is
+-- pointless to ask again. Running jobs are counted under the name's lock, so a crash can leak no counter.
+CREATE FUNCTION bikesched_allowance(
+    lanes text[], INOUT name_rooms integer[], OUT kind_rooms integer[], OUT holds double precision[], OUT rated text[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    names text[] := ARRAY(SELECT split_part(lane, E'\t', 1) FROM unnest(lanes) lane);
+    rule bikesched_handlers;
+    moment timestamptz;
+    room integer;
+    rate record;
+    pause record;
+    n integer;
+BEGIN
+    kind_rooms := array_fill(NULL::integer, ARRAY[cardinality(lanes)]);
+    holds := kind_rooms;
+    FOR rule IN
+        SELECT * FROM bikesched_handlers h
+        WHERE h.name = ANY (names) AND coalesce(h.concurrency, h.rate_count, h.group_rate_count) IS NOT NULL
+        ORDER BY h.name
+    LOOP
+        PERFORM bikesched_lock('limit ' || rule.name);
+        moment := bikesched_now();
+        SELECT rule.concurrency - count(*) INTO room
+        FROM bikesched_jobs j WHERE j.state = 'running' AND j.name = rule.name AND rule.concurrency IS NOT NULL;
+        SELECT * INTO rate FROM bikesched_rate_room(bikesched_digest(rule.name, ''), rule.rate_count, rule.rate_per, moment);
+        IF coalesce(rule.rate_count, rule.group_rate_count) IS NOT NULL THEN
+            rated := rated || rule.name;
+        END IF;
+        FOREACH n IN ARRAY array_positions(names, rule.name) LOOP
+            name_rooms[n] := least(name_rooms[n], room);
+            IF lanes[n] LIKE E'%\tfirst' THEN
+                kind_rooms[n] := rate.room;
+            END IF;
+            holds[n] := CASE WHEN kind_rooms[n] <= 0 THEN bikesched_seconds(moment, rate.free_at)
+                             WHEN room <= 0 THEN 'Infinity' END;
+        END LOOP;
+    END LOOP;
+    FOR pause IN
+        SELECT asked.n, bikesched_seconds(bikesched_now(), q.until) AS seconds
+        FROM unnest(lanes) WITH ORDINALITY AS asked (lane, n)
+        JOIN bikesched_paused_queues q ON q.queue = split_part(asked.lane, E'\t', 2) AND q.until > bikesched_now()
+    LOOP
+        holds[pause.n] := pause.seconds;
+    END LOOP;
+END $$;
+
+-- A node remembers where each lane's first job is, its head, and sends the lanes whose heads come first. So a claim
+-- walks over no dead index entries, and lanes that the node does not work on cost nothing. The cutoff is the head of
+-- the best lane that it did not send. The last row returned is no job, but each lane's new head and hold.
+CREATE FUNCTION bikesched_claim(
+    node uuid, keep_history double precision, wanted integer, lanes text[], old_heads bytea[], cutoff bytea,
+    node_rooms integer[]  -- for each lane, what the node's own `slots` leave for that name
+) RETURNS TABLE (
+    id uuid, run integer, lane integer, payload text, attempt integer, max_attempts integer,
+    run_timeout double precision, reference text, group_key text, metadata text, occurrence text,
+    fate text,  -- of a job that is to be unwound
+    created_at double precision, queue_delay double precision,
+    heads bytea[], holds double precision[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    allowed record;
+    moment timestamptz;
+    shares integer[];
+BEGIN
+    IF wanted = 0 THEN
+        RETURN NEXT;
+        RETURN;
+    END IF;
+    allowed := bikesched_allowance(lanes, node_rooms);
+    moment := bikesched_now();
+    IF cardinality(lanes) = 1 THEN
+        shares := ARRAY[CASE WHEN allowed.holds[1] IS NOT NULL THEN 0 WHEN lanes[1] LIKE E'%\tsuspect' THEN 1
+                             ELSE least(wanted, allowed.name_rooms[1], allowed.kind_rooms[1]) END];
+    ELSE
+        shares := bikesched_share_out(
+            wanted, lanes, old_heads, cutoff, allowed.name_rooms, allowed.kind_rooms, allowed.holds);
+    END IF;
+
+    RETURN QUERY
+    WITH chosen AS MATERIALIZED (
+        SELECT job.ctid AS address, job.place, asked.n::integer AS n
+        FROM unnest(lanes, old_heads, shares) WITH ORDINALITY AS asked (lane, head, share, n)
+        CROSS JOIN LATERAL (
+            SELECT j.ctid, bikesched_place(j.priority, j.run_at, j.id) AS place FROM bikesched_jobs j
+            WHERE j.lane = asked.lane AND bikesched_place(j.priority, j.run_at, j.id) BETWEEN asked.head AND cutoff
+              AND (j.start_by IS NULL OR j.start_by > moment)
+            ORDER BY 2 LIMIT asked.share FOR NO KEY UPDATE SKIP LOCKED
+        ) job
+        WHERE asked.share > 0
+        ORDER BY job.place
+    )
+    UPDATE bikesched_jobs j
+    SET state = 'running', node_id = node, run = j.run + 1, started_at = moment, lane = NULL, wake_at = NULL,
+        start_by = NULL, history = coalesce(keep_history * interval '1 second', j.history)
+    FROM chosen WHERE j.ctid = ANY (ARRAY[chosen.address])
+    RETURNING j.id, j.run, chosen.n, j.payload, j.attempt, j.max_attempts, j.run_timeout, j.reference::text COLLATE "default",
+              j.group_key, j.metadata, j.occurrence::text,
+              CASE WHEN j.ending IS NOT NULL
+                   THEN json_build_object('ending', j.ending, 'error', j.error, 'compensate', j.compensate)::text END,
+              date_part('epoch', j.created_at), bikesched_seconds(greatest(j.run_at, j.created_at), moment),
+              NULL::bytea[], NULL::double precision[];
+
+    IF FOUND AND allowed.rated IS NOT NULL THEN
+        PERFORM bikesched_count_starts(node, allowed.rated, moment);
+    END IF;
+    -- Found without locking, so that a job that somebody else holds and then lets go of is not passed over.
+    heads := ARRAY(
+        SELECT (SELECT bikesched_place(j.priority, j.run_at, j.id) FROM bikesched_jobs j
+                WHERE j.lane = asked.lane AND bikesched_place(j.priority, j.run_at, j.id) >= asked.head
+                ORDER BY 1 LIMIT 1)
+        FROM unnest(lanes, old_heads) AS asked (lane, head));
+    holds := allowed.holds;
+    RETURN NEXT;
+END $$;
+
+-- How many of the best `wanted` jobs each lane has. Looking first means that no job is locked and then left.
+CREATE FUNCTION bikesched_share_out(
+    wanted integer, lanes text[], heads bytea[], cutoff bytea, name_rooms integer[], kind_rooms integer[],
+    holds double precision[]
+) RETURNS integer[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH candidate AS (
+            SELECT asked.*, job.place, split_part(asked.lane, E'\t', 1) AS name, split_part(asked.lane, E'\t', 3) AS kind
+            FROM unnest(lanes, heads, name_rooms, kind_rooms, holds) WITH ORDINALITY
+                AS asked (lane, head, name_room, kind_room, hold, n)
+            CROSS JOIN LATERAL (
+                SELECT bikesched_place(j.priority, j.run_at, j.id) AS place FROM bikesched_jobs j
+                WHERE j.lane = asked.lane AND bikesched_place(j.priority, j.run_at, j.id) BETWEEN asked.head AND cutoff
+                ORDER BY 1
+                LIMIT CASE WHEN asked.lane LIKE E'%\tsuspect' THEN 1
+                           ELSE least(wanted, asked.name_room, asked.kind_room) END
+            ) job
+            WHERE asked.hold IS NULL
+        ), within_kind AS (
+            SELECT * FROM (SELECT *, row_number() OVER (PARTITION BY name, kind ORDER BY place) AS rank FROM candidate) c
+            WHERE kind_room IS NULL OR rank <= kind_room
+        ), best AS (
+            SELECT n FROM (SELECT *, row_number() OVER (PARTITION BY name ORDER BY place) AS turn FROM within_kind) c
+            WHERE name_room IS NULL OR turn <= name_room
+            ORDER BY place LIMIT wanted
+        )
+        SELECT count(*) - 1 FROM (SELECT n FROM best UNION ALL SELECT generate_series(1, cardinality(lanes))) counted
+        GROUP BY n ORDER BY n);
+END $$;

@@ -1,0 +1,200 @@
+-- Recording steps, and deciding waits.
+
+-- Stores steps for the runs that still own their jobs, and settles those that wait. Sending a stored revision again
+-- changes nothing, and so asks how that step stands. A row comes back for each step of which there is more to say
+-- than "stored as sent"; `n` counts the arguments from 1.
+CREATE FUNCTION bikesched_record(
+    node uuid, job_ids uuid[], runs integer[], names text[], kinds text[], states text[], revisions integer[],
+    sequences integer[], attempt_counts integer[], results text[], durations double precision[], details text[]
+) RETURNS TABLE (
+    n integer, lost boolean, repeated boolean, cancelled boolean,
+    state text, attempts integer, result text, error text, label text, overdue boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+    sorted record;
+BEGIN
+    WITH given AS (
+        SELECT generate_series(1, cardinality(job_ids)) AS n, unnest(job_ids) AS job_id, unnest(runs) AS run,
+               unnest(names) AS name, unnest(kinds) AS kind, unnest(states) AS state, unnest(revisions) AS revision,
+               unnest(sequences) AS sequence, unnest(attempt_counts) AS attempts, unnest(results) AS result,
+               unnest(durations) AS duration, unnest(details)::jsonb AS detail
+        ORDER BY 2  -- jobs are locked in this order
+    ), fenced AS MATERIALIZED (
+        SELECT given.*, job.crashes, job.ending,
+               coalesce((detail->>'until')::timestamptz, bikesched_after(moment, (detail->'timeout')::float8)) AS deadline
+        FROM given LEFT JOIN LATERAL (
+            SELECT j.crashes, j.ending FROM bikesched_jobs j
+            WHERE j.id = given.job_id AND j.node_id = node AND j.run = given.run FOR NO KEY UPDATE
+        ) job ON true
+    ), stored AS (
+        INSERT INTO bikesched_steps AS s (
+            job_id, name, kind, state, revision, sequence, attempts, started_at, ended_at, result, error, compensable,
+            deadline, wake_at, since, events, topics, children)
+        SELECT f.job_id, f.name, f.kind, f.state, f.revision, f.sequence, f.attempts, bikesched_after(moment, -f.duration),
+               CASE WHEN f.state <> 'waiting' THEN moment END,
+               CASE WHEN f.kind = 'now' THEN date_part('epoch', moment)::text ELSE f.result END,
+               detail->'error', (detail->'compensable')::boolean,
+               f.deadline, least(bikesched_after(moment, (detail->'pause')::float8), f.deadline),
+               (detail->>'since')::timestamptz, detail->'events',
+               CASE WHEN detail ? 'events' THEN bikesched_topics(detail->'events') END, detail->'children'
+        FROM fenced f WHERE f.crashes IS NOT NULL
+        ON CONFLICT (job_id, name) DO UPDATE
+        SET state = excluded.state, revision = excluded.revision, sequence = excluded.sequence,
+            attempts = excluded.attempts, ended_at = excluded.ended_at, result = excluded.result, error = excluded.error,
+            compensable = excluded.compensable, events = excluded.events, topics = excluded.topics,
+            children = excluded.children, since = excluded.since,
+            deadline = coalesce(s.deadline, excluded.deadline),  -- fixed when first reached
+            wake_at = CASE WHEN excluded.state = 'waiting' THEN least(excluded.wake_at, s.deadline) END
+        WHERE s.revision < excluded.revision
+        RETURNING s.job_id, s.name
+    ), judged AS (
+        SELECT f.n, f.job_id, f.name, f.kind, f.state, f.crashes, f.ending, f.detail,
+               (f.job_id, f.name COLLATE "C") IN (SELECT * FROM stored) AS fresh
+        FROM fenced f
+    )
+    SELECT array_agg(x.n) FILTER (WHERE x.crashes IS NULL) AS lost,
+           array_agg(x.n) FILTER (WHERE x.crashes IS NOT NULL AND NOT x.fresh) AS repeated,
+           array_agg(x.n) FILTER (WHERE x.ending IS NOT NULL) AS ending,
+           array_agg(x.n) FILTER (WHERE x.crashes IS NULL OR NOT x.fresh OR x.ending IS NOT NULL
+                                     OR x.state = 'waiting' OR x.kind = 'now') AS reported,
+           array_agg(x.job_id) FILTER (WHERE x.fresh AND x.crashes > 0) AS cleared,
+           array_agg(x.job_id) FILTER (WHERE waits) AS waiting_jobs, array_agg(x.name) FILTER (WHERE waits) AS waiting_steps
+    INTO sorted
+    -- Children are created after the step that waits for them, in the same transaction.
+    FROM judged x, LATERAL (SELECT x.crashes IS NOT NULL AND x.state = 'waiting'
+                                   AND NOT (x.fresh AND x.kind IN ('call', 'map') AND x.detail ? 'creates')) AS w (waits);
+
+    IF sorted.cleared IS NOT NULL THEN
+        UPDATE bikesched_jobs j SET crashes = 0 WHERE j.id = ANY (sorted.cleared);
+    END IF;
+    IF sorted.waiting_jobs IS NOT NULL THEN
+        PERFORM bikesched_settle(sorted.waiting_jobs, sorted.waiting_steps);
+        INSERT INTO bikesched_waits
+        SELECT unnest(s.topics), s.job_id, s.name FROM bikesched_pending(sorted.waiting_jobs, sorted.waiting_steps) s
+        ON CONFLICT DO NOTHING;
+    END IF;
+    IF sorted.reported IS NOT NULL THEN
+        RETURN QUERY
+        SELECT i, coalesce(i = ANY (sorted.lost), false), coalesce(i = ANY (sorted.repeated), false),
+               coalesce(i = ANY (sorted.ending), false),
+               s.state, s.attempts, s.result, s.error::text, s.label, s.deadline <= moment
+        FROM unnest(sorted.reported) i
+        LEFT JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[job_ids[i]]) AND s.name = ANY (ARRAY[names[i]]);
+    END IF;
+END $$;
+
+CREATE FUNCTION bikesched_topics(events jsonb) RETURNS bytea[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    topics bytea[];
+BEGIN
+    FOR n IN 0 .. jsonb_array_length(events) - 1 LOOP
+        topics := topics || bikesched_digest(events->n->>1, events->n->>2);
+    END LOOP;
+    RETURN topics;
+END $$;
+
+-- Those of the named steps that still wait.
+CREATE FUNCTION bikesched_pending(job_ids uuid[], names text[]) RETURNS SETOF bikesched_steps LANGUAGE sql STABLE AS $$
+    SELECT s.* FROM unnest(job_ids, names) AS given (job_id, name)
+    JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[given.job_id]) AND s.name = ANY (ARRAY[given.name])
+    WHERE s.state = 'waiting'
+$$;
+
+-- Gives each wait the oldest event that its job sees and has not taken. A poll takes none: any new one wakes it.
+CREATE FUNCTION bikesched_take_events(job_ids uuid[], names text[], moment timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    contested boolean := true;
+BEGIN
+    WHILE contested LOOP
+        WITH offer AS (
+            SELECT s.job_id, s.name, s.kind, s.topics, s.events->(event.n::integer - 1)->>0 AS label, event.id, event.payload,
+                   row_number() OVER (PARTITION BY s.job_id, event.id, s.kind = 'poll' ORDER BY s.sequence) AS rank
+            FROM bikesched_pending(job_ids, names) s
+            CROSS JOIN LATERAL (SELECT j.created_at FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
+            CROSS JOIN LATERAL (
+                SELECT e.*, wanted.n FROM unnest(s.topics) WITH ORDINALITY AS wanted (topic, n)
+                CROSS JOIN LATERAL (
+                    SELECT e.id, e.payload, e.published_at FROM bikesched_topic_events(
+                        wanted.topic, coalesce(s.since, job.created_at - interval '5 minutes')) e
+                    WHERE e.expires_at > moment AND e.published_at <= coalesce(s.deadline, 'infinity')
+                      AND (s.since IS NOT NULL OR e.taken_at IS NULL OR e.taken_at >= job.created_at)
+                      AND CASE WHEN s.kind = 'poll' THEN e.id <> ALL (coalesce(s.seen, '{}'))
+                               ELSE (SELECT true FROM bikesched_steps took
+                                     WHERE took.event_id = e.id AND took.job_id BETWEEN s.job_id AND s.job_id) IS NULL END
+                    ORDER BY e.published_at, e.id LIMIT 1
+                ) e
+                ORDER BY e.published_at, e.id LIMIT 1
+            ) event
+            WHERE s.topics IS NOT NULL
+        ), won AS (
+            SELECT * FROM offer WHERE rank = 1
+        ), taken AS (
+            UPDATE bikesched_steps s
+            SET state = 'succeeded', ended_at = moment, wake_at = NULL, result = won.payload, label = won.label, event_id = won.id
+            FROM won WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name = ANY (ARRAY[won.name]) AND won.kind <> 'poll'
+        ), woken AS (
+            UPDATE bikesched_steps s
+            SET state = 'due', wake_at = NULL, seen = won.id || ARRAY(SELECT e.id FROM bikesched_topic_events(s.topics[1], '-infinity') e)
+            FROM won WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name = ANY (ARRAY[won.name]) AND won.kind = 'poll'
+        ), marked AS (
+            -- Whoever holds an event's lock is marking it too.
+            UPDATE bikesched_events e SET taken_at = moment WHERE e.ctid = ANY (ARRAY(
+                SELECT e.ctid FROM bikesched_events e
+                WHERE e.id = ANY (ARRAY(SELECT id FROM won WHERE kind <> 'poll')) AND e.taken_at IS NULL
+                FOR NO KEY UPDATE SKIP LOCKED))
+        ), forgotten AS (
+            DELETE FROM bikesched_waits w USING won
+            WHERE w.topic = ANY (won.topics) AND w.job_id = ANY (ARRAY[won.job_id]) AND w.step = ANY (ARRAY[won.name])
+        )
+        SELECT coalesce(bool_or(rank > 1), false) INTO contested FROM offer;
+    END LOOP;
+END $$;
+
+-- The row comparison can only be answered from the index of topics, however few events there were at planning.
+CREATE FUNCTION bikesched_topic_events(wanted bytea, since timestamptz) RETURNS SETOF bikesched_events LANGUAGE sql STABLE AS $$
+    SELECT * FROM bikesched_events e WHERE e.topic = wanted AND (e.topic, e.published_at) >= (wanted, since)
+$$;
+
+-- Decides the named waits where an event, their children or the clock allows. Callers hold the jobs' locks.
+CREATE FUNCTION bikesched_settle(job_ids uuid[], names text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+    needs record;
+BEGIN
+    SELECT bool_or(s.topics IS NOT NULL) AS events, bool_or(s.children IS NOT NULL) AS children,
+           bool_or(s.wake_at <= moment) AS clock
+    INTO needs FROM bikesched_pending(job_ids, names) s;
+    IF needs.events THEN
+        PERFORM bikesched_take_events(job_ids, names, moment);
+    END IF;
+    IF needs.children THEN
+        PERFORM bikesched_settle_children(s, moment) FROM bikesched_pending(job_ids, names) s WHERE s.children IS NOT NULL;
+    END IF;
+    IF needs.clock THEN
+        WITH expired AS (
+            UPDATE bikesched_steps s
+            SET wake_at = NULL, ended_at = CASE WHEN next.state <> 'due' THEN moment END, state = next.state
+            FROM bikesched_pending(job_ids, names) p, LATERAL (SELECT CASE
+                WHEN p.kind = 'sleep' THEN 'succeeded'
+                WHEN p.kind IN ('event', 'any_event') OR p.children IS NOT NULL THEN 'timed_out'
+                ELSE 'due' END) AS next (state)
+            WHERE s.job_id = ANY (ARRAY[p.job_id]) AND s.name = ANY (ARRAY[p.name]) AND p.wake_at <= moment
+            RETURNING s.job_id, s.name, s.topics, s.children
+        ), forgotten AS (
+            DELETE FROM bikesched_waits w USING expired x
+            WHERE w.topic = ANY (x.topics) AND w.job_id = ANY (ARRAY[x.job_id]) AND w.step = ANY (ARRAY[x.name])
+        )
+        SELECT array_agg(job_id) AS parents, array_agg(name) AS steps INTO needs FROM expired WHERE children ? 'owned';
+        PERFORM bikesched_post('orphans', NULL, needs.parents, needs.steps);
+    END IF;
+END $$;
+
+CREATE FUNCTION bikesched_report_progress(node uuid, job_ids uuid[], runs integer[], reports text[])
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE bikesched_jobs j SET progress = latest.report
+    FROM (SELECT DISTINCT ON (id) * FROM unnest(job_ids, runs, reports) WITH ORDINALITY AS given (id, run, report, n)
+          ORDER BY id, n DESC) latest
+    WHERE j.id = ANY (ARRAY[latest.id]) AND j.node_id = node AND j.run = latest.run;
+END $$;

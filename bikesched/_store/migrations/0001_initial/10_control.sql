@@ -1,0 +1,154 @@
+-- What people do to jobs: cancel, retry, watch and delete.
+
+-- Returns the ids that had not yet ended. None of them will succeed.
+CREATE FUNCTION bikesched_cancel(ids uuid[], reason text, undo boolean) RETURNS uuid[] LANGUAGE plpgsql AS $$
+DECLARE
+    live uuid[];
+    idle uuid[];
+    running uuid[];
+BEGIN
+    IF coalesce(cardinality(ids), 0) = 0 THEN
+        RETURN '{}';
+    END IF;
+    live := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NULL ORDER BY j.id FOR NO KEY UPDATE);
+    WITH marked AS (
+        UPDATE bikesched_jobs j SET ending = 'cancelled', cancel_reason = reason, compensate = undo, start_by = NULL
+        WHERE j.id = ANY (live) AND j.ending IS NULL
+        RETURNING j.id, j.node_id
+    )
+    SELECT array_agg(id) FILTER (WHERE node_id IS NULL), array_agg(id) FILTER (WHERE node_id IS NOT NULL)
+    INTO idle, running FROM marked;
+    -- A running job's node interrupts it, and whatever outcome the node then reports leads to the same abort.
+    PERFORM bikesched_notify(E'cancel\n' || id) FROM unnest(running) id;
+    PERFORM bikesched_abort(idle);
+    RETURN live;
+END $$;
+
+-- Lets failed and cancelled jobs go on from where they stopped. Returns the ids for which it did.
+CREATE FUNCTION bikesched_retry(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+DECLARE
+    retried uuid[];
+    resumed uuid[];  -- the others only try their compensations again
+    with_steps uuid[];
+BEGIN
+    retried := bikesched_resume_occurrences(ARRAY(
+        SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NOT NULL AND j.ending IS NOT NULL
+        ORDER BY j.id FOR NO KEY UPDATE));
+    IF cardinality(retried) = 0 THEN
+        RETURN retried;
+    END IF;
+    WITH revived AS (
+        UPDATE bikesched_jobs j
+        SET ended_at = NULL, crashes = 0, start_by = NULL, run_at = bikesched_now(),
+            gate = CASE WHEN j.unique_digest IS NOT NULL THEN 'unique' WHEN j.group_digest IS NOT NULL THEN 'group' END,
+            (ending, cancel_reason, attempt, compensate) = (
+                SELECT j.ending, j.cancel_reason, j.attempt, true WHERE j.state = 'compensation_failed'
+                UNION ALL SELECT NULL, NULL, 1, true WHERE j.state <> 'compensation_failed')
+        WHERE j.id = ANY (retried)
+        RETURNING j.id, j.ending, (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id LIMIT 1) AS has_steps
+    )
+    SELECT array_agg(id) FILTER (WHERE has_steps), array_agg(id) FILTER (WHERE has_steps AND ending IS NULL)
+    INTO with_steps, resumed FROM revived;
+    PERFORM bikesched_enqueue(retried);
+    PERFORM bikesched_post('unique', ARRAY(
+        SELECT j.unique_digest FROM bikesched_jobs j WHERE j.id = ANY (retried) AND j.gate IS NOT DISTINCT FROM 'unique'));
+    IF with_steps IS NOT NULL THEN
+        UPDATE bikesched_steps s SET state = 'due', attempts = 0, ended_at = NULL
+        WHERE s.job_id = ANY (with_steps) AND s.kind = 'compensation' AND s.state = 'failed';
+        PERFORM bikesched_reset_steps(resumed);
+    END IF;
+    RETURN retried;
+END $$;
+
+CREATE FUNCTION bikesched_reset_steps(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    children uuid[];
+    parents uuid[];
+    steps text[];
+BEGIN
+    SELECT array_agg(c.id), array_agg(c.parent_id), array_agg(c.parent_step) INTO children, parents, steps
+    FROM bikesched_jobs c
+    WHERE c.parent_id = ANY (ids) AND bikesched_standing(c.state, c.gate, c.detached) = 'unsuccessful' AND NOT c.detached;
+
+    WITH unwinding AS (
+        DELETE FROM bikesched_steps s WHERE s.job_id = ANY (ids) AND starts_with(s.name, 'bikesched:unwind:')
+        RETURNING s.job_id, s.name, s.state
+    )
+    UPDATE bikesched_steps s
+    SET state = 'due', attempts = 0, generation = s.generation + 1, ended_at = NULL, result = NULL, error = NULL,
+        compensable = NULL, deadline = NULL, wake_at = NULL
+    WHERE s.job_id = ANY (ids) AND NOT starts_with(s.name, 'bikesched:unwind:') AND (
+        s.state IN ('failed', 'timed_out')
+        OR s.state = 'waiting' AND s.error IS NOT NULL  -- between two attempts
+        OR (s.job_id, 'bikesched:unwind:undo:' || s.name) IN (SELECT job_id, name FROM unwinding)
+        OR (s.job_id, s.children->>'step') IN (SELECT unnest(parents), unnest(steps)));
+
+    IF children IS NOT NULL THEN
+        DELETE FROM bikesched_inbox i WHERE i.kind = 'orphans' AND i.job_id = ANY (ids);
+        PERFORM bikesched_retry(children);
+        UPDATE bikesched_jobs c SET gate = 'map', lane = NULL
+        WHERE c.id = ANY (children) AND c.ended_at IS NULL
+          AND (SELECT s.children ? 'parallelism' FROM bikesched_steps s WHERE s.job_id = c.parent_id AND s.name = c.parent_step);
+        PERFORM bikesched_post('child', NULL, parents, steps);
+    END IF;
+END $$;
+
+-- Returns how those of these jobs that have ended did so, and asks for a notification when the others end.
+-- `watched` is false where a lock was in the way of that, and the caller should ask again soon.
+CREATE FUNCTION bikesched_watch(ids uuid[])
+RETURNS TABLE (id uuid, state text, result text, error text, cancel_reason text, watched boolean) LANGUAGE plpgsql AS $$
+BEGIN
+    -- Losing the flag in a crash costs a waiter one poll, so the commit need not wait for the disk.
+    PERFORM set_config('synchronous_commit', 'off', true);
+    UPDATE bikesched_jobs j SET watched = true WHERE j.ctid = ANY (ARRAY(
+        SELECT j.ctid FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NULL AND j.watched IS NULL
+        FOR NO KEY UPDATE SKIP LOCKED));
+    RETURN QUERY
+    SELECT j.id, j.state COLLATE "default", j.result, CASE WHEN j.ended_at IS NOT NULL THEN j.error::text END,
+           j.cancel_reason, j.watched IS TRUE
+    FROM bikesched_jobs j WHERE j.id = ANY (ids);
+END $$;
+
+-- A trigger, so that a plain DELETE leaves nothing behind and nobody waiting.
+CREATE FUNCTION bikesched_clean_up() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    gone record;
+BEGIN
+    SELECT array_agg(id) FILTER (WHERE run > 0) AS started,
+           array_agg(bikesched_digest(name, idempotency_key)) FILTER (WHERE idempotency_key IS NOT NULL) AS keys,
+           array_agg(id) FILTER (WHERE ended_at IS NULL AND run > 0) AS interrupted,
+           array_agg(DISTINCT name) FILTER (WHERE node_id IS NOT NULL) AS running_names,
+           array_agg(deleted::bikesched_jobs) FILTER (WHERE ended_at IS NULL AND stand_in IS NOT TRUE) AS live
+    INTO gone FROM deleted;
+    WITH steps AS (
+        DELETE FROM bikesched_steps s WHERE s.job_id = ANY (gone.started) RETURNING s.job_id, s.name, s.topics
+    )
+    DELETE FROM bikesched_waits w USING steps s
+    WHERE s.topics IS NOT NULL AND w.topic = ANY (s.topics) AND w.job_id = ANY (ARRAY[s.job_id]) AND w.step = ANY (ARRAY[s.name]);
+    DELETE FROM bikesched_idempotency_keys k WHERE k.digest = ANY (gone.keys)
+      AND (SELECT true FROM bikesched_jobs j WHERE j.id = k.job_id) IS NULL;
+    IF gone.live IS NOT NULL THEN
+        PERFORM bikesched_tell_of_end(gone.live), bikesched_tell_of_room(gone.running_names),
+                bikesched_post('orphans', NULL, gone.interrupted);
+        PERFORM bikesched_notify(E'cancel\n' || j.id) FROM unnest(gone.live) j WHERE j.node_id IS NOT NULL;
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER clean_up AFTER DELETE ON bikesched_jobs REFERENCING OLD TABLE AS deleted
+FOR EACH STATEMENT EXECUTE FUNCTION bikesched_clean_up();
+
+CREATE FUNCTION bikesched_pause_queue(queue_name text, moment timestamptz, seconds double precision)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO bikesched_paused_queues
+    VALUES (queue_name, coalesce(moment, bikesched_after(bikesched_now(), seconds), 'infinity'))
+    ON CONFLICT (queue) DO UPDATE SET until = excluded.until;
+    PERFORM bikesched_notify('poll');  -- it may end sooner than the pause that it replaces
+END $$;
+
+CREATE FUNCTION bikesched_resume_queue(queue_name text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM bikesched_paused_queues q WHERE q.queue = queue_name;
+    PERFORM bikesched_notify('poll');
+END $$;

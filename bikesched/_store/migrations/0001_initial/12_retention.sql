@@ -1,0 +1,94 @@
+-- Deleting what has been kept long enough, in small batches.
+
+-- The index on state, name, queue and age, read as shelves: each name and queue that has jobs in that state.
+CREATE FUNCTION bikesched_shelves(wanted text) RETURNS TABLE (name text, queue text, oldest timestamptz)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    name := '';
+    LOOP
+        SELECT j.name, j.queue, j.created_at INTO name, queue, oldest FROM bikesched_jobs j
+        WHERE j.state = wanted AND j.name > bikesched_shelves.name ORDER BY j.name, j.queue, j.created_at LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        DECLARE
+            next record;
+        BEGIN
+            LOOP
+                RETURN NEXT;
+                SELECT j.queue, j.created_at INTO next FROM bikesched_jobs j
+                WHERE j.state = wanted AND j.name = bikesched_shelves.name AND j.queue > bikesched_shelves.queue
+                ORDER BY j.queue, j.created_at LIMIT 1;
+                EXIT WHEN NOT FOUND;
+                queue := next.queue;
+                oldest := next.created_at;
+            END LOOP;
+        END;
+    END LOOP;
+END $$;
+
+-- Deletes a batch from one shelf, of those created since `since`. Returns where to go on from, or NULL at the end.
+CREATE FUNCTION bikesched_expire_jobs(
+    shelf_state text, shelf_name text, shelf_queue text, keep double precision, since timestamptz
+) RETURNS timestamptz LANGUAGE plpgsql AS $$
+DECLARE
+    batch CONSTANT integer := 1000;
+    cutoff timestamptz := bikesched_after(bikesched_now(), -keep);
+    reached timestamptz;
+BEGIN
+    WITH deleted AS (
+        DELETE FROM bikesched_jobs WHERE ctid = ANY (ARRAY(
+            SELECT j.ctid FROM bikesched_jobs j
+            WHERE j.state = shelf_state AND j.name = shelf_name AND j.queue = shelf_queue
+              AND j.created_at BETWEEN since AND cutoff AND j.ended_at <= cutoff
+              -- A parent needs its children for as long as it can run, or be retried.
+              AND (j.parent_id IS NULL
+                   OR (SELECT p.state <> 'succeeded' FROM bikesched_jobs p WHERE p.id = j.parent_id) IS NOT TRUE)
+            ORDER BY j.created_at LIMIT batch FOR UPDATE SKIP LOCKED))
+        RETURNING created_at
+    )
+    SELECT max(created_at) INTO reached FROM deleted HAVING count(*) = batch;
+    RETURN reached;
+END $$;
+
+-- Deletes a batch of everything but jobs. Returns whether there may be more.
+CREATE FUNCTION bikesched_expire_rest(keep_events double precision) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    batch CONSTANT integer := 1000;
+    moment timestamptz := bikesched_now();
+    cutoff timestamptz := bikesched_after(moment, -keep_events);
+    oldest_live timestamptz;
+    deleted integer;
+BEGIN
+    IF (SELECT min(e.published_at) FROM bikesched_events e) <= cutoff THEN
+        SELECT min(oldest) INTO oldest_live
+        FROM unnest('{scheduled,running,waiting}'::text[]) state, bikesched_shelves(state);
+    END IF;
+    WITH past_ttl AS (
+        SELECT e.ctid FROM bikesched_events e WHERE e.expires_at <= moment ORDER BY e.expires_at
+        LIMIT batch FOR UPDATE SKIP LOCKED
+    ), unseen AS (
+        -- Any live job might yet wait for any event that it sees.
+        SELECT e.ctid FROM bikesched_events e
+        WHERE e.published_at <= least(cutoff, oldest_live) AND cutoff IS NOT NULL
+          AND (oldest_live IS NULL OR e.published_at < oldest_live - interval '5 minutes' OR e.taken_at < oldest_live)
+        ORDER BY e.published_at LIMIT batch FOR UPDATE SKIP LOCKED
+    ), events AS (
+        DELETE FROM bikesched_events WHERE ctid = ANY (ARRAY(TABLE past_ttl UNION ALL TABLE unseen)) RETURNING 1
+    ), history AS (
+        DELETE FROM bikesched_history WHERE ctid = ANY (ARRAY(
+            SELECT h.ctid FROM bikesched_history h WHERE h.expires_at <= moment ORDER BY h.expires_at
+            LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
+    ), starts AS (
+        DELETE FROM bikesched_starts WHERE ctid = ANY (ARRAY(
+            SELECT s.ctid FROM bikesched_starts s WHERE s.expires_at <= moment ORDER BY s.expires_at
+            LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
+    ), activity AS (
+        DELETE FROM bikesched_activity WHERE ctid = ANY (ARRAY(
+            SELECT a.ctid FROM bikesched_activity a WHERE a.at < now() - interval '1 day' ORDER BY a.at
+            LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
+    ), nodes AS (
+        DELETE FROM bikesched_nodes WHERE id IN (
+            SELECT n.id FROM bikesched_nodes n WHERE n.dead AND n.expires_at < now() - interval '1 hour' FOR UPDATE SKIP LOCKED)
+    )
+    SELECT count(*) INTO deleted FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity) all_rows;
+    RETURN deleted >= batch;
+END $$;

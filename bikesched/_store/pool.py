@@ -1,0 +1,171 @@
+"""A few connections, and the persistence that carries an operation through their failures."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import asyncpg
+
+from bikesched._model.errors import BikeschedError, DatabaseError, DatabaseUnavailable, SchemaError, UsageError
+from bikesched._store.connector import Connector
+from bikesched._store.session import Connection, Session
+
+T = TypeVar("T")
+
+logger = logging.getLogger("bikesched")
+
+FOREVER = math.inf
+LONGEST_PAUSE = 0.25  # between tries, so that work resumes soon after the database does
+
+# Lost connection, lack of resources, shutdown or timeout, I/O error, read-only, idle for too long.
+_OUTAGE_STATES = ("08", "53", "57", "58", "25006", "25P03")
+
+
+class KeyBusy(DatabaseError):
+    """An idempotency key is held by a transaction that is still open."""
+
+
+class Pool:
+    """Connections are opened when needed. One that has raised anything unexpected is closed, never reused."""
+
+    def __init__(
+        self,
+        connector: Connector,
+        schema: str,
+        size: int,
+        patience: float,
+        most_patience: float,
+        for_engine: bool = True,
+    ) -> None:
+        self.schema = schema
+        self._connector = connector
+        self._patience = min(patience, most_patience)
+        self._most_patience = most_patience
+        self._for_engine = for_engine
+        self._turns = asyncio.Semaphore(size)
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self._closed = False
+        self._in_outage = False
+
+    async def run(self, operation: Callable[[Session], Awaitable[T]], deadline: float = FOREVER) -> T:
+        """Try until it works, the database refuses it, or `deadline` on the monotonic clock has passed.
+
+        The operation may run more than once, also after a commit whose answer was lost.
+        """
+        patience, pause, resent = self._patience, 0.0, False
+        while True:
+            session = None
+            try:
+                session = Session(await self.acquire(patience), self.schema, patience, resent)
+                result = await self._try(operation, session)
+            except DatabaseUnavailable as error:
+                resent = resent or session is not None
+                if session and session.went_silent:
+                    patience = min(patience * 2, self._most_patience)  # it may only be slow
+                if time.monotonic() + pause >= deadline:
+                    if resent:
+                        error.add_note(
+                            "The last write may have been committed. An idempotency key makes a repeat safe."
+                        )
+                    raise
+                if pause and not self._in_outage:
+                    self._in_outage = True
+                    logger.warning("%s; trying again", error)
+                await asyncio.sleep(pause)
+                pause = min(pause * 2 + 0.02, LONGEST_PAUSE)
+            else:
+                if self._in_outage:
+                    self._in_outage = False
+                    logger.info("the database is back")
+                return result
+
+    async def _try(self, operation: Callable[[Session], Awaitable[T]], session: Session) -> T:
+        try:
+            result = await operation(session)
+        except BaseException as error:
+            explained = _explain(error, session)
+            if isinstance(explained, DatabaseUnavailable) and not isinstance(error, asyncpg.TransactionRollbackError):
+                session.connection.terminate()
+                self.drop_idle()  # what broke one has probably broken them all
+            elif not isinstance(error, asyncpg.PostgresError):
+                session.connection.terminate()
+            if explained is error:
+                raise
+            raise explained from error
+        finally:
+            self.release(session.connection)
+        return result
+
+    async def acquire(self, patience: float | None = None) -> Connection:
+        await self._turns.acquire()
+        try:
+            while self._idle:
+                if not (connection := self._idle.pop()).is_closed():
+                    break
+            else:
+                connection = await self._open(patience or self._patience)
+        except BaseException:
+            self._turns.release()
+            raise
+        self._busy.add(connection)
+        return connection
+
+    def release(self, connection: Connection) -> None:
+        self._busy.discard(connection)
+        self._turns.release()
+        if not connection.is_closed():
+            if self._closed or connection.is_in_transaction():
+                connection.terminate()
+            else:
+                self._idle.append(connection)
+
+    def adopt(self, connection: Connection) -> None:
+        self._idle.append(connection)
+
+    def drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().terminate()
+
+    def close(self) -> None:
+        self._closed = True
+        self.drop_idle()
+        for connection in self._busy:
+            connection.terminate()
+
+    async def _open(self, patience: float) -> Connection:
+        if not self._closed:
+            try:
+                # A server that hangs is given up on early, because its standby may be next in the DSN.
+                connection = await self._connector.open(min(patience, 10), for_engine=self._for_engine)
+            except DatabaseError as error:
+                # It let us in at start(), so even a refused password may pass: one that is being rotated.
+                raise DatabaseUnavailable(str(error)) from None
+            if not self._closed:
+                return connection
+            connection.terminate()
+        raise UsageError("bikesched has been stopped")
+
+
+def _explain(error: BaseException, session: Session) -> BaseException:
+    if isinstance(error, BikeschedError) or not isinstance(error, Exception):
+        return error
+    if isinstance(error, OSError) or session.connection.is_closed():
+        return DatabaseUnavailable(f"the connection to the database was lost: {error}")
+    if not isinstance(error, asyncpg.PostgresError):
+        return error
+    # The message alone: the details may quote a payload.
+    state, message = str(error.sqlstate), error.args[0]
+    still_running = state == "23505" and session.resent  # the try before this one has committed meanwhile
+    if state.startswith((*_OUTAGE_STATES, "40")) or still_running:
+        return DatabaseUnavailable(f"the database cannot serve now: {message}")
+    if state == "55P03":
+        return KeyBusy("the idempotency_key is held by another transaction that is still open")
+    if state in ("3F000", "42P01", "42883"):
+        return SchemaError(f"bikesched's tables or functions are missing: {message}")
+    return DatabaseError(f"the database refused: {message}")

@@ -1,0 +1,103 @@
+"""Running bikesched's statements on one connection."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from functools import cache
+from importlib.resources import files
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+import asyncpg
+
+from bikesched._model.errors import DatabaseUnavailable
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
+else:
+    Connection = asyncpg.Connection
+
+
+def quoted(identifier: str) -> str:
+    return '"' + identifier.replace('"', '""') + '"'
+
+
+@cache
+def _query(schema: str, name: str) -> str:
+    """A file from `queries/`, with our tables and functions qualified, since search_path is not ours to set."""
+    text = (files(__package__) / "queries" / f"{name}.sql").read_text()
+    return re.sub(r"(?<![\w'])(?=bikesched_)", lambda _: quoted(schema) + ".", text)
+
+
+@cache
+def _call(schema: str, function: str, arguments: int) -> str:
+    return f"SELECT * FROM {quoted(schema)}.bikesched_{function}({', '.join(f'${n + 1}' for n in range(arguments))})"
+
+
+class Session:
+    """One try at an operation.
+
+    Attributes:
+        patience: Seconds to wait for each answer. None on a connection that is not the engine's own.
+        resent: An earlier try got no answer, and may have committed.
+    """
+
+    __slots__ = ("connection", "patience", "resent", "schema", "went_silent")
+
+    def __init__(
+        self, connection: Connection, schema: str, patience: float | None = None, resent: bool = False
+    ) -> None:
+        self.connection = connection
+        self.schema = schema
+        self.patience = patience
+        self.resent = resent
+        self.went_silent = False
+
+    @property
+    def shared(self) -> bool:
+        """Whether the transaction is the engine's, and so serves many callers and is short."""
+        return self.patience is not None
+
+    def call(self, function: str, *arguments: object) -> Awaitable[list[asyncpg.Record]]:
+        """The rows of the SQL function `bikesched_<function>`."""
+        return self.guard(self.connection.fetch(_call(self.schema, function, len(arguments)), *arguments))
+
+    def fetch(self, query: str, *arguments: object) -> Awaitable[list[asyncpg.Record]]:
+        """The rows of `queries/<query>.sql`."""
+        return self.guard(self.connection.fetch(_query(self.schema, query), *arguments))
+
+    @asynccontextmanager
+    async def atomic(self) -> AsyncIterator[None]:
+        """Make several statements one transaction, unless the connection is in one already."""
+        if self.connection.is_in_transaction():
+            yield
+        elif self.patience is None:
+            async with self.connection.transaction():
+                yield
+        else:  # on an error the pool closes the connection, which rolls back
+            await self.guard(self.connection.execute("BEGIN"))
+            await self.fetch("limit_idling", self.patience)
+            yield
+            await self.guard(self.connection.execute("COMMIT"))
+
+    async def guard(self, statement: Awaitable[T]) -> T:
+        """asyncpg's own timeout asks the server to cancel, which hangs when the connection has gone silent."""
+        if self.patience is None:
+            return await statement
+        watchdog = asyncio.get_running_loop().call_later(self.patience, self._give_up)
+        try:
+            return await statement
+        except Exception:
+            if self.went_silent:
+                raise DatabaseUnavailable(f"the database gave no answer within {self.patience:g} s") from None
+            raise
+        finally:
+            watchdog.cancel()
+
+    def _give_up(self) -> None:
+        self.went_silent = True
+        self.connection.terminate()
