@@ -7,15 +7,20 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, Self, TypeVar, Unpack, overload
 from uuid import UUID
 
 from pydantic import JsonValue
 
+from bikesched._app.admin import Admin
+from bikesched._app.blocking import Blocking
 from bikesched._app.embedded import Embedded
 from bikesched._app.handle import JobHandle
+from bikesched._app.health import Health, check_health
 from bikesched._app.lifecycle import Life, opened, source_of
 from bikesched._app.queue import Queue
+from bikesched._app.recurring import Recurring
 from bikesched._model import arguments as check
 from bikesched._model.arguments import Duration, Key
 from bikesched._model.drafts import EVENT_TTL, Drafter, ScheduleHook, many
@@ -253,6 +258,24 @@ class Bikesched(Handlers):
         """A handle on a queue, to pause and resume it."""
         return Queue(self._node, name)
 
+    def recurring(self, recurrence_id: Key) -> Recurring:
+        """A handle on a recurrence, to set, pause or delete it. One declared on a handler has its job's name as id."""
+        return Recurring(self._node, recurrence_id)
+
+    @cached_property
+    def admin(self) -> Admin:
+        """Finding and mending jobs in bulk, and all else that an operator needs."""
+        return Admin(self._node)
+
+    @cached_property
+    def sync(self) -> Blocking:
+        """The blocking face, for Django, Flask, scripts and threads."""
+        return Blocking(self)
+
+    async def health(self) -> Health:
+        """Whether this node can do its work, and the reasons if not. It raises nothing, also before `start()`."""
+        return await check_health(self._node)
+
     def middleware(self, fn: M) -> M:
         """Decorate `async def around(job, call_next)`, which wraps each run. The first declared is outermost.
 
@@ -307,7 +330,7 @@ class Bikesched(Handlers):
 
     def _typed_job(self, name: str) -> TypedJob[Any, Any] | None:
         handler = self._handlers.get(name)
-        return handler and handler.job
+        return None if handler is None else handler.job
 
     def _handlers_changed(self) -> None:
         life = self._life

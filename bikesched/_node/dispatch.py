@@ -148,7 +148,7 @@ class Dispatcher:
 
     async def _exchange(self, finished: list[Run], request: Request | None) -> None:
         outcomes = [self._reports.describe(run) for run in finished]
-        claim = request and Claim(
+        claim = None if request is None else Claim(
             request.wanted, [lane.key for lane in request.lanes], request.heads, request.cutoff,
             [request.rooms.get(lane.name) for lane in request.lanes],
         )  # fmt: skip
@@ -161,7 +161,7 @@ class Dispatcher:
             if in_doubt:
                 self.after_doubt()
         finally:
-            self.exchanges.discard(asyncio.current_task())  # type: ignore[arg-type]
+            self.exchanges.discard(asyncio.current_task())
         # After the handlers that were just started have had their first turn, so that quick ones go in one batch.
         self.wake()
 

@@ -144,5 +144,6 @@ def _declaration(handler: Handler) -> dict[str, object]:
     job, limits = handler.job, handler.limits
     return {
         "name": job.name, "queue": job.queue, "priority": job.priority, "concurrency": limits.concurrency,
-        "group_concurrency": limits.group_concurrency, **rate("rate", limits.rate), **rate("group_rate", limits.group_rate),
+        "group_concurrency": limits.group_concurrency,
+        **rate("rate", limits.rate), **rate("group_rate", limits.group_rate),
     }  # fmt: skip

@@ -180,7 +180,7 @@ class Job(Generic[P, S]):
         self, name: str, fn: Callable[[*Ts], T], /, *args: *Ts, returns: object = None,
         compensate: Callable[[T], object] | None = None, fallback: Fallback[T] = None, **options: Unpack[StepOptions],
     ) -> T: ...  # fmt: skip
-    async def step(self, name: str, fn: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    async def step(self, name: str, fn: Any, /, *args: Any, **options: Any) -> Any:
         """Run `fn(*args)` and commit its result; on a replay, return that result.
 
         A coroutine function is awaited, and any other callable runs in a worker thread.
@@ -199,10 +199,15 @@ class Job(Generic[P, S]):
 
     async def transaction(
         self, name: str, fn: Callable[[Any, *Ts], Awaitable[T]], /, *args: *Ts, returns: object = None,
-        compensate: Callable[[T], object] | None = None, fallback: Fallback[T] = None, **options: Unpack[StepOptions],
+        compensate: Callable[[T], object] | None = None, fallback: Fallback[T] = None,
+        using: Callable[[], object] | None = None, **options: Unpack[StepOptions],
     ) -> T:  # fmt: skip
-        """A step that runs `fn(connection, *args)` in a transaction which also records it: exactly once."""
+        """A step that runs `fn(connection, *args)` in a transaction which also records it: exactly once.
+
+        With `using`, a SQLAlchemy `async_sessionmaker` for the same database, `fn` is given a session instead.
+        """
         plan = self._plan(TransactionPlan, "transaction", name, fn, args, returns, compensate, fallback, **options)
+        plan.using = using
         return await plan.perform()  # type: ignore[no-any-return]
 
     @overload
@@ -216,7 +221,7 @@ class Job(Generic[P, S]):
         every: Duration, returns: object = None, **options: Unpack[PollOptions],
     ) -> T: ...  # fmt: skip
     async def poll(
-        self, name: str, check: Callable[..., Any], /, *args: Any, returns: Any = None, **options: Any
+        self, name: str, check: Any, /, *args: Any, returns: Any = None, **options: Any
     ) -> Any:
         """Call `check(*args)` until it returns something other than None or False, holding no slot in between.
 

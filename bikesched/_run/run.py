@@ -68,7 +68,7 @@ class Run:
     @property
     def journal(self) -> Journal:
         if self._journal is None:
-            self._journal = Journal(self)
+            self._journal = self.host.journal_class(self)
         return self._journal
 
     @property

@@ -103,7 +103,7 @@ class Plan:
             raise
 
     def _invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Awaitable[Any]:
-        return fn(*args) if is_async(fn) else self._invoke_in_thread(fn, args)  # type: ignore[no-any-return]
+        return fn(*args) if is_async(fn) else self._invoke_in_thread(fn, args)
 
     async def _invoke_in_thread(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         value = await anyio.to_thread.run_sync(fn, *args, abandon_on_cancel=True, limiter=self.run.host.threads)

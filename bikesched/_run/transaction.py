@@ -24,6 +24,8 @@ class TransactionPlan(Plan):
     """If the answer to the commit is lost, the attempt's failure is written under the same revision as its success.
     So the database takes whichever came first, and says which."""
 
+    using: object = None
+
     async def call(self, step: Step) -> Any:
         run = self.run
         with suppress(_Rollback):
@@ -48,6 +50,10 @@ class TransactionPlan(Plan):
     async def _transaction(self) -> AsyncIterator[tuple[object, Session]]:
         """Gives what the function is passed, and the same transaction for our own statements."""
         host = self.run.host
+        if self.using is not None:
+            async with host.database.callers.transaction(self.using) as pair:
+                yield pair
+            return
         pool = host.database.for_transactions
         session = await _begin(pool, host.node_timeout / 2)
         try:

@@ -72,7 +72,7 @@ class Batcher(Generic[T, R]):
                 deadline = self._queue[0][3] + self._give_up_after
                 await self._flush(self._take(), deadline, False)
         finally:
-            self._senders.discard(asyncio.current_task())  # type: ignore[arg-type]
+            self._senders.discard(asyncio.current_task())
 
     def _take(self) -> list[tuple[T, asyncio.Future[R]]]:
         count = len(self._queue)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, TypeAlias
 
 import asyncpg
@@ -38,6 +39,10 @@ class Callers:
                 del self._verified[next(iter(self._verified))]
             self._verified[settings] = None
         return session
+
+    def transaction(self, using: object) -> AbstractAsyncContextManager[tuple[object, Session]]:
+        """Gives the user's session and ours on the same transaction. It commits, unless the block raises."""
+        raise wrong_type("using", "a SQLAlchemy async_sessionmaker", using)
 
 
 async def identify(session: Session) -> str:

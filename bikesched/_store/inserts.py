@@ -40,10 +40,10 @@ async def insert_events(session: Session, events: Sequence[NewEvent]) -> Sequenc
 
 
 async def _insert(session: Session, jobs: NewJobs, history: float | None) -> Holders:
-    holders: Holders
-    [[holders]] = await session.call(
+    [answer] = await session.call(
         "insert_jobs", session.shared, session.resent, history, jobs.ids, jobs.payloads, *_option_columns(jobs.options)
     )
+    holders: Holders = answer[0]
     return holders
 
 

@@ -124,7 +124,7 @@ CREATE TABLE bikesched_steps (
     PRIMARY KEY (job_id, name)
 );
 
-CREATE UNIQUE INDEX bikesched_steps_taken ON bikesched_steps (event_id, job_id) WHERE event_id IS NOT NULL;
+CREATE UNIQUE INDEX bikesched_steps_taken ON bikesched_steps (job_id, event_id) WHERE event_id IS NOT NULL;
 
 CREATE TABLE bikesched_events (
     id                 uuid PRIMARY KEY,
@@ -142,7 +142,8 @@ CREATE TABLE bikesched_events (
 
 CREATE INDEX bikesched_events_topics ON bikesched_events (topic, published_at);
 CREATE INDEX bikesched_events_expiry ON bikesched_events (expires_at);
-CREATE INDEX bikesched_events_age ON bikesched_events (published_at);
+-- An expression, so that the planner cannot mistake it for a way to a topic's oldest event.
+CREATE INDEX bikesched_events_age ON bikesched_events ((published_at AT TIME ZONE 'UTC'));
 CREATE UNIQUE INDEX bikesched_events_idempotency ON bikesched_events (idempotency_digest)
     WHERE idempotency_digest IS NOT NULL;
 

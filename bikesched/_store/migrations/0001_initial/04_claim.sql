@@ -134,7 +134,7 @@ BEGIN
     UPDATE bikesched_jobs j
     SET state = 'running', node_id = node, run = j.run + 1, started_at = moment, lane = NULL, wake_at = NULL,
         start_by = NULL, history = coalesce(keep_history * interval '1 second', j.history)
-    FROM chosen WHERE j.ctid = ANY (ARRAY[chosen.address])
+    FROM chosen WHERE j.ctid = chosen.address
     RETURNING j.id, j.run, chosen.n, j.payload, j.attempt, j.max_attempts, j.run_timeout, j.reference::text COLLATE "default",
               j.group_key, j.metadata, j.occurrence::text,
               CASE WHEN j.ending IS NOT NULL

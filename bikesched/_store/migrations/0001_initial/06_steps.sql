@@ -115,13 +115,14 @@ BEGIN
             CROSS JOIN LATERAL (
                 SELECT e.*, wanted.n FROM unnest(s.topics) WITH ORDINALITY AS wanted (topic, n)
                 CROSS JOIN LATERAL (
-                    SELECT e.id, e.payload, e.published_at FROM bikesched_topic_events(
-                        wanted.topic, coalesce(s.since, job.created_at - interval '5 minutes')) e
-                    WHERE e.expires_at > moment AND e.published_at <= coalesce(s.deadline, 'infinity')
+                    SELECT e.id, e.payload, e.published_at FROM bikesched_events e
+                    WHERE e.topic = wanted.topic AND (e.expires_at > moment) IS TRUE
+                      AND e.published_at BETWEEN coalesce(s.since, job.created_at - interval '5 minutes')
+                                             AND coalesce(s.deadline, 'infinity')
                       AND (s.since IS NOT NULL OR e.taken_at IS NULL OR e.taken_at >= job.created_at)
                       AND CASE WHEN s.kind = 'poll' THEN e.id <> ALL (coalesce(s.seen, '{}'))
                                ELSE (SELECT true FROM bikesched_steps took
-                                     WHERE took.event_id = e.id AND took.job_id BETWEEN s.job_id AND s.job_id) IS NULL END
+                                     WHERE took.job_id = s.job_id AND took.event_id = e.id) IS NULL END
                     ORDER BY e.published_at, e.id LIMIT 1
                 ) e
                 ORDER BY e.published_at, e.id LIMIT 1
@@ -135,7 +136,7 @@ BEGIN
             FROM won WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name = ANY (ARRAY[won.name]) AND won.kind <> 'poll'
         ), woken AS (
             UPDATE bikesched_steps s
-            SET state = 'due', wake_at = NULL, seen = won.id || ARRAY(SELECT e.id FROM bikesched_topic_events(s.topics[1], '-infinity') e)
+            SET state = 'due', wake_at = NULL, seen = ARRAY(SELECT e.id FROM bikesched_events e WHERE e.topic = s.topics[1])
             FROM won WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name = ANY (ARRAY[won.name]) AND won.kind = 'poll'
         ), marked AS (
             -- Whoever holds an event's lock is marking it too.
@@ -150,11 +151,6 @@ BEGIN
         SELECT coalesce(bool_or(rank > 1), false) INTO contested FROM offer;
     END LOOP;
 END $$;
-
--- The row comparison can only be answered from the index of topics, however few events there were at planning.
-CREATE FUNCTION bikesched_topic_events(wanted bytea, since timestamptz) RETURNS SETOF bikesched_events LANGUAGE sql STABLE AS $$
-    SELECT * FROM bikesched_events e WHERE e.topic = wanted AND (e.topic, e.published_at) >= (wanted, since)
-$$;
 
 -- Decides the named waits where an event, their children or the clock allows. Callers hold the jobs' locks.
 CREATE FUNCTION bikesched_settle(job_ids uuid[], names text[]) RETURNS void LANGUAGE plpgsql AS $$

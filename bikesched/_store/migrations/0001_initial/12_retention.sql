@@ -58,7 +58,7 @@ DECLARE
     oldest_live timestamptz;
     deleted integer;
 BEGIN
-    IF (SELECT min(e.published_at) FROM bikesched_events e) <= cutoff THEN
+    IF (SELECT e.published_at FROM bikesched_events e ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT 1) <= cutoff THEN
         SELECT min(oldest) INTO oldest_live
         FROM unnest('{scheduled,running,waiting}'::text[]) state, bikesched_shelves(state);
     END IF;
@@ -68,9 +68,9 @@ BEGIN
     ), unseen AS (
         -- Any live job might yet wait for any event that it sees.
         SELECT e.ctid FROM bikesched_events e
-        WHERE e.published_at <= least(cutoff, oldest_live) AND cutoff IS NOT NULL
+        WHERE e.published_at AT TIME ZONE 'UTC' <= least(cutoff, oldest_live) AT TIME ZONE 'UTC' AND cutoff IS NOT NULL
           AND (oldest_live IS NULL OR e.published_at < oldest_live - interval '5 minutes' OR e.taken_at < oldest_live)
-        ORDER BY e.published_at LIMIT batch FOR UPDATE SKIP LOCKED
+        ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT batch FOR UPDATE SKIP LOCKED
     ), events AS (
         DELETE FROM bikesched_events WHERE ctid = ANY (ARRAY(TABLE past_ttl UNION ALL TABLE unseen)) RETURNING 1
     ), history AS (
