@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -117,14 +117,13 @@ class Drafter:
         allowed: Any = ScheduleOptions,
     ) -> NewJobs:
         if isinstance(job, str):
-            defaults, dump = JobOptions(job), self.dumper(Any)
+            (defaults, what), dump = _basics(job, None, None), self.dumper(Any)
         else:
-            defaults, dump = JobOptions(job.name, job.queue, job.priority), self.dumper(job.payload_type)
+            (defaults, what), dump = _basics(job.name, job.queue, job.priority), self.dumper(job.payload_type)
         if self.hooks:
             hooked = {key: value for hook in self.hooks for key, value in (hook(defaults.name) or {}).items()}
             options = _overridden({"metadata": hooked or None}, options)
         shared = _applied(defaults, options, allowed)
-        what = f"the payload of job {defaults.name!r}"
         payloads, chosen = [], []
         for item in items:
             if type(item) is WithOptions:
@@ -173,6 +172,11 @@ def many(payloads: object) -> Iterable[object]:
     if not isinstance(payloads, Iterable):
         raise wrong_type("payloads", "iterable", payloads)
     return payloads
+
+
+@lru_cache(maxsize=4096)
+def _basics(name: str, queue: str | None, priority: int | None) -> tuple[JobOptions, str]:
+    return JobOptions(name, queue, priority), f"the payload of job {name!r}"
 
 
 def _overridden(general: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,5 +1,12 @@
 -- Handing due jobs to a node.
 
+CREATE INDEX bikesched_handlers_limited ON bikesched_handlers (name)
+    WHERE coalesce(concurrency, rate_count, group_rate_count) IS NOT NULL;
+
+CREATE FUNCTION bikesched_limited_handlers() RETURNS SETOF bikesched_handlers LANGUAGE sql STABLE AS $$
+    SELECT * FROM bikesched_handlers WHERE coalesce(concurrency, rate_count, group_rate_count) IS NOT NULL
+$$;
+
 -- How many more first starts a rate allows now, and when the oldest start leaves the window.
 CREATE FUNCTION bikesched_rate_room(
     subject bytea, allowed integer, per double precision, moment timestamptz, OUT room integer, OUT free_at timestamptz
@@ -55,11 +62,7 @@ DECLARE
 BEGIN
     kind_rooms := array_fill(NULL::integer, ARRAY[cardinality(lanes)]);
     holds := kind_rooms;
-    FOR rule IN
-        SELECT * FROM bikesched_handlers h
-        WHERE h.name = ANY (names) AND coalesce(h.concurrency, h.rate_count, h.group_rate_count) IS NOT NULL
-        ORDER BY h.name
-    LOOP
+    FOR rule IN SELECT * FROM bikesched_limited_handlers() h WHERE h.name = ANY (names) ORDER BY h.name LOOP
         PERFORM bikesched_lock('limit ' || rule.name);
         moment := bikesched_now();
         SELECT rule.concurrency - count(*) INTO room
@@ -100,58 +103,67 @@ CREATE FUNCTION bikesched_claim(
     heads bytea[], holds double precision[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    allowed record;
+    name_rooms integer[] := node_rooms;
+    kind_rooms integer[];
+    lane_holds double precision[];
+    rated text[];
     moment timestamptz;
     shares integer[];
+    chosen tid[];
 BEGIN
     IF wanted = 0 THEN
         RETURN NEXT;
         RETURN;
     END IF;
-    allowed := bikesched_allowance(lanes, node_rooms);
+    IF EXISTS (SELECT FROM bikesched_limited_handlers()) OR EXISTS (SELECT FROM bikesched_paused_queues) THEN
+        SELECT * INTO name_rooms, kind_rooms, lane_holds, rated FROM bikesched_allowance(lanes, node_rooms);
+    END IF;
     moment := bikesched_now();
     IF cardinality(lanes) = 1 THEN
-        shares := ARRAY[CASE WHEN allowed.holds[1] IS NOT NULL THEN 0 WHEN lanes[1] LIKE E'%\tsuspect' THEN 1
-                             ELSE least(wanted, allowed.name_rooms[1], allowed.kind_rooms[1]) END];
+        shares := ARRAY[CASE WHEN lane_holds[1] IS NOT NULL THEN 0 WHEN lanes[1] LIKE E'%\tsuspect' THEN 1
+                             ELSE least(wanted, name_rooms[1], kind_rooms[1]) END];
     ELSE
-        shares := bikesched_share_out(
-            wanted, lanes, old_heads, cutoff, allowed.name_rooms, allowed.kind_rooms, allowed.holds);
+        shares := bikesched_share_out(wanted, lanes, old_heads, cutoff, name_rooms, kind_rooms, lane_holds);
     END IF;
 
-    RETURN QUERY
-    WITH chosen AS MATERIALIZED (
-        SELECT job.ctid AS address, job.place, asked.n::integer AS n
-        FROM unnest(lanes, old_heads, shares) WITH ORDINALITY AS asked (lane, head, share, n)
-        CROSS JOIN LATERAL (
-            SELECT j.ctid, bikesched_place(j.priority, j.run_at, j.id) AS place FROM bikesched_jobs j
-            WHERE j.lane = asked.lane AND bikesched_place(j.priority, j.run_at, j.id) BETWEEN asked.head AND cutoff
-              AND (j.start_by IS NULL OR j.start_by > moment)
-            ORDER BY 2 LIMIT asked.share FOR NO KEY UPDATE SKIP LOCKED
-        ) job
-        WHERE asked.share > 0
-        ORDER BY job.place
-    )
-    UPDATE bikesched_jobs j
-    SET state = 'running', node_id = node, run = j.run + 1, started_at = moment, lane = NULL, wake_at = NULL,
-        start_by = NULL, history = coalesce(keep_history * interval '1 second', j.history)
-    FROM chosen WHERE j.ctid = chosen.address
-    RETURNING j.id, j.run, chosen.n, j.payload, j.attempt, j.max_attempts, j.run_timeout, j.reference::text COLLATE "default",
-              j.group_key, j.metadata, j.occurrence::text,
-              CASE WHEN j.ending IS NOT NULL
-                   THEN json_build_object('ending', j.ending, 'error', j.error, 'compensate', j.compensate)::text END,
-              date_part('epoch', j.created_at), bikesched_seconds(greatest(j.run_at, j.created_at), moment),
-              NULL::bytea[], NULL::double precision[];
+    SELECT array_agg(job.ctid) INTO chosen
+    FROM (SELECT unnest(lanes), unnest(old_heads), unnest(shares)) AS asked (lane, head, share)
+    CROSS JOIN LATERAL (
+        SELECT j.ctid FROM bikesched_jobs j
+        WHERE j.lane = asked.lane AND bikesched_place(j.priority, j.run_at, j.id) BETWEEN asked.head AND cutoff
+          AND (j.start_by IS NULL OR j.start_by > moment)
+        ORDER BY bikesched_place(j.priority, j.run_at, j.id) LIMIT asked.share FOR NO KEY UPDATE SKIP LOCKED
+    ) job
+    WHERE asked.share > 0;
 
-    IF FOUND AND allowed.rated IS NOT NULL THEN
-        PERFORM bikesched_count_starts(node, allowed.rated, moment);
+    IF chosen IS NOT NULL THEN
+        RETURN QUERY
+        WITH claimed AS (
+            UPDATE bikesched_jobs j
+            SET state = 'running', node_id = node, run = j.run + 1, started_at = moment, lane = NULL, wake_at = NULL,
+                start_by = NULL, history = coalesce(keep_history * interval '1 second', j.history)
+            WHERE j.ctid = ANY (chosen)
+            RETURNING j.id, j.run, array_position(lanes, bikesched_lane(j.name, j.queue, j.run - 1, j.crashes)) AS n,
+                      j.payload, j.attempt, j.max_attempts, j.run_timeout, j.reference, j.group_key, j.metadata,
+                      j.occurrence, j.priority, j.run_at, j.created_at, CASE WHEN j.ending IS NOT NULL THEN
+                          json_build_object('ending', j.ending, 'error', j.error, 'compensate', j.compensate)
+                      END AS fate
+        )
+        SELECT c.id, c.run, c.n, c.payload, c.attempt, c.max_attempts, c.run_timeout, c.reference COLLATE "default",
+               c.group_key, c.metadata, c.occurrence::text, c.fate::text, date_part('epoch', c.created_at),
+               date_part('epoch', moment - greatest(c.run_at, c.created_at)), NULL::bytea[], NULL::double precision[]
+        FROM claimed c ORDER BY c.priority DESC, c.run_at, c.id;
+        IF rated IS NOT NULL THEN
+            PERFORM bikesched_count_starts(node, rated, moment);
+        END IF;
     END IF;
     -- Found without locking, so that a job that somebody else holds and then lets go of is not passed over.
     heads := ARRAY(
         SELECT (SELECT bikesched_place(j.priority, j.run_at, j.id) FROM bikesched_jobs j
                 WHERE j.lane = asked.lane AND bikesched_place(j.priority, j.run_at, j.id) >= asked.head
                 ORDER BY 1 LIMIT 1)
-        FROM unnest(lanes, old_heads) AS asked (lane, head));
-    holds := allowed.holds;
+        FROM (SELECT unnest(lanes), unnest(old_heads)) AS asked (lane, head));
+    holds := coalesce(lane_holds, array_fill(NULL::double precision, ARRAY[cardinality(lanes)]));
     RETURN NEXT;
 END $$;
 
