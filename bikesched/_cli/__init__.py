@@ -1,0 +1,14 @@
+"""The `bikesched` command. `app` lists the commands, and each has a module of its name."""
+
+import sys
+from importlib.util import find_spec
+
+from bikesched import MissingExtra
+
+
+def main() -> None:
+    if not all(map(find_spec, ("typer", "rich"))):
+        sys.exit(str(MissingExtra("The command line", "cli")))
+    from bikesched._cli.app import run
+
+    sys.exit(run(sys.argv[1:]))

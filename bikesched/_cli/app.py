@@ -1,0 +1,38 @@
+"""The tree of commands."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from bikesched._cli import demo, migrate, schedule, worker
+from bikesched._cli.commands import add_commands, group
+from bikesched._cli.failures import report
+from bikesched._cli.target import Dsn, Schema
+
+app = group("Durable jobs, steps and waits on PostgreSQL. Start with `bikesched demo`.")
+add_commands(app, demo.demo, worker.worker, migrate.migrate, schedule.schedule, schedule.publish)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print("bikesched", version("bikesched"))
+        raise typer.Exit
+
+
+@app.callback()
+def _before_the_command(
+    dsn: Dsn = None,
+    schema: Schema = None,
+    _version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    """Commands read these options from the root context."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit code."""
+    try:
+        return int(app(arguments, prog_name="bikesched", standalone_mode=False) or 0)
+    except Exception as error:
+        return report(error)

@@ -1,0 +1,34 @@
+"""The demo's worker processes."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from bikesched._cli.failures import Failure
+from bikesched._cli.processes import WorkerProcess
+
+
+@asynccontextmanager
+async def crew(application: str, dsn: str, *names: str) -> AsyncIterator[dict[str, WorkerProcess]]:
+    """Gives them once all are ready. What they log is shown only if the demo fails."""
+    os.environ["BIKESCHED_DSN"] = dsn
+    workers: dict[str, WorkerProcess] = {}
+    with tempfile.TemporaryFile("a+") as log:
+        try:
+            for name in names:
+                workers[name] = await WorkerProcess.start(application, {"node_name": name}, log.fileno())
+            for name, worker in workers.items():
+                while not await worker.health():
+                    if worker.process.returncode is not None:
+                        raise Failure(f"{name} did not start")
+                    await asyncio.sleep(0.05)
+            yield workers
+        except Failure as failure:
+            log.seek(0)
+            raise Failure(f"{failure}. The workers' log:\n{log.read()}") from None
+        finally:
+            for worker in workers.values():
+                worker.kill()  # their database is about to be deleted, so there is nothing to save
+            await asyncio.gather(*(worker.stop() for worker in workers.values()))

@@ -1,0 +1,61 @@
+"""How a command ends when it does not succeed: one message, and an exit code that says what kind of trouble it was."""
+
+import re
+import sys
+import traceback
+from enum import IntEnum
+
+import asyncpg
+import typer
+
+from bikesched import BikeschedError, DatabaseError, InvalidArgument, JobNotFound, MissingExtra, UsageError
+from bikesched._cli.output import printable
+
+# Usage errors quote their arguments, and a DSN in the wrong place is one of those.
+_PASSWORDS = re.compile(r"(://[^\s:/@]*:).*(?=@)|(password\s*=\s*)(?:'[^']*'|[^\s&]+)", re.IGNORECASE)
+
+
+class ExitCode(IntEnum):
+    FAILED = 1
+    BAD_INPUT = 2
+    DATABASE = 3
+    NOT_FOUND = 4
+    INTERRUPTED = 130
+
+
+class Failure(Exception):
+    def __init__(self, message: str, code: ExitCode = ExitCode.FAILED) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+_CODES: dict[tuple[type[Exception], ...], ExitCode] = {
+    (InvalidArgument, UsageError, MissingExtra): ExitCode.BAD_INPUT,
+    (DatabaseError, asyncpg.PostgresError, asyncpg.InterfaceError, ConnectionError): ExitCode.DATABASE,
+    (JobNotFound,): ExitCode.NOT_FOUND,
+    (BikeschedError,): ExitCode.FAILED,
+}
+
+
+def report(error: Exception) -> ExitCode:
+    """Say what went wrong on stderr. Only a fault in the code, the user's or ours, gets a traceback."""
+    message, code = _explain(error)
+    without_passwords = _PASSWORDS.sub(lambda found: f"{found[1] or found[2]}***", message)
+    print(printable(without_passwords, lines=True), file=sys.stderr)
+    return code
+
+
+def _explain(error: Exception) -> tuple[str, ExitCode]:
+    if isinstance(error, typer.Abort):
+        return "Nothing was changed.", ExitCode.FAILED
+    if isinstance(error, typer.TyperException):
+        if (message := error.format_message()).startswith("Usage:"):
+            return message, ExitCode.BAD_INPUT
+        context = getattr(error, "ctx", None)
+        return f"Error: {message}\nSee `{context.command_path if context else 'bikesched'} --help`.", ExitCode.BAD_INPUT
+    if isinstance(error, Failure):
+        return f"Error: {error}", error.code
+    for kinds, code in _CODES.items():
+        if isinstance(error, kinds):
+            return f"Error: {error}", code
+    return "".join(traceback.format_exception(error)).rstrip(), ExitCode.FAILED

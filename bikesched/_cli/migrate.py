@@ -1,0 +1,42 @@
+"""`bikesched migrate`."""
+
+from typing import Annotated
+
+import typer
+
+from bikesched import InvalidArgument, SchemaError
+from bikesched._cli.failures import ExitCode
+from bikesched._cli.output import AsJson, answer
+from bikesched._cli.target import Target, node_of
+from bikesched._model.settings import schema_of
+from bikesched._store.schema import migration_script, migrations
+from bikesched._store.session import quoted
+
+
+async def migrate(
+    target: Target,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the SQL for an empty schema. Needs no database.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Change nothing; exit with 1 unless up to date.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Create or upgrade the tables."""
+    if sql:
+        if check or as_json or target.app:
+            raise InvalidArgument("--sql goes with --schema only")
+        print(_script(target.schema))
+        return
+    try:
+        async with target.bikesched(work=False, migrate=not check) as bikesched:
+            schema, version = node_of(bikesched).database.schema, len(migrations())
+    except SchemaError as error:
+        if not check:
+            raise
+        answer(as_json, {"up_to_date": False, "reason": str(error)}, f"Not up to date: {error}")
+        raise typer.Exit(ExitCode.FAILED) from None
+    facts = {"up_to_date": True, "schema": schema, "version": version}
+    answer(as_json, facts, f"The tables in schema {schema!r} are up to date, at version {version}.")
+
+
+def _script(schema: str | None) -> str:
+    create = "" if schema is None else f"CREATE SCHEMA IF NOT EXISTS {quoted(schema_of(schema))};\n"
+    return f"BEGIN;\n{create}{migration_script(schema)}COMMIT;"

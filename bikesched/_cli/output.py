@@ -1,0 +1,106 @@
+"""Tables for people and JSON for scripts. Stored text is shown as it is: never as markup, nor as terminal escapes."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Annotated
+
+import typer
+from pydantic_core import to_jsonable_python
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+# Control characters, lone surrogates, and the marks that reorder the text around them.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
+_UNWRAPPED = 10_000
+_COLOURS = {
+    "green": ("succeeded", "ok", "active", "alive"),
+    "cyan": ("running",),
+    "yellow": ("waiting", "paused", "warning", "dormant", "timed_out"),
+    "red": ("failed", "compensation_failed", "problem", "dead"),
+    "bright_black": ("cancelled",),
+}
+
+
+def printable(text: str, lines: bool = False) -> str:
+    """Spell out what a terminal would act on."""
+    kept = "\n" if lines else ""
+    return _UNPRINTABLE.sub(lambda found: kept if found[0] == kept else ascii(found[0])[1:-1], text)
+
+
+def console(stderr: bool = False) -> Console:
+    """Lines are not wrapped in a pipe, so that grep finds whole rows."""
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNWRAPPED
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def say(message: str, style: str = "", stderr: bool = False) -> None:
+    console(stderr).print(Text(printable(message), style), soft_wrap=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(to_jsonable_python(value, timedelta_mode="float"), indent=2))
+
+
+def answer(as_json: bool, value: object, message: str) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        say(message)
+
+
+def cell(value: object) -> Text:
+    match value:
+        case Text():
+            return value
+        case None:
+            return Text("")
+        case datetime():
+            return Text(f"{value.astimezone():%Y-%m-%d %H:%M:%S %Z}")
+        case timedelta():
+            return Text(str(timedelta(seconds=round(value.total_seconds()))))
+        case int():
+            return Text(f"{value:,}")
+        case tuple() | list():
+            return Text(", ").join(map(cell, value))
+    return Text(printable(str(value)))
+
+
+def status(word: str) -> Text:
+    return Text(printable(word), next((colour for colour, words in _COLOURS.items() if word in words), ""))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], hide_empty: bool = True) -> Table:
+    cells = [list(map(cell, row)) for row in rows]
+    shown = [n for n in range(len(headings)) if not hide_empty or any(row[n] for row in cells)]
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for n in shown:
+        result.add_column(headings[n], overflow="fold", no_wrap=headings[n] == "Id")  # an id must survive copying
+    for row in cells:
+        result.add_row(*(row[n] for n in shown))
+    return result
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str) -> None:
+    built = table(headings, rows)
+    console().print(built if built.rows else if_empty)
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for name, value in fields.items():
+        if text := cell(value):
+            grid.add_row(name, text)
+    console().print(grid)

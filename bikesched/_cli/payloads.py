@@ -1,0 +1,59 @@
+"""Payloads from the command line and from JSON Lines files."""
+
+import io
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from bikesched import Bikesched, InvalidArgument, JsonSerializer
+from bikesched._cli.target import Target, payload_type_of
+
+
+class Verbatim:
+    """A serializer for text that is JSON already. Parsed and written again, 0.10 would reach a Decimal as 0.1."""
+
+    def dump(self, value: str, annotation: Any) -> str:
+        return value
+
+    def load(self, text: str, annotation: Any) -> str:
+        return text
+
+
+class Producer:
+    """A client that stores JSON as it was typed, or with `--app` as that application would."""
+
+    def __init__(self, target: Target, job: str | None = None) -> None:
+        self.bikesched: Bikesched = target.bikesched(Verbatim(), work=False)
+        self._verbatim = target.app is None
+        self._type = Any if job is None else payload_type_of(self.bikesched, job)
+
+    def payload(self, text: str) -> object:
+        parse(text)
+        return text.strip() if self._verbatim else JsonSerializer().load(text, self._type)
+
+
+def parse(text: str) -> Any:
+    """With the parser that handlers' payloads go through."""
+    try:
+        return from_json(text.encode())
+    except ValueError as error:
+        raise InvalidArgument(f"the payload is not JSON: {str(error).replace('line 1 column', 'column')}") from None
+
+
+def bad_line(number: int, problem: object) -> InvalidArgument:
+    return InvalidArgument(f"line {number}: {problem}. Nothing was scheduled")
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. The path `-` is standard input."""
+    try:
+        data = sys.stdin.buffer.read() if path == Path("-") else path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise bad_line(error.object.count(b"\n", 0, error.start) + 1, "this is not UTF-8; save it as that") from None
+    return [(number, line) for number, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()]

@@ -1,0 +1,170 @@
+"""`bikesched schedule` and `bikesched publish`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bikesched import Bikesched, InvalidArgument, JobHandle, TypedJob
+from bikesched._cli.failures import Failure
+from bikesched._cli.output import AsJson, answer, console, counted, print_json, say
+from bikesched._cli.payloads import Producer, bad_line, parse, read_lines
+from bikesched._cli.target import Target, transaction
+from bikesched._cli.values import duration_option, future
+from bikesched._model.arguments import key_of
+from bikesched._model.drafts import EVENT_TTL
+
+BATCH = 5000
+
+Payload = Annotated[str | None, typer.Argument(metavar="[PAYLOAD]", help="JSON. Default: null.")]
+Reference = Annotated[str | None, typer.Option(metavar="KEY", help="Your own id for what it is about.")]
+IdempotencyKey = Annotated[str | None, typer.Option(metavar="KEY", help="Store nothing if this key is known.")]
+
+
+@dataclass
+class JobOptions:
+    delay: Annotated[timedelta | None, duration_option("Start no sooner than this from now.")] = None
+    at: Annotated[datetime | None, typer.Option(parser=future, metavar="TIME", help="Start no sooner.")] = None
+    queue: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the handler's.")] = None
+    priority: Annotated[int | None, typer.Option(help="The highest starts first.")] = None
+    attempts: Annotated[int | None, typer.Option(help="Default: the handler's.")] = None
+    run_timeout: Annotated[timedelta | None, duration_option("The limit for one run.")] = None
+    start_within: Annotated[timedelta | None, duration_option("Cancel it if it has not started by then.")] = None
+    idempotency_key: IdempotencyKey = None
+    reference: Reference = None
+    group: Annotated[str | None, typer.Option(metavar="KEY", help="Whose group limits it counts against.")] = None
+    unique_key: Annotated[str | None, typer.Option(metavar="KEY", help="Coalesce with a job of this key.")] = None
+    debounce: Annotated[timedelta | None, duration_option("With --unique-key: a delay that starts anew.")] = None
+
+
+@dataclass
+class KeyFields:
+    idempotency_field: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="With --file: each payload's field that is its idempotency key.")
+    ] = None
+    reference_field: Annotated[str | None, typer.Option(metavar="FIELD", help="The same for its reference.")] = None
+    group_field: Annotated[str | None, typer.Option(metavar="FIELD", help="The same for its group.")] = None
+
+    def keys_in(self, text: str) -> dict[str, Any]:
+        fields = {
+            "idempotency_key": self.idempotency_field,
+            "reference": self.reference_field,
+            "group": self.group_field,
+        }
+        if not any(fields.values()):
+            return {}
+        payload = parse(text)
+        for field in filter(None, fields.values()):
+            if not isinstance(payload, dict) or field not in payload:
+                raise InvalidArgument(f"the payload has no field {field!r}")
+        return {option: key_of(payload[field], f"the field {field!r}") for option, field in fields.items() if field}
+
+
+async def schedule(
+    name: Annotated[str, typer.Argument(metavar="JOB", help="The job's name.")],
+    options: JobOptions,
+    fields: KeyFields,
+    target: Target,
+    payload: Payload = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", help="JSON Lines, a payload for each job; - is standard input.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Print the job's result; exit with 1 if it has none.")] = False,
+    timeout: Annotated[timedelta | None, duration_option("With --wait: stop waiting after this long.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Schedule a job, or one for each line of a file.
+
+    A file is scheduled as a whole or not at all.
+    """
+    if file is not None and (payload is not None or wait or options.idempotency_key or options.unique_key):
+        raise InvalidArgument("--file goes with none of PAYLOAD, --wait, --unique-key and --idempotency-key")
+    if file is None and any(vars(fields).values()):
+        raise InvalidArgument("--idempotency-field, --reference-field and --group-field need --file")
+    if timeout is not None and not wait:
+        raise InvalidArgument("--timeout needs --wait")
+    producer = Producer(target, name)
+    if file is not None:
+        await _schedule_file(producer, name, file, fields, vars(options), as_json)
+        return
+    value = producer.payload("null" if payload is None else payload)
+    async with producer.bikesched as bikesched:
+        handle = await bikesched.schedule(name, value, **vars(options))
+        if not handle.created and not as_json:
+            say("That key has a job already.", stderr=True)
+        facts = {"id": handle.id, "created": handle.created}
+        if not wait:
+            answer(as_json, facts, str(handle.id))
+            return
+        result = await _result(handle, timeout)
+        result = parse(result) if target.app is None else result
+        print_json(facts | {"result": result} if as_json else result)
+
+
+async def publish(
+    name: Annotated[str, typer.Argument(metavar="EVENT", help="The event's name.")],
+    key: Annotated[str, typer.Argument(metavar="KEY", help="The key that jobs wait for.")],
+    target: Target,
+    payload: Payload = None,
+    idempotency_key: IdempotencyKey = None,
+    reference: Reference = None,
+    ttl: Annotated[timedelta | None, duration_option("No job takes it after this long. Default: 90d.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Publish an event to the jobs that wait for it, now or later."""
+    producer = Producer(target)
+    value, ttl = producer.payload("null" if payload is None else payload), EVENT_TTL if ttl is None else ttl
+    async with producer.bikesched as bikesched:
+        event = await bikesched.publish(name, key, value, idempotency_key=idempotency_key, reference=reference, ttl=ttl)
+    answer(as_json, {"id": event}, str(event))
+
+
+async def _result(handle: JobHandle[Any], timeout: timedelta | None) -> Any:
+    try:
+        return await handle.result(timeout)
+    except TimeoutError:
+        raise Failure(f"job {handle.id} has not ended in time; it goes on regardless") from None
+
+
+async def _schedule_file(
+    producer: Producer, name: str, file: Path, fields: KeyFields, options: dict[str, Any], as_json: bool
+) -> None:
+    from rich.progress import MofNCompleteColumn, Progress
+
+    job, lines, items, screen = TypedJob(name), read_lines(file), [], console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as progress:
+        for number, text in progress.track(lines, description="Checking"):
+            try:
+                payload, keys = producer.payload(text.rstrip()), fields.keys_in(text)
+            except InvalidArgument as error:
+                raise bad_line(number, error) from None
+            items.append((number, job.with_options(payload, **keys) if keys else payload))  # type: ignore[arg-type]
+        handles, bar = [], progress.add_task("Scheduling", total=len(items))
+        async with producer.bikesched as bikesched, transaction(bikesched) as connection:
+            for start in range(0, len(items), BATCH):
+                handles += await _store(bikesched, name, items[start : start + BATCH], connection=connection, **options)
+                progress.update(bar, completed=len(handles))
+    created = sum(handle.created for handle in handles)
+    known = f" {counted(len(handles) - created, 'line')} had a job already." if created < len(handles) else ""
+    facts = {"created": created, "existing": len(handles) - created, "ids": [handle.id for handle in handles]}
+    answer(as_json, facts, f"Scheduled {counted(created, 'job')}.{known}")
+
+
+async def _store(bikesched: Bikesched, name: str, items: list[tuple[int, Any]], **options: Any) -> list[JobHandle[Any]]:
+    reading = None
+
+    def payloads() -> Iterator[Any]:
+        nonlocal reading
+        for number, item in items:
+            reading = number
+            yield item
+        reading = None
+
+    try:
+        return await bikesched.schedule_many(name, payloads(), **options)
+    except InvalidArgument as error:  # such as a payload that is too large
+        raise error if reading is None else bad_line(reading, error) from None

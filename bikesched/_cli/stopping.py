@@ -1,0 +1,58 @@
+"""Ctrl-C and SIGTERM, for the commands that keep running."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from bikesched._cli.failures import ExitCode
+
+T = TypeVar("T")
+
+# Launchers such as `uv run` pass on a Ctrl-C that the terminal has delivered already. That is not a second one.
+ECHO = 1.0
+
+
+def stop_on_signals(on_second_interrupt: Callable[[], None] = lambda: None) -> asyncio.Event:
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    first: float | None = None
+
+    def handle(number: int, frame: object) -> None:
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(stop.set)
+        elif number == signal.SIGINT and time.monotonic() > first + ECHO:
+            on_second_interrupt()
+
+    # Not the loop's own handlers: those are deaf while a job blocks the loop.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+    return stop
+
+
+async def unless_stopped(stop: asyncio.Event, work: Coroutine[Any, Any, T]) -> T | None:
+    """The work's result. If `stop` comes first: None, once the work has been cancelled and has cleaned up."""
+    task, stopped = asyncio.create_task(work), asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([task, stopped], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        stopped.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+    return None if task.cancelled() else task.result()
+
+
+def exit_now() -> None:
+    os._exit(ExitCode.INTERRUPTED)
+
+
+def exit_within(seconds: float, code: int) -> None:
+    """A handler that ignores cancellation, or a step's thread, would otherwise keep the process alive."""
+    timer = threading.Timer(seconds, os._exit, [code])
+    timer.daemon = True
+    timer.start()
