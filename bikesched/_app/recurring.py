@@ -1,2 +1,125 @@
+"""A handle on one recurrence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack, overload
+from weakref import WeakKeyDictionary
+
+from bikesched._model.arguments import Key, key_of
+from bikesched._model.recurrence import Recurrence
+from bikesched._model.recurring import NewRecurrence, RecurringInfo, Timing
+from bikesched._model.typed import RecurringOptions, TypedJob, refuse_unknown
+from bikesched._node.node import Node
+from bikesched._store.callers import CallersConnection
+from bikesched._store.recurrences import Action, RecurrenceStore
+
+P = TypeVar("P")
+
+_stores: WeakKeyDictionary[Node, RecurrenceStore] = WeakKeyDictionary()
+
+
+def _store(node: Node) -> RecurrenceStore:
+    if node not in _stores:
+        database = node.database
+        _stores[node] = RecurrenceStore(database.for_callers, database.callers, node.settings.statement_timeout)
+    return _stores[node]
+
+
 class Recurring:
-    def __init__(self, node, recurrence_id): ...
+    """What `bikesched.recurring(id)` returns. The methods that return a bool say whether there is such a recurrence.
+
+    Attributes:
+        id: The recurrence's id.
+    """
+
+    def __init__(self, node: Callable[[], Node], recurrence_id: Key) -> None:
+        self.id = key_of(recurrence_id, "id")
+        self._node = node
+
+    def __repr__(self) -> str:
+        return f"<Recurring {self.id!r}>"
+
+    @overload
+    async def set(
+        self,
+        job: TypedJob[None, Any],
+        recurrence: Recurrence,
+        *,
+        connection: CallersConnection | None = None,
+        **options: Unpack[RecurringOptions],
+    ) -> None: ...
+    @overload
+    async def set(
+        self,
+        job: TypedJob[P, Any],
+        recurrence: Recurrence,
+        payload: P,
+        *,
+        connection: CallersConnection | None = None,
+        **options: Unpack[RecurringOptions],
+    ) -> None: ...
+    @overload
+    async def set(
+        self,
+        job: str,
+        recurrence: Recurrence,
+        payload: object = None,
+        *,
+        connection: CallersConnection | None = None,
+        **options: Unpack[RecurringOptions],
+    ) -> None: ...
+    async def set(
+        self, job: object, recurrence: Recurrence, payload: object = None, *, connection: object = None, **options: Any
+    ) -> None:
+        """Create the recurrence, or replace it. Setting what is there already changes nothing.
+
+        Each occurrence gets the options `queue`, `priority`, `attempts`, `run_timeout`, `reference`, `group`,
+        `start_within` and `metadata`, as in `schedule`.
+
+        Args:
+            missed: What becomes of ticks that could not run on time: "skip" them, run "once" (the default), or "all".
+            first_at: When the first occurrence is due. None: at the rule's first time from now.
+            until: No tick after this time runs.
+            limit: How many ticks run.
+            connection: Make this part of that connection's transaction.
+        """
+        refuse_unknown(options, RecurringOptions)
+        node, timing = self._node(), Timing.take(recurrence, options)
+        new = NewRecurrence.draft(node.host.drafter, self.id, timing, job, payload, options)
+        await _store(node).set(new, connection)
+        node.store.after_write()
+
+    async def info(self) -> RecurringInfo | None:
+        """Where it stands, or None if there is no such recurrence."""
+        return next((info for info in await _store(self._node()).page(self.id, None, 1) if info.id == self.id), None)
+
+    async def pause(self) -> bool:
+        """Start no more occurrences until `resume`. One that is live goes on."""
+        return await self._control("pause")
+
+    async def resume(self) -> bool:
+        """Undo `pause`. The ticks that passed meanwhile count as missed."""
+        return await self._control("resume")
+
+    async def run_now(self) -> bool:
+        """Have one extra occurrence, also while paused or finished: now, or when the live one ends."""
+        return await self._control("run_now")
+
+    async def delete(self) -> bool:
+        """Remove it. An occurrence that is live goes on. One on a handler comes back when a node next starts."""
+        return await self._control("delete")
+
+    async def _control(self, action: Action) -> bool:
+        node = self._node()
+        found = await _store(node).control(self.id, action)
+        node.store.after_write()
+        return found
+
+
+async def list_recurring(
+    node: Node, limit: int = 50, after: str | None = None, name: str | None = None
+) -> list[RecurringInfo]:
+    """A page of the recurrences, of one job or of all, in the order of their ids."""
+    # No id holds a NUL, so this is the least that follows `after`.
+    return await _store(node).page("" if after is None else after + "\x01", name, limit)

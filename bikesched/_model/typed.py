@@ -10,7 +10,9 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 from bikesched._model.arguments import MAX_INT, Duration, Key, integer, name_of, optional_seconds
 from bikesched._model.errors import UsageError, WrongType
 from bikesched._model.limits import Rate
+from bikesched._model.recurrence import Recurrence
 from bikesched._model.retry import Retry, policy_of
+from bikesched._model.ticks import Missed
 
 P = TypeVar("P")
 R = TypeVar("R")
@@ -25,9 +27,20 @@ class JobDefaults(TypedDict, total=False):
     run_timeout: Duration | None
 
 
-class HandlerOptions(TypedDict, total=False):
+class TimingOptions(TypedDict, total=False):
+    """Which ticks of a recurrence run."""
+
+    missed: Missed
+    first_at: datetime | None
+    until: datetime | None
+    limit: int | None
+
+
+class HandlerOptions(TimingOptions, total=False):
     """What a handler declares."""
 
+    recurrence: Recurrence | None
+    payload: object
     concurrency: int | None
     group_concurrency: int | None
     rate: Rate | None
@@ -39,11 +52,9 @@ class NamedHandlerOptions(HandlerOptions, JobDefaults, total=False):
     """What a handler declares when it also makes the `TypedJob`."""
 
 
-class ChildOptions(TypedDict, total=False):
-    """What can be chosen for any one job, a child included."""
+class OccurrenceOptions(TypedDict, total=False):
+    """What can be chosen for any job, whatever decides its time."""
 
-    delay: Duration | None
-    at: datetime | None
     priority: int | None
     queue: str | None
     attempts: int | None
@@ -52,6 +63,17 @@ class ChildOptions(TypedDict, total=False):
     group: Key | None
     start_within: Duration | None
     metadata: Mapping[str, object] | None
+
+
+class RecurringOptions(TimingOptions, OccurrenceOptions, total=False):
+    """What can be chosen for a recurrence and its jobs."""
+
+
+class ChildOptions(OccurrenceOptions, total=False):
+    """What can be chosen for any one job, a child included."""
+
+    delay: Duration | None
+    at: datetime | None
 
 
 class ScheduleOptions(ChildOptions, total=False):

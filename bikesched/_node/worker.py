@@ -18,6 +18,7 @@ from bikesched._node.duty import Duty
 from bikesched._node.heartbeat import Heartbeat
 from bikesched._node.matcher import Matcher
 from bikesched._node.recovery import Recovery
+from bikesched._node.recurrences import Recurrences
 from bikesched._node.reports import Reports
 from bikesched._node.retention import Retention
 from bikesched._node.timers import Timers
@@ -27,6 +28,7 @@ from bikesched._run.registry import Handler
 logger = logging.getLogger("bikesched")
 
 FAST_POLL = 0.25
+DECLARING_PATIENCE = 1.0  # seconds that start() waits for a recurrence that somebody holds, and then between tries
 LAST_WORDS = 2.0  # seconds, each for cancelled handlers to end and for the database to hear that the node is gone
 
 
@@ -48,7 +50,8 @@ class Worker(Duty):
         self.timers = Timers(pool, self.after_write)
         self.recovery = Recovery(pool, node_id, self.heartbeat, self.dispatcher, self.after_write)
         self.retention = Retention(pool, settings)
-        self.duties: list[Duty] = [self, self.matcher, self.timers, self.recovery, self.retention]
+        self.recurrences = Recurrences(host, node_id, settings.history, self.after_write)
+        self.duties: list[Duty] = [self, self.matcher, self.timers, self.recovery, self.retention, self.recurrences]
         self.heartbeat.on_beat = self._on_beat
         self.heartbeat.on_lapse = self.dispatcher.hand_back_all
         self.dispatcher.after_doubt = self.recovery.doubt
@@ -60,8 +63,10 @@ class Worker(Duty):
         # What piled up while no node ran comes before the first claim: a job may have a newer payload waiting.
         await self._pool.run(lambda session: session.call("match"), deadline)
         await self.heartbeat.start()
+        await self.recurrences.declare(deadline, DECLARING_PATIENCE)
         self.wake()
         self.timers.wake()
+        self.recurrences.wake()
         self.recovery.wake()
         self.retention.wake(1)
 
@@ -94,6 +99,8 @@ class Worker(Duty):
                 self.matcher.wake()
             case "timer", [after]:
                 self.timers.wake(float(after))
+            case "recurrence", [after]:
+                self.recurrences.wake(float(after))
             case "room", names:
                 dispatcher.lanes.release(names)
                 dispatcher.wake()
@@ -109,19 +116,24 @@ class Worker(Duty):
 
     async def work(self) -> float:
         await self._declare_handlers()
-        dispatcher = self.dispatcher
+        await self._declare_recurrences()
+        dispatcher, recurrences = self.dispatcher, self.recurrences
         running = dict(dispatcher.runs)
-        [[lanes, heads, cancelled, inbox, next_timer]] = await self._pool.run(lambda s: s.call("survey", list(running)))
-        for lane, head in zip(lanes, heads, strict=True):
+        [found] = await self._pool.run(
+            lambda session: session.fetch("poll", list(running), recurrences.declared, list(recurrences.skipped))
+        )
+        for lane, head in zip(found["lanes"], found["heads"], strict=True):
             dispatcher.lanes.hear(lane, head)
         dispatcher.lanes.release()
         dispatcher.wake()
-        for job_id in cancelled:
+        for job_id in found["cancelled"]:
             running[job_id].cancel()
-        if inbox:
+        if found["inbox"]:
             self.matcher.wake()
-        if next_timer is not None:
-            self.timers.wake(next_timer)
+        if found["next_timer"] is not None:
+            self.timers.wake(found["next_timer"])
+        if found["next_tick"] is not None:
+            recurrences.wake(found["next_tick"])
         return self._settings.poll_interval if self._hearing() else min(self._settings.poll_interval, FAST_POLL)
 
     def _on_beat(self, next_death: float) -> None:
@@ -133,6 +145,13 @@ class Worker(Duty):
             declared = json.dumps([_declaration(handler) for handler in new])
             await self._pool.run(lambda session: session.call("declare_handlers", declared), deadline)
             self._declared.update(handler.job.name for handler in new)
+
+    async def _declare_recurrences(self) -> None:
+        try:
+            if not await self.recurrences.declare():
+                self.wake(DECLARING_PATIENCE)
+        except Exception:  # the poll must go on
+            logger.exception("cannot store the recurrence of a handler that was added after start()")
 
 
 def _declaration(handler: Handler) -> dict[str, object]:

@@ -5,13 +5,25 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, fields
+from datetime import UTC, datetime
 from typing import Any, Protocol, TypeVar, Unpack, get_args, get_origin, overload
 
 from bikesched._model.annotations import first_parameter_annotation, is_async, result_annotation
 from bikesched._model.arguments import name_of, wrong_type
-from bikesched._model.errors import ErrorInfo, InvalidArgument, WrongType
+from bikesched._model.errors import BikeschedError, ErrorInfo, InvalidArgument, WrongType
 from bikesched._model.limits import Limits
-from bikesched._model.typed import HandlerOptions, JobDefaults, NamedHandlerOptions, TypedJob, refuse_unknown
+from bikesched._model.recurring import Timing
+from bikesched._model.serialization import Codecs
+from bikesched._model.settings import MAX_PAYLOAD_CEILING
+from bikesched._model.ticks import next_due
+from bikesched._model.typed import (
+    HandlerOptions,
+    JobDefaults,
+    NamedHandlerOptions,
+    TimingOptions,
+    TypedJob,
+    refuse_unknown,
+)
 from bikesched._run.job import Job
 
 P = TypeVar("P")
@@ -28,6 +40,8 @@ class Handler:
     payload_type: object
     result_type: object
     limits: Limits
+    timing: Timing | None = None  # of its recurrence
+    payload: object = None  # of each occurrence
 
 
 class _Declares(Protocol):
@@ -53,11 +67,15 @@ class Handlers:
 
         Given a name, it makes the `TypedJob` from the annotations and from `queue`, `priority`, `retry` and
         `run_timeout`. The limits are `concurrency`, `group_concurrency`, `rate`, `group_rate` and `slots`.
+
+        With `recurrence`, the job recurs while a node has this handler, under the job's name as id. `payload`,
+        `missed`, `first_at`, `until` and `limit` then mean what they do in `Recurring.set`.
         """
         if not isinstance(job, TypedJob | str):
             raise wrong_type("job", 'a TypedJob or a name, as in @bikesched.handler("send-mail")', job)
         refuse_unknown(options, NamedHandlerOptions if isinstance(job, str) else HandlerOptions)
         limits = Limits(**{field.name: options.get(field.name) for field in fields(Limits)})
+        timing = _timing(options)
         defaults = {name: options[name] for name in JobDefaults.__optional_keys__ & options.keys()}
         typed = TypedJob(job, Any, **defaults) if isinstance(job, str) else job
 
@@ -65,7 +83,9 @@ class Handlers:
             check_function(fn, f"the handler of {typed.name!r}", "job")
             payload_type = _payload_annotation(fn) if typed.payload_type is Any else typed.payload_type
             result_type = result_annotation(fn) if typed.result_type is Any else typed.result_type
-            self._add(Handler(typed, fn, payload_type, result_type, limits))
+            if timing is not None and "payload" not in options:
+                _check_needs_no_payload(typed.name, payload_type)
+            self._add(Handler(typed, fn, payload_type, result_type, limits, timing, options.get("payload")))
             if isinstance(job, str):
                 typed.payload_type, typed.result_type = payload_type, result_type
             typed._fn = fn
@@ -136,6 +156,26 @@ def check_function(fn: Any, what: str, *parameters: str) -> None:
         inspect.signature(fn, follow_wrapped=False).bind(*parameters)
     except TypeError as error:
         raise WrongType(f"{what} must be callable as `{shape}`: {error}") from None
+
+
+def _timing(options: dict[str, Any]) -> Timing | None:
+    if (recurrence := options.get("recurrence")) is None:
+        if stray := options.keys() & {"payload", *TimingOptions.__optional_keys__}:
+            raise InvalidArgument(f"{min(stray)} has a meaning only together with recurrence")
+        return None
+    timing = Timing.take(recurrence, options)
+    next_due(timing.recurrence, datetime.now(UTC))  # a faulty rule shows here, and not when a node starts
+    return timing
+
+
+def _check_needs_no_payload(name: str, payload_type: object) -> None:
+    try:
+        Codecs(None, MAX_PAYLOAD_CEILING).of(payload_type).dump(None, "payload")
+    except BikeschedError:
+        raise InvalidArgument(
+            f"the handler of {name!r} takes a payload, so its recurrence needs one: pass payload=, "
+            "or set a recurrence for each payload with bikesched.recurring(id).set"
+        ) from None
 
 
 def _payload_annotation(fn: Any) -> object:

@@ -1,0 +1,131 @@
+"""A recurring job: what is declared of it, and what can be read about it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, get_args
+from uuid import UUID
+
+from bikesched._model.arguments import aware, optional_integer
+from bikesched._model.drafts import Drafter, JobOptions
+from bikesched._model.errors import MAX_MESSAGE, InvalidArgument, storable
+from bikesched._model.recurrence import FixedDelay, Recurrence
+from bikesched._model.stored_recurrence import dump_recurrence, load_recurrence
+from bikesched._model.ticks import Missed, next_due
+from bikesched._model.typed import OccurrenceOptions
+
+RecurringState = Literal["active", "paused", "finished", "dormant"]
+
+
+@dataclass(frozen=True, slots=True)
+class RecurringInfo:
+    """A recurrence at one moment.
+
+    Attributes:
+        name: Its job's name.
+        queue: Its jobs' queue. None: whichever their handler names.
+        rule: Its rule, spelled for people.
+        state: `finished` when no time is left; `dormant` while it belongs to a handler that no live node has it on.
+        declared: It comes from a handler's decorator.
+        next_at: When it is due next, which may be past while it is paused or dormant, or an occurrence is live.
+        upcoming: `next_at` and up to four more. Only the first, for `FixedDelay` or a rule unknown to this process.
+        count: How many occurrences it has had.
+        job_id: The occurrence that is live.
+        error: Why a node could not plan it. It is cleared once one can.
+    """
+
+    id: str
+    name: str
+    queue: str | None
+    rule: str
+    missed: Missed
+    state: RecurringState
+    paused: bool
+    declared: bool
+    next_at: datetime | None
+    upcoming: tuple[datetime, ...]
+    last_due_at: datetime | None
+    count: int
+    limit: int | None
+    until: datetime | None
+    job_id: UUID | None
+    last_job_id: UUID | None
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """When a recurring job runs, checked and ready to store."""
+
+    recurrence: Recurrence
+    rule: str
+    missed: Missed
+    first_at: datetime | None
+    until: datetime | None
+    limit: int | None
+
+    @classmethod
+    def take(cls, recurrence: Recurrence, options: dict[str, Any]) -> Timing:
+        """Removes the `TimingOptions` from `options`."""
+        rule, missed = dump_recurrence(recurrence), options.pop("missed", "once")
+        first_at, until, limit = (options.pop(name, None) for name in ("first_at", "until", "limit"))
+        if missed not in get_args(Missed):
+            raise InvalidArgument(f"missed must be 'skip', 'once' or 'all', not {missed!r:.100}")
+        first = None if first_at is None else aware(first_at, "first_at")
+        last = None if until is None else aware(until, "until")
+        if first and last and first > last:
+            raise InvalidArgument("until must not be before first_at")
+        # The stored form is what nodes will ask, so the first time comes from it too.
+        return cls(load_recurrence(rule), rule, missed, first, last, optional_integer(limit, "limit"))
+
+
+@dataclass(frozen=True, slots=True)
+class NewRecurrence:
+    id: str
+    timing: Timing
+    payload: str
+    options: JobOptions
+
+    @classmethod
+    def draft(
+        cls, drafter: Drafter, id: str, timing: Timing, job: object, payload: object, options: Mapping[str, Any]
+    ) -> NewRecurrence:
+        # Without the hooks: what they know of the present request says nothing of a job next month.
+        jobs = Drafter(drafter.codecs, lambda _: None).jobs(drafter.resolve(job), [payload], options, OccurrenceOptions)
+        return cls(id, timing, jobs.payloads[0], jobs.options[0])
+
+    def row(self, now: datetime) -> dict[str, object]:
+        """A row of bikesched_recurrences, as it would be if it were new."""
+        timing, rule = self.timing, self.timing.recurrence
+        return self.options._asdict() | {
+            "id": self.id,
+            "payload": self.payload,
+            "group_key": self.options.group,
+            "rule": timing.rule,
+            "description": storable(str(rule), MAX_MESSAGE),
+            "delay": rule.delay.total_seconds() if isinstance(rule, FixedDelay) else None,
+            "missed": timing.missed,
+            "first_at": timing.first_at,
+            "until": timing.until,
+            "max_count": timing.limit,
+            "next_at": next_due(rule, now),
+            "deleted": False,
+        }
+
+
+def upcoming(info: RecurringInfo, rule: str, remaining: int | None) -> tuple[datetime, ...]:
+    if info.next_at is None:
+        return ()
+    times = [info.next_at]
+    try:
+        recurrence = load_recurrence(rule)
+        while len(times) < min(5, remaining or 5) and not isinstance(recurrence, FixedDelay):
+            following = next_due(recurrence, times[-1])
+            if following is None or (info.until and following > info.until):
+                break
+            times.append(following)
+    except Exception:  # a user's rule, or one that only the nodes can read: `error` is for them to set
+        return (info.next_at,)
+    return tuple(times)

@@ -1,0 +1,128 @@
+"""Starting an occurrence of each recurrence that is due."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from functools import cache
+from uuid import UUID
+
+import asyncpg
+
+from bikesched._model.errors import MAX_MESSAGE, storable
+from bikesched._model.ids import new_ids
+from bikesched._model.observations import JobScheduled
+from bikesched._model.recurring import NewRecurrence
+from bikesched._model.stored_recurrence import load_recurrence
+from bikesched._model.ticks import Missed, Tick, plan_tick
+from bikesched._node.duty import Duty
+from bikesched._node.timers import LONGEST_SLEEP
+from bikesched._run.host import Host
+from bikesched._store.batcher import MAX_WEIGHT
+from bikesched._store.pool import FOREVER
+from bikesched._store.recurrences import RecurrenceHeld, set_recurrences, when_free
+
+logger = logging.getLogger("bikesched")
+
+SKIP_FOR = 60.0  # seconds, after which a rule that failed is tried again: its module may have been imported since
+
+
+class Recurrences(Duty):
+    """
+    Attributes:
+        declared: The ids of the recurrences on this node's handlers, once they are stored.
+        skipped: The revisions that this node cannot plan, each with the time of its next try.
+    """
+
+    def __init__(self, host: Host, node_id: UUID, history: float | None, after_write: Callable[[], None]) -> None:
+        super().__init__()
+        self.declared: list[str] = []
+        self.skipped: dict[UUID, float] = {}
+        self._host = host
+        self._pool = host.database.for_engine
+        self._node_id = node_id
+        self._history = history
+        self._after_write = after_write
+
+    async def declare(self, deadline: float = FOREVER, patience: float = 0) -> bool:
+        """Store the recurrences of new handlers. Returns False if one was held for longer than `patience`."""
+        known = set(self.declared)
+        new = [
+            NewRecurrence.draft(self._host.drafter, name, handler.timing, handler.job, handler.payload, {})
+            for name, handler in self._host.handlers.items()
+            if handler.timing is not None and name not in known
+        ]
+        if not new:
+            return True
+        with suppress(RecurrenceHeld):
+            await when_free(
+                lambda: self._pool.run(lambda session: set_recurrences(session, new, self._node_id), deadline),
+                patience,
+            )
+            self.declared += [recurrence.id for recurrence in new]
+            self.wake()
+            return True
+        return False
+
+    async def work(self) -> float | None:
+        now = time.monotonic()
+        self.skipped = {revision: retry_at for revision, retry_at in self.skipped.items() if retry_at > now}
+        *due, summary = await self._pool.run(
+            lambda session: session.call("due_recurrences", self.declared, list(self.skipped))
+        )
+        if due and await self._tick(due, summary["moment"]):
+            self.pause(blocked=False)
+            return 0
+        # What is due and was not ticked is held by a caller's transaction, or by another node that is ticking it.
+        waits = (LONGEST_SLEEP, summary["next_in"], self.pause(blocked=summary["any_due"]))
+        return min(wait for wait in waits if wait is not None)
+
+    async def _tick(self, due: list[asyncpg.Record], now: datetime) -> bool:
+        """Returns whether that changed anything."""
+        plans, failures = _plan(due, now)
+        if failures:
+            await self._report(failures)
+        if not plans:
+            return True
+        columns = (*zip(*plans, strict=True), new_ids(len(plans)))
+        ticked = await self._pool.run(lambda session: session.call("tick", self._history, *columns))
+        self._after_write()
+        if self._host.observers:
+            for job_id, name, queue in ticked:
+                if job_id is not None:
+                    self._host.observers.tell(JobScheduled(UUID(int=job_id.int), name, queue))
+        return bool(ticked)
+
+    async def _report(self, failures: list[tuple[str, UUID, str]]) -> None:
+        for recurrence_id, revision, error in failures:
+            self.skipped[revision] = time.monotonic() + SKIP_FOR
+            logger.error("this node cannot plan the recurrence %r, and leaves it to others: %s", recurrence_id, error)
+        await self._pool.run(lambda session: session.call("report_recurrences", *zip(*failures, strict=True)))
+
+
+def _plan(
+    due: list[asyncpg.Record], now: datetime
+) -> tuple[list[tuple[str, UUID, datetime | None, datetime | None]], list[tuple[str, UUID, str]]]:
+    """The arguments of `bikesched_tick`, and those of `bikesched_report_recurrences`."""
+
+    @cache  # those that fall due together mostly share their rule
+    def plan(rule: str, missed: Missed, next_at: datetime, until: datetime | None) -> Tick:
+        return plan_tick(load_recurrence(rule), missed, next_at, now, until)
+
+    plans, failures, weight = [], [], 0
+    for row in due:
+        try:
+            if row["requested_at"] is not None:
+                tick = Tick(row["requested_at"], row["next_at"])
+            else:
+                tick = plan(row["rule"], row["missed"], row["next_at"], row["until"])
+        except Exception as error:
+            failures.append((row["id"], row["revision"], storable(f"{type(error).__name__}: {error}", MAX_MESSAGE)))
+            continue
+        plans.append((row["id"], row["revision"], *tick))
+        if (weight := weight + row["weight"]) > MAX_WEIGHT:
+            break
+    return plans, failures

@@ -1,0 +1,93 @@
+"""Setting, changing and reading recurrences."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import cache
+from typing import Literal, TypeVar
+from uuid import UUID
+
+from pydantic import TypeAdapter
+
+from bikesched._model.errors import DatabaseError
+from bikesched._model.recurring import NewRecurrence, RecurringInfo, upcoming
+from bikesched._store.batcher import Batcher
+from bikesched._store.callers import Callers
+from bikesched._store.pool import LONGEST_PAUSE, KeyBusy, Pool
+from bikesched._store.session import Session
+
+T = TypeVar("T")
+
+Action = Literal["pause", "resume", "run_now", "delete"]
+
+
+class RecurrenceHeld(DatabaseError):
+    """A recurrence was set in a transaction that is still open."""
+
+
+class RecurrenceStore:
+    def __init__(self, pool: Pool, callers: Callers, timeout: float) -> None:
+        self._pool = pool
+        self._callers = callers
+        self._timeout = timeout
+        # One batch at a time, so that of two calls for one id the later wins.
+        self._definitions = Batcher(pool, set_recurrences, timeout, width=1)
+
+    async def close(self, timeout: float) -> None:
+        await self._definitions.close(timeout)
+
+    async def set(self, new: NewRecurrence, connection: object) -> None:
+        if connection is not None:
+            await set_recurrences(await self._callers.session(connection), [new])
+        else:
+            await when_free(lambda: self._definitions.submit(new, len(new.payload)), self._timeout)
+
+    async def control(self, recurrence_id: str, action: Action) -> bool:
+        [[found]] = await when_free(
+            lambda: self._run(lambda session: session.call("control_recurrence", recurrence_id, action)), self._timeout
+        )
+        return bool(found)
+
+    async def page(self, least_id: str, name: str | None, limit: int) -> list[RecurringInfo]:
+        rows = await self._run(lambda session: session.call("describe_recurrences", least_id, name, limit))
+        return [_info(*row) for row in rows]
+
+    def _run(self, operation: Callable[[Session], Awaitable[T]]) -> Awaitable[T]:
+        return self._pool.run(operation, time.monotonic() + self._timeout)
+
+
+async def set_recurrences(session: Session, batch: Sequence[NewRecurrence], node_id: UUID | None = None) -> list[None]:
+    """With `node_id`, they are the ones on that node's handlers."""
+    [[now]] = await session.call("now")
+    rows = {new.id: new.row(now) for new in batch}
+    definitions = json.dumps(list(rows.values()), default=datetime.isoformat)
+    await session.call("set_recurrences", session.shared, definitions, node_id)
+    return [None] * len(batch)
+
+
+async def when_free(write: Callable[[], Awaitable[T]], timeout: float) -> T:
+    """Wait for a row that somebody holds, with no connection in between, so that nobody else waits too."""
+    deadline, pause = time.monotonic() + timeout, 0.005
+    while True:
+        try:
+            return await write()
+        except KeyBusy:
+            if time.monotonic() > deadline:
+                raise RecurrenceHeld("the recurrence is held by another transaction that is still open") from None
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, LONGEST_PAUSE)
+
+
+def _info(text: str, rule: str, remaining: int | None) -> RecurringInfo:
+    info = _info_adapter().validate_json(text)
+    return replace(info, upcoming=upcoming(info, rule, remaining))
+
+
+@cache
+def _info_adapter() -> TypeAdapter[RecurringInfo]:
+    return TypeAdapter(RecurringInfo)
