@@ -1,4 +1,4 @@
-"""Plain `nox` runs the tests, the linters and the type checker. `nox -s bench` races the peers."""
+"""Plain `nox` runs the tests, the linters and the type checker. `nox --list` shows the other sessions."""
 
 import nox
 
@@ -43,3 +43,24 @@ def bench(session: nox.Session) -> None:
     """Race bikesched against its peers. Arguments after -- go to the benchmarks."""
     install(session, "bench")
     session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session
+def solo(session: nox.Session) -> None:
+    """Measure bikesched alone, on unusual inputs and large tables. Arguments after -- name the measurements."""
+    install(session, "test")
+    session.run("python", "-m", "benchmarks.solo", *session.posargs)
+
+
+@nox.session
+def stress(session: nox.Session) -> None:
+    """Break nodes, networks and servers under load, and check that nothing is lost. Arguments name the scenarios."""
+    install(session, "test")
+    session.run("python", "-m", "tests.stress", *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the docs as a site, in site/."""
+    install(session, "docs")
+    session.run("mkdocs", "build", "--strict", "--config-file", ".mkdocs.yml")

@@ -1,0 +1,4 @@
+"""Measurements of bikesched alone: unusual inputs, large tables, and each of its faces.
+
+Run them with `python -m benchmarks.solo`. Each has a process and a database of its own.
+"""
