@@ -1,0 +1,66 @@
+"""A short, seeded slice of the stress suite. It judges promises, not times: those need an idle machine."""
+
+import asyncio
+import re
+
+import pytest
+
+from tests.stress.scenarios import SCENARIOS, play
+from tests.stress.scenarios.processes import outlive
+from tests.stress.servers import PGBOUNCER
+from tests.support.nodes import reaches
+
+SEED, SCALE = 1, 0.02
+NEEDS_PGBOUNCER = pytest.mark.skipif(not PGBOUNCER, reason="pgbouncer is not installed")
+FENCE = re.compile(r"j\.node_id = node AND j\.run = \w+\.run")
+
+
+@pytest.mark.parametrize("name", ["kills", "crash", "lost_answers", pytest.param("pgbouncer", marks=NEEDS_PGBOUNCER)])
+async def test_nothing_is_lost(name):
+    report = await play(SCENARIOS[name], SEED, SCALE)
+    assert not report.violations, str(report)
+    assert report.jobs > 100
+
+
+async def test_jobs_pass_under_an_old_snapshot():
+    report = await play(SCENARIOS["old_snapshot"], SEED, SCALE)
+    assert not report.violations, str(report)
+    assert report.jobs > 2 * 200_000 * SCALE
+
+
+async def test_the_checker_fails_without_fencing():
+    async def remove_fences(stage):
+        async with stage.connection() as connection:
+            functions = "SELECT pg_get_functiondef(oid) FROM pg_proc WHERE proname ^@ 'bikesched_' AND prokind = 'f'"
+            fenced = [source for [source] in await connection.fetch(functions) if FENCE.search(source)]
+            assert fenced
+            for source in fenced:
+                await connection.execute(FENCE.sub("true", source))
+
+    async def unfenced(trial):
+        async with trial.stage(prepare=remove_fences) as stage:
+            await outlive(stage, "held")
+
+    report = await play(unfenced, SEED, SCALE, patience=10)
+    assert report.doubly_recorded, str(report)
+
+
+async def test_the_checker_fails_without_the_wake_up():
+    async def drop_wake_ups(stage):
+        async with stage.connection() as connection:
+            await connection.execute(
+                "CREATE FUNCTION skip_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';"
+                "CREATE TRIGGER deaf BEFORE INSERT ON bikesched_inbox FOR EACH ROW WHEN (NEW.kind = 'event') "
+                "EXECUTE FUNCTION skip_row()"
+            )
+
+    async def unwoken(trial):
+        async with trial.stage(prepare=drop_wake_ups) as stage:
+            handle = await stage.traffic.schedule("waiter", "late")
+            await reaches(handle, "waiting")
+            await asyncio.sleep(0.5)  # for the matcher to have seen the suspension, which would also find the event
+            await stage.client.publish("approved", "late", "late")
+            stage.ledger.note("published", handle.id, "late")
+
+    report = await play(unwoken, SEED, SCALE, patience=2)
+    assert report.lost and "missed event" in report.violations, str(report)
