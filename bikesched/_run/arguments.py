@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from types import TracebackType
 from typing import Any
 
-from bikesched._model.arguments import wrong_type
-from bikesched._model.errors import InvalidArgument
+from bikesched._model.arguments import Duration, seconds_or_moment, wrong_type
+from bikesched._model.errors import InvalidArgument, WrongType
 from bikesched._run.outcome import permanent
+
+When = Duration | datetime
+
+
+def blame(error: InvalidArgument, step: object) -> InvalidArgument:
+    """Makes the error name its step. Uncaught, it then fails the job, since a retry would pass the same."""
+    if step is not None:
+        error.args = (f"step {step!r:.250}: {error}",)
+    return permanent(error)
 
 
 class checked:
-    """Makes an `InvalidArgument` name its step. Uncaught, it fails the job, since a retry would pass the same."""
+    """Blames the step for an `InvalidArgument` in its block."""
 
     __slots__ = ("_step",)
 
@@ -24,9 +34,19 @@ class checked:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if isinstance(error, InvalidArgument):
-            if self._step is not None:
-                error.args = (f"step {self._step!r:.250}: {error}",)
-            permanent(error)
+            blame(error, self._step)
+
+
+def when(value: object, argument: str) -> float | datetime:
+    """Seconds or a moment. The time left until some moment turns negative on a replay, and counts as none."""
+    length = value.total_seconds() if isinstance(value, timedelta) else value
+    return 0.0 if isinstance(length, int | float) and length < 0 else seconds_or_moment(value, argument)
+
+
+def duration_or_until(duration: object, until: object) -> object:
+    if (duration is None) == (until is None):
+        raise WrongType("give either a duration or until=")
+    return until if duration is None else duration
 
 
 def function(value: Any, argument: str) -> Callable[..., Any]:

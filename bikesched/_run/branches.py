@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Task = asyncio.Task[Any]
 
-LOOP_TURNS = 4  # enough for a task that was just created, even through a wrapper, to make its first call
+LOOP_TURNS = 8  # enough for a task that was just created, even through a wrapper, to make its first call
+LOOP_TURNS_WITH_BRANCHES = 40  # on a busy loop the quiet time may pass in one turn, and nested groups need many
 QUIET_WITH_BRANCHES = 0.05
 QUIET_WITH_ACTIVE_BRANCH = 1.0
 FIRST_CHECK, LAST_CHECK = 0.05, 2.0
@@ -178,7 +179,7 @@ class Branches:
                 self._check_timer = self._loop.call_later(self._check_pause, self._check)
         elif self._known and self.leaving is None:
             quiet = QUIET_WITH_ACTIVE_BRANCH if self._active else QUIET_WITH_BRANCHES
-            self._quiet_timer = self._loop.call_later(quiet, self._count_down, LOOP_TURNS)
+            self._quiet_timer = self._loop.call_later(quiet, self._count_down, LOOP_TURNS_WITH_BRANCHES)
         else:
             self._quiet_timer = self._loop.call_soon(self._count_down, LOOP_TURNS)
 

@@ -8,12 +8,11 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from uuid import UUID
 
-from bikesched._model.arguments import Duration
 from bikesched._model.drafts import NewJobs, many
 from bikesched._model.errors import BikeschedError, ErrorInfo, InvalidArgument, JobCancelled, JobFailed, UsageError
 from bikesched._model.info import StepKind
 from bikesched._model.typed import ChildOptions, TypedJob
-from bikesched._run.arguments import checked
+from bikesched._run.arguments import When, checked
 from bikesched._run.journal import RESERVED, UNWINDING, Step
 from bikesched._run.outcome import permanent
 from bikesched._run.waits import loaded, mark, optional_deadline, wait
@@ -129,7 +128,7 @@ class ChildJob(Generic[R]):
         self._step = step
         self._waits = 0
 
-    async def result(self, timeout: Duration | None = None) -> R:
+    async def result(self, timeout: When | None = None) -> R:
         """Wait for the child, holding no slot. Raises `JobFailed`, `JobCancelled` or `WaitTimeout`.
 
         After a timeout the child goes on, and can be waited for again.

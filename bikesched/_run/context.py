@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 from uuid import UUID, uuid5
@@ -35,6 +37,8 @@ class CurrentStep:
         """An idempotency key for other systems. It survives retries and crashes; only `handle.retry()` renews it."""
         return str(uuid5(self._job_id, f"{self._generation}:{self.name}"))
 
+
+StepWrapper = Callable[[CurrentStep], AbstractContextManager[object]]
 
 running: ContextVar[Run | None] = ContextVar("bikesched.run", default=None)
 stepping: ContextVar[CurrentStep | None] = ContextVar("bikesched.step", default=None)

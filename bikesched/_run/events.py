@@ -10,7 +10,6 @@ from bikesched._model.arguments import aware, key_of, name_of, wrong_type
 from bikesched._model.drafts import NewEvent
 from bikesched._model.errors import InvalidArgument, UsageError
 from bikesched._model.info import StepKind
-from bikesched._model.observations import EventPublished
 from bikesched._model.typed import TypedEvent, event_of
 from bikesched._run.arguments import checked
 from bikesched._run.waits import loaded, mark, optional_deadline, wait
@@ -35,17 +34,12 @@ async def take_event(
 
 
 async def publish_once(run: Run, name: str, event: object, key: object, payload: object) -> UUID:
-    drafts: list[NewEvent] = []
-
     def prepare() -> tuple[str, NewEvent]:
         with checked(name):
-            drafts.append(run.host.drafter.event(event, key, payload, reference=run.claim["reference"]))
-        return drafts[0].id, drafts[0]
+            draft = run.host.drafter.event(event, key, payload, reference=run.claim["reference"])
+        return draft.id, draft
 
-    event_id = UUID(await mark(run, name, "publish", prepare))
-    for draft in drafts:
-        run.host.observers.tell(EventPublished(event_id, draft.name, draft.key))
-    return event_id
+    return UUID(await mark(run, name, "publish", prepare))
 
 
 def event_choices(events: object) -> Choices:

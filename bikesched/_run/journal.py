@@ -8,10 +8,13 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from uuid import UUID
 
 from bikesched._model.arguments import name_of
+from bikesched._model.drafts import NewEvent
 from bikesched._model.errors import BikeschedError, ErrorInfo, InvalidArgument, UsageError
 from bikesched._model.info import StepKind, StepState
+from bikesched._model.observations import EventPublished, JobScheduled, Observation
 from bikesched._run.context import stepping
 from bikesched._run.outcome import permanent
 from bikesched._store.steps import Answer, Effect, StepWrite
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 MAX_STEPS = 25_000
 RESERVED = "bikesched:"
 UNWINDING = RESERVED + "unwind:"  # a manual retry forgets the steps that start with this
+UNDO = UNWINDING + "undo:"
 
 
 @dataclass(slots=True)
@@ -102,18 +106,35 @@ class Journal:
     ) -> StepWrite:
         """The step's next revision. `detail` is what `bikesched_record` reads from its JSON."""
         self._sequence += 1
-        given = {key: value for key, value in detail.items() if value is not None}
+        run = self._run
+        given = detail and {key: value for key, value in detail.items() if value is not None}
         return StepWrite(
-            self._run.id, self._run.claim["run"], step.name, step.kind, state, step.revision + 1, self._sequence,
-            step.attempts, result, duration, json.dumps(given, default=as_json) if given else None,
-        )  # fmt: skip
+            run.id,
+            run.claim["run"],
+            step.name,
+            step.kind,
+            state,
+            step.revision + 1,
+            self._sequence,
+            step.attempts,
+            result,
+            duration,
+            json.dumps(given, default=as_json) if given else None,
+        )
 
     async def write(self, step: Step, draft: StepWrite, effect: Effect | None = None) -> None:
         """Returns after the commit. Cancelling the caller does not stop the write."""
-        self._run.branches.begin_write()
-        stored = self._run.host.steps.write(draft, effect)
-        stored.add_done_callback(partial(self._written, step, draft))
-        await asyncio.shield(stored)
+        branches, store = self._run.branches, self._run.host.steps
+        branches.begin_write()
+        try:
+            self._stored(step, draft, effect, await store.write(draft, effect))
+        except asyncio.CancelledError:
+            # That may have withdrawn it. A revision counts once, and sending it again is cheaper than shielding all.
+            branches.begin_write()
+            store.write(draft, effect).add_done_callback(partial(self._stored_late, step, draft, effect))
+            raise
+        finally:
+            branches.end_write()
 
     def apply(self, step: Step, draft: StepWrite, answer: Answer) -> None:
         """Bring a step up to what the database says after a write."""
@@ -133,24 +154,44 @@ class Journal:
     def check(self, names: list[str]) -> None:
         """Ask how these waits stand, and resume those that are settled."""
         run = self._run
+        asked = [(self.steps[name], self.steps[name].revision) for name in names]
         drafts = [
-            StepWrite(run.id, run.claim["run"], n, self.steps[n].kind, "waiting", 0, 0, 0, None, 0, None) for n in names
+            StepWrite(run.id, run.claim["run"], step.name, step.kind, "waiting", 0, 0, 0, None, 0, None)
+            for step, _ in asked
         ]
         run.branches.begin_write()
         answers = asyncio.gather(*map(run.host.steps.write, drafts), return_exceptions=True)
-        answers.add_done_callback(partial(self._checked, drafts))
+        answers.add_done_callback(partial(self._checked, asked, drafts))
 
-    def _written(self, step: Step, draft: StepWrite, stored: asyncio.Future[Answer]) -> None:
-        if stored.exception() is None:
-            self.apply(step, draft, stored.result())
+    def _checked(
+        self,
+        asked: list[tuple[Step, int]],
+        drafts: list[StepWrite],
+        answers: asyncio.Future[list[Answer | BaseException]],
+    ) -> None:
+        for (step, revision), draft, answer in zip(asked, drafts, answers.result(), strict=True):
+            # A slow answer must not undo what has happened to the step since.
+            if not isinstance(answer, BaseException) and (step.state, step.revision) == ("waiting", revision):
+                self.apply(step, draft, answer)
+        self._run.branches.resume({step.name for step, _ in asked if step.state != "waiting"})
         self._run.branches.end_write()
 
-    def _checked(self, drafts: list[StepWrite], answers: asyncio.Future[list[Answer | BaseException]]) -> None:
-        for draft, answer in zip(drafts, answers.result(), strict=True):
-            if not isinstance(answer, BaseException) and self.steps[draft.name].state == "waiting":
-                self.apply(self.steps[draft.name], draft, answer)
-        self._run.branches.resume({draft.name for draft in drafts if self.steps[draft.name].state != "waiting"})
+    def _stored(self, step: Step, draft: StepWrite, effect: Effect | None, answer: Answer) -> None:
+        self.apply(step, draft, answer)
+        if effect is not None and (observers := self._run.host.observers) and not (answer and answer["lost"]):
+            for observation in _observations(effect):
+                observers.tell(observation)
+
+    def _stored_late(self, step: Step, draft: StepWrite, effect: Effect | None, answer: asyncio.Future[Answer]) -> None:
+        if answer.exception() is None:
+            self._stored(step, draft, effect, answer.result())
         self._run.branches.end_write()
+
+
+def _observations(effect: Effect) -> list[Observation]:
+    if isinstance(effect, NewEvent):
+        return [EventPublished(UUID(effect.id), effect.name, effect.key)]
+    return [JobScheduled(UUID(id), job.name, job.queue) for id, job in zip(effect.ids, effect.options, strict=True)]
 
 
 def as_json(value: datetime | ErrorInfo) -> object:

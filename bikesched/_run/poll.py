@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from bikesched._model.arguments import optional_seconds, seconds
@@ -11,6 +12,7 @@ from bikesched._model.errors import InvalidArgument
 from bikesched._model.info import StepState
 from bikesched._model.retry import backoff
 from bikesched._model.typed import PollOptions, refuse_unknown
+from bikesched._run.arguments import when
 from bikesched._run.events import event_and_key
 from bikesched._run.journal import Step
 from bikesched._run.steps import NOTHING, Plan
@@ -23,7 +25,7 @@ class PollPlan(Plan):
 
     every: float = 0
     max_every: float = 0
-    give_up_after: float | None = None
+    limit: float | datetime | None = None
     events: list[tuple[str, str, str]] | None = None
     reached: float = field(default_factory=time.monotonic)
 
@@ -33,7 +35,8 @@ class PollPlan(Plan):
         self.max_every = optional_seconds(options.get("max_every"), "max_every", positive=True) or self.every
         if self.max_every < self.every:
             raise InvalidArgument("max_every must not be shorter than every")
-        self.give_up_after = optional_seconds(options.get("timeout"), "timeout")
+        if options.get("timeout") is not None:
+            self.limit = when(options["timeout"], "timeout")
         if options.get("wake_on") is not None:
             event, key = event_and_key(options["wake_on"], "wake_on")
             self.events = [("", event.name, key)]
@@ -51,6 +54,8 @@ class PollPlan(Plan):
             state = "timed_out"
         elif state == "waiting":
             detail["events"] = self.events
-            if self.give_up_after is not None:
-                detail["timeout"] = self.give_up_after - (time.monotonic() - self.reached)
+            if isinstance(self.limit, datetime):
+                detail["until"] = self.limit
+            elif self.limit is not None:
+                detail["timeout"] = self.limit - (time.monotonic() - self.reached)
         return Plan.draft(self, step, state, result, **detail)

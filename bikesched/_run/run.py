@@ -19,7 +19,7 @@ import asyncpg
 
 from bikesched._model.errors import SerializationError, Suspended
 from bikesched._run.branches import Branches
-from bikesched._run.context import running
+from bikesched._run.context import StepWrapper, running
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal
 from bikesched._run.outcome import Outcome, judge, permanent
@@ -43,6 +43,7 @@ class Run:
     unwinding = False
     reported = False
     ended = 0.0
+    step_wrappers: tuple[StepWrapper, ...] = ()
     _branches: Branches | None = None
     _journal: Journal | None = None
     _timeout: asyncio.TimerHandle | None = None

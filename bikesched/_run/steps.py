@@ -6,19 +6,21 @@ import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import anyio.to_thread
 
 from bikesched._model.annotations import is_async
-from bikesched._model.errors import SerializationError, StepFailed, Suspended, WaitTimeout
+from bikesched._model.errors import ErrorInfo, SerializationError, StepFailed, Suspended, UsageError, WaitTimeout
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.observations import StepEnded
 from bikesched._model.retry import Retry
 from bikesched._model.serialization import Codec
-from bikesched._run.context import CurrentStep, stepping
-from bikesched._run.journal import Step
+from bikesched._run.branches import this_task
+from bikesched._run.context import CurrentStep, current_step, stepping
+from bikesched._run.journal import UNDO, Step
 from bikesched._run.outcome import Outcome, judge
 from bikesched._store.steps import StepWrite
 
@@ -75,18 +77,21 @@ class Plan:
         return await self.invoke(self.fn, *self.args)
 
     async def succeed(self, step: Step, value: object) -> Any:
-        draft, value = self.success(step, value)
+        try:
+            draft, value = self.success(step, value)
+        except SerializationError as error:
+            await self._undo_unrecorded(step, value, error)
+            self.run.journal.misuse(error)
         await self.run.journal.write(step, draft)
         return value if step.result == draft.result else NOTHING
 
     def success(self, step: Step, value: object) -> tuple[StepWrite, Any]:
         text = None
         if self.codec is not None:
-            try:
-                text, value = self.codec.round_trip(value, f"the result of step {self.name!r}")
-            except SerializationError as error:
-                self.run.journal.misuse(error)
-        return self.draft(step, "succeeded", text, compensable=self.compensate and True), value
+            text, value = self.codec.round_trip(value, f"the result of step {self.name!r}")
+        if self.compensate is None:
+            return self.draft(step, "succeeded", text), value
+        return self.draft(step, "succeeded", text, compensable=True), value
 
     def draft(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
         return self.run.journal.draft(step, state, result, time.monotonic() - self.started, **detail)
@@ -118,7 +123,7 @@ class Plan:
         exception = None
         try:
             try:
-                value = await self.call(step)
+                value = await (self._call_wrapped(step, current) if run.step_wrappers else self.call(step))
             except BaseException as error:
                 if self._interrupts(error) and not current._postponed:
                     raise
@@ -139,14 +144,40 @@ class Plan:
             )
         return value
 
+    async def _call_wrapped(self, step: Step, current: CurrentStep) -> Any:
+        with ExitStack() as stack:
+            for wrapper in self.run.step_wrappers:
+                stack.enter_context(wrapper(current))
+            return await self.call(step)
+        raise UsageError(f"a wrapper swallowed the exception of step {self.name!r}, which therefore has no result")
+
+    async def _undo_unrecorded(self, step: Step, value: object, error: SerializationError) -> None:
+        """Only this run will ever hold the step's result. So it is undone now, or marked as not undone."""
+        if self.compensate is None:
+            return
+        undone = True
+        token = stepping.set(CurrentStep(self.run.id, UNDO + step.name, 1, step.generation))
+        try:
+            await self.invoke(self.compensate, value)
+        except Exception as failure:
+            undone = False
+            self.run.log_failure(judge(failure, Retry(), 1, 1), f"the compensation of step {step.name!r}")
+        finally:
+            stepping.reset(token)
+        draft = self.draft(step, "failed", error=ErrorInfo.of(error), compensable=None if undone else True)
+        await self.run.journal.write(step, draft)
+
     async def _fail(self, step: Step, exception: BaseException) -> Any:
         run = self.run
         retry = self.retry or run.handler.job.retry
         verdict = judge(exception, retry, step.attempts, retry.attempts if self.retry else run.max_attempts)
-        if verdict.kind == "failed" and self.fallback is not None:
+        fails_the_job = run.outcome is not None and run.outcome.exception is exception
+        if verdict.kind == "failed" and self.fallback is not None and not fails_the_job:
             try:
                 value = await self.invoke(self.fallback, verdict.error)
             except BaseException as error:
+                if current_step()._postponed:
+                    return NOTHING
                 if self._interrupts(error):
                     raise
                 verdict = judge(error, retry, 1, 1)
@@ -159,7 +190,7 @@ class Plan:
 
     def _interrupts(self, error: BaseException) -> bool:
         """Whether the function was stopped from outside, which is no failure of its own."""
-        if isinstance(error, asyncio.CancelledError | Suspended) and self.run.outcome is not None:
-            return True
-        task = asyncio.current_task()
-        return task is not None and task.cancelling() > 0 and not isinstance(error, Exception)
+        cancelled = this_task().cancelling() > 0
+        if self.run.outcome is not None:  # some libraries turn a cancellation into an error of their own
+            return cancelled or isinstance(error, asyncio.CancelledError | Suspended)
+        return cancelled and not isinstance(error, Exception)

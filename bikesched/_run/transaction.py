@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from secrets import token_hex
+from typing import TYPE_CHECKING, Any
 
-from bikesched._model.errors import DatabaseUnavailable, UsageError
+from bikesched._model.errors import BikeschedError, DatabaseUnavailable, InvalidArgument, SerializationError, UsageError
+from bikesched._run.arguments import blame
 from bikesched._run.context import current_step
 from bikesched._run.journal import Step
 from bikesched._run.outcome import permanent
 from bikesched._run.steps import NOTHING, Plan
 from bikesched._store.pool import LONGEST_PAUSE, Pool
 from bikesched._store.session import Session
+
+if TYPE_CHECKING:
+    from bikesched._run.host import Host
 
 
 class _Rollback(Exception):
@@ -37,7 +42,10 @@ class TransactionPlan(Plan):
                     raise permanent(
                         UsageError(f"step {self.name!r} ended its own transaction; leave that to bikesched")
                     )
-                draft, _ = self.success(step, value)
+                try:
+                    draft, _ = self.success(step, value)
+                except SerializationError as error:
+                    run.journal.misuse(error)
                 await session.fetch("limit_idling", run.host.node_timeout)
                 [answer] = await run.host.steps.record(session, [draft])
                 if answer is not None and (answer["lost"] or answer["repeated"]):
@@ -50,33 +58,72 @@ class TransactionPlan(Plan):
     async def _transaction(self) -> AsyncIterator[tuple[object, Session]]:
         """Gives what the function is passed, and the same transaction for our own statements."""
         host = self.run.host
-        if self.using is not None:
-            async with host.database.callers.transaction(self.using) as pair:
-                yield pair
-            return
-        pool = host.database.for_transactions
-        session = await _begin(pool, host.node_timeout / 2)
-        try:
-            yield session.connection, session
-            await session.guard(session.connection.execute("COMMIT"))
-        except Exception:
-            with suppress(Exception):
-                await session.guard(session.connection.execute("ROLLBACK"))
-            raise
-        except BaseException:
-            session.connection.terminate()  # a cancelled task cannot be sure to finish a rollback
-            raise
-        finally:
-            pool.release(session.connection)
+        tag = f"bikesched {self.run.id.hex} {self.run.claim['run']} {token_hex(4)}"
+        set_tag = f"SET LOCAL application_name = '{tag}'"
+        async with AsyncExitStack() as stack:
+            if self.using is None:
+                argument, session = await stack.enter_async_context(_own_transaction(host, set_tag))
+            else:
+                try:
+                    argument, session = await stack.enter_async_context(host.database.callers.transaction(self.using))
+                except InvalidArgument as error:
+                    self.run.journal.misuse(blame(error, self.name))
+                await session.connection.execute(set_tag)
+            stack.callback(asyncio.create_task(_watch(host, session, tag)).cancel)
+            yield argument, session
 
 
-async def _begin(pool: Pool, patience: float) -> Session:
+@asynccontextmanager
+async def _own_transaction(host: Host, first_statement: str) -> AsyncIterator[tuple[object, Session]]:
+    pool = host.database.for_transactions
+    session = await _begin(pool, host.node_timeout / 2, first_statement)
+    try:
+        yield session.connection, session
+        await session.guard(session.connection.execute("COMMIT"))
+    except Exception:
+        with suppress(Exception):
+            await session.guard(session.connection.execute("ROLLBACK"))
+        raise
+    except BaseException:
+        session.connection.terminate()  # a cancelled task cannot be sure to finish a rollback
+        raise
+    finally:
+        pool.release(session.connection)
+
+
+async def _watch(host: Host, session: Session, tag: str) -> None:
+    """The function may take as long as it likes, so no timeout can tell that its connection has gone silent.
+
+    It has if, on two looks in a row, the function waits for an answer and the server has no question.
+    Each look also ends the transactions of dead nodes, whose locks may be what the function waits for.
+    """
+
+    async def ask(function: str, *arguments: object) -> Any:
+        return (await host.database.for_engine.run(lambda other: other.call(function, *arguments)))[0][0]
+
+    stalled_since = None
+    with suppress(BikeschedError):
+        while True:
+            await asyncio.sleep(host.node_timeout / 3)
+            await ask("end_stale_transactions")
+            idle_since = await ask("idle_since", tag) if _awaits_answer(session) else None
+            if idle_since is not None and idle_since == stalled_since:
+                await ask("end_stale_transactions", tag)
+                return session.connection.terminate()
+            stalled_since = idle_since
+
+
+def _awaits_answer(session: Session) -> bool:
+    return bool(session.connection._stmt_exclusive_section._acquired)  # type: ignore[attr-defined]
+
+
+async def _begin(pool: Pool, patience: float, first_statement: str) -> Session:
     """Waits out an outage: nothing of the step has run yet, so no attempt is spent."""
     while True:
         with suppress(DatabaseUnavailable):
             session = Session(await pool.acquire(), pool.schema, patience)
             try:
-                await session.guard(session.connection.execute("BEGIN"))
+                await session.guard(session.connection.execute(f"BEGIN; {first_statement}"))
             except BaseException as error:
                 session.connection.terminate()
                 pool.release(session.connection)

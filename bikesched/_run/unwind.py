@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import logging
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bikesched._model.errors import ErrorInfo, PermanentError, SerializationError, StepFailed
+from bikesched._model.info import StepState
 from bikesched._model.retry import Retry
 from bikesched._run.job import Job
-from bikesched._run.journal import UNWINDING, Step
+from bikesched._run.journal import UNDO, UNWINDING, Step
 from bikesched._run.outcome import Outcome, judge
 from bikesched._run.replay import find_plans
 from bikesched._run.run import Run
@@ -21,7 +24,6 @@ from bikesched._run.waits import wait
 
 logger = logging.getLogger("bikesched")
 
-UNDO = UNWINDING + "undo:"
 ON_FAILURE = UNWINDING + "on-failure"
 LEAST_ATTEMPTS = 3  # a step that must not be retried may still need several tries to undo
 
@@ -32,7 +34,9 @@ class Unwinding(Run):
     unwinding = True
 
     async def execute(self) -> Outcome:
-        job: Job[Any] = Job(self, self._best_payload(), ON_FAILURE + ":")
+        # After a manual retry the failure handler's steps have new names, and so new keys and children of their own.
+        past = sum(step.kind == "failure_handler" and step.name != ON_FAILURE for step in self.journal.steps.values())
+        job: Job[Any] = Job(self, self._best_payload(), f"{ON_FAILURE}-{past + 1}:" if past else f"{ON_FAILURE}:")
         outcome: Outcome | None = None
 
         async def unwind(job: Job[Any]) -> None:
@@ -79,26 +83,26 @@ class Unwinding(Run):
         done = sorted((s for s in own if s.compensable and s.sequence > no_return), key=lambda step: -step.sequence)
         undos = [steps.setdefault(UNDO + step.name, Step(UNDO + step.name, "compensation")) for step in done]
         pending = [(s, undo) for s, undo in zip(done, undos, strict=True) if undo.state not in ("succeeded", "failed")]
-        plans = await find_plans(self, payload, {step.name for step, _ in pending}) if pending else {}
+        plans, error = await find_plans(self, payload, {step.name for step, _ in pending})
         for step, undo in pending:
             undo.generation = step.generation  # a step that is done anew is undone under a new key
             with suppress(StepFailed):
-                await self._compensation(step, plans.get(step.name)).perform()
+                await self._compensation(step, plans.get(step.name), error).perform()
         return [undo for undo in undos if undo.state == "failed"]
 
-    def _compensation(self, step: Step, plan: Plan | None) -> Plan:
-        name = UNDO + step.name
+    def _compensation(self, step: Step, plan: Plan | None, replay_error: ErrorInfo | None) -> Plan:
+        undo = partial(Plan, self, UNDO + step.name, "compensation", codec=None)
+        if step.state != "succeeded":
+            return undo(_refuse, ("its result could not be stored, and undoing it on the spot failed",))
         if plan is None or plan.compensate is None or plan.codec is None:
-            return Plan(
-                self, name, "compensation", _refuse, ("the handler no longer reaches it with compensate=",), None
-            )
+            cause = f"; it raised {replay_error}" if replay_error and plan is None else ""
+            return undo(_refuse, (f"the handler no longer reaches it with compensate={cause}",))
         try:
             result = plan.codec.load(step.result or "", "its recorded result")
         except SerializationError as error:
-            return Plan(self, name, "compensation", _refuse, (str(error),), None)
-        return Plan(
-            self, name, "compensation", plan.compensate, (result,), None, self._persistent(plan.retry), plan.timeout
-        )
+            return undo(_refuse, (str(error),))
+        timeout = plan.timeout or self.run_timeout
+        return undo(plan.compensate, (result,), retry=self._persistent(plan.retry), timeout=timeout)
 
     async def _call_failure_handler(self, job: Job[Any], error: ErrorInfo) -> None:
         """Not a step in the usual way, because it may have steps and waits of its own."""
@@ -114,14 +118,15 @@ class Unwinding(Run):
             journal.reached.clear()
             step.attempts += 1
             try:
-                await fn(job, error)
+                async with asyncio.timeout(self.run_timeout):
+                    await fn(job, error)
                 draft = journal.draft(step, "succeeded", None, time.monotonic() - started)
             except BaseException as exception:
                 if self.outcome is not None:
                     raise
                 verdict = judge(exception, retry, step.attempts, retry.attempts)
                 self.log_failure(verdict, f"the failure handler, attempt {step.attempts}")
-                state = verdict.kind if verdict.kind == "failed" else "waiting"
+                state: StepState = "failed" if verdict.kind == "failed" else "waiting"
                 draft = journal.draft(
                     step, state, None, time.monotonic() - started, error=verdict.error, pause=verdict.delay
                 )

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from bikesched._model.arguments import seconds_or_moment
 from bikesched._model.errors import SerializationError, WaitTimeout
 from bikesched._model.info import StepKind
+from bikesched._run.arguments import when
 from bikesched._run.journal import Step
 from bikesched._store.steps import Effect
 
@@ -46,7 +46,7 @@ async def mark(run: Run, name: str, kind: StepKind, prepare: Callable[[], tuple[
 
 def deadline(limit: object, argument: str) -> dict[str, Any]:
     """A duration or a moment, as `bikesched_record` reads it."""
-    limit = seconds_or_moment(limit, argument)
+    limit = when(limit, argument)
     return {"until" if isinstance(limit, datetime) else "timeout": limit}
 
 

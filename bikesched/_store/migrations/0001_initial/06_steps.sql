@@ -186,6 +186,36 @@ BEGIN
     END IF;
 END $$;
 
+-- A transaction step names its backend 'bikesched <job id> <run> <nonce>'. This ends the one with that tag, and those
+-- whose run is over: a frozen or cut-off node would hold their locks for ever.
+CREATE FUNCTION bikesched_end_stale_transactions(tag text DEFAULT NULL) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    backend integer;
+BEGIN
+    FOR backend IN
+        SELECT a.pid FROM pg_stat_activity a,
+             regexp_match(a.application_name, '^bikesched ([0-9a-f]{32}) ([0-9]+) [0-9a-f]{8}$') AS part
+        WHERE a.datname = current_database() AND part IS NOT NULL AND (
+            a.application_name = tag
+            OR (SELECT j.node_id IS NULL OR j.run > part[2]::numeric FROM bikesched_jobs j WHERE j.id = part[1]::uuid))
+    LOOP
+        BEGIN
+            PERFORM pg_terminate_backend(backend);
+        EXCEPTION WHEN insufficient_privilege THEN  -- `using=` logs in as another role
+        END;
+    END LOOP;
+END $$;
+
+-- Since when that backend has had no statement to work on, in seconds of the epoch. 0 if it is gone, NULL if it works.
+CREATE FUNCTION bikesched_idle_since(tag text) RETURNS double precision LANGUAGE plpgsql AS $$
+DECLARE
+    since double precision;
+BEGIN
+    SELECT CASE WHEN a.state LIKE 'idle%' THEN date_part('epoch', a.state_change) END
+    INTO since FROM pg_stat_activity a WHERE a.application_name = tag;
+    RETURN CASE WHEN FOUND THEN since ELSE 0 END;
+END $$;
+
 CREATE FUNCTION bikesched_report_progress(node uuid, job_ids uuid[], runs integer[], reports text[])
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN

@@ -12,7 +12,8 @@ BEGIN
     END IF;
     live := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NULL ORDER BY j.id FOR NO KEY UPDATE);
     WITH marked AS (
-        UPDATE bikesched_jobs j SET ending = 'cancelled', cancel_reason = reason, compensate = undo, start_by = NULL
+        UPDATE bikesched_jobs j SET ending = 'cancelled', cancel_reason = reason, compensate = undo, start_by = NULL,
+            gate = nullif(j.gate, 'map')  -- a map that is given up on admits nobody, not even to be undone
         WHERE j.id = ANY (live) AND j.ending IS NULL
         RETURNING j.id, j.node_id
     )
@@ -40,6 +41,7 @@ BEGIN
     WITH revived AS (
         UPDATE bikesched_jobs j
         SET ended_at = NULL, crashes = 0, start_by = NULL, run_at = bikesched_now(),
+            error = CASE WHEN j.error->>'type' <> 'CompensationFailed' THEN j.error END,
             gate = CASE WHEN j.unique_digest IS NOT NULL THEN 'unique' WHEN j.group_digest IS NOT NULL THEN 'group' END,
             (ending, cancel_reason, attempt, compensate) = (
                 SELECT j.ending, j.cancel_reason, j.attempt, true WHERE j.state = 'compensation_failed'
@@ -66,29 +68,40 @@ DECLARE
     parents uuid[];
     steps text[];
 BEGIN
+    -- A detached child is its own master, unless the parent has asked for its result.
     SELECT array_agg(c.id), array_agg(c.parent_id), array_agg(c.parent_step) INTO children, parents, steps
     FROM bikesched_jobs c
-    WHERE c.parent_id = ANY (ids) AND bikesched_standing(c.state, c.gate, c.detached) = 'unsuccessful' AND NOT c.detached;
+    WHERE c.parent_id = ANY (ids) AND bikesched_standing(c.state, c.gate, c.detached) = 'unsuccessful'
+      AND (NOT c.detached OR (SELECT true FROM bikesched_steps s
+                              WHERE s.job_id = c.parent_id AND s.name = 'bikesched:result-1:' || c.parent_step));
+
+    -- The failure handler's own record stays, so that its next run can tell that it is not the first.
+    UPDATE bikesched_steps s SET name = 'bikesched:earlier-failure-' || s.sequence
+    WHERE s.job_id = ANY (ids) AND s.name = 'bikesched:unwind:on-failure';
 
     WITH unwinding AS (
         DELETE FROM bikesched_steps s WHERE s.job_id = ANY (ids) AND starts_with(s.name, 'bikesched:unwind:')
         RETURNING s.job_id, s.name, s.state
     )
     UPDATE bikesched_steps s
-    SET state = 'due', attempts = 0, generation = s.generation + 1, ended_at = NULL, result = NULL, error = NULL,
-        compensable = NULL, deadline = NULL, wake_at = NULL
-    WHERE s.job_id = ANY (ids) AND NOT starts_with(s.name, 'bikesched:unwind:') AND (
+    SET state = 'due', attempts = 0, ended_at = NULL, result = NULL, error = NULL, compensable = NULL, deadline = NULL,
+        wake_at = NULL,
+        -- A step between two attempts keeps its key: the last one may have had its effect.
+        generation = s.generation + (s.state NOT IN ('waiting', 'due'))::integer
+    WHERE s.job_id = ANY (ids) AND NOT starts_with(s.name, 'bikesched:unwind:') AND s.kind <> 'failure_handler' AND (
         s.state IN ('failed', 'timed_out')
-        OR s.state = 'waiting' AND s.error IS NOT NULL  -- between two attempts
+        OR s.state IN ('waiting', 'due') AND s.error IS NOT NULL
         OR (s.job_id, 'bikesched:unwind:undo:' || s.name) IN (SELECT job_id, name FROM unwinding)
         OR (s.job_id, s.children->>'step') IN (SELECT unnest(parents), unnest(steps)));
 
+    -- What was asked while the job was failing no longer holds.
+    DELETE FROM bikesched_inbox i WHERE i.kind = 'orphans' AND i.job_id = ANY (ids);
     IF children IS NOT NULL THEN
-        DELETE FROM bikesched_inbox i WHERE i.kind = 'orphans' AND i.job_id = ANY (ids);
         PERFORM bikesched_retry(children);
         UPDATE bikesched_jobs c SET gate = 'map', lane = NULL
-        WHERE c.id = ANY (children) AND c.ended_at IS NULL
-          AND (SELECT s.children ? 'parallelism' FROM bikesched_steps s WHERE s.job_id = c.parent_id AND s.name = c.parent_step);
+        WHERE c.id = ANY (children) AND c.ended_at IS NULL AND c.ending IS NULL
+          AND (SELECT s.children ? 'parallelism' FROM bikesched_steps s
+               WHERE s.job_id = c.parent_id AND s.name = c.parent_step);
         PERFORM bikesched_post('child', NULL, parents, steps);
     END IF;
 END $$;

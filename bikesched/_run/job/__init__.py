@@ -1,0 +1,49 @@
+"""What a handler is given. Its methods are kept by topic, in the classes that it is made of."""
+
+from __future__ import annotations
+
+from types import GenericAlias
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from bikesched._run.job.children import JobChildren
+from bikesched._run.job.steps import JobSteps
+from bikesched._run.job.waits import JobWaits
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from bikesched._run.run import Run
+
+    P = typing_extensions.TypeVar("P", covariant=True, default=object)
+    S = typing_extensions.TypeVar("S", covariant=True, default=object)
+else:
+    P, S = TypeVar("P"), TypeVar("S")
+
+
+class Job(JobSteps, JobWaits, JobChildren, Generic[P, S]):
+    """One run of a job. Annotate it as `Job[Payload]`, or as `Job[Payload, Resources]` to type `resources` too.
+
+    The handler runs again from the top after each wait, retry or crash. Steps that are recorded return their results
+    without running, so put all I/O, randomness and reading of clocks in steps.
+
+    Attributes:
+        payload: What the job was scheduled with.
+    """
+
+    __slots__ = ("payload",)
+
+    if not TYPE_CHECKING:
+        __class_getitem__ = classmethod(GenericAlias)  # before Python 3.13, Generic insists on both parameters
+
+    def __init__(self, run: Run, payload: P, prefix: str = "") -> None:
+        self.payload = payload
+        self._run = run
+        self._prefix = prefix
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name} {self.id}>"
+
+    @property
+    def resources(self) -> S:
+        """What the context manager in `Bikesched(resources=)` gave."""
+        return self._run.host.resources  # type: ignore[return-value]

@@ -1,0 +1,84 @@
+"""The methods of `Job` that deal with time and events."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any, TypeVar, overload
+from uuid import UUID
+
+from pydantic import JsonValue
+
+from bikesched._model.arguments import Key, key_of
+from bikesched._model.typed import TypedEvent, event_of
+from bikesched._run.arguments import When, checked, duration_or_until
+from bikesched._run.events import event_choices, publish_once, take_event
+from bikesched._run.job.basics import JobBasics
+from bikesched._run.waits import deadline, mark, wait
+
+T = TypeVar("T")
+
+
+class JobWaits(JobBasics):
+    __slots__ = ()
+
+    async def sleep(self, name: str, duration: When | None = None, *, until: datetime | None = None) -> None:
+        """Release the job for a duration, counted from when this was first reached, or until a moment.
+
+        A negative duration, like a moment in the past, is over at once.
+        """
+        with checked(name):
+            name, limit = self._name(name), deadline(duration_or_until(duration, until), "the duration")
+        await wait(self._run, name, "sleep", **limit)
+
+    async def now(self, name: str) -> datetime:
+        """The database's time when this was first reached."""
+        with checked(name):
+            name = self._name(name)
+        return datetime.fromtimestamp(float(await mark(self._run, name, "now")), UTC)
+
+    @overload
+    async def wait_for_event(
+        self, name: str, event: TypedEvent[T], key: Key, *, timeout: When | None = None, since: datetime | None = None
+    ) -> T: ...
+    @overload
+    async def wait_for_event(
+        self, name: str, event: str, key: Key, *, timeout: When | None = None, since: datetime | None = None
+    ) -> JsonValue: ...
+    async def wait_for_event(
+        self, name: str, event: object, key: Key, *, timeout: When | None = None, since: datetime | None = None
+    ) -> Any:
+        """Release the job until an event of that name and key comes, and return its payload.
+
+        Args:
+            timeout: Raise `WaitTimeout` if none is published within this long of first getting here, or by this moment.
+            since: See the events published from then on, whether or not other jobs have taken them.
+        """
+        with checked(name):
+            name, choices = self._name(name), {"": (event_of(event), key_of(key, "key"))}
+        return (await take_event(self._run, name, "event", choices, timeout, since))[1]
+
+    async def wait_for_any(
+        self,
+        name: str,
+        events: Mapping[str, tuple[TypedEvent[Any] | str, Key]],
+        *,
+        timeout: When | None = None,
+        since: datetime | None = None,
+    ) -> tuple[str, object]:
+        """Wait for the first of several events, given as `{label: (event, key)}`. Returns its label and payload."""
+        with checked(name):
+            name, choices = self._name(name), event_choices(events)
+        return await take_event(self._run, name, "any_event", choices, timeout, since)
+
+    @overload
+    async def publish(self, name: str, event: TypedEvent[None] | str, key: Key, payload: None = None) -> UUID: ...
+    @overload
+    async def publish(self, name: str, event: TypedEvent[T], key: Key, payload: T) -> UUID: ...
+    @overload
+    async def publish(self, name: str, event: str, key: Key, payload: object) -> UUID: ...
+    async def publish(self, name: str, event: object, key: Key, payload: object = None) -> UUID:
+        """Publish an event once, however often the handler replays. Returns its id."""
+        with checked(name):
+            name = self._name(name)
+        return await publish_once(self._run, name, event, key, payload)
