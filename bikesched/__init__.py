@@ -10,10 +10,29 @@ The layers, each importing only from those above it:
     web, testing, contrib, _cli   faces on the public API
 """
 
+from bikesched._app.admin import (
+    Activity,
+    Admin,
+    Attention,
+    Backlog,
+    Counts,
+    EventInfo,
+    FailureGroup,
+    HistoryEntry,
+    JobDetail,
+    JobFilter,
+    MissedEvent,
+    NodeInfo,
+    Page,
+    QueueInfo,
+)
 from bikesched._app.bikesched import Bikesched
+from bikesched._app.blocking import Blocking, BlockingHandle
 from bikesched._app.embedded import Embedded
 from bikesched._app.handle import JobHandle
+from bikesched._app.health import Health
 from bikesched._app.queue import Queue
+from bikesched._app.recurring import Recurring, RecurringInfo
 from bikesched._model.errors import (
     BikeschedError,
     DatabaseError,
@@ -46,9 +65,16 @@ from bikesched._run.job import Job
 from bikesched._run.registry import Handlers
 
 __all__ = [
+    "Activity",
+    "Admin",
+    "Attention",
+    "Backlog",
     "Bikesched",
     "BikeschedError",
+    "Blocking",
+    "BlockingHandle",
     "ChildJob",
+    "Counts",
     "Cron",
     "CurrentStep",
     "Daily",
@@ -56,14 +82,20 @@ __all__ = [
     "DatabaseUnavailable",
     "Embedded",
     "ErrorInfo",
+    "EventInfo",
     "EventPublished",
+    "FailureGroup",
     "FixedDelay",
     "FixedRate",
     "Handlers",
+    "Health",
+    "HistoryEntry",
     "InvalidArgument",
     "Job",
     "JobCancelled",
+    "JobDetail",
     "JobFailed",
+    "JobFilter",
     "JobHandle",
     "JobInfo",
     "JobNotFound",
@@ -71,14 +103,20 @@ __all__ = [
     "JobState",
     "JsonSerializer",
     "LogFilter",
+    "MissedEvent",
     "MissingExtra",
+    "NodeInfo",
     "Observation",
     "Occurrence",
+    "Page",
     "PermanentError",
     "Progress",
     "Queue",
+    "QueueInfo",
     "Rate",
     "Recurrence",
+    "Recurring",
+    "RecurringInfo",
     "Retry",
     "RunEnded",
     "RunStarted",
