@@ -1,0 +1,114 @@
+"""Which jobs an operator means, and where a page goes on."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypedDict
+from uuid import UUID
+
+from bikesched._model import arguments as check
+from bikesched._model.arguments import Key
+from bikesched._model.errors import InvalidArgument, WrongType
+from bikesched._model.info import JobState
+from bikesched._model.typed import TypedEvent, TypedJob
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class JobFilter(TypedDict, total=False):
+    """The keywords that choose jobs. A job must match all that are given; None means not given.
+
+    Attributes:
+        id: One id or several.
+        state: One state or several.
+        name: The job's name.
+        queue: The job's queue.
+        reference: The `reference` that it was scheduled with, or inherited.
+        parent: The id of the job whose children are meant.
+        search: Its id, its reference or its idempotency key.
+        created_after: Created at or after this time.
+        created_before: Created before this time.
+        error: Part of its latest error's `Type: message`, in any letter case.
+        error_group: The `error_group` of one of `admin.failures()`.
+    """
+
+    id: UUID | str | Iterable[UUID | str] | None
+    state: str | Iterable[str] | None
+    name: str | TypedJob[Any, Any] | None
+    queue: str | None
+    reference: Key | None
+    parent: UUID | str | None
+    search: Key | None
+    created_after: datetime | None
+    created_before: datetime | None
+    error: str | None
+    error_group: str | None
+
+
+def name_of(value: object, argument: str) -> str:
+    return value.name if isinstance(value, TypedJob | TypedEvent) else check.name_of(value, argument)
+
+
+def _several(value: object) -> Iterable[object]:
+    return value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
+
+
+def _ids(value: object, argument: str) -> list[UUID]:
+    return [check.job_id_of(one, argument) for one in _several(value)]
+
+
+def _states(value: object, argument: str) -> list[JobState]:
+    states = list(_several(value))
+    for state in states:
+        if state not in list(JobState):
+            raise InvalidArgument(f"{argument} must be one of {', '.join(JobState)}, not {str(state)[:50]!r}")
+    return [state for state in JobState if state in states]
+
+
+_CHECKS: Mapping[str, Callable[[object, str], object]] = {
+    "id": _ids,
+    "state": _states,
+    "name": name_of,
+    "queue": check.name_of,
+    "reference": check.key_of,
+    "parent": check.job_id_of,
+    "search": check.key_of,
+    "created_after": check.aware,
+    "created_before": check.aware,
+    "error": check.key_of,
+    "error_group": check.key_of,
+}
+
+
+def checked(filters: Mapping[str, object]) -> dict[str, Any]:
+    """The filters that are given, as clean values."""
+    if unknown := filters.keys() - _CHECKS.keys():
+        raise WrongType(f"{min(unknown)!r} is not a filter. The filters are {', '.join(_CHECKS)}")
+    return {name: _CHECKS[name](value, name) for name, value in filters.items() if value is not None}
+
+
+def encoded(filters: Mapping[str, Any]) -> str:
+    """Checked filters as the JSON of a `bikesched_filter`."""
+    fields = {**filters, "ids": filters.get("id"), "states": filters.get("state"), "id": None}
+    with suppress(ValueError):
+        fields["search_id"] = UUID(filters.get("search", ""))
+    return json.dumps(fields, default=str)
+
+
+def cursor_of(moment: datetime, row_id: UUID) -> str:
+    return f"{(moment - _EPOCH) // _MICROSECOND}-{row_id.hex}"
+
+
+def position_of(cursor: object) -> tuple[datetime, UUID] | tuple[None, None]:
+    if cursor is None:
+        return None, None
+    if not isinstance(cursor, str):
+        raise check.wrong_type("after", "the `next` cursor of a page", cursor)
+    if not (parts := re.fullmatch(r"([0-9]{1,17})-([0-9a-f]{32})", cursor.strip())):
+        raise InvalidArgument(f"after must be the `next` cursor of a page, not {cursor[:60]!r}")
+    return _EPOCH + int(parts[1]) * _MICROSECOND, UUID(parts[2])

@@ -1,0 +1,235 @@
+"""What `bikesched.admin` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Generic, Literal, TypeVar
+from uuid import UUID
+
+from bikesched._model.errors import ErrorInfo
+from bikesched._model.info import JobInfo, JobState
+
+T = TypeVar("T", covariant=True)
+
+EXACT_UP_TO = 100_000  # as bikesched_exact_up_to
+
+Obstacle = Literal["dead_node", "unhandled", "paused", "map", "unique", "group", "concurrency", "rate"]
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    """Part of a list, newest first.
+
+    Attributes:
+        next: Pass it as `after` for the next page. None on the last.
+    """
+
+    items: list[T]
+    next: str | None
+
+
+class Counts(dict[JobState, int]):
+    """How many jobs are in each state."""
+
+    @property
+    def estimated(self) -> frozenset[JobState]:
+        """The states whose count is above 100,000, and so may be an estimate."""
+        return frozenset(state for state, count in self.items() if count > EXACT_UP_TO)
+
+
+@dataclass(frozen=True, slots=True)
+class MissedEvent:
+    """An event with the name and key that a step waits for, which that step does not take.
+
+    Attributes:
+        why: `too_early`: from before the job, or before `since`. `taken_by_another`: another job had it before this
+            one was created. `taken_already`: by another step of this job. `too_late`: after the deadline.
+            `expired`: past its `ttl`.
+    """
+
+    step: str
+    id: UUID
+    name: str
+    key: str
+    published_at: datetime
+    why: Literal["too_early", "taken_by_another", "taken_already", "too_late", "expired"]
+
+
+@dataclass(frozen=True, slots=True)
+class JobDetail:
+    """One job, with all that explains it.
+
+    Attributes:
+        as_of: The database's time when this was read.
+        max_attempts: None if the handler's own setting applies.
+        node: The name of the node that is running it.
+        payload: As stored, as is `result`. Both are None with `values=False`.
+        step_results: The first 2,000 characters of each, by step name.
+        obstacles: What holds it up besides its own waits: its node is dead (`dead_node`), no live node handles it
+            (`unhandled`), its queue is `paused`, it waits for its turn in a `map`, for its `unique` key or in its
+            `group`, its name's `concurrency` is used up, or its name has a `rate`.
+        children: How many it has in each state.
+    """
+
+    info: JobInfo
+    as_of: datetime
+    max_attempts: int | None
+    node: str | None
+    payload: str | None
+    result: str | None
+    step_results: Mapping[str, str]
+    obstacles: tuple[Obstacle, ...]
+    missed_events: tuple[MissedEvent, ...]
+    children: Mapping[JobState, int]
+
+
+@dataclass(frozen=True, slots=True)
+class HistoryEntry:
+    """Either a change to `state`, or an `action` that `actor` took. The fields of the other kind are None.
+
+    Attributes:
+        node: The node's name, or its id once it has left.
+        error: Of the attempt that failed before this change.
+    """
+
+    at: datetime
+    state: JobState | None
+    attempt: int | None
+    node: str | None
+    error: ErrorInfo | None
+    action: Literal["retry", "cancel", "run_now", "delete"] | None
+    actor: str | None
+    reason: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class NodeInfo:
+    """A working node. One that stops is removed at once, and a dead one after an hour.
+
+    Attributes:
+        running: How many of its `slots` were in use at its last heartbeat, `seen_at`.
+        queues: None if it works on all.
+    """
+
+    id: UUID
+    name: str
+    pid: int
+    slots: int
+    running: int
+    queues: tuple[str, ...] | None
+    handlers: tuple[str, ...]
+    started_at: datetime
+    seen_at: datetime
+    alive: bool
+
+
+@dataclass(frozen=True, slots=True)
+class QueueInfo:
+    """A queue that has live jobs, a handler or a pause. Counts above 100,000 may be estimates.
+
+    Attributes:
+        due: Its depth: the jobs whose time has come, apart from those that wait for a turn in a group or a map.
+        oldest_due_age: For how many seconds the oldest of them has been due. None if there is none.
+        scheduled: How many jobs are in that state, due or not. Likewise `running` and `waiting`.
+        paused_until: None if it is not paused, or is paused until it is resumed.
+        nodes: How many live nodes work on it.
+    """
+
+    name: str
+    due: int
+    oldest_due_age: float | None
+    scheduled: int
+    running: int
+    waiting: int
+    paused: bool
+    paused_until: datetime | None
+    nodes: int
+
+
+@dataclass(frozen=True, slots=True)
+class EventInfo:
+    """A published event.
+
+    Attributes:
+        taken_at: When a job first took it.
+        payload: As stored. None with `values=False`.
+    """
+
+    id: UUID
+    name: str
+    key: str
+    reference: str | None
+    idempotency_key: str | None
+    published_at: datetime
+    expires_at: datetime
+    taken_at: datetime | None
+    payload: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class FailureGroup:
+    """Jobs of one name that ended in one state with errors that differ only in numbers and ids.
+
+    Attributes:
+        error_group: What the errors share. With `name` and `state`, it is the filter for these jobs.
+        at_least: There were too many failures to read them all, so `count` and `first_at` cover only the newest.
+        example: The error of the job that failed last, `example_id`.
+    """
+
+    name: str
+    state: JobState
+    error_group: str
+    count: int
+    at_least: bool
+    example: str
+    example_id: UUID
+    first_at: datetime
+    last_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    """What all nodes did in the period that starts `at`.
+
+    Attributes:
+        started: Runs, of which a job with waits or retries has several.
+        failed: Attempts.
+        queue_delay: The mean seconds from due to started. None if nothing started.
+    """
+
+    at: datetime
+    started: int
+    succeeded: int
+    failed: int
+    queue_delay: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Backlog:
+    """The due jobs of one name in one queue, and for how many seconds the oldest has been due."""
+
+    name: str
+    queue: str
+    due: int
+    oldest_due_age: float
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """What will not mend itself. It is false if there is nothing.
+
+    Attributes:
+        compensation_failed: How many jobs could not be undone.
+        unhandled: Due jobs that no live node would take.
+        paused_queues: When each pause ends, or None.
+    """
+
+    compensation_failed: int
+    unhandled: tuple[Backlog, ...]
+    paused_queues: Mapping[str, datetime | None]
+    dead_nodes: tuple[NodeInfo, ...]
+
+    def __bool__(self) -> bool:
+        return bool(self.compensation_failed or self.unhandled or self.paused_queues or self.dead_nodes)
