@@ -44,7 +44,8 @@ class Reports:
             "reason": outcome.reason, "final_state": outcome.final_state,
             "has_failure_handler": self._host.failure_handler(name) is not None,
         }  # fmt: skip
-        text = json.dumps({key: value for key, value in fields.items() if value is not None}, default=as_json)
+        given = {key: value for key, value in fields.items() if value is not None}
+        text = json.dumps(given, default=as_json, ensure_ascii=False)  # an SQL_ASCII database refuses escapes
         return Finished(run.id, run.claim["run"], name, None, text)
 
     def started(self, run: Run) -> None:
