@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, TypeAlias
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import asyncpg
 
 from bikesched._model.arguments import wrong_type
-from bikesched._model.errors import InvalidArgument
+from bikesched._model.errors import InvalidArgument, WrongType
 from bikesched._store.session import Connection, Session
 
+
+class SQLAlchemyAsync(Protocol):
+    """An `AsyncSession`, `async_scoped_session` or `AsyncConnection`, told by a method that only those have."""
+
+    @property
+    def stream_scalars(self) -> Callable[..., object]: ...
+
+
 if TYPE_CHECKING:
-    CallersConnection: TypeAlias = Connection | asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
+    CallersConnection: TypeAlias = Connection | asyncpg.pool.PoolConnectionProxy[asyncpg.Record] | SQLAlchemyAsync
 else:
-    CallersConnection = Connection
+    CallersConnection = Connection | SQLAlchemyAsync
 
 REMEMBERED = 1000
 
@@ -29,10 +39,9 @@ class Callers:
         self._verified: dict[object, None] = {}
 
     async def session(self, connection: object, argument: str = "connection") -> Session:
-        if not isinstance(connection, asyncpg.Connection):
-            raise wrong_type(argument, "an asyncpg connection (acquire one, if you have a pool)", connection)
-        session = Session(connection, self._schema)
-        if (settings := connection.get_settings()) not in self._verified:
+        driver = await _driver_of(connection)
+        session = Session(driver, self._schema)
+        if (settings := driver.get_settings()) not in self._verified:
             if await identify(session) != self._installation:
                 raise InvalidArgument(f"{argument} leads to another database than the one that bikesched uses")
             if len(self._verified) >= REMEMBERED:
@@ -40,9 +49,35 @@ class Callers:
             self._verified[settings] = None
         return session
 
-    def transaction(self, using: object) -> AbstractAsyncContextManager[tuple[object, Session]]:
+    @asynccontextmanager
+    async def transaction(self, using: object) -> AsyncIterator[tuple[object, Session]]:
         """Gives the user's session and ours on the same transaction. It commits, unless the block raises."""
-        raise wrong_type("using", "a SQLAlchemy async_sessionmaker", using)
+        if not _sqlalchemy_in_use():
+            raise wrong_type("using", "a SQLAlchemy async_sessionmaker", using)
+        from bikesched._store import alchemy
+
+        async with alchemy.transaction(using) as (theirs, driver):
+            yield theirs, await self.session(driver, "using")
+
+
+async def _driver_of(connection: object) -> Connection:
+    if isinstance(connection, asyncpg.Connection):
+        return connection
+    if _sqlalchemy_in_use():
+        from bikesched._store import alchemy
+
+        if (driver := await alchemy.driver_of(connection)) is not None:
+            return driver
+    kind = type(connection)
+    raise WrongType(
+        "connection must be an asyncpg connection, or a SQLAlchemy AsyncSession or AsyncConnection, not "
+        f"{kind.__module__.partition('.')[0]}'s {kind.__name__}. From a pool or an engine, take a connection first. "
+        "On a blocking connection or another driver's, call the SQL functions bikesched_schedule and bikesched_publish"
+    )
+
+
+def _sqlalchemy_in_use() -> bool:
+    return "sqlalchemy.ext.asyncio" in sys.modules
 
 
 async def identify(session: Session) -> str:
