@@ -1,2 +1,248 @@
-class Blocking:
-    def __init__(self, bikesched): ...
+"""The blocking face. Each method hands its call to the async one, and waits."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from uuid import UUID
+
+from pydantic import JsonValue
+
+from bikesched._app import bridge
+from bikesched._app.admin import Admin
+from bikesched._app.handle import JobHandle
+from bikesched._app.health import PATIENCE, Health
+from bikesched._app.queue import Queue
+from bikesched._app.recurring import Recurring
+from bikesched._model.arguments import Duration, Key
+from bikesched._model.drafts import many
+from bikesched._model.errors import BikeschedError, WrongType
+from bikesched._model.info import JobInfo
+from bikesched._model.recurrence import Recurrence
+from bikesched._model.typed import RecurringOptions, ScheduleOptions, TypedEvent, TypedJob, WithOptions
+
+if TYPE_CHECKING:
+    from bikesched._app.bikesched import Bikesched
+
+A = ParamSpec("A")
+P = TypeVar("P")
+R = TypeVar("R")
+T = TypeVar("T")
+Result = TypeVar("Result", covariant=True)
+Target = TypeVar("Target", covariant=True)
+
+
+class PublishOptions(TypedDict, total=False):
+    idempotency_key: Key | None
+    reference: Key | None
+    ttl: Duration
+
+
+class _Face(Generic[Target]):
+    """The blocking face of an async object. That is found anew for each call, as the node may be another by then."""
+
+    def __init__(self, bikesched: Bikesched, target: Callable[[Bikesched], Target]) -> None:
+        self._bikesched = bikesched
+        self._target = target
+
+    def _call(self, method: Callable[..., Awaitable[R]], /, *args: object, **kwargs: object) -> R:
+        if kwargs.get("connection") is not None:
+            raise WrongType(
+                "bikesched.sync takes no connection. To join a blocking connection's transaction, "
+                "call the SQL function bikesched_schedule or bikesched_publish on it"
+            )
+        return bridge.call(self._bikesched, lambda started: method(self._target(started), *args, **kwargs))
+
+
+def _blocking(method: Callable[Concatenate[T, A], Awaitable[R]]) -> Callable[Concatenate[_Face[T], A], R]:
+    """The method with its signature and docstring, but blocking."""
+
+    @wraps(method)
+    def blocks(self: _Face[T], /, *args: A.args, **kwargs: A.kwargs) -> R:
+        return self._call(method, *args, **kwargs)
+
+    return blocks
+
+
+class BlockingHandle(_Face[JobHandle[Result]]):
+    """A `JobHandle` whose methods block."""
+
+    def __init__(self, bikesched: Bikesched, handle: JobHandle[Result]) -> None:
+        super().__init__(bikesched, lambda started: JobHandle(started._node, handle.id, handle._result_type, False))
+        self.created = handle.created
+        self._handle = handle
+
+    def __repr__(self) -> str:
+        return f"<BlockingHandle {self.id}>"
+
+    @property
+    def id(self) -> UUID:
+        """The job's id, a UUIDv7."""
+        return self._handle.id
+
+    def result(self, timeout: Duration | None = None) -> Result:
+        """Wait for the job to end, and return its result. It raises what `JobHandle.result` does."""
+        result: Result = self._call(JobHandle.result, timeout)
+        return result
+
+    def watch(self) -> Iterator[JobInfo]:
+        """Yield the job as it is now, and again when it has changed, until it has ended."""
+
+        async def begin(handle: JobHandle[Result]) -> Any:
+            return handle.watch()
+
+        changes = self._call(begin)
+        while (info := self._call(lambda _: anext(changes, None))) is not None:
+            yield info
+
+    info = _blocking(JobHandle[object].info)
+    cancel = _blocking(JobHandle[object].cancel)
+    retry = _blocking(JobHandle[object].retry)
+
+
+class BlockingQueue(_Face[Queue]):
+    """A `Queue` whose methods block."""
+
+    pause = _blocking(Queue.pause)
+    resume = _blocking(Queue.resume)
+
+
+class BlockingRecurring(_Face[Recurring]):
+    """A `Recurring` whose methods block."""
+
+    @overload
+    def set(self, job: TypedJob[None, Any], recurrence: Recurrence, **options: Unpack[RecurringOptions]) -> None: ...
+    @overload
+    def set(
+        self, job: TypedJob[P, Any], recurrence: Recurrence, payload: P, **options: Unpack[RecurringOptions]
+    ) -> None: ...
+    @overload
+    def set(
+        self, job: str, recurrence: Recurrence, payload: object = None, **options: Unpack[RecurringOptions]
+    ) -> None: ...
+    def set(self, job: object, recurrence: Recurrence, payload: object = None, **options: Any) -> None:
+        """As `Recurring.set`."""
+        self._call(Recurring.set, job, recurrence, payload, **options)
+
+    info = _blocking(Recurring.info)
+    pause = _blocking(Recurring.pause)
+    resume = _blocking(Recurring.resume)
+    run_now = _blocking(Recurring.run_now)
+    delete = _blocking(Recurring.delete)
+
+
+class BlockingAdmin(_Face[Admin]):
+    """An `Admin` whose methods block."""
+
+    now = _blocking(Admin.now)
+    jobs = _blocking(Admin.jobs)
+    job = _blocking(Admin.job)
+    history = _blocking(Admin.history)
+    counts = _blocking(Admin.counts)
+    suggest = _blocking(Admin.suggest)
+    failures = _blocking(Admin.failures)
+    nodes = _blocking(Admin.nodes)
+    queues = _blocking(Admin.queues)
+    recurring = _blocking(Admin.recurring)
+    events = _blocking(Admin.events)
+    activity = _blocking(Admin.activity)
+    attention = _blocking(Admin.attention)
+    retry = _blocking(Admin.retry)
+    cancel = _blocking(Admin.cancel)
+    run_now = _blocking(Admin.run_now)
+    delete = _blocking(Admin.delete)
+
+
+class Blocking(_Face["Bikesched"]):
+    """What `bikesched.sync` is. Any thread may call it, but for the one that runs the node's event loop.
+
+    It uses the started node. Where none is, as in a script or a forked child, it connects on first use, runs no
+    jobs, and disconnects at exit.
+    """
+
+    def __init__(self, bikesched: Bikesched) -> None:
+        super().__init__(bikesched, lambda started: started)
+        self.admin = BlockingAdmin(bikesched, lambda started: started.admin)
+
+    def start(self, work: bool | None = None) -> None:
+        """Start the node on a background thread, for a blocking program that wants to run jobs too."""
+        bridge.start(self._bikesched, work)
+
+    def stop(self) -> None:
+        """Stop what this face has started, on request or on first use. It also happens at exit."""
+        bridge.stop(self._bikesched)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def migrate(self) -> None:
+        """Create or upgrade the tables, and do nothing else."""
+        bridge.aside(self._bikesched.migrate())
+
+    @overload
+    def schedule(self, job: TypedJob[None, R], **options: Unpack[ScheduleOptions]) -> BlockingHandle[R]: ...
+    @overload
+    def schedule(self, job: TypedJob[P, R], payload: P, **options: Unpack[ScheduleOptions]) -> BlockingHandle[R]: ...
+    @overload
+    def schedule(
+        self, job: str, payload: object = None, **options: Unpack[ScheduleOptions]
+    ) -> BlockingHandle[JsonValue]: ...
+    def schedule(self, job: object, payload: object = None, **options: Any) -> BlockingHandle[Any]:
+        """As `Bikesched.schedule`. When this returns, the job is committed."""
+        return BlockingHandle(self._bikesched, self._call(type(self._bikesched).schedule, job, payload, **options))
+
+    @overload
+    def schedule_many(
+        self, job: TypedJob[P, R], payloads: Iterable[P | WithOptions[P]], **options: Unpack[ScheduleOptions]
+    ) -> list[BlockingHandle[R]]: ...
+    @overload
+    def schedule_many(
+        self, job: str, payloads: Iterable[object], **options: Unpack[ScheduleOptions]
+    ) -> list[BlockingHandle[JsonValue]]: ...
+    def schedule_many(self, job: object, payloads: object, **options: Any) -> list[BlockingHandle[Any]]:
+        """As `Bikesched.schedule_many`."""
+        items = list(many(payloads))  # in this thread: a lazy one, such as a Django queryset, may block
+        handles = self._call(type(self._bikesched).schedule_many, job, items, **options)
+        return [BlockingHandle(self._bikesched, handle) for handle in handles]
+
+    @overload
+    def publish(self, event: TypedEvent[None], key: Key, **options: Unpack[PublishOptions]) -> UUID: ...
+    @overload
+    def publish(self, event: TypedEvent[P], key: Key, payload: P, **options: Unpack[PublishOptions]) -> UUID: ...
+    @overload
+    def publish(self, event: str, key: Key, payload: object = None, **options: Unpack[PublishOptions]) -> UUID: ...
+    def publish(self, event: object, key: Key, payload: object = None, **options: Any) -> UUID:
+        """As `Bikesched.publish`."""
+        return self._call(type(self._bikesched).publish, event, key, payload, **options)
+
+    @overload
+    def job(self, job_id: UUID | str, job: TypedJob[Any, R]) -> BlockingHandle[R]: ...
+    @overload
+    def job(self, job_id: UUID | str, job: str | None = None) -> BlockingHandle[JsonValue]: ...
+    def job(self, job_id: UUID | str, job: Any = None) -> BlockingHandle[Any]:
+        """As `Bikesched.job`."""
+        return BlockingHandle(self._bikesched, self._bikesched.job(job_id, job))
+
+    def queue(self, name: str) -> BlockingQueue:
+        """As `Bikesched.queue`."""
+        self._bikesched.queue(name)  # a wrong name raises here, not at the first call
+        return BlockingQueue(self._bikesched, lambda started: started.queue(name))
+
+    def recurring(self, recurrence_id: Key) -> BlockingRecurring:
+        """As `Bikesched.recurring`."""
+        self._bikesched.recurring(recurrence_id)
+        return BlockingRecurring(self._bikesched, lambda started: started.recurring(recurrence_id))
+
+    def health(self) -> Health:
+        """As `Bikesched.health`. Failing to connect on first use is a reason too."""
+        try:
+            return bridge.call(self._bikesched, lambda started: started.health(), timeout=2 * PATIENCE)
+        except TimeoutError:
+            return Health(False, (f"bikesched gave no answer within {2 * PATIENCE:g} s",))
+        except BikeschedError as error:
+            return Health(False, (str(error),))

@@ -1,0 +1,141 @@
+"""From a thread that blocks to the event loop of a started node."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import concurrent.futures
+import copy
+import math
+import os
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from bikesched._app.lifecycle import Life
+from bikesched._model.errors import UsageError
+
+if TYPE_CHECKING:
+    from bikesched._app.bikesched import Bikesched
+
+T = TypeVar("T")
+
+LOOK_UP_EVERY = 0.5  # seconds: a loop that ends takes the calls that it has not begun with it, and tells nobody
+
+
+def call(bikesched: Bikesched, operation: Callable[[Bikesched], Awaitable[T]], timeout: float = math.inf) -> T:
+    """Run the operation where `bikesched` is started, or else on a stand-in that runs no jobs."""
+    if (life := bikesched._life) is not None and not life.over:
+        return _wait(life.loop, _once_started(life, bikesched, operation), timeout)
+    background = _Background.of_this_process()
+    return _wait(background.loop, background.on_stand_in(bikesched, operation), timeout)
+
+
+def aside(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run what needs no started node."""
+    return _wait(_Background.of_this_process().loop, coroutine)
+
+
+def start(bikesched: Bikesched, work: bool | None) -> None:
+    aside(_Background.of_this_process().start(bikesched, work))
+
+
+def stop(bikesched: Bikesched) -> None:
+    if (background := _Background.by_pid.get(os.getpid())) is not None:
+        _wait(background.loop, background.stop(bikesched))
+
+
+async def _once_started(life: Life, bikesched: Bikesched, operation: Callable[[Bikesched], Awaitable[T]]) -> T:
+    if life.node is None:
+        await asyncio.shield(life.started())  # cancelling this call must not cancel the start
+    return await operation(bikesched)
+
+
+def _wait(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T], timeout: float = math.inf) -> T:
+    """The coroutine sees the calling thread's context variables, and so its trace and request id."""
+    if asyncio._get_running_loop() is loop:
+        coroutine.close()
+        raise UsageError(
+            "bikesched.sync was called on bikesched's own event loop, and would block it for ever. "
+            "In async code, leave out .sync and await the call"
+        )
+    future, deadline = asyncio.run_coroutine_threadsafe(coroutine, loop), time.monotonic() + timeout
+    try:
+        while True:
+            with suppress(TimeoutError):
+                future.exception(LOOK_UP_EVERY)
+                break
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            if not loop.is_running() and all(loop is not b.loop for b in _Background.by_pid.values()):
+                raise concurrent.futures.CancelledError
+    except concurrent.futures.CancelledError:
+        raise UsageError("bikesched, or the event loop that it was started on, stopped during this call") from None
+    finally:
+        with suppress(RuntimeError):  # the loop is closed
+            future.cancel()  # after Ctrl-C
+    return future.result()
+
+
+class _Background:
+    """An event loop in a thread, for programs that have none. A forked child makes its own."""
+
+    by_pid: dict[int, _Background] = {}  # noqa: RUF012
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._pid = os.getpid()
+        self._stand_ins: dict[Bikesched, asyncio.Task[Bikesched]] = {}
+        self._lives: dict[Bikesched, Life] = {}
+
+    @classmethod
+    def of_this_process(cls) -> _Background:
+        if (background := cls.by_pid.get(os.getpid())) is None:
+            new = cls()
+            if (background := cls.by_pid.setdefault(new._pid, new)) is new:
+                threading.Thread(target=new._serve, name="bikesched-sync", daemon=True).start()
+                atexit.register(new._at_exit)
+            else:  # another thread came first
+                new.loop.close()
+        return background
+
+    async def start(self, bikesched: Bikesched, work: bool | None) -> None:
+        await bikesched.start(work)
+        assert bikesched._life is not None
+        self._lives[bikesched] = bikesched._life
+
+    async def stop(self, bikesched: Bikesched) -> None:
+        if (life := self._lives.pop(bikesched, None)) is not None and not life.over:
+            await life.stop()
+        if (starting := self._stand_ins.pop(bikesched, None)) is not None:
+            starting.cancel()
+            await asyncio.wait([starting])
+            if not starting.cancelled() and starting.exception() is None:
+                await starting.result().stop()
+
+    async def on_stand_in(self, bikesched: Bikesched, operation: Callable[[Bikesched], Awaitable[T]]) -> T:
+        """A copy is started, not `bikesched` itself, which the application may yet start on its own loop."""
+        starting = self._stand_ins.get(bikesched)
+        if starting is None or (starting.done() and starting.exception() is not None):
+            starting = self._stand_ins[bikesched] = self.loop.create_task(_start_copy(bikesched))
+        return await operation(await asyncio.shield(starting))
+
+    def _serve(self) -> None:
+        # A forked child inherits this frame and never unwinds it. So it never collects the parent's connections,
+        # which would close them for the parent too.
+        self.loop.run_forever()
+
+    def _at_exit(self) -> None:
+        if self._pid == os.getpid():
+            for bikesched in {*self._lives, *self._stand_ins}:
+                stop(bikesched)
+
+
+async def _start_copy(bikesched: Bikesched) -> Bikesched:
+    stand_in = copy.copy(bikesched)
+    stand_in._life = None
+    vars(stand_in).pop("admin", None)  # cached, and bound to the original
+    await stand_in.start(work=False)
+    return stand_in
