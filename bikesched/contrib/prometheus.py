@@ -1,0 +1,148 @@
+"""Prometheus metrics: what this process does, and how deep and old each queue is."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+from bikesched import (
+    Bikesched,
+    BikeschedError,
+    EventPublished,
+    JobScheduled,
+    MissingExtra,
+    Observation,
+    RunEnded,
+    RunStarted,
+    StepEnded,
+)
+from bikesched._app.admin import QueueInfo
+
+try:
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
+    from prometheus_client.core import GaugeMetricFamily
+    from prometheus_client.registry import Collector
+except ImportError:
+    raise MissingExtra("bikesched.contrib.prometheus", "prometheus") from None
+
+__all__ = ["QueueCollector", "instrument"]
+
+M = TypeVar("M")
+
+logger = logging.getLogger("bikesched")
+
+BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
+MAX_SERIES = 1000  # for each metric: names and queues may be made from data
+OTHER = "(other)"
+SCRAPE_PATIENCE = 2.0
+
+
+def instrument(bikesched: Bikesched, registry: CollectorRegistry = REGISTRY) -> QueueCollector:
+    """Keep the `bikesched_*` metrics in the registry. Returns the collector of the queues' gauges."""
+    queues = QueueCollector(bikesched)
+    registry.register(queues)
+    bikesched.observe(_Counting(registry).observe)
+    return queues
+
+
+class _Series(dict[tuple[str, ...], M], Generic[M]):
+    """A metric's children by their labels. Past `MAX_SERIES`, new names and queues are counted together."""
+
+    def __init__(self, labelled: Callable[..., M], unbounded: int) -> None:
+        self._labelled = labelled
+        self._unbounded = unbounded  # how many of the labels, from the first
+
+    def __missing__(self, labels: tuple[str, ...]) -> M:
+        if len(self) >= MAX_SERIES:
+            labels = (OTHER,) * self._unbounded + labels[self._unbounded :]
+        return self.setdefault(labels, self._labelled(*labels))
+
+
+class _Counting:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, meaning: str, *labels: str) -> _Series[Counter]:
+            metric = Counter(name, meaning, labels, "bikesched", registry=registry)
+            return _Series(metric.labels, len(set(labels) - {"outcome"}))
+
+        def histogram(name: str, meaning: str) -> _Series[Histogram]:
+            metric = Histogram(name, meaning, ("name", "queue"), "bikesched", registry=registry, buckets=BUCKETS)
+            return _Series(metric.labels, 2)
+
+        self._scheduled = counter("scheduled", "Jobs scheduled by this process", "name")
+        self._events = counter("events", "Events published by this process", "name")
+        self._claims = counter("claims", "Runs started", "name", "queue")
+        self._attempts = counter("attempts", "Runs ended, by outcome", "name", "queue", "outcome")
+        self._steps = counter("steps", "Attempts of steps, by their job's name", "name", "outcome")
+        self._queue_delay = histogram("queue_delay_seconds", "From when a job was due to its claim")
+        self._run_time = histogram("run_seconds", "How long one run of a handler took")
+
+    def observe(self, record: Observation) -> None:
+        if type(record) is RunStarted:
+            labels = record.name, record.queue
+            self._claims[labels].inc()
+            self._queue_delay[labels].observe(record.queue_delay)
+        elif type(record) is RunEnded:
+            self._attempts[record.name, record.queue, record.outcome].inc()
+            self._run_time[record.name, record.queue].observe(record.run_time)
+        elif type(record) is StepEnded:
+            self._steps[record.name, "succeeded" if record.exception is None else "failed"].inc()
+        elif type(record) is JobScheduled:
+            self._scheduled[record.name,].inc()
+        elif type(record) is EventPublished:
+            self._events[record.name,].inc()
+
+
+class QueueCollector(Collector):
+    """Depth and age per queue, read from the database at each scrape. While it cannot be read, they are left out.
+
+    A scrape that runs on an event loop cannot wait for the database, and reports what the one before it read.
+    """
+
+    def __init__(self, bikesched: Bikesched) -> None:
+        self._bikesched = bikesched
+        self._queues: Sequence[QueueInfo] = ()
+        self._reader: threading.Thread | None = None
+        self._read_began = 0.0
+        self._lock = threading.Lock()
+
+    def describe(self) -> Iterator[GaugeMetricFamily]:
+        """For the registry, which would otherwise scrape at once to learn the names."""
+        return _gauges(())
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        """For the registry."""
+        with self._lock:
+            if (reader := self._reader) is None or not reader.is_alive():
+                reader = self._reader = threading.Thread(target=self._read, name="bikesched-metrics", daemon=True)
+                self._read_began = time.monotonic()
+                reader.start()
+        if asyncio._get_running_loop() is None:
+            reader.join(SCRAPE_PATIENCE)
+        hangs = reader.is_alive() and time.monotonic() - self._read_began >= SCRAPE_PATIENCE
+        return _gauges(() if hangs else self._queues)
+
+    def _read(self) -> None:
+        try:
+            self._queues = self._bikesched.sync.admin.queues()
+        except BikeschedError as error:
+            self._queues = ()
+            logger.warning("cannot read the queues for Prometheus: %s", error)
+
+
+def _gauges(queues: Sequence[QueueInfo]) -> Iterator[GaugeMetricFamily]:
+    readings: dict[tuple[str, str], Callable[[QueueInfo], float]] = {
+        ("depth", "Jobs that are due and have not started"): lambda queue: queue.due,
+        ("age_seconds", "For how long the oldest of them has been due"): lambda queue: queue.oldest_due_age or 0,
+        ("running", "Jobs that are running, on all nodes"): lambda queue: queue.running,
+        ("paused", "1 while the queue is paused"): lambda queue: queue.paused,
+    }
+    deepest = sorted(queues, key=lambda queue: -queue.due)[:MAX_SERIES]
+    for (name, meaning), read in readings.items():
+        gauge = GaugeMetricFamily(f"bikesched_queue_{name}", meaning, labels=["queue"])
+        for queue in deepest:
+            gauge.add_metric([queue.name], read(queue))
+        yield gauge

@@ -1,0 +1,32 @@
+import importlib
+import sys
+
+import pytest
+
+from bikesched import MissingExtra
+
+LIBRARIES = {
+    "aiohttp", "alembic", "cronsim", "fastapi", "jinja2", "opentelemetry", "prometheus_client", "pytest", "rich",
+    "sqlalchemy", "starlette", "typer", "uvicorn", "watchfiles",
+}  # fmt: skip
+
+
+async def test_importing_bikesched_loads_no_extra(spawn):
+    process = spawn("-c", "import sys, bikesched; bikesched.Bikesched().sync; print(*sys.modules)")
+    assert await process.wait(60) == 0
+    loaded = set(process.output.split())
+    assert "asyncpg" in loaded
+    assert not loaded & LIBRARIES
+
+
+@pytest.mark.parametrize(
+    ("extra", "library"),
+    [("alembic", "alembic"), ("opentelemetry", "opentelemetry"), ("prometheus", "prometheus_client")],
+)
+def test_a_missing_extra_is_one_line_with_the_install_command(monkeypatch, extra, library):
+    module = f"bikesched.contrib.{extra}"
+    monkeypatch.setitem(sys.modules, library, None)
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    with pytest.raises(MissingExtra) as raised:
+        importlib.import_module(module)
+    assert str(raised.value) == f'{module} needs the "{extra}" extra: pip install "bikesched[{extra}]"'
