@@ -23,12 +23,12 @@ from bikesched._app.queue import Queue
 from bikesched._app.recurring import Recurring
 from bikesched._model import arguments as check
 from bikesched._model.arguments import Duration, Key
-from bikesched._model.drafts import EVENT_TTL, Drafter, ScheduleHook, many
+from bikesched._model.drafts import EVENT_TTL, Drafter, Payloads, ScheduleHook, many
 from bikesched._model.errors import UsageError
 from bikesched._model.observations import EventPublished, JobScheduled, Observer, Observers
 from bikesched._model.serialization import Codecs, Serializer
 from bikesched._model.settings import MAX_PAYLOAD_CEILING, Settings, queues_of, schema_of
-from bikesched._model.typed import ScheduleOptions, TypedEvent, TypedJob, WithOptions
+from bikesched._model.typed import ScheduleOptions, TypedEvent, TypedJob
 from bikesched._node.node import Application, Node, Resources
 from bikesched._run.host import Middleware
 from bikesched._run.registry import Handlers, check_function
@@ -198,7 +198,7 @@ class Bikesched(Handlers):
 
     @overload
     async def schedule_many(
-        self, job: TypedJob[P, R], payloads: Iterable[P | WithOptions[P]], *,
+        self, job: TypedJob[P, R], payloads: Payloads[P], *,
         connection: CallersConnection | None = None, **options: Unpack[ScheduleOptions],
     ) -> list[JobHandle[R]]: ...  # fmt: skip
     @overload

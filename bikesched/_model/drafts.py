@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Never, TypeVar
 from uuid import UUID
 
 from bikesched._model.arguments import MAX_INT, aware, integer, key_of, name_of, optional_key, seconds, wrong_type
@@ -18,6 +18,10 @@ from bikesched._model.typed import ScheduleOptions, TypedJob, WithOptions, event
 EVENT_TTL = timedelta(days=90)
 MAX_METADATA = 64 * 1024
 
+P = TypeVar("P")
+
+# Nothing fits the callable. It makes mypy take P from the job first, without which it rejects a mixed list.
+Payloads = Iterable[P | WithOptions[P]] | Callable[[P], Never]
 ScheduleHook = Callable[[str], Mapping[str, object] | None]
 
 _metadata_codec = Codecs(None, MAX_METADATA).of(Any)
