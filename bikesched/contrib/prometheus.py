@@ -6,6 +6,8 @@ import asyncio
 import logging
 import threading
 import time
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
@@ -38,6 +40,7 @@ logger = logging.getLogger("bikesched")
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 MAX_SERIES = 1000  # for each metric: names and queues may be made from data
 OTHER = "(other)"
+LARGEST_BATCH = 1000
 SCRAPE_PATIENCE = 2.0
 
 
@@ -79,21 +82,56 @@ class _Counting:
         self._steps = counter("steps", "Attempts of steps, by their job's name", "name", "outcome")
         self._queue_delay = histogram("queue_delay_seconds", "From when a job was due to its claim")
         self._run_time = histogram("run_seconds", "How long one run of a handler took")
+        self._pending: list[Observation] = []
+        self._lock = threading.Lock()
 
     def observe(self, record: Observation) -> None:
-        if type(record) is RunStarted:
-            labels = record.name, record.queue
-            self._claims[labels].inc()
-            self._queue_delay[labels].observe(record.queue_delay)
-        elif type(record) is RunEnded:
-            self._attempts[record.name, record.queue, record.outcome].inc()
-            self._run_time[record.name, record.queue].observe(record.run_time)
-        elif type(record) is StepEnded:
-            self._steps[record.name, "succeeded" if record.exception is None else "failed"].inc()
-        elif type(record) is JobScheduled:
-            self._scheduled[record.name,].inc()
-        elif type(record) is EventPublished:
-            self._events[record.name,].inc()
+        """The records of one turn of the loop are counted together: one by one, that costs a fifth of a quick job."""
+        self._pending.append(record)
+        if len(self._pending) % LARGEST_BATCH == 1:
+            asyncio.get_running_loop().call_soon(self._count_pending)
+
+    def _count_pending(self) -> None:
+        with self._lock:  # the blocking face may have a loop of its own
+            while records := self._pending[:]:
+                del self._pending[: len(records)]
+                self._count(records)
+
+    def _count(self, records: list[Observation]) -> None:
+        delays: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+        run_times: defaultdict[tuple[str, str, str], list[float]] = defaultdict(list)
+        others: defaultdict[Counter, int] = defaultdict(int)
+        for record in records:
+            if type(record) is RunStarted:
+                delays[record.name, record.queue].append(record.queue_delay)
+            elif type(record) is RunEnded:
+                run_times[record.name, record.queue, record.outcome].append(record.run_time)
+            elif type(record) is StepEnded:
+                others[self._steps[record.name, "succeeded" if record.exception is None else "failed"]] += 1
+            elif type(record) is JobScheduled:
+                others[self._scheduled[record.name,]] += 1
+            elif type(record) is EventPublished:
+                others[self._events[record.name,]] += 1
+        for (name, queue), seconds in delays.items():
+            self._claims[name, queue].inc(len(seconds))
+            _observe_all(self._queue_delay[name, queue], seconds)
+        for (name, queue, outcome), seconds in run_times.items():
+            self._attempts[name, queue, outcome].inc(len(seconds))
+            _observe_all(self._run_time[name, queue], seconds)
+        for counter, count in others.items():
+            counter.inc(count)
+
+
+def _observe_all(histogram: Histogram, values: list[float]) -> None:
+    """`Histogram.observe` for many. The library has no such method, and only its own cells serve multiprocess mode."""
+    values.sort()
+    histogram._sum.inc(sum(values))
+    counted = 0
+    while counted < len(values):
+        bucket = bisect_left(histogram._upper_bounds, values[counted])
+        through = bisect_right(values, histogram._upper_bounds[bucket])
+        histogram._buckets[bucket].inc(through - counted)
+        counted = through
 
 
 class QueueCollector(Collector):

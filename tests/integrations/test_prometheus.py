@@ -1,8 +1,9 @@
 import asyncio
-from datetime import UTC, datetime, timedelta
+import random
 
 import pytest
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from bikesched.contrib import prometheus
 from tests.support.nodes import QUICK
@@ -52,9 +53,10 @@ async def test_runs_are_counted_by_outcome_and_a_suspension_is_no_failure(node, 
 
 
 @pytest.mark.parametrize("from_a_thread", [True, False])
-async def test_depth_and_age_count_only_what_is_due(node, registry, from_a_thread):
+async def test_depth_and_age_count_only_what_is_due(node, db, registry, from_a_thread):
     prometheus.instrument(node, registry)
-    await node.schedule_many("unhandled", [1, 2], queue="mail", at=datetime.now(UTC) - timedelta(hours=1))
+    await node.schedule_many("unhandled", [1, 2], queue="mail")
+    await db.execute("UPDATE bikesched_jobs SET run_at = run_at - interval '1 h', created_at = now() - interval '1 h'")
     await node.schedule("unhandled", queue="mail", delay=3600)
 
     async def with_gauges():
@@ -89,5 +91,40 @@ async def test_names_made_from_data_cannot_grow_the_series_without_bound(node, r
     prometheus.instrument(node, registry)
     for name in "abcdea":
         await node.publish(name, "key")
+    await asyncio.sleep(0)  # records are counted in the loop's next turn
     counts = {key[1]: value for key, value in scrape(registry).items() if key[0] == "events_total"}
     assert counts == {"a": 2, "b": 1, "(other)": 3}
+
+
+def test_observing_many_values_equals_observing_each(registry):
+    rng = random.Random(1)
+    values = [0, 1e9, *prometheus.BUCKETS, *(10 ** rng.uniform(-4, 4) for _ in range(300))]
+    each, together = (Histogram(name, "", registry=registry, buckets=prometheus.BUCKETS) for name in "ab")
+    for value in values:
+        each.observe(value)
+    prometheus._observe_all(together, values)
+    expected, found = ([sample.value for sample in metric.samples[:-1]] for metric in registry.collect())
+    assert found == pytest.approx(expected)
+
+
+WORKER = """
+from bikesched import Bikesched
+from bikesched.contrib import prometheus
+
+prometheus.instrument(bikesched := Bikesched())
+
+@bikesched.handler("quick")
+async def quick(job): ...
+
+with bikesched.sync:
+    bikesched.sync.schedule(quick).result(30)
+"""
+
+
+async def test_in_multiprocess_mode_the_workers_add_up(spawn, dsn, tmp_path, registry):
+    workers = [spawn("-c", WORKER, env={"BIKESCHED_DSN": dsn, "PROMETHEUS_MULTIPROC_DIR": tmp_path}) for _ in "ab"]
+    assert [await worker.wait(60) for worker in workers] == [0, 0]
+    MultiProcessCollector(registry, tmp_path)
+    samples = scrape(registry)
+    assert samples["attempts_total", "quick", "succeeded", "default"] == 2
+    assert samples["run_seconds_count", "quick", "default"] == 2
