@@ -81,9 +81,13 @@ def _check_driver(dialect: Dialect, argument: str) -> None:
 
 async def _begun(connection: AsyncConnection) -> Connection:
     """SQLAlchemy sends BEGIN only with its own first statement. Before that, ours would commit by itself."""
-    assert connection.sync_connection is not None
-    driver: Connection | None = (await connection.get_raw_connection()).driver_connection
-    assert driver is not None
-    if not (connection.in_transaction() and driver.is_in_transaction()):
+    if connection.invalidated or not connection.in_transaction() or not _driver(connection).is_in_transaction():
         await connection.exec_driver_sql("SELECT")
+    return _driver(connection)
+
+
+def _driver(connection: AsyncConnection) -> Connection:
+    assert connection.sync_connection is not None
+    driver: Connection | None = connection.sync_connection.connection.driver_connection
+    assert driver is not None
     return driver
