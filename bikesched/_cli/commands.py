@@ -31,7 +31,7 @@ def add_commands(app: typer.Typer, *functions: Command) -> typer.Typer:
 def _flattened(function: Command) -> Callable[..., None]:
     """The function as typer needs it: not async, and with each dataclass's fields as parameters of their own."""
     parameters = inspect.signature(function).parameters
-    shared = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
+    shared: dict[str, Any] = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
     fields = {name: inspect.signature(options).parameters for name, options in shared.items()}
 
     def command(context: typer.Context, **values: Any) -> None:

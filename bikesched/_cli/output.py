@@ -2,10 +2,11 @@
 
 import json
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from pydantic_core import to_jsonable_python
@@ -13,6 +14,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from bikesched._app.admin import Page
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
@@ -45,7 +48,11 @@ def say(message: str, style: str = "", stderr: bool = False) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(to_jsonable_python(value, timedelta_mode="float"), indent=2))
+    print(json.dumps(plain(value), indent=2))
+
+
+def plain(value: object) -> Any:
+    return to_jsonable_python(value)
 
 
 def answer(as_json: bool, value: object, message: str) -> None:
@@ -76,6 +83,11 @@ def status(word: str) -> Text:
     return Text(printable(word), next((colour for colour, words in _COLOURS.items() if word in words), ""))
 
 
+def shortened(value: object, length: int = 80) -> str:
+    text = "" if value is None else str(value)
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -91,9 +103,20 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], hide_empty:
     return result
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str = "") -> None:
     built = table(headings, rows)
     console().print(built if built.rows else if_empty)
+
+
+def print_page(
+    page: Page[object], as_json: bool, headings: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str
+) -> None:
+    if as_json:
+        print_json(page)
+        return
+    print_table(headings, rows, if_empty)
+    if page.next is not None:
+        say(f"For more: --after {shlex.quote(page.next)}", "dim", stderr=True)
 
 
 def print_fields(fields: Mapping[str, object]) -> None:

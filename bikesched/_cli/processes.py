@@ -39,7 +39,7 @@ class WorkerProcess:
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "bikesched._cli.child"),
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=output,
                 stderr=output,
                 env=os.environ | {ORDERS: json.dumps({"application": application, **options})},

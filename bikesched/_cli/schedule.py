@@ -1,6 +1,6 @@
 """`bikesched schedule` and `bikesched publish`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -12,6 +12,7 @@ from bikesched import Bikesched, InvalidArgument, JobHandle, TypedJob
 from bikesched._cli.failures import Failure
 from bikesched._cli.output import AsJson, answer, console, counted, print_json, say
 from bikesched._cli.payloads import Producer, bad_line, parse, read_lines
+from bikesched._cli.stopping import interruptible
 from bikesched._cli.target import Target, transaction
 from bikesched._cli.values import duration_option, future
 from bikesched._model.arguments import key_of
@@ -19,7 +20,7 @@ from bikesched._model.drafts import EVENT_TTL
 
 BATCH = 5000
 
-Payload = Annotated[str | None, typer.Argument(metavar="[PAYLOAD]", help="JSON. Default: null.")]
+Payload = Annotated[str | None, typer.Argument(metavar="PAYLOAD", help="JSON. Default: null.")]
 Reference = Annotated[str | None, typer.Option(metavar="KEY", help="Your own id for what it is about.")]
 IdempotencyKey = Annotated[str | None, typer.Option(metavar="KEY", help="Store nothing if this key is known.")]
 
@@ -134,15 +135,13 @@ async def _schedule_file(
 ) -> None:
     from rich.progress import MofNCompleteColumn, Progress
 
-    job, lines, items, screen = TypedJob(name), read_lines(file), [], console(stderr=True)
+    with interruptible():
+        lines = read_lines(file)
+    screen = console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as progress:
-        for number, text in progress.track(lines, description="Checking"):
-            try:
-                payload, keys = producer.payload(text.rstrip()), fields.keys_in(text)
-            except InvalidArgument as error:
-                raise bad_line(number, error) from None
-            items.append((number, job.with_options(payload, **keys) if keys else payload))  # type: ignore[arg-type]
+        with interruptible():
+            items = list(_checked(progress.track(lines, description="Checking"), producer, name, fields))
         handles, bar = [], progress.add_task("Scheduling", total=len(items))
         async with producer.bikesched as bikesched, transaction(bikesched) as connection:
             for start in range(0, len(items), BATCH):
@@ -152,6 +151,18 @@ async def _schedule_file(
     known = f" {counted(len(handles) - created, 'line')} had a job already." if created < len(handles) else ""
     facts = {"created": created, "existing": len(handles) - created, "ids": [handle.id for handle in handles]}
     answer(as_json, facts, f"Scheduled {counted(created, 'job')}.{known}")
+
+
+def _checked(
+    lines: Iterable[tuple[int, str]], producer: Producer, name: str, fields: KeyFields
+) -> Iterator[tuple[int, object]]:
+    job: TypedJob[object, object] = TypedJob(name, object, object)
+    for number, text in lines:
+        try:
+            payload, keys = producer.payload(text.rstrip()), fields.keys_in(text)
+        except InvalidArgument as error:
+            raise bad_line(number, error) from None
+        yield number, job.with_options(payload, **keys) if keys else payload
 
 
 async def _store(bikesched: Bikesched, name: str, items: list[tuple[int, Any]], **options: Any) -> list[JobHandle[Any]]:

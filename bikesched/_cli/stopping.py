@@ -5,7 +5,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from bikesched._cli.failures import ExitCode
@@ -45,6 +46,19 @@ async def unless_stopped(stop: asyncio.Event, work: Coroutine[Any, Any, T]) -> T
         task.cancel()
         await asyncio.wait([task])
     return None if task.cancelled() else task.result()
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """For code that blocks the loop, such as a prompt: asyncio would put Ctrl-C off until the next await."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def exit_now() -> None:

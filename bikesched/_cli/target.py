@@ -13,6 +13,7 @@ import typer
 from bikesched import Bikesched, InvalidArgument, Serializer
 from bikesched._model.settings import Settings
 from bikesched._node.node import Node
+from bikesched._store.connector import Connector
 from bikesched._store.dsn import parse_dsn
 from bikesched._store.session import Connection
 
@@ -29,7 +30,9 @@ class Target:
     schema: Schema = None
     app: App = None
 
-    def bikesched(self, serializer: Serializer | None = None, **settings: Any) -> Bikesched:
+    def bikesched(
+        self, serializer: Serializer | None = None, listen_dsn: str | None = None, **settings: Any
+    ) -> Bikesched:
         """Not yet started. The settings that are given override the application's."""
         given = {name: value for name, value in {"schema": self.schema, **settings}.items() if value is not None}
         plain = Bikesched(serializer=serializer, **given)
@@ -40,6 +43,8 @@ class Target:
             bikesched._source, bikesched._listen_dsn = parse_dsn(self.dsn, "--dsn"), None
         elif bikesched._source is None and not os.environ.get("BIKESCHED_DSN", "").strip():
             raise InvalidArgument("no database: pass --dsn, or set BIKESCHED_DSN")
+        if listen_dsn is not None:
+            bikesched._listen_dsn = parse_dsn(listen_dsn, "--listen-dsn")
         return bikesched
 
     def client(self) -> Bikesched:
@@ -68,6 +73,17 @@ async def transaction(bikesched: Bikesched) -> AsyncIterator[Connection]:
         await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
         yield connection
         await connection.execute("COMMIT")
+    finally:
+        connection.terminate()
+
+
+@asynccontextmanager
+async def listener_connection(bikesched: Bikesched) -> AsyncIterator[Connection]:
+    """A connection like the one that its node would listen on."""
+    direct, timeout = bikesched._listen_dsn, settings_of(bikesched).statement_timeout
+    connection = await (Connector(direct, timeout) if direct else node_of(bikesched).database.connector).open()
+    try:
+        yield connection
     finally:
         connection.terminate()
 

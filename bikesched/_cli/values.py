@@ -24,6 +24,11 @@ def past(text: str) -> datetime:
     return _moment(text, -1)
 
 
+def split(lists: list[str] | None) -> list[str] | None:
+    """An option may be repeated, or have commas."""
+    return [name.strip() for names in lists for name in names.split(",")] if lists else None
+
+
 def duration_option(summary: str) -> Any:
     return typer.Option(parser=duration, metavar="DURATION", help=summary)
 

@@ -19,6 +19,7 @@ from bikesched._cli.processes import ORDERS, obey_parent
 from bikesched._cli.stopping import exit_now, exit_within, stop_on_signals, unless_stopped
 from bikesched._cli.supervisor import Supervisor
 from bikesched._cli.target import Dsn, Schema, Target, node_of, settings_of
+from bikesched._cli.values import split
 
 logger = logging.getLogger("bikesched")
 
@@ -67,9 +68,8 @@ def worker(
 
 
 def run_node(application: str, options: NodeOptions, address: tuple[str, int] | None, child: bool = False) -> None:
-    queues = options.queues and [name.strip() for names in options.queues for name in names.split(",")]
-    target = Target(options.dsn, options.schema, application)
-    bikesched = target.bikesched(work=True, queues=queues or None, slots=options.slots, node_name=options.node_name)
+    target, queues = Target(options.dsn, options.schema, application), split(options.queues)
+    bikesched = target.bikesched(work=True, queues=queues, slots=options.slots, node_name=options.node_name)
     configure_logging(options.log_level)
     with asyncio.Runner(loop_factory=_fastest_loop()) as runner:
         runner.run(_serve(bikesched, address, child))

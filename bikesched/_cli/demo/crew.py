@@ -7,23 +7,28 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from bikesched._cli.failures import Failure
+from bikesched._cli.output import say
 from bikesched._cli.processes import WorkerProcess
+
+EAST, WEST = "east", "west"
 
 
 @asynccontextmanager
-async def crew(application: str, dsn: str, *names: str) -> AsyncIterator[dict[str, WorkerProcess]]:
+async def crew(application: str, dsn: str) -> AsyncIterator[dict[str, WorkerProcess]]:
     """Gives them once all are ready. What they log is shown only if the demo fails."""
     os.environ["BIKESCHED_DSN"] = dsn
     workers: dict[str, WorkerProcess] = {}
     with tempfile.TemporaryFile("a+") as log:
         try:
-            for name in names:
+            for name in (EAST, WEST):
                 workers[name] = await WorkerProcess.start(application, {"node_name": name}, log.fileno())
             for name, worker in workers.items():
                 while not await worker.health():
                     if worker.process.returncode is not None:
                         raise Failure(f"{name} did not start")
                     await asyncio.sleep(0.05)
+            ready = " and ".join(f"{name} (pid {worker.process.pid})" for name, worker in workers.items())
+            say(f"Two worker processes are ready: {ready}.", "dim")
             yield workers
         except Failure as failure:
             log.seek(0)

@@ -13,14 +13,14 @@ from rich.text import Text
 from bikesched import Bikesched
 from bikesched._cli.demo import shop
 from bikesched._cli.demo.board import Board
-from bikesched._cli.demo.crew import crew
+from bikesched._cli.demo.crew import EAST, WEST, crew
 from bikesched._cli.failures import Failure
 from bikesched._cli.output import console
 from bikesched._cli.processes import WorkerProcess
 from bikesched._store.session import Connection
 
 ITEMS = {"bell": 1250, "pump": 2990, "saddle": 6400, "lamp": 3450, "lock": 4900, "tyre": 3800, "chain": 2100}
-VICTIM, SURVIVOR = "east", "west"
+VICTIM, SURVIVOR = EAST, WEST
 PATIENCE = 60.0
 
 
@@ -30,7 +30,7 @@ async def tell_story(dsn: str) -> None:
         await connection.execute(shop.TABLES)
         async with (
             Bikesched(dsn, work=False) as bikesched,
-            crew(f"{shop.__name__}:bikesched", dsn, VICTIM, SURVIVOR) as workers,
+            crew(f"{shop.__name__}:bikesched", dsn) as workers,
         ):
             await Story(bikesched, connection, workers).tell()
     finally:
@@ -61,8 +61,6 @@ class Story:
         self._screen.print("\nNothing was lost. Next, try `bikesched demo --ui`.", style="bold")
 
     async def _place_orders(self) -> None:
-        names = " and ".join(f"{name} (pid {worker.process.pid})" for name, worker in self._workers.items())
-        self._say(f"Two worker processes are ready: {names}.", "bold")
         self._say(f"Placing {len(ITEMS)} orders. The payment provider is slow to answer.", "bold")
         await self._provider.execute("SELECT pg_advisory_lock($1)", shop.PROVIDER_LOCK)
         for number, (item, cents) in enumerate(ITEMS.items(), 4711):

@@ -1,0 +1,163 @@
+"""`bikesched doctor`: what is wrong, and what to do about it."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Annotated, Literal
+
+import typer
+from asyncpg import PostgresError, Record
+from rich.table import Column, Table
+
+from bikesched import Bikesched, DatabaseError, SchemaError
+from bikesched._cli.failures import ExitCode
+from bikesched._cli.output import AsJson, cell, console, counted, print_json, status
+from bikesched._cli.target import Target, listener_connection, node_of
+from bikesched._cli.values import duration_option
+from bikesched._store.schema import migrations
+
+ECHO_PATIENCE = 3.0
+MANY_DEAD_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "problem"]
+    message: str
+    advice: str | None = None
+
+
+async def doctor(
+    target: Target,
+    listen_dsn: Annotated[str | None, typer.Option(metavar="DSN", help="The nodes' listen_dsn, if any.")] = None,
+    old_after: Annotated[timedelta | None, duration_option("When a transaction is old. Default: 5m.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the database and the jobs, and say what to do.
+
+    It changes nothing, and exits with 1 if it finds a problem.
+    """
+    bikesched = target.bikesched(work=False, migrate=False, listen_dsn=listen_dsn)
+    findings = [f async for f in _examine(bikesched, timedelta(minutes=5) if old_after is None else old_after)]
+    problems = {finding.check for finding in findings if finding.status == "problem"}
+    if as_json:
+        print_json({"ok": not problems, "findings": findings})
+    else:
+        _print(findings)
+    if problems:
+        raise typer.Exit(ExitCode.DATABASE if problems & {"connection", "schema"} else ExitCode.FAILED)
+
+
+async def _examine(bikesched: Bikesched, old_after: timedelta) -> AsyncIterator[Finding]:
+    try:
+        await bikesched.start()
+    except SchemaError as error:
+        yield Finding("connection", "ok", "the database answers")
+        yield Finding("schema", "problem", str(error), "If it should be there, check --schema and the database's name.")
+        return
+    except DatabaseError as error:
+        yield Finding("connection", "problem", str(error), "Check the DSN, its role, and that the server is running.")
+        return
+    try:
+        [server], database = await _query(bikesched, "server_facts"), node_of(bikesched).database
+        yield Finding("connection", "ok", f"PostgreSQL {server['version']} at {database.connector}")
+        yield Finding("schema", "ok", f"the tables in {database.schema!r} are at version {len(migrations())}")
+        yield _durability(server)
+        yield await _notifications(bikesched)
+        for finding in (
+            *await _jobs(bikesched),
+            *await _transactions(bikesched, old_after, server),
+            *await _bloat(bikesched, server),
+        ):
+            yield finding
+    finally:
+        await bikesched.stop()
+
+
+def _durability(server: Record) -> Finding:
+    if off := [setting for setting in ("fsync", "synchronous_commit") if server[setting] == "off"]:
+        message = f"with {' and '.join(off)} off, a crash of the server can lose committed jobs"
+        return Finding("durability", "warning", message, f"Set {' and '.join(off)} to on.")
+    return Finding("durability", "ok", "commits reach the disk")
+
+
+async def _notifications(bikesched: Bikesched) -> Finding:
+    arrived, channel = asyncio.Event(), f"bikesched_doctor_{secrets.token_hex(8)}"
+    advice = "Behind a pooler in transaction mode, give the nodes a direct connection to the same database: listen_dsn."
+    try:
+        async with listener_connection(bikesched) as connection:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ECHO_PATIENCE):
+                    await connection.add_listener(channel, lambda *_: arrived.set())
+                    await _query(bikesched, "echo", channel)
+                    await arrived.wait()
+    except (DatabaseError, PostgresError) as error:
+        return Finding("notifications", "problem", f"cannot listen: {error}", advice)
+    if arrived.is_set():
+        return Finding("notifications", "ok", "they arrive, so jobs start at once")
+    return Finding("notifications", "warning", "none arrives, so nodes poll and jobs start later", advice)
+
+
+async def _jobs(bikesched: Bikesched) -> list[Finding]:
+    attention, findings = await bikesched.admin.attention(), []
+    for backlog in attention.unhandled:
+        message = f"no live node handles {backlog.name!r} in queue {backlog.queue!r}: {counted(backlog.due, 'job')} due"
+        advice = "Start a worker with that handler and queue. If the name is a mistake: `bikesched jobs cancel --name`."
+        findings.append(Finding("handlers", "problem", message, advice))
+    findings = findings or [Finding("handlers", "ok", "no due job lacks a node")]
+    if count := attention.compensation_failed:
+        advice = "Mend the cause, then `bikesched jobs retry --state compensation_failed`."
+        findings.append(Finding("compensations", "problem", f"{counted(count, 'job')} could not be undone", advice))
+    for queue in attention.paused_queues:
+        findings.append(Finding("queues", "warning", f"{queue!r} is paused", "See `bikesched queues resume`."))
+    for node in attention.dead_nodes:
+        message = f"{node.name!r} (pid {node.pid}) died after {cell(node.seen_at)}"
+        findings.append(Finding("nodes", "warning", message, "Live nodes take over its jobs. Look at its log."))
+    return findings
+
+
+async def _transactions(bikesched: Bikesched, old_after: timedelta, server: Record) -> list[Finding]:
+    findings = [
+        Finding(
+            "transactions",
+            "warning",
+            f"{holder} has been open for {cell(age)}, which keeps vacuum from removing dead rows",
+            f"Let it end, or run {remedy}. idle_in_transaction_session_timeout prevents most of these.",
+        )
+        for holder, age, remedy in await _query(bikesched, "old_transactions", old_after)
+    ]
+    whose = "" if server["sees_all_sessions"] else " of this role (seeing others' takes pg_read_all_stats)"
+    return findings or [Finding("transactions", "ok", f"none{whose} is older than {cell(old_after)}")]
+
+
+async def _bloat(bikesched: Bikesched, server: Record) -> list[Finding]:
+    rows = await _query(bikesched, "bloated_tables", node_of(bikesched).database.schema, MANY_DEAD_ROWS)
+    findings = [
+        Finding(
+            "bloat",
+            "warning",
+            f"{name} ({size}) has {dead:,} dead rows and {live:,} live ones",
+            f"That is normal for a minute after a burst. If it lasts, end old transactions and run VACUUM {name}.",
+        )
+        for name, dead, live, size in rows
+    ]
+    if server["autovacuum"] == "off":
+        findings.append(Finding("bloat", "problem", "autovacuum is off, so the tables only grow", "Set it to on."))
+    return findings or [Finding("bloat", "ok", "vacuum keeps up")]
+
+
+async def _query(bikesched: Bikesched, name: str, *arguments: object) -> list[Record]:
+    return await node_of(bikesched).store.run(lambda session: session.fetch(name, *arguments))
+
+
+def _print(findings: list[Finding]) -> None:
+    grid = Table.grid(Column(no_wrap=True), Column(no_wrap=True, style="bold"), Column(overflow="fold"), padding=(0, 2))
+    for finding in findings:
+        grid.add_row(status(finding.status), finding.check, cell(finding.message))
+        if finding.advice:
+            grid.add_row("", "", cell(f"-> {finding.advice}"))
+    console().print(grid)

@@ -1,0 +1,83 @@
+"""One job, laid out for a person who wants to know why it is stuck."""
+
+from collections.abc import Mapping, Sequence
+
+from rich.text import Text
+
+from bikesched import ErrorInfo, StepInfo
+from bikesched._app.admin import HistoryEntry, JobDetail
+from bikesched._cli.output import cell, console, print_fields, printable, shortened, status, table
+
+_OBSTACLES = {
+    "dead_node": "its node is dead",
+    "unhandled": "no live node handles its name and queue",
+    "paused": "its queue is paused",
+    "map": "it waits for its turn in its parent's map",
+    "unique": "an earlier job holds its unique key",
+    "group": "it waits for its turn in its group",
+    "concurrency": "its name's concurrency is used up",
+    "rate": "its name has a rate limit",
+}
+
+
+def print_job(detail: JobDetail, history: Sequence[HistoryEntry]) -> None:
+    print_fields(_facts(detail))
+    steps = [
+        (s.name, s.kind, status(s.state), s.attempts or None, s.started_at, _note(s), detail.step_results.get(s.name))
+        for s in detail.info.steps
+    ]
+    _section(["Step", "Kind", "State", "Attempts", "Started", "Note", "Result"], steps)
+    missed = [(e.name, e.key, e.published_at, e.why.replace("_", " ")) for e in detail.missed_events]
+    _section(["Event not taken", "Key", "Published", "Why"], missed)
+    changes = [
+        (e.at, status(e.state) if e.state else e.action, e.actor or e.node, e.reason or shortened(e.error))
+        for e in history
+    ]
+    _section(["History", "Change", "By", "Note"], changes)
+    if detail.info.error is not None:
+        _print_error(detail.info.error)
+
+
+def _facts(detail: JobDetail) -> Mapping[str, object]:
+    job, progress = detail.info, detail.info.progress
+    return {
+        "Id": job.id,
+        "Name": job.name,
+        "State": status(job.state) + (" (being undone)" if job.compensating else ""),
+        "Held up as": [_OBSTACLES.get(obstacle, obstacle) for obstacle in detail.obstacles],
+        "Cancel reason": job.cancel_reason,
+        "Queue": job.queue,
+        "Priority": job.priority or None,
+        "Attempt": f"{job.attempt} of {detail.max_attempts}" if detail.max_attempts else job.attempt,
+        "Node": detail.node,
+        "Progress": progress and f"{progress.done:g} of {progress.total or '?'} {progress.message or ''}",
+        "Reference": job.reference,
+        "Idempotency key": job.idempotency_key,
+        "Group": job.group,
+        "Parent": job.parent_id,
+        "Children": [f"{count:,} {state}" for state, count in detail.children.items()],
+        "Recurrence": job.recurrence_id,
+        "Created": job.created_at,
+        "Due": None if job.state.ended else job.run_at,
+        "Started": job.started_at,
+        "Ended": job.ended_at,
+        "Payload": detail.payload,
+        "Result": detail.result,
+    }
+
+
+def _note(step: StepInfo) -> str:
+    parts = [shortened(step.error)]
+    if step.state == "waiting":
+        parts.append(" or ".join(f"for {name} with key {key}" for name, key in step.events))
+        parts.append(f"until {cell(step.wake_at)}" if step.wake_at else "")
+    return ", ".join(filter(None, parts))
+
+
+def _section(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        console().print("", table(headings, rows), sep="\n")
+
+
+def _print_error(error: ErrorInfo) -> None:
+    console().print(Text("\n" + printable(error.traceback.rstrip() or str(error), lines=True), "red"), soft_wrap=True)

@@ -1,0 +1,174 @@
+"""`bikesched jobs`: finding jobs and mending them."""
+
+import getpass
+import os
+import sys
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from bikesched import Bikesched, InvalidArgument, JobState
+from bikesched._app.admin.admin import ACTS_ON
+from bikesched._cli.commands import add_commands, group
+from bikesched._cli.failures import ExitCode, Failure
+from bikesched._cli.job_view import print_job
+from bikesched._cli.output import AsJson, answer, counted, plain, print_json, print_page, print_table, shortened, status
+from bikesched._cli.stopping import interruptible
+from bikesched._cli.target import Target
+from bikesched._cli.values import past, split
+from bikesched._store.admin import Action
+
+Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="The jobs. Or choose them with filters.")]
+Name = Annotated[str | None, typer.Option(metavar="JOB", help="Of this name.")]
+Queue = Annotated[str | None, typer.Option(metavar="NAME", help="In this queue.")]
+Limit = Annotated[int, typer.Option(help="How many to show.")]
+After = Annotated[str | None, typer.Option(metavar="CURSOR", help="Go on from an earlier page.")]
+
+_DONE: dict[Action, str] = {"retry": "Retried", "cancel": "Cancelled", "run_now": "Woke", "delete": "Deleted"}
+
+
+@dataclass
+class Filters:
+    state: Annotated[list[str] | None, typer.Option(metavar="A,B", help=f"Of: {', '.join(JobState)}.")] = None
+    name: Name = None
+    queue: Queue = None
+    reference: Annotated[str | None, typer.Option(metavar="KEY", help="With this reference.")] = None
+    search: Annotated[str | None, typer.Option(metavar="KEY", help="By id, reference or idempotency key.")] = None
+    parent: Annotated[str | None, typer.Option(metavar="ID", help="The children of this job.")] = None
+    error: Annotated[str | None, typer.Option(metavar="TEXT", help="With this in their error.")] = None
+    since: Annotated[
+        datetime | None, typer.Option(parser=past, metavar="TIME", help="Created since then, such as 2h (ago).")
+    ] = None
+    before: Annotated[datetime | None, typer.Option(parser=past, metavar="TIME", help="Created before then.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        renamed = {"since": "created_after", "before": "created_before"}
+        values = vars(self) | {"state": split(self.state)}
+        return {renamed.get(name, name): value for name, value in values.items() if value is not None}
+
+
+@dataclass
+class Sweep:
+    everything: Annotated[bool, typer.Option("--all", help="Every job, where no filter is given.")] = False
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before changing jobs by filter.")] = False
+    as_json: AsJson = False
+
+
+async def list_(
+    filters: Filters, target: Target, limit: Limit = 50, after: After = None, as_json: AsJson = False
+) -> None:
+    """List jobs, newest first."""
+    async with target.client() as bikesched:
+        page = await bikesched.admin.jobs(limit=limit, after=after, **filters.keywords())
+    rows = [
+        (job.id, job.name, job.queue, status(job.state), job.reference, job.created_at, shortened(job.error))
+        for job in page.items
+    ]
+    print_page(page, as_json, ["Id", "Name", "Queue", "State", "Reference", "Created", "Error"], rows, "No jobs match.")
+
+
+async def show(
+    job_id: Annotated[str, typer.Argument(metavar="ID")],
+    target: Target,
+    payloads: Annotated[bool, typer.Option("--payloads", help="Show its payload and results too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show one job: its steps, what holds it up, its error and its history."""
+    async with target.client() as bikesched:
+        detail, history = await bikesched.admin.job(job_id, values=payloads), await bikesched.admin.history(job_id)
+    if as_json:
+        fields = plain(detail)
+        print_json(fields.pop("info") | fields | {"history": history})
+    else:
+        print_job(detail, history)
+
+
+async def counts(filters: Filters, target: Target, as_json: AsJson = False) -> None:
+    """Count the jobs in each state."""
+    async with target.client() as bikesched:
+        found = await bikesched.admin.counts(**filters.keywords())
+    if as_json:
+        print_json(plain(found) | {"estimated": sorted(found.estimated)})
+        return
+    rows = [(status(state), f"about {n:,}" if state in found.estimated else n) for state, n in found.items()]
+    print_table(["State", "Jobs"], rows)
+
+
+async def failures(target: Target, name: Name = None, queue: Queue = None, as_json: AsJson = False) -> None:
+    """Group the failed jobs by error."""
+    async with target.client() as bikesched:
+        groups = await bikesched.admin.failures(name=name, queue=queue)
+    if as_json:
+        print_json(groups)
+        return
+    rows = [
+        (f"{g.count:,}{'+' * g.at_least}", g.name, status(g.state), shortened(g.example), g.last_at, g.example_id)
+        for g in groups
+    ]
+    print_table(["Jobs", "Name", "State", "Error", "Latest", "Id"], rows, "No jobs have failed.")
+
+
+async def retry(filters: Filters, sweep: Sweep, target: Target, ids: Ids = None) -> None:
+    """Let failed or cancelled jobs go on from where they stopped."""
+    await _change("retry", ids, filters, sweep, target)
+
+
+async def cancel(
+    filters: Filters,
+    sweep: Sweep,
+    target: Target,
+    ids: Ids = None,
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Kept with each job.")] = None,
+    compensate: Annotated[bool, typer.Option(help="Undo their completed steps.")] = True,
+) -> None:
+    """Cancel jobs that have not ended."""
+    await _change("cancel", ids, filters, sweep, target, reason=reason, compensate=compensate)
+
+
+async def run_now(filters: Filters, sweep: Sweep, target: Target, ids: Ids = None) -> None:
+    """End jobs' delays, sleeps and pauses before a retry."""
+    await _change("run_now", ids, filters, sweep, target)
+
+
+async def delete(filters: Filters, sweep: Sweep, target: Target, ids: Ids = None) -> None:
+    """Delete jobs. Live ones are cancelled and undone first."""
+    await _change("delete", ids, filters, sweep, target)
+
+
+def actor() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid {os.getuid()}"
+
+
+async def _change(
+    action: Action, ids: list[str] | None, filters: Filters, sweep: Sweep, target: Target, **options: object
+) -> None:
+    chosen = filters.keywords() | ({"id": ids} if ids else {})
+    if not chosen and not sweep.everything:
+        raise InvalidArgument("name the jobs by id, or by a filter such as --state. To mean every job, pass --all")
+    async with target.client() as bikesched:
+        named = {(await bikesched.job(job_id).info()).id for job_id in ids or ()}  # so that a typo changes nothing
+        if not ids and not sweep.yes:
+            await _confirm(bikesched, action, chosen)
+        count = await getattr(bikesched.admin, action)(all=sweep.everything, actor=actor(), **options, **chosen)
+    answer(sweep.as_json, {"changed": count}, f"{_DONE[action]} {counted(count, 'job')}.")
+    if count < len(named):
+        raise Failure(f"left {counted(len(named) - count, 'job')} unchanged; `bikesched jobs show` gives the state")
+
+
+async def _confirm(bikesched: Bikesched, action: Action, chosen: dict[str, Any]) -> None:
+    found = await bikesched.admin.counts(**chosen)
+    count = sum(found[state] for state in ACTS_ON[action])
+    jobs = f"{action.replace('_', ' ')} {'about' if found.estimated else 'up to'} {counted(count, 'job')}"
+    if count and sys.stdin.isatty():
+        with interruptible():
+            typer.confirm(f"{jobs.capitalize()}?", abort=True, err=True)
+    elif count and action in ("cancel", "delete"):
+        raise Failure(f"this would {jobs}; pass --yes to confirm", ExitCode.BAD_INPUT)
+
+
+app = add_commands(group("Find jobs, and mend them."), list_, show, counts, failures, retry, cancel, run_now, delete)

@@ -1,0 +1,59 @@
+"""`bikesched queues`."""
+
+from datetime import datetime, timedelta
+from typing import Annotated
+
+import typer
+
+from bikesched._cli.commands import add_commands, group
+from bikesched._cli.output import AsJson, answer, cell, print_json, print_table, say, status
+from bikesched._cli.target import Target
+from bikesched._cli.values import future
+
+Name = Annotated[str, typer.Argument(metavar="QUEUE")]
+
+
+async def list_(target: Target, as_json: AsJson = False) -> None:
+    """List the queues, with their depth and age."""
+    async with target.client() as bikesched:
+        queues = await bikesched.admin.queues()
+    if as_json:
+        print_json(queues)
+        return
+    rows = []
+    for q in queues:
+        age = None if q.oldest_due_age is None else timedelta(seconds=q.oldest_due_age)
+        state = status("paused" if q.paused else "active")
+        rows.append((q.name, state, q.paused_until, q.due, age, q.scheduled, q.running, q.waiting, q.nodes))
+    headings = ["Queue", "State", "Until", "Due", "Oldest due", "Scheduled", "Running", "Waiting", "Nodes"]
+    print_table(headings, rows, "No queue has a live job or a handler.")
+
+
+async def pause(
+    name: Name,
+    target: Target,
+    until: Annotated[
+        datetime | None, typer.Option(parser=future, metavar="TIME", help="Resume by itself then, such as 30m.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start no job of a queue. Those that are running go on."""
+    async with target.client() as bikesched:
+        known = [queue.name for queue in await bikesched.admin.queues()]
+        await bikesched.queue(name).pause(until)
+    if name not in known:
+        say(f"Note: no job or handler uses {name!r} now. The queues are: {', '.join(known) or 'none'}.", stderr=True)
+    facts = {"name": name, "paused": True, "paused_until": until}
+    answer(as_json, facts, f"Paused queue {name!r}{f' until {cell(until)}' if until else ''}.")
+
+
+async def resume(name: Name, target: Target, as_json: AsJson = False) -> None:
+    """Undo a pause."""
+    async with target.client() as bikesched:
+        paused = name in (await bikesched.admin.attention()).paused_queues
+        await bikesched.queue(name).resume()
+    message = f"Resumed queue {name!r}." if paused else f"Queue {name!r} was not paused."
+    answer(as_json, {"name": name, "paused": False, "paused_until": None}, message)
+
+
+app = add_commands(group("List, pause and resume queues."), list_, pause, resume)

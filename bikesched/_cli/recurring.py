@@ -1,0 +1,86 @@
+"""`bikesched recurring`."""
+
+from typing import Annotated
+
+import typer
+
+from bikesched._cli.commands import add_commands, group
+from bikesched._cli.failures import ExitCode, Failure
+from bikesched._cli.jobs import Name
+from bikesched._cli.output import AsJson, answer, print_fields, print_json, print_table, shortened, status
+from bikesched._cli.target import Target
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="For one that is declared on a handler, its job's name.")]
+
+
+async def list_(target: Target, name: Name = None, as_json: AsJson = False) -> None:
+    """List the recurrences, with their next times."""
+    async with target.client() as bikesched:
+        found = await bikesched.admin.recurring(name=name)
+    if as_json:
+        print_json(found)
+        return
+    rows = [(r.id, r.name, r.rule, status(r.state), r.next_at, r.count, shortened(r.error)) for r in found]
+    print_table(["Id", "Job", "Rule", "State", "Next", "Runs", "Error"], rows, "No recurrences match.")
+
+
+async def show(recurrence_id: Id, target: Target, as_json: AsJson = False) -> None:
+    """Show one recurrence."""
+    async with target.client() as bikesched:
+        info = await bikesched.recurring(recurrence_id).info()
+    if info is None:
+        raise _unknown(recurrence_id)
+    if as_json:
+        print_json(info)
+        return
+    print_fields(
+        {
+            "Id": info.id,
+            "Job": info.name,
+            "Queue": info.queue,
+            "Rule": info.rule,
+            "State": status(info.state),
+            "Missed ticks": info.missed,
+            "Upcoming": info.upcoming,
+            "Last due": info.last_due_at,
+            "Runs": f"{info.count:,} of {info.limit:,}" if info.limit else info.count,
+            "Until": info.until,
+            "Live job": info.job_id,
+            "Last job": info.last_job_id,
+            "Error": info.error,
+        }
+    )
+
+
+async def pause(recurrence_id: Id, target: Target, as_json: AsJson = False) -> None:
+    """Start no more occurrences."""
+    await _control("pause", "Paused", recurrence_id, target, as_json)
+
+
+async def resume(recurrence_id: Id, target: Target, as_json: AsJson = False) -> None:
+    """Undo a pause."""
+    await _control("resume", "Resumed", recurrence_id, target, as_json)
+
+
+async def run_now(recurrence_id: Id, target: Target, as_json: AsJson = False) -> None:
+    """Have one extra occurrence."""
+    await _control("run_now", "Asked for an extra run of", recurrence_id, target, as_json)
+
+
+async def delete(recurrence_id: Id, target: Target, as_json: AsJson = False) -> None:
+    """Remove a recurrence. One on a handler comes back when a node next starts."""
+    await _control("delete", "Deleted", recurrence_id, target, as_json)
+
+
+async def _control(action: str, done: str, recurrence_id: str, target: Target, as_json: bool) -> None:
+    async with target.client() as bikesched:
+        if not await getattr(bikesched.recurring(recurrence_id), action)():
+            raise _unknown(recurrence_id)
+    answer(as_json, {"id": recurrence_id, "action": action}, f"{done} recurrence {recurrence_id!r}.")
+
+
+def _unknown(recurrence_id: str) -> Failure:
+    return Failure(f"there is no recurrence {recurrence_id!r}; see `bikesched recurring list`", ExitCode.NOT_FOUND)
+
+
+app = add_commands(group("List and control recurring jobs."), list_, show, pause, resume, run_now, delete)

@@ -1,0 +1,107 @@
+import json
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+
+from bikesched import Job, PermanentError
+from bikesched._cli.schedule import BATCH
+
+CLEAN = '{"id": 1, "to": "Zoë"}\n{"id": 2, "to": "a\u2028b"}\n'
+
+
+async def payloads(db):
+    return [json.loads(row[0]) for row in await db.fetch("SELECT payload FROM bikesched_jobs ORDER BY id")]
+
+
+async def test_a_job_is_stored_with_its_options(cli, node):
+    options = ["--queue", "q", "--priority", "-3", "--reference", "4711", "--idempotency-key", "k", "--delay", "1h30m"]
+    first = await cli("schedule", "mail", "{}", *options)
+    info = await node.job(first.out.strip()).info()
+    assert (info.name, info.queue, info.priority, info.reference) == ("mail", "q", -3, "4711")
+    assert abs(info.run_at - info.created_at - timedelta(minutes=90)) < timedelta(seconds=5)
+    assert (await cli("schedule", "mail", *options, "--json")).json == {"id": str(info.id), "created": False}
+
+
+@pytest.mark.parametrize("time", ["2099-01-31T09:00Z", "2099-01-31 10:00:00+01:00", "2099-01-31 09:00:00 UTC"])
+async def test_spellings_of_a_time(cli, db, time):
+    assert (await cli("schedule", "mail", "--at", time)).code == 0
+    assert await db.fetchval("SELECT run_at FROM bikesched_jobs") == datetime(2099, 1, 31, 9, tzinfo=UTC)
+
+
+async def test_json_is_stored_as_it_was_typed(cli, db):
+    await cli("schedule", "pay", '{"amount": 0.100000000000000000010}')
+    stored = await db.fetchval("SELECT payload FROM bikesched_jobs")
+    assert json.loads(stored, parse_float=Decimal) == {"amount": Decimal("0.100000000000000000010")}
+
+
+async def test_wait_gives_the_result_or_the_failure(cli, node):
+    @node.handler("halve")
+    async def halve(job: Job[int]) -> dict[str, int]:
+        if job.payload % 2:
+            raise PermanentError("odd")
+        return {"half": job.payload // 2}
+
+    assert (await cli("schedule", "halve", 8, "--wait")).json == {"half": 4}
+    failed, late = await cli("schedule", "halve", 7, "--wait"), await cli("schedule", "x", "--wait", "--timeout", "5ms")
+    assert failed.code == 1 and "PermanentError: odd" in failed.err
+    assert late.code == 1 and "has not ended in time" in late.err
+
+
+async def test_publish_wakes_a_job_once_per_idempotency_key(cli, node):
+    @node.handler("order")
+    async def order(job: Job[None]):
+        return await job.wait_for_event("paid", "paid", "pi_1")
+
+    handle = await node.schedule(order)
+    first, second = [await cli("publish", "paid", "pi_1", f'{{"n": {n}}}', "--idempotency-key", "e") for n in (1, 2)]
+    assert first.code == 0 and first.out == second.out
+    assert await handle.result(30) == {"n": 1}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.rstrip().encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        ("\n \t\n" + CLEAN.replace("\n", " \r\n\r\n")).encode(),
+    ],
+    ids=["clean", "bom", "powershell", "blank-lines"],
+)
+async def test_a_file_gives_the_same_jobs_however_it_was_saved(cli, db, tmp_path, content):
+    (tmp_path / "jobs.jsonl").write_bytes(content)
+    assert (await cli("schedule", "mail", "--file", tmp_path / "jobs.jsonl")).out == "Scheduled 2 jobs.\n"
+    assert await payloads(db) == [{"id": 1, "to": "Zoë"}, {"id": 2, "to": "a\u2028b"}]
+
+
+async def test_keys_come_from_fields_so_a_file_can_be_sent_again(cli, db):
+    command = ["schedule", "mail", "-f", "-", "--idempotency-field", "id", "--reference-field", "to", "--json"]
+    first = (await cli(*command, stdin=CLEAN.encode())).json
+    second = (await cli(*command, stdin=CLEAN.encode() + b'{"id": 3, "to": "c"}')).json
+    assert (first["created"], second["created"], second["existing"], second["ids"][:2]) == (2, 1, 2, first["ids"])
+    assert await db.fetchval("SELECT reference FROM bikesched_jobs WHERE id = $1", first["ids"][0]) == "Zoë"
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "problem"),
+    [
+        (b'{"id": 3,}', [], "not JSON"),
+        (b'{"to": "Zo\xeb"}', [], "not UTF-8"),
+        (b"[" * 10_000, [], "not JSON"),
+        (b'{"to": "c"}', ["--idempotency-field", "id"], "no field 'id'"),
+        (b'{"id": null}', ["--idempotency-field", "id"], "the field 'id' must be"),
+        (b'{"to": 5}', ["--app", "tests.cli.sample_app:bikesched"], "to"),
+    ],
+    ids=["syntax", "encoding", "depth", "missing-key", "null-key", "type"],
+)
+async def test_a_bad_line_is_named_and_nothing_is_scheduled(cli, node, db, line, options, problem):
+    result = await cli("schedule", "mail", "-f", "-", *options, stdin=CLEAN.encode() + b"\n" + line)
+    assert result.code == 2 and "line 4: " in result.err and problem in result.err
+    assert await payloads(db) == []
+
+
+async def test_a_refusal_in_a_later_batch_undoes_the_earlier_ones(cli, db):
+    result = await cli("schedule", "mail", "-f", "-", stdin=b"1\n" * (BATCH + 1) + b'"%s"' % (b"x" * 2**24))
+    assert result.code == 2 and f"line {BATCH + 2}: " in result.err
+    assert await payloads(db) == []
