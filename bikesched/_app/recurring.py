@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
-from weakref import WeakKeyDictionary
 
 from bikesched._model.arguments import Key, key_of
 from bikesched._model.recurrence import Recurrence
@@ -12,18 +11,9 @@ from bikesched._model.recurring import NewRecurrence, RecurringInfo, Timing
 from bikesched._model.typed import RecurringOptions, TypedJob, refuse_unknown
 from bikesched._node.node import Node
 from bikesched._store.callers import CallersConnection
-from bikesched._store.recurrences import Action, RecurrenceStore
+from bikesched._store.recurrences import Action
 
 P = TypeVar("P")
-
-_stores: WeakKeyDictionary[Node, RecurrenceStore] = WeakKeyDictionary()
-
-
-def _store(node: Node) -> RecurrenceStore:
-    if node not in _stores:
-        database = node.database
-        _stores[node] = RecurrenceStore(database.for_callers, database.callers, node.settings.statement_timeout)
-    return _stores[node]
 
 
 class Recurring:
@@ -87,12 +77,13 @@ class Recurring:
         refuse_unknown(options, RecurringOptions)
         node, timing = self._node(), Timing.take(recurrence, options)
         new = NewRecurrence.draft(node.host.drafter, self.id, timing, job, payload, options)
-        await _store(node).set(new, connection)
+        await node.store.recurrences.set(new, connection)
         node.store.after_write()
 
     async def info(self) -> RecurringInfo | None:
         """Where it stands, or None if there is no such recurrence."""
-        return next((info for info in await _store(self._node()).page(self.id, None, 1) if info.id == self.id), None)
+        page = await self._node().store.recurrences.page(self.id, None, 1)
+        return page[0] if page and page[0].id == self.id else None
 
     async def pause(self) -> bool:
         """Start no more occurrences until `resume`. One that is live goes on."""
@@ -112,7 +103,7 @@ class Recurring:
 
     async def _control(self, action: Action) -> bool:
         node = self._node()
-        found = await _store(node).control(self.id, action)
+        found = await node.store.recurrences.control(self.id, action)
         node.store.after_write()
         return found
 
@@ -122,4 +113,4 @@ async def list_recurring(
 ) -> list[RecurringInfo]:
     """A page of the recurrences, of one job or of all, in the order of their ids."""
     # No id holds a NUL, so this is the least that follows `after`.
-    return await _store(node).page("" if after is None else after + "\x01", name, limit)
+    return await node.store.recurrences.page("" if after is None else after + "\x01", name, limit)

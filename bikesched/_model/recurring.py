@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Literal, get_args
 from uuid import UUID
 
@@ -78,7 +78,9 @@ class Timing:
         if first and last and first > last:
             raise InvalidArgument("until must not be before first_at")
         # The stored form is what nodes will ask, so the first time comes from it too.
-        return cls(load_recurrence(rule), rule, missed, first, last, optional_integer(limit, "limit"))
+        stored = load_recurrence(rule)
+        next_due(stored, datetime.now(UTC))  # a faulty rule raises at the call, and not in the midst of a write
+        return cls(stored, rule, missed, first, last, optional_integer(limit, "limit"))
 
 
 @dataclass(frozen=True, slots=True)

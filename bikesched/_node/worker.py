@@ -142,7 +142,7 @@ class Worker(Duty):
 
     async def _declare_handlers(self, deadline: float = float("inf")) -> None:
         if new := [handler for name, handler in self._host.handlers.items() if name not in self._declared]:
-            declared = json.dumps([_declaration(handler) for handler in new])
+            declared = json.dumps([_declaration(handler) for handler in new], ensure_ascii=False)
             await self._pool.run(lambda session: session.call("declare_handlers", declared), deadline)
             self._declared.update(handler.job.name for handler in new)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, fields
-from datetime import UTC, datetime
-from typing import Any, Protocol, TypeVar, Unpack, get_args, get_origin, overload
+from typing import Any, Never, Protocol, TypeVar, Unpack, get_args, get_origin, overload
 
 from bikesched._model.annotations import first_parameter_annotation, is_async, result_annotation
 from bikesched._model.arguments import name_of, wrong_type
@@ -15,7 +14,6 @@ from bikesched._model.limits import Limits
 from bikesched._model.recurring import Timing
 from bikesched._model.serialization import Codecs
 from bikesched._model.settings import MAX_PAYLOAD_CEILING
-from bikesched._model.ticks import next_due
 from bikesched._model.typed import (
     HandlerOptions,
     JobDefaults,
@@ -45,7 +43,7 @@ class Handler:
 
 
 class _Declares(Protocol):
-    def __call__(self, fn: Callable[[Job[P, Any]], Awaitable[R]], /) -> TypedJob[P, R]: ...
+    def __call__(self, fn: Callable[[Job[P, Never]], Awaitable[R]], /) -> TypedJob[P, R]: ...
 
 
 class Handlers:
@@ -59,7 +57,7 @@ class Handlers:
     @overload
     def handler(
         self, job: TypedJob[P, R], /, **options: Unpack[HandlerOptions]
-    ) -> Callable[[Callable[[Job[P, Any]], Awaitable[R]]], TypedJob[P, R]]: ...
+    ) -> Callable[[Callable[[Job[P, Never]], Awaitable[R]]], TypedJob[P, R]]: ...
     @overload
     def handler(self, job: str, /, **options: Unpack[NamedHandlerOptions]) -> _Declares: ...
     def handler(self, job: TypedJob[Any, Any] | str, /, **options: Any) -> Callable[[Any], TypedJob[Any, Any]]:
@@ -163,9 +161,7 @@ def _timing(options: dict[str, Any]) -> Timing | None:
         if stray := options.keys() & {"payload", *TimingOptions.__optional_keys__}:
             raise InvalidArgument(f"{min(stray)} has a meaning only together with recurrence")
         return None
-    timing = Timing.take(recurrence, options)
-    next_due(timing.recurrence, datetime.now(UTC))  # a faulty rule shows here, and not when a node starts
-    return timing
+    return Timing.take(recurrence, options)
 
 
 def _check_needs_no_payload(name: str, payload_type: object) -> None:

@@ -65,7 +65,7 @@ async def set_recurrences(session: Session, batch: Sequence[NewRecurrence], node
     """With `node_id`, they are the ones on that node's handlers."""
     [[now]] = await session.call("now")
     rows = {new.id: new.row(now) for new in batch}
-    definitions = json.dumps(list(rows.values()), default=datetime.isoformat)
+    definitions = json.dumps(list(rows.values()), default=datetime.isoformat, ensure_ascii=False)
     await session.call("set_recurrences", session.shared, definitions, node_id)
     return [None] * len(batch)
 

@@ -146,6 +146,12 @@ async def test_a_rule_of_ones_own(node, clock):
     assert [job.occurrence.due_at for job in jobs] == dates
 
 
+async def test_a_rule_that_raises_at_once_is_refused(node):
+    with pytest.raises(LookupError, match="no calendar"):
+        await node.recurring("own").set("tick", BreaksAt(2000))
+    assert await node.recurring("own").info() is None
+
+
 async def test_rules_that_cannot_be_read_affect_only_themselves(node, db, clock, caplog):
     recorder(node)
     for name in ("good", "zone", "garbage"):

@@ -27,7 +27,8 @@ BEGIN
                            WHERE h.group_rate_count IS NOT NULL OFFSET 0) rate ON true
     ), next AS (
         SELECT job.id FROM allowed CROSS JOIN LATERAL (
-            SELECT * FROM bikesched_at_gate(digest, moment) LIMIT greatest(least(batch, by_concurrency, by_rate), 0)) job
+            SELECT * FROM bikesched_at_gate(digest, moment) LIMIT greatest(least(batch, by_concurrency, by_rate), 0)
+        ) job
     )
     -- A turn is never given out of order, so this waits for a lock instead of skipping it.
     SELECT ARRAY(SELECT job.id FROM next CROSS JOIN LATERAL (
@@ -53,26 +54,35 @@ LANGUAGE sql STABLE AS $$
     ORDER BY j.run_at, j.created_at, j.id
 $$;
 
+-- Whether a later call may still join this job. One that is past its start_by is as good as cancelled.
+CREATE FUNCTION bikesched_is_joinable(run integer, start_by timestamptz, moment timestamptz) RETURNS boolean
+IMMUTABLE RETURN run = 0 AND (start_by IS NULL OR start_by > moment);
+
 -- Of the jobs with each of these keys that have not started, keeps one, with the newest payload. Then opens the gate
 -- for one job of each key that has none past it. Returns which jobs were merged into which.
 CREATE FUNCTION bikesched_coalesce(digests bytea[], OUT merged uuid[], OUT survivors uuid[]) LANGUAGE plpgsql AS $$
 DECLARE
+    moment timestamptz := bikesched_now();
+    keys bytea[] := ARRAY(SELECT DISTINCT unnest(digests));
     sorted record;
 BEGIN
     WITH unstarted AS MATERIALIZED (
-        SELECT job.* FROM (SELECT DISTINCT unnest(digests) AS digest) keys CROSS JOIN LATERAL (
+        SELECT job.* FROM unnest(keys) AS digest CROSS JOIN LATERAL (
             SELECT j.id, j.unique_digest, j.gate, j.created_at, j.run_at, j.payload, j.debounced, j.stand_in
-            FROM bikesched_jobs j WHERE j.unique_digest = keys.digest AND j.ended_at IS NULL AND j.run = 0 FOR UPDATE) job
+            FROM bikesched_jobs j
+            WHERE j.unique_digest = digest AND j.ended_at IS NULL AND bikesched_is_joinable(j.run, j.start_by, moment)
+            FOR UPDATE) job
     ), paired AS (
         SELECT *, first_value(id) OVER (
             PARTITION BY unique_digest
             ORDER BY gate IS NOT DISTINCT FROM 'unique', stand_in IS TRUE, created_at, id) AS survivor
         FROM unstarted
     ), amended AS (
-        UPDATE bikesched_jobs j SET payload = newest.payload
+        -- A stand-in that survives is a job like any other from now on, whose id later callers are given.
+        UPDATE bikesched_jobs j SET payload = newest.payload, stand_in = NULL
         FROM (SELECT DISTINCT ON (survivor) * FROM paired ORDER BY survivor, created_at DESC, id DESC) newest
-        WHERE j.id = ANY (ARRAY[newest.survivor]) AND newest.id <> newest.survivor
-        RETURNING j.id, newest.debounced, newest.run_at
+        WHERE j.id = ANY (ARRAY[newest.survivor]) AND (newest.id <> newest.survivor OR newest.stand_in)
+        RETURNING j.id, newest.debounced AND newest.id <> newest.survivor AS debounced, newest.run_at
     )
     SELECT array_agg(id) AS merged, array_agg(survivor) AS survivors,
            array_agg(id) FILTER (WHERE stand_in) AS unseen, array_agg(id) FILTER (WHERE stand_in IS NOT TRUE) AS seen,
@@ -83,9 +93,12 @@ BEGIN
     merged := sorted.merged;
     survivors := sorted.survivors;
     IF merged IS NOT NULL THEN
-        UPDATE bikesched_jobs j SET start_by = j.start_by + (given.at - j.run_at)
+        -- One that is put off gives back its group's turn.
+        UPDATE bikesched_jobs j
+        SET start_by = j.start_by + (given.at - j.run_at),
+            gate = coalesce(j.gate, CASE WHEN j.group_digest IS NOT NULL THEN 'group' END)
         FROM unnest(sorted.delayed, sorted.delayed_until) AS given (id, at)
-        WHERE j.id = ANY (ARRAY[given.id]) AND j.start_by IS NOT NULL;
+        WHERE j.id = ANY (ARRAY[given.id]) AND num_nonnulls(j.start_by, j.group_digest) > 0;
         PERFORM bikesched_enqueue(sorted.delayed, sorted.delayed_until);
         -- An idempotency key goes on naming the job that does the work.
         UPDATE bikesched_idempotency_keys k SET job_id = given.survivor
@@ -96,10 +109,14 @@ BEGIN
         PERFORM bikesched_cancel(sorted.seen, 'coalesced with another job of its unique_key', true);
     END IF;
     PERFORM bikesched_enqueue(ARRAY(
-        SELECT job.id FROM (SELECT DISTINCT unnest(digests) AS digest) keys CROSS JOIN LATERAL (
-            SELECT j.id, j.gate FROM bikesched_jobs j WHERE j.unique_digest = keys.digest AND j.ended_at IS NULL
-            ORDER BY j.gate IS NOT DISTINCT FROM 'unique', j.created_at, j.id LIMIT 1) job
-        WHERE job.gate = 'unique'), NULL, 'unique');
+        SELECT job.id FROM unnest(keys) AS digest
+        CROSS JOIN LATERAL (
+            SELECT j.id FROM bikesched_jobs j WHERE j.unique_digest = digest AND j.ended_at IS NULL
+            ORDER BY j.gate IS NOT DISTINCT FROM 'unique', j.created_at, j.id LIMIT 1) first
+        CROSS JOIN LATERAL (  -- locked, or one that is being cancelled would be brought back
+            SELECT j.id FROM bikesched_jobs j WHERE j.id = first.id AND j.gate IS NOT DISTINCT FROM 'unique'
+            FOR NO KEY UPDATE) job
+    ), NULL, 'unique');
 END $$;
 
 -- Follows the insert of jobs with unique keys, and returns `holders` with the jobs that stand for them added.
@@ -107,21 +124,26 @@ END $$;
 CREATE FUNCTION bikesched_join_unique(ids uuid[], digests bytea[], holders uuid[], shared boolean)
 RETURNS uuid[] LANGUAGE plpgsql AS $$
 DECLARE
+    moment timestamptz := bikesched_now();
     merged uuid[];
     survivors uuid[];
 BEGIN
     IF shared THEN
         PERFORM bikesched_lock('turns');
-        UPDATE bikesched_jobs j SET stand_in = true WHERE j.id = ANY (ids) AND j.unique_digest IS NOT NULL;
+        UPDATE bikesched_jobs j SET stand_in = true
+        WHERE j.id = ANY (ids) AND bikesched_is_joinable(j.run, j.start_by, moment)
+          AND j.gate IS NOT DISTINCT FROM 'unique';
         SELECT * INTO merged, survivors FROM bikesched_coalesce(array_remove(digests, NULL));
-        UPDATE bikesched_jobs j SET stand_in = NULL WHERE j.id = ANY (ids) AND j.stand_in;
     ELSE
-        SELECT array_agg(given.id), array_agg(earlier.id) INTO merged, survivors
-        FROM unnest(ids, digests) AS given (id, digest) CROSS JOIN LATERAL (
+        SELECT array_agg(new_id), array_agg(earlier.id) INTO merged, survivors
+        FROM (SELECT digest, array_agg(id) AS ids FROM unnest(ids, digests) AS given (id, digest) GROUP BY digest) keyed
+        CROSS JOIN LATERAL (
             SELECT j.id FROM bikesched_jobs j
-            WHERE j.unique_digest = given.digest AND j.ended_at IS NULL AND j.run = 0 AND j.stand_in IS NULL
+            WHERE j.unique_digest = keyed.digest AND j.ended_at IS NULL AND j.stand_in IS NULL
+              AND bikesched_is_joinable(j.run, j.start_by, moment)
             ORDER BY j.gate IS NOT DISTINCT FROM 'unique', j.created_at, j.id LIMIT 1) earlier
-        WHERE earlier.id <> given.id;
+        CROSS JOIN unnest(keyed.ids) AS new_id
+        WHERE earlier.id <> new_id;
         UPDATE bikesched_jobs j SET stand_in = true WHERE j.id = ANY (merged);
         PERFORM bikesched_post('unique', array_remove(digests, NULL));
     END IF;
@@ -145,18 +167,21 @@ BEGIN
         WHERE old IS DISTINCT FROM new
     ), stored AS (
         INSERT INTO bikesched_handlers
-        SELECT name, queue, priority, concurrency, rate_count, rate_per, group_concurrency, group_rate_count, group_rate_per
+        SELECT name, queue, priority, concurrency, rate_count, rate_per, group_concurrency, group_rate_count,
+               group_rate_per
         FROM changed
         ON CONFLICT (name) DO UPDATE
         SET queue = excluded.queue, priority = excluded.priority, concurrency = excluded.concurrency,
-            rate_count = excluded.rate_count, rate_per = excluded.rate_per, group_concurrency = excluded.group_concurrency,
-            group_rate_count = excluded.group_rate_count, group_rate_per = excluded.group_rate_per
+            rate_count = excluded.rate_count, rate_per = excluded.rate_per,
+            group_concurrency = excluded.group_concurrency, group_rate_count = excluded.group_rate_count,
+            group_rate_per = excluded.group_rate_per
     )
     SELECT coalesce(array_agg(name) FILTER (WHERE regroups), '{}') INTO regrouped FROM changed HAVING count(*) > 0;
     IF FOUND THEN
         -- Turns that were given under the old limits, and not yet used, are given anew.
         UPDATE bikesched_jobs j SET gate = 'group', lane = NULL
-        WHERE j.state = 'scheduled' AND j.name = ANY (regrouped) AND j.group_key IS NOT NULL AND j.gate IS NULL AND j.run = 0;
+        WHERE j.state = 'scheduled' AND j.name = ANY (regrouped) AND j.group_key IS NOT NULL
+          AND j.gate IS NULL AND j.run = 0;
         PERFORM bikesched_post('group', ARRAY(
             SELECT DISTINCT j.group_digest FROM bikesched_jobs j
             WHERE j.state = 'scheduled' AND j.name = ANY (regrouped) AND j.group_key IS NOT NULL));

@@ -1,5 +1,5 @@
--- Recurring jobs. The rules are Python's, so a node reads the rows that are due, plans, and stores each plan only if its
--- row is still the revision that it read. A caller's open transaction may hold a row: the engine never waits for one.
+-- Recurring jobs. The rules are Python's, so a node reads the rows that are due, plans, and stores each plan only if
+-- its row is still the revision that it read. A caller's open transaction may hold a row: the engine never waits.
 
 CREATE TABLE bikesched_recurrences (
     id           text COLLATE "C" PRIMARY KEY,
@@ -206,8 +206,9 @@ BEGIN
     IF made.ids IS NOT NULL THEN
         PERFORM bikesched_insert_jobs(
             true, false, keep_history, made.ids, made.payloads, made.names COLLATE "default", queues => made.queues,
-            priorities => made.priorities, ats => made.ats, attempts => made.attempts, run_timeouts => made.run_timeouts,
-            refs => made.refs, groups => made.groups, start_withins => made.start_withins, metadatas => made.metadatas,
+            priorities => made.priorities, ats => made.ats, attempts => made.attempts,
+            run_timeouts => made.run_timeouts, refs => made.refs, groups => made.groups,
+            start_withins => made.start_withins, metadatas => made.metadatas,
             recurrence_ids => made.recurrence_ids COLLATE "default", occurrences => made.occurrences);
     END IF;
     PERFORM bikesched_notify_timer('recurrence', made.earliest);

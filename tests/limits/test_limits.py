@@ -1,0 +1,188 @@
+"""Pauses, concurrency, rates and start deadlines."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from bikesched import Handlers, InvalidArgument, JobCancelled, Rate, WrongType
+from bikesched._store.session import Session
+from tests.limits.support import Gated, results, with_witness
+from tests.support.nodes import QUICK, reaches
+from tests.support.waiting import until
+
+
+async def test_a_pause_holds_one_queue_on_every_node_until_resumed(make_node):
+    first, second = make_node(), make_node()
+    mail, settle = Gated(second, queue="mail"), with_witness(second)
+    await first.start()
+    await second.start()
+    running = await first.schedule("job", "before")
+    await mail.has_started(1)
+    await first.queue("mail").pause()
+    held = await first.schedule("job", "during")
+    mail.release()
+    await running.result(20)
+    await settle()
+    assert mail.started == ["before"]
+    await first.queue("mail").resume()
+    await held.result(20)
+
+
+async def test_a_pause_ends_at_its_time(node):
+    Gated(node).release()
+    await node.queue("default").pause()
+    handle = await node.schedule("job")
+    end = datetime.now(UTC) + timedelta(seconds=0.3)
+    await node.queue("default").pause(until=end)
+    await handle.result(20)
+    assert (await handle.info()).started_at >= end
+
+
+async def test_concurrency_counts_all_nodes_and_slots_each_one(make_node):
+    nodes = [make_node(), make_node()]
+    shared = [Gated(node, "shared", concurrency=3) for node in nodes]
+    local = [Gated(node, "local", slots=2) for node in nodes]
+    settle = with_witness(nodes[0])
+    await asyncio.gather(*(node.start() for node in nodes))
+    handles = [*await nodes[0].schedule_many("shared", range(20)), *await nodes[0].schedule_many("local", range(20))]
+    await until(lambda: sum(gated.running for gated in shared + local) >= 7)
+    await settle()
+    assert sum(gated.running for gated in shared) == 3
+    for gated in shared + local:
+        gated.release()
+    await results(handles)
+    assert [gated.most for gated in local] == [2, 2]
+
+
+async def test_a_waiting_job_uses_no_concurrency(make_node):
+    node = make_node()
+
+    @node.handler("job", concurrency=1)
+    async def wait(job):
+        await job.wait_for_event("go", "go", "all")
+
+    await node.start()
+    handles = await node.schedule_many("job", range(3))
+    for handle in handles:
+        await reaches(handle, "waiting")
+    await node.publish("go", "all")
+    await results(handles)
+
+
+async def test_the_latest_node_to_start_sets_the_limits(make_node):
+    old, stricter, looser = make_node(), make_node(queues=["other"]), make_node(queues=["other"])
+    gated, settle = Gated(old), with_witness(old)
+    Gated(stricter, concurrency=1)
+    Gated(looser, concurrency=3)
+    await old.start()
+    await stricter.start()
+    await old.schedule_many("job", range(9))
+    await settle()
+    assert gated.started == [0]
+    gated.release(1)
+    await gated.has_started(2)
+    await looser.start()
+    await gated.has_started(4)
+    await settle()
+    assert gated.running == 3
+
+
+@pytest.mark.parametrize("limit", ["rate", "group_rate"])
+async def test_a_rate_counts_only_first_starts(make_node, limit):
+    node = make_node()
+
+    @node.handler("job", retry=QUICK, **{limit: Rate(2, per=timedelta(hours=1))})
+    async def twice(job):
+        await job.sleep("nap", 0.01)
+        if job.attempt == 1:
+            raise ValueError("again")
+
+    settle = with_witness(node)
+    await node.start()
+    *allowed, held = await node.schedule_many("job", range(3), group="g")
+    await results(allowed)
+    await settle()
+    assert (await held.info()).started_at is None
+
+
+@pytest.mark.parametrize("holder", ["pause", "concurrency", "group_concurrency", "unique_key", "no handler"])
+async def test_a_job_that_does_not_start_in_time_is_cancelled(make_node, holder):
+    node = make_node()
+    gated = Gated(node, **({holder: 1} if "concurrency" in holder else {}))
+    await node.start()
+    options = {"group": "g", "unique_key": "k" if holder == "unique_key" else None}
+    first = await node.schedule("job", "first", start_within=3600, **options)
+    await gated.has_started(1)
+    if holder == "pause":
+        await node.queue("default").pause()
+    late = await node.schedule("other" if holder == "no handler" else "job", "late", start_within=0.05, **options)
+    with pytest.raises(JobCancelled, match="start_within"):
+        await late.result(20)
+    gated.release()
+    await first.result(20)
+    assert gated.started == ["first"]
+
+
+async def test_start_within_counts_from_the_due_time_and_binds_only_the_first_start(node, db):
+    @node.handler("job")
+    async def nap(job):
+        await job.wait_for_event("go", "go", "now")
+
+    delayed, started = (
+        await node.schedule("job", delay=3600, start_within=60),
+        await node.schedule("job", start_within=60),
+    )
+    await reaches(started, "waiting")
+    await db.execute(
+        "CREATE OR REPLACE FUNCTION bikesched_now() RETURNS timestamptz RETURN clock_timestamp() + interval '1 hour';"
+        "SELECT bikesched_notify('poll')"
+    )
+    await reaches(delayed, "waiting")
+    await node.publish("go", "now")
+    await results([delayed, started])
+
+
+@pytest.mark.parametrize(
+    ("limits", "options"),
+    [
+        ({}, {"queue": "paused"}),
+        ({"concurrency": 1}, {}),
+        ({"slots": 1}, {}),
+        ({"rate": Rate(1, per=3600)}, {}),
+        ({"group_concurrency": 1}, {"group": "full"}),
+        ({"group_rate": Rate(1, per=3600)}, {"group": "full"}),
+    ],
+    ids=str,
+)
+async def test_a_backlog_delays_nothing_and_keeps_no_node_busy(make_node, monkeypatch, limits, options):
+    node = make_node(shutdown_timeout=0)
+    backlog, other = Gated(node, **limits), Gated(node, "other")
+    other.release()
+    await node.start()
+    await node.queue("paused").pause()
+    await node.schedule_many("job", range(10_000), priority=9, **options)
+    await (await node.schedule("other")).result(20)
+    await backlog.has_started(1 if limits else 0)
+    if "group" in options:
+        await node.schedule("job", "another group", group="free")
+        assert await backlog.has_started(2) == [0, "another group"]
+
+    statements, guard = [], Session.guard
+    monkeypatch.setattr(Session, "guard", lambda *arguments: statements.append(1) or guard(*arguments))
+
+    async def quiet_for_a_while():
+        statements.clear()
+        await asyncio.sleep(0.3)
+        return not statements
+
+    await until(quiet_for_a_while)
+    assert len(backlog.started) == bool(limits) + ("group" in options)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("concurrency", 0), ("group_concurrency", 1.5), ("slots", True), ("rate", 100)]
+)
+def test_a_wrong_limit_is_refused_by_name(option, value):
+    with pytest.raises((InvalidArgument, WrongType), match=option):
+        Handlers().handler("job", **{option: value})
