@@ -1,0 +1,185 @@
+"""A `Bikesched` under test."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any, Protocol, Self, TypedDict, Unpack
+from uuid import UUID
+
+from bikesched import Bikesched, ErrorInfo, InvalidArgument, Observation, RunEnded, StepEnded, UsageError
+from bikesched.testing._databases import fresh_database
+from bikesched.testing._replay import ReplayChecker
+from bikesched.testing._seam import Duration, check, diverted
+from bikesched.testing._timeline import Timeline
+
+PATIENCE = 30
+MOST_REPORTED = 10
+
+
+class HarnessOptions(TypedDict, total=False):
+    """The arguments of `Harness`, for functions that pass them on."""
+
+    dsn: str | None
+    resources: object
+    replay: bool
+    start_at: datetime | None
+
+
+class StartHarness(Protocol):
+    """The type of the fixture `bikesched_harness`."""
+
+    def __call__(self, bikesched: Bikesched, /, **options: Unpack[HarnessOptions]) -> Awaitable[Harness]: ...
+
+
+class Harness:
+    """Runs a `Bikesched` on a test's database, whose clock stands still until the test moves it.
+
+    Use it as `async with Harness(bikesched) as harness`. Afterwards the instance is as it was.
+
+    Args:
+        bikesched: Not yet started. It works even if made with `work=False`, and deletes no ended jobs.
+        dsn: The database. None: a fresh one, on the server in `BIKESCHED_TEST_DSN` or on an embedded one.
+            Harnesses with the same `dsn` are nodes of one fleet, with one clock.
+        resources: Replaces the instance's: a function that returns an async context manager, or anything that is not
+            callable, which is then `job.resources` itself.
+        replay: Restart each handler after every step, and fail its job with `ReplayError` if it then skips a recorded
+            step or passes it other arguments.
+        start_at: What the clock says at first. None: the real time.
+    """
+
+    def __init__(
+        self,
+        bikesched: Bikesched,
+        *,
+        dsn: str | None = None,
+        resources: object = None,
+        replay: bool = False,
+        start_at: datetime | None = None,
+    ) -> None:
+        if not isinstance(bikesched, Bikesched):
+            raise check.wrong_type("bikesched", "a Bikesched", bikesched)
+        self.bikesched = bikesched
+        self._dsn = dsn
+        self._resources: Any = (
+            resources if resources is None or callable(resources) else partial(nullcontext, resources)
+        )
+        self._replay = check.flag(replay, "replay")
+        self._start_at = None if start_at is None else check.aware(start_at, "start_at")
+        self._stack = AsyncExitStack()
+        self._started: tuple[str, Timeline] | None = None
+        self._failures: dict[tuple[UUID, str | None], str] = {}
+
+    @property
+    def dsn(self) -> str:
+        """The test's database."""
+        return self._running()[0]
+
+    async def start(self) -> None:
+        """Stop the clock and start the instance."""
+        if "start" in vars(self.bikesched):
+            raise UsageError("this Bikesched is in a harness already")
+        async with AsyncExitStack() as stack:
+            dsn = await stack.enter_async_context(fresh_database()) if self._dsn is None else self._dsn
+            middleware = ReplayChecker().around if self._replay else None
+            stack.enter_context(diverted(self.bikesched, dsn, self._resources, self._note_failure, middleware))
+            timeline = await stack.enter_async_context(Timeline.joined(self.bikesched, dsn, self._start_at))
+            await stack.enter_async_context(_running_under_lifespans(self.bikesched))
+            self._started, self._stack = (dsn, timeline), stack.pop_all()
+
+    async def stop(self) -> None:
+        """Stop the instance, and put it and the clock back as they were."""
+        self._started = None
+        await self._stack.aclose()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and (report := self.report()):
+            error.add_note(f"\nErrors in jobs:\n{report}")
+        await self.stop()
+
+    async def now(self) -> datetime:
+        """The time on the database's clock."""
+        return await self._running()[1].now()
+
+    async def settle(self, timeout: Duration = PATIENCE) -> None:
+        """Wait until nothing is running or due. Jobs that no handler takes, or that a pause or a limit holds, stay.
+
+        Raises:
+            NotSettled: That has not happened after `timeout`, in real time.
+        """
+        await self.advance(0, timeout)
+
+    async def advance(self, duration: Duration | datetime, timeout: Duration = PATIENCE) -> None:
+        """Settle, and move the clock by a duration or to a moment, stopping to settle at each deadline on the way.
+
+        `timeout` is that of each settling.
+        """
+        timeline, patience = self._running()[1], check.seconds(timeout, "timeout", positive=True)
+        goal = check.seconds_or_moment(duration, "duration")
+        by = goal - await timeline.now() if isinstance(goal, datetime) else timedelta(seconds=goal)
+        if by < timedelta(seconds=-1):  # a moment that was just read has passed by some microseconds
+            raise InvalidArgument(f"the clock cannot go back, and {goal} was {-by} ago")
+        await timeline.advance(by, patience)
+
+    def report(self) -> str:
+        """The traceback of the latest error in each job and step that had one. Empty if none had."""
+        reports = list(self._failures.values())
+        more = [f"(and {len(reports) - MOST_REPORTED} more)"] if len(reports) > MOST_REPORTED else []
+        return "\n".join([*reports[:MOST_REPORTED], *more])
+
+    def _running(self) -> tuple[str, Timeline]:
+        if self._started is None:
+            raise UsageError("this Harness is not started: use it as `async with Harness(bikesched) as harness`")
+        return self._started
+
+    def _note_failure(self, record: Observation) -> None:
+        if isinstance(record, RunEnded | StepEnded) and record.exception is not None:
+            step = record.step if isinstance(record, StepEnded) else None
+            where = f"job {record.job_id} ({record.name}), {f'step {step!r}, ' if step else ''}attempt {record.attempt}"
+            self._failures[record.job_id, step] = f"{where}:\n{ErrorInfo.of(record.exception).traceback}"
+
+
+@asynccontextmanager
+async def _running_under_lifespans(bikesched: Bikesched) -> AsyncIterator[None]:
+    """Start the instance. An app's lifespan may start it again: that start and its stop then do nothing."""
+    really_start, really_stop = bikesched.start, bikesched.stop
+    loop: asyncio.AbstractEventLoop | None = None
+    extra_starts = 0
+
+    async def start(work: bool | None = None) -> None:
+        nonlocal loop, extra_starts
+        if loop is None:
+            await really_start()
+            loop = asyncio.get_running_loop()
+        elif loop is asyncio.get_running_loop():
+            extra_starts += 1
+        else:
+            raise UsageError(
+                "the harness runs this Bikesched on the test's event loop, and this is another. In place of "
+                "TestClient, use httpx.AsyncClient(transport=httpx.ASGITransport(app))"
+            )
+
+    async def stop() -> None:
+        nonlocal loop, extra_starts
+        if extra_starts:
+            extra_starts -= 1
+        else:
+            await really_stop()
+            loop = None
+
+    stand_ins: dict[str, Callable[..., Awaitable[None]]] = {"start": start, "stop": stop}
+    vars(bikesched).update(stand_ins)
+    try:
+        await start()
+        yield
+    finally:
+        for name in stand_ins:
+            delattr(bikesched, name)
+        await really_stop()

@@ -1,0 +1,223 @@
+"""All that the harness knows of bikesched's private parts, with the queries in `sql/`."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from functools import cache
+from importlib.resources import files
+from typing import Any, NoReturn, Self
+from urllib.parse import quote, urlencode
+
+from bikesched import Bikesched, BikeschedError, Job, UsageError
+from bikesched._app import lifecycle
+from bikesched._model import arguments as check
+from bikesched._model.arguments import Duration
+from bikesched._model.observations import Observer
+from bikesched._node.node import Node, Resources
+from bikesched._run.host import Middleware
+from bikesched._run.outcome import Outcome
+from bikesched._store.dsn import parse_dsn
+from bikesched._store.session import Connection, quoted
+
+__all__ = ["Clock", "Duration", "Nodes", "Outlook", "RunView", "check", "diverted", "dsn_of", "execute", "schema_of"]
+
+SHUTDOWN_TIMEOUT = 1.0  # a test that has ended has no use for what its handlers would still do
+
+
+@cache
+def _sql(name: str) -> str:
+    return (files(__package__) / "sql" / f"{name}.sql").read_text()
+
+
+def dsn_of(server: str, database: str) -> str:
+    """Another database of the same server, as a URL that asyncpg takes too."""
+    dsn = parse_dsn(server, "BIKESCHED_TEST_DSN")
+    (host, port), address = dsn.hosts[0], ""
+    options: dict[str, object] = {"host": host, "port": port}
+    if host and not host.startswith("/"):
+        address, options = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else ""), {}
+    login = quote(dsn.user or "", safe="") + (f":{quote(dsn.password, safe='')}" if dsn.password else "")
+    query = urlencode({key: value for key, value in (options | dsn.options).items() if value}, quote_via=quote)
+    return f"postgresql://{login}@{address}/{database}?{query}".removesuffix("?")
+
+
+async def execute(dsn: str, *statements: str) -> None:
+    connection = await parse_dsn(dsn, "BIKESCHED_TEST_DSN").connect()
+    try:
+        for statement in statements:
+            await connection.execute(statement)
+    finally:
+        await connection.close()
+
+
+def schema_of(bikesched: Bikesched) -> str | None:
+    return bikesched._settings.schema
+
+
+@contextmanager
+def diverted(
+    bikesched: Bikesched, dsn: str, resources: Resources | None, observer: Observer, middleware: Middleware | None
+) -> Iterator[None]:
+    """Point an instance at a test's database, and afterwards put back all that was changed."""
+    if _node_of(bikesched) is not None:
+        raise UsageError("this Bikesched is started already. Start the harness first, and then your app's lifespan")
+    # Retention runs by real time, so after a leap it would delete ended jobs at a random point of the test.
+    settings = replace(
+        bikesched._settings, work=True, retention=None, failed_retention=None, shutdown_timeout=SHUTDOWN_TIMEOUT
+    )
+    changes: list[tuple[object, str, object]] = [
+        (bikesched, "_source", parse_dsn(dsn, "dsn")),
+        (bikesched, "_listen_dsn", None),
+        (bikesched, "_settings", settings),
+        (bikesched._application, "resources", resources or bikesched._application.resources),
+    ]
+    with ExitStack() as undo:
+        for owner, name, value in changes:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        undo.callback(bikesched._observers.remove, bikesched.observe(observer))
+        if middleware is not None:
+            bikesched._middleware.insert(0, middleware)
+            undo.callback(bikesched._middleware.remove, middleware)
+        yield
+
+
+def _node_of(bikesched: Bikesched) -> Node | None:
+    life = bikesched._life
+    return None if life is None or life.over else life.node
+
+
+class Nodes(list[Bikesched]):
+    """The instances that share a clock. Those that are stopped count for nothing."""
+
+    def _live(self) -> list[Node]:
+        return [node for node in map(_node_of, self) if node is not None]
+
+    def _dispatchers(self) -> list[Any]:
+        return [node.worker.dispatcher for node in self._live() if node.worker is not None]
+
+    @property
+    def working(self) -> bool:
+        return any(dispatcher.runs or dispatcher.exchanges for dispatcher in self._dispatchers())
+
+    @property
+    def awaited(self) -> bool:
+        """Whether somebody waits for the end of a job that is not running."""
+        running = {job_id for dispatcher in self._dispatchers() for job_id in list(dispatcher.runs)}
+        return any(job_id not in running for node in self._live() for job_id in list(node.results.watches))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for node in self._live() for name in node.host.handlers]
+
+    def take(self, lane: str) -> bool:
+        name, queue, _ = lane.split("\t")
+        return any(
+            name in n.host.handlers and queue in (n.settings.queues or [queue]) for n in self._live() if n.worker
+        )
+
+    def wake(self) -> None:
+        """Make them look at the clock."""
+        if not self._dispatchers():
+            raise UsageError("the harness's Bikesched has been stopped, so no job can run: await bikesched.start()")
+        for node in self._live():
+            if node.worker is not None:
+                node.loop.call_soon_threadsafe(node.worker.wake)
+
+
+@dataclass(frozen=True, slots=True)
+class Outlook:
+    now: datetime
+    settled: bool
+    next_deadline: datetime | None
+
+
+class Clock:
+    """The database's clock, standing still."""
+
+    def __init__(self, dsn: str, schema: str, connection: Connection) -> None:
+        self._dsn = dsn
+        self._schema = schema
+        self._connection = connection
+        self._turn = asyncio.Lock()
+
+    @classmethod
+    async def stop(cls, bikesched: Bikesched, dsn: str) -> Self:
+        """Create the tables of a diverted instance if they are missing, and stop their clock."""
+        async with lifecycle.opened(bikesched._source, bikesched._settings, migrate=True) as database:
+            schema = database.schema
+        # One snapshot for a whole outlook, or a job could slip through it between two of its parts.
+        settings = {"search_path": quoted(schema), "default_transaction_isolation": "repeatable read", "jit": "off"}
+        connection = await parse_dsn(dsn).connect(server_settings=settings)
+        try:
+            await connection.execute(_sql("stop_clock"))
+        except BaseException:
+            connection.terminate()
+            raise
+        return cls(dsn, schema, connection)
+
+    async def restore(self) -> None:
+        with suppress(RuntimeError):  # its loop may be closed
+            self._connection.terminate()
+        await execute(self._dsn, f"SET LOCAL search_path = {quoted(self._schema)};\n{_sql('restore_clock')}")
+
+    async def set(self, moment: datetime) -> None:
+        await self._fetch("set_clock", moment)
+
+    async def outlook(self, nodes: Nodes) -> Outlook:
+        [[now, busy, next_timer, lanes, holds]] = await self._fetch("outlook")
+        holds = [hold or 0 for lane, hold in zip(lanes, holds, strict=True) if nodes.take(lane)]
+        deadlines = [now + timedelta(seconds=hold) for hold in holds if math.isfinite(hold)]
+        deadline = min(filter(None, [next_timer, *deadlines]), default=None)
+        return Outlook(now, not busy and (deadline is None or deadline > now), deadline)
+
+    async def unsettled(self, nodes: Nodes) -> list[str]:
+        rows = await self._fetch("unsettled", nodes.names)
+        return [f"job {job_id} ({name}) is {state}, after {runs} starts" for job_id, name, state, runs in rows]
+
+    async def _fetch(self, query: str, *arguments: object) -> Sequence[Any]:
+        async with self._turn:
+            return await self._connection.fetch(_sql(query), *arguments)
+
+
+class RunView:
+    """What replay checking sees of a run, and may do to it."""
+
+    def __init__(self, job: Job[Any, Any]) -> None:
+        self._run = job._run
+        self._steps = job._run.journal.steps
+        self.unwinding = job._run.unwinding
+
+    def is_recorded(self, name: str) -> bool:
+        return name in self._steps and self._steps[name].state != "new"
+
+    def is_settled(self, name: str) -> bool:
+        return name in self._steps and self._steps[name].state in ("succeeded", "failed", "timed_out")
+
+    @property
+    def was_retried(self) -> bool:
+        """`handle.retry()` resets steps, after which the handler may rightly go another way."""
+        return any(step.generation for step in self._steps.values())
+
+    @property
+    def unreached(self) -> list[str]:
+        return sorted(self._steps.keys() - self._run.journal.reached)
+
+    @contextmanager
+    def kept_awake(self) -> Iterator[None]:
+        self._run.branches.begin_write()
+        try:
+            yield
+        finally:
+            self._run.branches.end_write()
+
+    async def restart(self) -> NoReturn:
+        await self._run.branches.leave(Outcome("released"))
+
+    def fail(self, error: BikeschedError) -> NoReturn:
+        self._run.journal.misuse(error)
