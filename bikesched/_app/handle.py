@@ -10,7 +10,7 @@ from uuid import UUID
 
 from bikesched._model.arguments import Duration, flag, optional_seconds, reason_of
 from bikesched._model.errors import JobNotFound, UsageError
-from bikesched._model.info import JobInfo
+from bikesched._model.info import JobInfo, JobState
 from bikesched._node.node import Node
 from bikesched._run.children import unsuccessful
 from bikesched._run.context import running
@@ -107,7 +107,5 @@ class JobHandle(Generic[R]):
 
         After `compensation_failed` it retries the compensations. Returns False if the job is in any other state.
         """
-        [[retried]] = await self._node().store.change("retry", [self.id])
-        if not retried:
-            await self.info()
-        return bool(retried)
+        state = (await self.info()).state
+        return state.ended and state is not JobState.SUCCEEDED and await self._node().store.retry(self.id)

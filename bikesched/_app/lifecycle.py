@@ -76,8 +76,10 @@ class Life:
         try:
             await self._started.wait()
         except asyncio.CancelledError:
-            self._task.cancel()
+            await self._abort()
             raise
+        if self._task.cancelled():
+            raise UsageError("bikesched was stopped before it had started")
         if self._task.done():
             self._task.result()
 
@@ -85,7 +87,15 @@ class Life:
         if self.loop is not asyncio.get_running_loop():
             raise UsageError("stop() must be awaited on the event loop that start() was")
         self._stop.set()
-        await asyncio.shield(self._task)
+        if self._started.is_set():
+            await asyncio.shield(self._task)
+        else:  # a start can wait long: for a silent server, or for another's migration
+            await self._abort()
+
+    async def _abort(self) -> None:
+        if not self._task.cancelling():  # a second cancel would cut the cleaning up short
+            self._task.cancel()
+        await asyncio.wait([self._task])
 
     async def _live(self, application: Application, settings: Settings, source: Source, listen_dsn: Dsn | None) -> None:
         try:

@@ -9,17 +9,21 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 from uuid import UUID
 
-from bikesched._model.errors import BikeschedError
+from bikesched._model.errors import DatabaseUnavailable
 from bikesched._model.settings import Settings
 from bikesched._node.reports import Totals
 from bikesched._node.stalls import StallWatch
 from bikesched._run.host import Host
 from bikesched._store.pool import LONGEST_PAUSE, Pool
+from bikesched._store.session import Session
+
+T = TypeVar("T")
 
 logger = logging.getLogger("bikesched")
 
@@ -41,6 +45,8 @@ class Heartbeat:
         self._reported = Totals()
         self._loop = asyncio.get_running_loop()
         self._stalls = StallWatch(min(1.0, settings.node_timeout / 2))
+        self._thread = threading.Thread(target=self._in_thread, name="bikesched-heartbeat", daemon=True)
+        self._said_borrowed = False
         self._lease_until = 0.0
         self._lease_timer: asyncio.TimerHandle | None = None
         self._first_beat: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -52,7 +58,7 @@ class Heartbeat:
         return time.monotonic() < self._lease_until
 
     async def start(self) -> None:
-        threading.Thread(target=self._in_thread, name="bikesched-heartbeat", daemon=True).start()
+        self._thread.start()
         await asyncio.shield(asyncio.wrap_future(self._first_beat))
 
     async def stop(self) -> None:
@@ -60,11 +66,16 @@ class Heartbeat:
             self._stop.set_result(None)
         if self._lease_timer is not None:
             self._lease_timer.cancel()
-        await asyncio.wait([asyncio.wrap_future(self._stopped)], timeout=1)
+        if self._thread.is_alive():
+            await asyncio.wait([asyncio.wrap_future(self._stopped)], timeout=1)
 
     def _in_thread(self) -> None:
         try:
             asyncio.run(self._until_stopped())
+        except Exception as error:
+            if self._first_beat.done():
+                raise
+            self._first_beat.set_exception(error)
         finally:
             self._stopped.set_result(None)
 
@@ -85,13 +96,13 @@ class Heartbeat:
         while True:
             try:
                 await self._beat(pool)
-            except BikeschedError as error:
+            except Exception as error:
                 if not self._first_beat.done():
                     self._first_beat.set_exception(error)
                     return
                 if self.steady_since < math.inf:
                     self.steady_since = math.inf
-                    logger.warning("a heartbeat failed: %s", error)
+                    logger.warning("a heartbeat failed: %s", str(error) or type(error).__name__)
                     self._tell(self._host.database.drop_idle)
                 await asyncio.sleep(min(interval, LONGEST_PAUSE) / 2)
             else:
@@ -106,8 +117,7 @@ class Heartbeat:
             now.succeeded - before.succeeded, now.failed - before.failed, now.queue_delay - before.queue_delay,
         )  # fmt: skip
         sent = time.monotonic()
-        deadline = 0 if self._first_beat.done() else sent + min(settings.statement_timeout, 5)
-        [[was_dead, next_death]] = await pool.run(lambda session: session.call("heartbeat", *arguments), deadline)
+        [[was_dead, next_death]] = await self._send(pool, lambda session: session.call("heartbeat", *arguments))
         if was_dead and self._first_beat.done():
             self._tell(self._lapse, "was taken for dead")
         self.steady_since = min(self.steady_since, time.monotonic()) if self.lease_holds() else time.monotonic()
@@ -116,6 +126,24 @@ class Heartbeat:
         self._tell(self._after_beat, next_death)
         if not self._first_beat.done():
             self._first_beat.set_result(None)
+
+    async def _send(self, pool: Pool, beat: Callable[[Session], Awaitable[T]]) -> T:
+        database = self._host.database
+        deadline = 0 if self._first_beat.done() else time.monotonic() + min(self._settings.statement_timeout, 5)
+        if not database.connector.calls_user:
+            return await pool.run(beat, deadline)
+        try:
+            return await pool.run(beat, 0)
+        except DatabaseUnavailable as error:
+            failure = error
+        # The user's connection function may depend on a client or a lock that works on the node's loop alone.
+        async with asyncio.timeout(max(self._settings.node_timeout / 4, deadline - time.monotonic())):
+            borrowed = asyncio.run_coroutine_threadsafe(database.for_engine.run(beat, deadline), self._loop)
+            answer = await asyncio.wrap_future(borrowed)
+        if not self._said_borrowed:
+            self._said_borrowed = True
+            logger.warning("heartbeats go through the event loop while their own thread cannot connect: %s", failure)
+        return answer
 
     def _tell(self, callback: Callable[..., None], *arguments: object) -> None:
         with suppress(RuntimeError):  # the loop is closed, and the watch is about to notice

@@ -38,7 +38,7 @@ class Listener:
         self._connector = connector
         self._database = database
         self._echo_channel = f"{database.channel}_{secrets.token_hex(8)}"
-        self._channels = [*channels, self._echo_channel]
+        self._channels = channels
         self._interval = node_timeout / 3
         self._on_message = on_message
         self._on_change = on_change
@@ -49,10 +49,9 @@ class Listener:
 
     async def connect(self) -> None:
         connection = await self._connector.open(min(max(self._interval, 1), 10))
-        session = self._session(connection)
         try:
-            for channel in self._channels:
-                await session.guard(connection.add_listener(channel, self._receive))
+            # A pooler may leave the LISTEN on a backend that serves others, so there an echo has to come first.
+            await self._listen(connection, [*([] if self._connector.pooled else self._channels), self._echo_channel])
         except BaseException as error:
             connection.terminate()
             if isinstance(error, Exception):
@@ -61,7 +60,7 @@ class Listener:
         self._lost = lost = asyncio.Event()
         connection.add_termination_listener(lambda _: lost.set())
         self._connection = connection
-        self._set_hearing(not self._connector.pooled)  # behind a pooler, not until an echo proves it
+        self._set_hearing(not self._connector.pooled)
 
     def close(self) -> None:
         if self._connection is not None:
@@ -78,6 +77,8 @@ class Listener:
                     continue
             assert self._connection is not None
             if await self._probe(self._connection):
+                if self._said_deaf and self._connector.pooled:
+                    return self.close()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._interval):
                         await self._lost.wait()
@@ -97,13 +98,15 @@ class Listener:
                 sent = True
                 limit.reschedule(asyncio.get_running_loop().time() + min(ECHO_PATIENCE, self._interval / 2))
                 await self._echo.wait()
-        if not self._echo.is_set():
-            try:  # a notification that is only late comes before this answer
+        try:
+            if not self._echo.is_set():  # a notification that is only late comes before this answer
                 await self._session(connection).guard(connection.execute("SELECT"))
                 await asyncio.sleep(0)
-            except Exception:
-                connection.terminate()
-                return False
+            if sent and self._echo.is_set() and not self.hearing:
+                await self._listen(connection, self._channels)
+        except Exception:
+            connection.terminate()
+            return False
         if sent and not self._echo.is_set() and not self._said_deaf:
             self._said_deaf = True
             logger.warning(
@@ -113,6 +116,10 @@ class Listener:
         if sent and self.hearing != self._echo.is_set():
             self._set_hearing(not self.hearing)
         return True
+
+    async def _listen(self, connection: Connection, channels: list[str]) -> None:
+        for channel in channels:
+            await self._session(connection).guard(connection.add_listener(channel, self._receive))
 
     def _session(self, connection: Connection) -> Session:
         return Session(connection, self._database.schema, max(self._interval / 2, 0.25))

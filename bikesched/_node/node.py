@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -12,7 +13,6 @@ from uuid import UUID
 import anyio
 
 from bikesched._model.drafts import Drafter
-from bikesched._model.errors import UsageError
 from bikesched._model.ids import new_ids
 from bikesched._model.observations import Observers
 from bikesched._model.settings import Settings
@@ -27,6 +27,8 @@ from bikesched._store.connector import Connector
 from bikesched._store.database import Database
 from bikesched._store.jobs import JobStore
 from bikesched._store.steps import StepStore
+
+logger = logging.getLogger("bikesched")
 
 Resources = Callable[[], AbstractAsyncContextManager[object]]
 
@@ -70,29 +72,47 @@ class Node:
     async def running(self) -> AsyncIterator[None]:
         """Enter and leave this in one task."""
         async with AsyncExitStack() as stack:
-            stack.callback(self.results.close, UsageError("bikesched was stopped while this waited for a result"))
+            # First in and last out, since opening and closing the resources may wait for a result.
+            await stack.enter_async_context(self.results.serving())
             stack.callback(self.listener.close)
             stack.push_async_callback(self.host.steps.close)
             stack.push_async_callback(self.store.close, LAST_WORDS)
             if (worker := self.worker) is not None:
                 if self._resources is not None:
-                    self.host.resources = await stack.enter_async_context(self._resources())
+                    resources = AsyncExitStack()
+                    self.host.resources = await resources.enter_async_context(self._resources())
+                    stack.push_async_callback(self._close_in_time, resources)
                 await self.listener.connect()
                 self.listen()
                 stack.push_async_callback(worker.leave)
                 await worker.start()
             async with anyio.create_task_group() as duties:
                 duties.start_soon(self._listen_when_needed)
-                for duty in (self.results, *(worker.duties if worker else ())):
+                for duty in worker.duties if worker else ():
                     duties.start_soon(duty.run, name=f"bikesched {type(duty).__name__}")
-                yield
-                if worker is not None:
-                    await worker.drain()
+                try:
+                    yield
+                    if worker is not None:
+                        await worker.drain()
+                finally:
+                    # A loop that ends cancels every task. Handlers that this fails must not be charged an attempt.
+                    if worker is not None:
+                        worker.dispatcher.close()
                 duties.cancel_scope.cancel()
 
     def listen(self) -> None:
         """A node that only schedules does not listen: every notification costs each listener a transaction."""
         self._needs_listener.set()
+
+    async def _close_in_time(self, resources: AsyncExitStack) -> None:
+        patience = max(self.settings.shutdown_timeout, LAST_WORDS)
+        try:
+            async with asyncio.timeout(patience) as limit:  # an anyio scope could not span the resources' own
+                await resources.aclose()
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            logger.error("the resources did not close within %g s, and were interrupted", patience)
 
     async def _listen_when_needed(self) -> None:
         await self._needs_listener.wait()

@@ -21,6 +21,8 @@ logger = logging.getLogger("bikesched")
 INTERVAL = 30.0
 # After an outage every node looks dead. This long lets the others reconnect, and keep the work that they have done.
 BENEFIT_OF_DOUBT = 1.0
+# If the job has failed, the run that was lost may have been the one for its failure handler.
+RELEASED = {"kind": "released", "has_failure_handler": True}
 
 
 class Recovery(Duty):
@@ -70,7 +72,7 @@ class Recovery(Duty):
         held = {(run.id, run.claim["run"]) for run in self._dispatcher.runs.values()}
         # Most of them have simply finished since, and the fence makes this a no-op for those.
         strays = [
-            Finished(job_id, run, name, None, json.dumps({"id": str(job_id), "run": run, "kind": "released"}))
+            Finished(job_id, run, name, None, json.dumps({"id": str(job_id), "run": run, **RELEASED}))
             for job_id, run, name in running
             if (job_id, run) not in held
         ]

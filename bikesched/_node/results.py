@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from uuid import UUID
 
 import asyncpg
 
-from bikesched._model.errors import BikeschedError, JobNotFound
+from bikesched._model.errors import BikeschedError, JobNotFound, UsageError
 from bikesched._model.info import JobState
 from bikesched._node.duty import Duty
 from bikesched._store.pool import Pool
 
 BATCH = 1000
-FIRST_LOOK = 1.0  # even with timeout=0, a job that has ended gives its result
+LONE_LOOK = 2.0  # seconds for one query: even with timeout=0, or at stop(), a job that has ended gives its result
 
 
 @dataclass(slots=True)
@@ -33,9 +34,12 @@ class Results(Duty):
         self._poll_interval = poll_interval
         self._stale: dict[UUID, None] = {}
         self._next_poll = 0.0
+        self._closed: BikeschedError | None = None
 
     async def wait(self, job_id: UUID, timeout: float | None) -> asyncpg.Record:
         """The ended job's row of `bikesched_watch`."""
+        if self._closed is not None:
+            raise self._closed
         if (watch := self.watches.get(job_id)) is None:
             watch = self.watches[job_id] = _Watch(self._loop.create_future())
             self.look_at([job_id])
@@ -43,8 +47,9 @@ class Results(Duty):
         try:
             await asyncio.wait([watch.ended], timeout=timeout)
             if not watch.looked.is_set() and not watch.ended.done():
-                async with asyncio.timeout(FIRST_LOOK):
-                    await watch.looked.wait()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LONE_LOOK):
+                        await watch.looked.wait()
         finally:
             watch.callers -= 1
             if not watch.callers and self.watches.get(job_id) is watch:
@@ -60,9 +65,22 @@ class Results(Duty):
         if self._stale:
             self.wake()
 
-    def close(self, error: BikeschedError) -> None:
-        for job_id in list(self.watches):
-            self._end(job_id, error)
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        task = self._loop.create_task(self.run(), name="bikesched Results")
+        try:
+            yield
+            task.cancel()
+            self._next_poll = 0  # a last look, for the jobs that have finished while the node stopped
+            with suppress(TimeoutError, BikeschedError):
+                async with asyncio.timeout(LONE_LOOK):
+                    await self.work()
+        finally:
+            task.cancel()
+            self._closed = UsageError("bikesched was stopped while this waited for a result")
+            for job_id in list(self.watches):
+                self._end(job_id, self._closed)
+            await asyncio.wait([task])
 
     async def work(self) -> float | None:
         if self._loop.time() >= self._next_poll:

@@ -14,12 +14,19 @@ from bikesched._store.session import Connection
 
 ConnectFunction = Callable[[], Awaitable[Connection]]
 
+# A statement that we have given up on must not go on waiting for a lock. Some platforms refuse the setting.
+_END_WITH_CLIENT = (
+    "DO $$ BEGIN SET client_connection_check_interval = 1000; "
+    "EXCEPTION WHEN invalid_parameter_value OR undefined_object THEN END $$"
+)
+
 
 class Connector:
     def __init__(self, source: Dsn | ConnectFunction, statement_timeout: float) -> None:
         self._source = source
         self._statement_timeout = statement_timeout
         self.pooled = False
+        self.calls_user = not isinstance(source, Dsn)
 
     def __str__(self) -> str:
         return str(self._source) if isinstance(self._source, Dsn) else "the database"
@@ -67,6 +74,6 @@ class Connector:
             milliseconds = min(math.ceil(self._statement_timeout * 1000), 2**31 - 1)
             await connection.execute(
                 f"SET statement_timeout = {milliseconds}; SET tcp_user_timeout = {milliseconds}; SET lock_timeout = 0;"
-                "SET default_transaction_isolation = 'read committed'"
+                f"SET default_transaction_isolation = 'read committed'; {_END_WITH_CLIENT}"
             )
         return False

@@ -20,11 +20,13 @@ from bikesched._store.batcher import Batcher
 from bikesched._store.callers import Callers
 from bikesched._store.inserts import Holders, insert_events, insert_jobs
 from bikesched._store.pool import LONGEST_PAUSE, KeyBusy, Pool
+from bikesched._store.recurrences import RecurrenceStore
 from bikesched._store.session import Session
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+_UNSUCCESSFUL = ("failed", "cancelled", "compensation_failed")
 _ROW_WEIGHT = 400  # what a job costs apart from its payload, in bytes' worth
 
 
@@ -32,6 +34,7 @@ class JobStore:
     def __init__(self, pool: Pool, callers: Callers, timeout: float, history: float | None) -> None:
         self.callers = callers
         self.history = history
+        self.recurrences = RecurrenceStore(pool, callers, timeout)
         self.after_write: Callable[[], None] = lambda: None
         self._pool = pool
         self._timeout = timeout
@@ -42,7 +45,7 @@ class JobStore:
 
     async def close(self, timeout: float) -> None:
         batchers: list[Batcher[Any, Any]] = [self._new_jobs, self._new_events, self._cancels, self._infos]
-        await asyncio.gather(*(batcher.close(timeout) for batcher in batchers))
+        await asyncio.gather(self.recurrences.close(timeout), *(batcher.close(timeout) for batcher in batchers))
 
     async def run(self, operation: Callable[[Session], Awaitable[T]]) -> T:
         """Run an operation that is safe to repeat."""
@@ -72,6 +75,20 @@ class JobStore:
 
     async def cancel(self, job_id: UUID, reason: str | None, compensate: bool) -> bool:
         return await self._cancels.submit((job_id, reason, compensate))
+
+    async def retry(self, job_id: UUID) -> bool:
+        """For a job that was just seen to have ended without success."""
+
+        async def send(session: Session) -> bool:
+            [[retried]] = await session.call("retry", [job_id])
+            if retried or not session.resent:
+                return bool(retried)
+            # The try whose answer was lost may have done it.
+            return any(row["state"] not in _UNSUCCESSFUL for row in await session.call("watch", [job_id]))
+
+        retried = await self.run(send)
+        self.after_write()
+        return retried
 
     async def info(self, job_id: UUID) -> JobInfo | None:
         text = await self._infos.submit(job_id)

@@ -21,6 +21,7 @@ logger = logging.getLogger("bikesched")
 
 FOREVER = math.inf
 LONGEST_PAUSE = 0.25  # between tries, so that work resumes soon after the database does
+SHORTEST_PATIENCE = 1.0  # of a last try that begins just before the deadline
 
 # Lost connection, lack of resources, shutdown or timeout, I/O error, read-only, idle for too long.
 _OUTAGE_STATES = ("08", "53", "57", "58", "25006", "25P03")
@@ -78,6 +79,7 @@ class Pool:
                     self._in_outage = True
                     logger.warning("%s; trying again", error)
                 await asyncio.sleep(pause)
+                patience = min(patience, max(deadline - time.monotonic(), SHORTEST_PATIENCE))
                 pause = min(pause * 2 + 0.02, LONGEST_PAUSE)
             else:
                 if self._in_outage:

@@ -72,6 +72,11 @@ async def _inspect(session: Session, wanted: str | None) -> tuple[asyncpg.Record
     [server] = await session.fetch("inspect_server", wanted)
     if server["version"] < OLDEST_SERVER * 10_000:
         raise DatabaseError(f"PostgreSQL {OLDEST_SERVER} or later is needed; this is {server['version'] // 10_000}")
+    if server["encoding"] not in ("UTF8", "SQL_ASCII"):  # the second stores any bytes as they come
+        raise DatabaseError(
+            f"the database's encoding is {server['encoding']}, which cannot hold every payload, result or error. "
+            "Use a database that was created with ENCODING 'UTF8'"
+        )
     if server["isolation"] != "read committed":  # only behind a pooler, where it cannot be set for a session
         raise DatabaseError(
             f"bikesched's own transactions must be READ COMMITTED, not {server['isolation'].upper()}. "

@@ -76,6 +76,7 @@ BEGIN
     PERFORM bikesched_enqueue(sorted.queued), bikesched_abort(sorted.aborted, sorted.aborted),
             bikesched_end(sorted.not_undone, 'compensation_failed'), bikesched_end(sorted.failed, 'failed'),
             bikesched_tell_of_room(sorted.names);
+    PERFORM bikesched_end_stale_transactions();
     recovered := sorted.count;
     IF recovered < cardinality(found_running.ids) THEN
         next_in := 0;
@@ -86,7 +87,7 @@ END $$;
 CREATE FUNCTION bikesched_leave(node uuid) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM bikesched_finish(node, array_agg(DISTINCT j.name), '{}', '{}', '{}', jsonb_agg(jsonb_build_object(
-        'id', j.id, 'run', j.run, 'kind', 'released', 'unwinding', j.ending IS NOT NULL))::text)
+        'id', j.id, 'run', j.run, 'kind', 'released', 'has_failure_handler', true))::text)
     FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = node;
     DELETE FROM bikesched_nodes n WHERE n.id = node;
 END $$;
