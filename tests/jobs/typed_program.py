@@ -1,0 +1,70 @@
+"""A user's program, for the type checker only."""
+
+from dataclasses import dataclass
+from typing import assert_type
+from uuid import UUID
+
+from bikesched import Bikesched, Job, JobHandle, JobState, TypedEvent, TypedJob
+
+
+@dataclass
+class Mail:
+    to: str
+
+
+bikesched = Bikesched()
+SEND = TypedJob("send", Mail, int)
+OPENED = TypedEvent("opened", Mail)
+
+
+async def deliver(mail: Mail) -> int:
+    return len(mail.to)
+
+
+@bikesched.handler(SEND)
+async def send(job: Job[Mail]) -> int:
+    assert_type(job.payload, Mail)
+    assert_type(await job.wait_for_event("opened", OPENED, job.id), Mail)
+    return assert_type(await job.step("deliver", deliver, job.payload), int)
+
+
+@bikesched.handler("count")
+async def count(job: Job[list[str]]) -> int:
+    return len(job.payload)
+
+
+@bikesched.handler("tidy")
+async def tidy(job: Job[None]) -> None: ...
+
+
+@bikesched.handler(SEND)  # type: ignore[arg-type]
+async def wrong_payload(job: Job[str]) -> int:
+    return 0
+
+
+@bikesched.handler(SEND)  # type: ignore[arg-type]
+async def wrong_result(job: Job[Mail]) -> str:
+    return ""
+
+
+async def right(job_id: UUID) -> None:
+    handle = await bikesched.schedule(send, Mail("a"), delay=5, idempotency_key=1)
+    assert_type(await handle.result(), int)
+    assert_type((await handle.info()).state, JobState)
+    assert_type(await bikesched.schedule(count, ["a"]), JobHandle[int])
+    assert_type(await bikesched.schedule(tidy), JobHandle[None])
+    assert_type(await bikesched.schedule_many(SEND, [Mail("a"), SEND.with_options(Mail("b"))]), list[JobHandle[int]])
+    assert_type(await bikesched.job(job_id, SEND).result(), int)
+    assert_type(await bikesched.publish(OPENED, "key", Mail("a")), UUID)
+    print(await bikesched.job(job_id).result(), await (await bikesched.schedule("by-name", 1)).result())
+
+
+async def wrong() -> None:
+    await bikesched.schedule(SEND, "a")  # type: ignore
+    await bikesched.schedule(SEND)  # type: ignore
+    await bikesched.schedule(count, Mail("a"))  # type: ignore
+    await bikesched.schedule(tidy, 1)  # type: ignore
+    await bikesched.schedule(SEND, Mail("a"), dealy=5)  # type: ignore
+    await bikesched.schedule_many(SEND, ["a"])  # type: ignore
+    await bikesched.publish(OPENED, "key", 1)  # type: ignore
+    await bikesched.publish(OPENED, "key")  # type: ignore
