@@ -137,8 +137,10 @@ class Dispatcher:
     def _has_room(self, lane: Lane) -> bool:
         if lane.suspect and self._suspect is not None:
             return False
-        slots = self._host.handlers[lane.name].limits.slots
-        return slots is None or self._by_name[lane.name] < slots
+        limits = self._host.handlers[lane.name].limits
+        if lane.asked and (limits.concurrency or limits.rate or limits.group_rate):
+            return False  # a second claim would only wait for the first one's lock, and other lanes with it
+        return limits.slots is None or self._by_name[lane.name] < limits.slots
 
     def _wait_for_held_lanes(self) -> None:
         if self._timer is not None:
@@ -213,7 +215,7 @@ class Dispatcher:
         if summary["heads"] is None:
             self.lanes.withdraw(request)
         else:
-            self.lanes.answer(request, summary["heads"], summary["holds"], served, time.monotonic())
+            self.lanes.answer(request, summary["heads"], summary["holds"], served, len(claims), time.monotonic())
 
     def _report(self, run: Run) -> None:
         del self._tasks[run]
@@ -230,6 +232,5 @@ class Dispatcher:
                 del self.runs[run.id]
             if self._suspect is run:  # only now can the next suspect's crash no longer be blamed on it
                 self._suspect = None
-        # A repeat finds the jobs finished by the try before it, and cannot tell that from having lost them.
-        self._reports.ended(finished, () if in_doubt else summary["lost"] or (), summary["overruled"] or ())
+        self._reports.ended(finished, summary["lost"] or (), summary["overruled"] or (), in_doubt)
         self.after_outcomes(finished)

@@ -1,6 +1,6 @@
 """What a node knows of where the claimable jobs are.
 
-A lane is the due jobs of one name, queue and kind, in order. For each lane that may have work, the node keeps a
+A lane is the due jobs of one name, queue, priority and kind, in order. For each lane that may have work, the node keeps a
 *head*: a place that is no later than the lane's first job. Claims move heads on, and news moves them back.
 """
 
@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 PAST_ALL = b"\xff" * 29
+MAX_SPAN = 500
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # for a lane whose first job somebody else has locked
 
 
@@ -47,11 +48,12 @@ class Lanes:
         self._works_on = works_on
         self._lanes: dict[str, Lane] = {}
         self._requests: list[Request] = []
+        self._span = MAX_SPAN  # how many lanes a claim looks into; each costs it up to a batch of rows
 
     def hear(self, key: str, place: bytes) -> bool:
         """A job at or after that place has become claimable. Returns whether that concerns this node."""
         if (lane := self._lanes.get(key)) is None:
-            name, queue, kind = key.split("\t")
+            name, queue, _, kind = key.split("\t")
             if not self._works_on(name, queue):
                 return False
             lane = self._lanes[key] = Lane(key, name, queue, kind == "suspect", place)
@@ -76,9 +78,9 @@ class Lanes:
         open_lanes = [lane for lane in self._lanes.values() if lane.held_until <= now and has_room(lane)]
         if wanted <= 0 or all(lane.asked and not lane.plenty for lane in open_lanes):
             return None
-        best = heapq.nsmallest(wanted + 1, open_lanes, key=attrgetter("head"))
+        best = heapq.nsmallest(min(wanted, self._span) + 1, open_lanes, key=attrgetter("head"))
         second_suspect = [n for n, lane in enumerate(best) if lane.suspect][1:]
-        count = min([wanted, *second_suspect])
+        count = min([wanted, self._span, *second_suspect])
         cutoff = best[count].head if count < len(best) else PAST_ALL
         request = Request(wanted, best[:count], [lane.head for lane in best[:count]], cutoff)
         for lane in request.lanes:
@@ -92,15 +94,18 @@ class Lanes:
         heads: Sequence[bytes | None],
         holds: Sequence[float | None],
         served: set[int],
+        claimed: int,
         now: float,
     ) -> None:
         self._requests.remove(request)
+        self._span = 2 * len(served) - 1 if claimed == request.wanted else min(4 * self._span, MAX_SPAN)
         for n, (lane, head, hold) in enumerate(zip(request.lanes, heads, holds, strict=True)):
             if self._lanes.get(lane.key) is not lane:  # the other claim found it empty
                 continue
             news = request.news.get(lane.key)
             stuck = head == request.heads[n] and n not in served and n == 0 and hold is None and news is None
-            lane.pause = min(lane.pause * 2 or FIRST_PAUSE, LONGEST_PAUSE) if stuck else 0
+            lane.pause = min(lane.pause * 2 or MAX_SPAN = 500
+FIRST_PAUSE, LONGEST_PAUSE) if stuck else 0
             lane.held_until = (
                 now + (lane.pause if hold is None or request.holds_outdated else hold) if stuck or hold else 0
             )

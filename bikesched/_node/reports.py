@@ -54,13 +54,16 @@ class Reports:
         if observers := self._host.observers:
             observers.tell(RunStarted(run.id, run.handler.job.name, run.queue, run.claim["attempt"], delay))
 
-    def ended(self, runs: list[Run], lost: Collection[UUID], overruled: Collection[UUID]) -> None:
+    def ended(self, runs: list[Run], lost: Collection[UUID], overruled: Collection[UUID], resent: bool) -> None:
         totals, observers = self.totals, self._host.observers
         totals.ended += len(runs)
         for run in runs:
             outcome = run.outcome
             assert outcome is not None
-            kind: RunOutcome = "lost" if run.id in lost else "cancelled" if run.id in overruled else outcome.kind
+            kind: RunOutcome = "cancelled" if run.id in overruled else outcome.kind
+            # Except for a success, a repeat cannot tell a job that the try before it released from one that is lost.
+            if run.id in lost and (not resent or kind == "succeeded"):
+                kind = "lost"
             exception = None
             if kind == "succeeded":
                 totals.succeeded += 1

@@ -1,5 +1,14 @@
 -- Storing new jobs and events. Each argument is a column; one that is NULL as a whole is NULL for every row.
 
+-- Before acknowledging a row that an earlier transaction stored. A restart ends that one's wait for a synchronous
+-- standby, and a commit waits only if it has written something. So this writes, and the standby must catch up.
+CREATE FUNCTION bikesched_await_standby() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('synchronous_standby_names') <> '' THEN
+        PERFORM bikesched_post('job', NULL, ARRAY[gen_random_uuid()]);
+    END IF;
+END $$;
+
 -- For each id, the job that holds its idempotency key from now on: itself, an earlier one, or NULL if it has no key.
 CREATE FUNCTION bikesched_reserve_keys(ids uuid[], names text[], keys text[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -54,6 +63,7 @@ BEGIN
         PERFORM set_config('lock_timeout', patience, true) WHERE shared;
     END IF;
     IF holders IS NOT NULL OR resent THEN
+        PERFORM bikesched_await_standby();
         skipped := ARRAY(
             SELECT coalesce(holder <> given, false)
                 OR resent AND (SELECT true FROM bikesched_jobs j WHERE j.id = given) IS NOT NULL
@@ -63,7 +73,7 @@ BEGIN
     THEN
         -- Named by a plain string, with no handler in the caller's process: the handler's own defaults apply.
         SELECT array_agg(coalesce(given.queue, h.queue, 'default') ORDER BY n),
-               array_agg(coalesce(given.priority, h.priority) ORDER BY n) INTO queues, priorities
+               array_agg(coalesce(given.priority, h.priority, 0) ORDER BY n) INTO queues, priorities
         FROM unnest(names, queues, priorities) WITH ORDINALITY AS given (name, queue, priority, n)
         LEFT JOIN bikesched_handlers h ON h.name = ANY (ARRAY[given.name]);
     END IF;
@@ -79,8 +89,8 @@ BEGIN
             id, created_at, run_at, priority, state, name, queue, payload, gate, lane, wake_at, start_by,
             max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
             debounced, parent_id, parent_step, position, detached, recurrence_id, occurrence, metadata, history)
-        SELECT id, moment, due, coalesce(priority, 0), 'scheduled', name, queue, payload, gate,
-               CASE WHEN gate IS NULL AND due <= moment THEN bikesched_lane(name, queue, 0, 0) END,
+        SELECT id, moment, due, priority, 'scheduled', name, queue, payload, gate,
+               CASE WHEN gate IS NULL AND due <= moment THEN bikesched_lane(name, queue, priority, 0, 0) END,
                CASE WHEN due > moment THEN due ELSE bikesched_after(moment, start_within) END,
                bikesched_after(greatest(due, moment), start_within),
                max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
@@ -156,6 +166,7 @@ BEGIN
     IF cardinality(topics) = cardinality(ids) THEN
         RETURN NULL;
     END IF;
+    PERFORM bikesched_await_standby();
     RETURN ARRAY(SELECT (SELECT e.id FROM bikesched_events e WHERE e.idempotency_digest = digest)
                  FROM unnest(ids, digests) AS given (id, digest));
 END $$;

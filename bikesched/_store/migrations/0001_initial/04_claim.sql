@@ -143,7 +143,8 @@ BEGIN
             SET state = 'running', node_id = node, run = j.run + 1, started_at = moment, lane = NULL, wake_at = NULL,
                 start_by = NULL, history = coalesce(keep_history * interval '1 second', j.history)
             WHERE j.ctid = ANY (chosen)
-            RETURNING j.id, j.run, array_position(lanes, bikesched_lane(j.name, j.queue, j.run - 1, j.crashes)) AS n,
+            RETURNING j.id, j.run,
+                      array_position(lanes, bikesched_lane(j.name, j.queue, j.priority, j.run - 1, j.crashes)) AS n,
                       j.payload, j.attempt, j.max_attempts, j.run_timeout, j.reference, j.group_key, j.metadata,
                       j.occurrence, j.priority, j.run_at, j.created_at, CASE WHEN j.ending IS NOT NULL THEN
                           json_build_object('ending', j.ending, 'error', j.error, 'compensate', j.compensate)
@@ -175,7 +176,7 @@ CREATE FUNCTION bikesched_share_out(
 BEGIN
     RETURN ARRAY(
         WITH candidate AS (
-            SELECT asked.*, job.place, split_part(asked.lane, E'\t', 1) AS name, split_part(asked.lane, E'\t', 3) AS kind
+            SELECT asked.*, job.place, split_part(asked.lane, E'\t', 1) AS name, split_part(asked.lane, E'\t', 4) AS kind
             FROM unnest(lanes, heads, name_rooms, kind_rooms, holds) WITH ORDINALITY
                 AS asked (lane, head, name_room, kind_room, hold, n)
             CROSS JOIN LATERAL (

@@ -14,7 +14,8 @@ BEGIN
         UPDATE bikesched_jobs j
         SET state = 'scheduled', node_id = NULL, awaiting = NULL, (run_at, gate, lane, wake_at) = (
             SELECT at, next_gate,
-                   CASE WHEN next_gate IS NULL AND at <= moment THEN bikesched_lane(j.name, j.queue, j.run, j.crashes) END,
+                   CASE WHEN next_gate IS NULL AND at <= moment
+                        THEN bikesched_lane(j.name, j.queue, j.priority, j.run, j.crashes) END,
                    least(CASE WHEN at > moment THEN at END, j.start_by)
             FROM coalesce(given.at, j.run_at, moment) AS at,
                  LATERAL (SELECT CASE WHEN j.gate IS DISTINCT FROM opened THEN j.gate
@@ -144,8 +145,10 @@ DECLARE
 BEGIN
     IF cardinality(ended) < cardinality(succeeded) THEN
         outcomes := coalesce(outcomes, '[]') || (
-            SELECT jsonb_agg(jsonb_build_object('id', id, 'run', run, 'kind', 'succeeded'))
-            FROM unnest(succeeded, runs) AS given (id, run) WHERE id <> ALL (ended));
+            SELECT coalesce(jsonb_agg(jsonb_build_object('id', id, 'run', run, 'kind', 'succeeded')), '[]')
+            FROM unnest(succeeded, runs) AS given (id, run)
+            WHERE id <> ALL (ended) AND (  -- and this is no repeat of a report whose answer was lost
+                SELECT j.run = given.run AND j.result IS NOT NULL FROM bikesched_jobs j WHERE j.id = given.id) IS NOT TRUE);
     END IF;
     IF outcomes IS NOT NULL THEN
         WITH given AS (
