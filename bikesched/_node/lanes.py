@@ -104,8 +104,7 @@ class Lanes:
                 continue
             news = request.news.get(lane.key)
             stuck = head == request.heads[n] and n not in served and n == 0 and hold is None and news is None
-            lane.pause = min(lane.pause * 2 or MAX_SPAN = 500
-FIRST_PAUSE, LONGEST_PAUSE) if stuck else 0
+            lane.pause = min(lane.pause * 2 or FIRST_PAUSE, LONGEST_PAUSE) if stuck else 0
             lane.held_until = (
                 now + (lane.pause if hold is None or request.holds_outdated else hold) if stuck or hold else 0
             )
