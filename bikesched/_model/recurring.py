@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, Literal, get_args
 from uuid import UUID
 
@@ -59,7 +60,7 @@ class RecurringInfo:
 class Timing:
     """When a recurring job runs, checked and ready to store."""
 
-    recurrence: Recurrence
+    recurrence: Recurrence  # read back from `rule`, as nodes will read it
     rule: str
     missed: Missed
     first_at: datetime | None
@@ -77,10 +78,14 @@ class Timing:
         last = None if until is None else aware(until, "until")
         if first and last and first > last:
             raise InvalidArgument("until must not be before first_at")
-        # The stored form is what nodes will ask, so the first time comes from it too.
-        stored = load_recurrence(rule)
-        next_due(stored, datetime.now(UTC))  # a faulty rule raises at the call, and not in the midst of a write
-        return cls(stored, rule, missed, first, last, optional_integer(limit, "limit"))
+        _try_out(rule)
+        return cls(load_recurrence(rule), rule, missed, first, last, optional_integer(limit, "limit"))
+
+
+@lru_cache(maxsize=1024)
+def _try_out(rule: str) -> None:
+    """So that a faulty rule raises at the call, and not in the midst of a write."""
+    next_due(load_recurrence(rule), datetime.now(UTC))
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +103,7 @@ class NewRecurrence:
         jobs = Drafter(drafter.codecs, lambda _: None).jobs(drafter.resolve(job), [payload], options, OccurrenceOptions)
         return cls(id, timing, jobs.payloads[0], jobs.options[0])
 
-    def row(self, now: datetime) -> dict[str, object]:
+    def row(self, next_at: datetime | None) -> dict[str, object]:
         """A row of bikesched_recurrences, as it would be if it were new."""
         timing, rule = self.timing, self.timing.recurrence
         return self.options._asdict() | {
@@ -112,7 +117,7 @@ class NewRecurrence:
             "first_at": timing.first_at,
             "until": timing.until,
             "max_count": timing.limit,
-            "next_at": next_due(rule, now),
+            "next_at": next_at,
             "deleted": False,
         }
 

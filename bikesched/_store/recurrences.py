@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 
 from bikesched._model.errors import DatabaseError
 from bikesched._model.recurring import NewRecurrence, RecurringInfo, upcoming
+from bikesched._model.ticks import next_due
 from bikesched._store.batcher import Batcher
 from bikesched._store.callers import Callers
 from bikesched._store.pool import LONGEST_PAUSE, KeyBusy, Pool
@@ -64,7 +65,9 @@ class RecurrenceStore:
 async def set_recurrences(session: Session, batch: Sequence[NewRecurrence], node_id: UUID | None = None) -> list[None]:
     """With `node_id`, they are the ones on that node's handlers."""
     [[now]] = await session.call("now")
-    rows = {new.id: new.row(now) for new in batch}
+    rules = {new.timing.rule: new.timing.recurrence for new in batch}
+    next_ats = {rule: next_due(recurrence, now) for rule, recurrence in rules.items()}
+    rows = {new.id: new.row(next_ats[new.timing.rule]) for new in batch}
     definitions = json.dumps(list(rows.values()), default=datetime.isoformat, ensure_ascii=False)
     await session.call("set_recurrences", session.shared, definitions, node_id)
     return [None] * len(batch)

@@ -1,6 +1,7 @@
 """When occurrences run."""
 
 import asyncio
+import json
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -207,6 +208,20 @@ async def test_many_that_fall_due_together_each_run_once(make_node, clock):
     await clock.advance(hours=1)
     await until(lambda: len(first) + len(second) >= 2500, 60)
     assert sorted(job.payload for job in first + second) == list(range(2500))
+
+
+async def test_those_that_are_not_due_cost_a_look_nothing(node, db):
+    async def pages_read():
+        look = "SELECT *, bikesched_next_tick('{}', '{}') FROM bikesched_due_recurrences('{}', '{}')"
+        [explained] = json.loads(await db.fetchval(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {look}"))
+        return explained["Plan"]["Shared Hit Blocks"] + explained["Plan"]["Shared Read Blocks"]
+
+    await pages_read()  # the plans are made while the table is empty
+    await db.execute(
+        "INSERT INTO bikesched_recurrences (id, rule, description, missed, name, payload, next_at) "
+        "SELECT n, '', '', 'once', 'tick', 'null', now() + interval '1 day' FROM generate_series(1, 20000) n"
+    )
+    assert min([await pages_read(), await pages_read()]) < 30
 
 
 async def test_a_tick_whose_answer_is_lost_counts_once(make_node, proxy, clock):
