@@ -61,7 +61,7 @@ class ReplayChecker:
         except BikeschedError:
             if not run.is_settled(name):
                 raise
-        await run.restart()
+        return await run.restart()
 
 
 async def _refuse_skips(run: RunView, what_it_did: str) -> None:

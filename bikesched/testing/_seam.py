@@ -31,7 +31,7 @@ SHUTDOWN_TIMEOUT = 1.0  # a test that has ended has no use for what its handlers
 
 @cache
 def _sql(name: str) -> str:
-    return (files(__package__) / "sql" / f"{name}.sql").read_text()
+    return (files(__package__) / "sql" / f"{name}.sql").read_text("utf-8")
 
 
 def dsn_of(server: str, database: str) -> str:
@@ -116,7 +116,7 @@ class Nodes(list[Bikesched]):
         return [name for node in self._live() for name in node.host.handlers]
 
     def take(self, lane: str) -> bool:
-        name, queue, _ = lane.split("\t")
+        name, queue, *_ = lane.split("\t")
         return any(
             name in n.host.handlers and queue in (n.settings.queues or [queue]) for n in self._live() if n.worker
         )
@@ -216,8 +216,9 @@ class RunView:
         finally:
             self._run.branches.end_write()
 
-    async def restart(self) -> NoReturn:
-        await self._run.branches.leave(Outcome("released"))
+    async def restart(self) -> object:
+        """Hands the job back, and so never returns."""
+        return await self._run.branches.leave(Outcome("released"))
 
     def fail(self, error: BikeschedError) -> NoReturn:
         self._run.journal.misuse(error)
