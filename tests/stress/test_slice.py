@@ -15,7 +15,7 @@ NEEDS_PGBOUNCER = pytest.mark.skipif(not PGBOUNCER, reason="pgbouncer is not ins
 FENCE = re.compile(r"j\.node_id = node AND j\.run = \w+\.run")
 
 
-@pytest.mark.parametrize("name", ["kills", "crash", "lost_answers", pytest.param("pgbouncer", marks=NEEDS_PGBOUNCER)])
+@pytest.mark.parametrize("name", ["kills", "zombie", "crash", pytest.param("pgbouncer", marks=NEEDS_PGBOUNCER)])
 async def test_nothing_is_lost(name):
     report = await play(SCENARIOS[name], SEED, SCALE)
     assert not report.violations, str(report)

@@ -23,6 +23,7 @@ SCENARIOS = {
         database.out_of_connections,
         database.read_only,
         database.failover,
+        database.unreplicated,
         network.cut_off,
         network.hang,
         network.lost_answers,

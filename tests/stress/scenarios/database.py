@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import asyncpg
 
+from bikesched import Bikesched
 from tests.stress.stage import NODE_TIMEOUT
 from tests.support.waiting import until
 
@@ -92,3 +93,20 @@ async def failover(trial):
             trial.postgres = standby
             await stage.expect_resumption()
             await flood
+
+
+async def unreplicated(trial):
+    """The primary restarts while commits wait for an absent standby. Their repeats must wait for it too."""
+    primary = trial.postgres
+    async with primary.synchronous_standby() as standby, Bikesched(primary.dsn(), work=False) as client:
+        for what, request in {"job": client.schedule("plain"), "event": client.publish("approved", "key")}.items():
+            await standby.stop()
+            call = asyncio.create_task(request)
+            await until(lambda: primary.execute("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+            await primary.crash()
+            await primary.start()
+            if (await asyncio.wait([call], timeout=1.5))[0]:
+                trial.report.violation("lost", f"the {what} was acknowledged, and no standby has it")
+            await standby.start()
+            await call
+        trial.report.jobs += await primary.execute("SELECT count(*) FROM bikesched_jobs")

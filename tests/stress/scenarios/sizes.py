@@ -1,6 +1,7 @@
 """Input that is large, and input that is too large."""
 
 import asyncio
+import logging
 import resource
 import time
 
@@ -15,7 +16,7 @@ MAX_CHILDREN = 100_000
 
 
 async def backlog(trial):
-    """A hundred times the usual batch of jobs falls due at one moment."""
+    """200,000 jobs are scheduled in one call and fall due at one moment. Urgent jobs still get through."""
     async with trial.stage(node_timeout=10) as stage:
         count = trial.scaled(200_000)
         await stage.traffic.many("plain", count, priority=-1, delay=count / 20_000)
@@ -44,6 +45,7 @@ async def limits(trial):
 
 def _under_a_cap(dsn, in_full, pipe):
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    logging.disable()  # some jobs are meant to fail
     refusals = asyncio.run(_try_limits(dsn, in_full))
     pipe.send((refusals, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024))
 
