@@ -1,0 +1,59 @@
+"""The routes."""
+
+from __future__ import annotations
+
+from starlette.applications import Starlette
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from bikesched import Bikesched
+from bikesched._model import arguments as check
+from bikesched.web import _actions as actions
+from bikesched.web import _pages as pages
+from bikesched.web._auth import Auth
+from bikesched.web._guard import View, guarded
+from bikesched.web._overview import Overviews
+from bikesched.web._visit import Site
+
+
+def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) -> Starlette:
+    """The web UI, to mount under any prefix. `bikesched` must be started on the event loop that serves it.
+
+    Args:
+        auth: `BasicAuth`, `TokenAuth`, or an async function from a Starlette request to `Access`, or to None to refuse.
+        show_payloads: Show the payloads of jobs and events, results and metadata, to everybody who may look.
+    """
+    if not isinstance(bikesched, Bikesched):
+        raise check.wrong_type("bikesched", "a Bikesched", bikesched)
+    if not callable(auth):
+        raise check.wrong_type("auth", "BasicAuth, TokenAuth or an async function that returns Access or None", auth)
+    site = Site(bikesched, check.flag(show_payloads, "show_payloads"), Overviews(bikesched))
+
+    def page(path: str, view: View, for_operators: bool = False) -> Route:
+        return Route(path, guarded(site, auth, view, for_operators))
+
+    def change(path: str, view: View) -> Route:
+        return Route(path, guarded(site, auth, view, for_operators=True), methods=["POST"])
+
+    return Starlette(
+        routes=[
+            page("/", pages.overview),
+            page("/jobs", pages.jobs),
+            page("/jobs/{id}", pages.job),
+            page("/failures", pages.failures),
+            page("/events", pages.events),
+            page("/queues", pages.queues),
+            page("/recurring", pages.recurring),
+            page("/nodes", pages.nodes),
+            page("/confirm/{action}", actions.confirm, for_operators=True),
+            page("/schedule", actions.schedule_form, for_operators=True),
+            page("/publish", actions.publish_form, for_operators=True),
+            change("/jobs/{action}", actions.on_jobs),
+            change("/queues/{action}", actions.on_queue),
+            change("/recurring/{action}", actions.on_recurrence),
+            change("/schedule", actions.schedule),
+            change("/publish", actions.publish),
+            Mount("/static", StaticFiles(packages=[("bikesched.web", "static")])),
+            page("/{anything:path}", pages.not_found),
+        ]
+    )

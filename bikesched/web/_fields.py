@@ -1,0 +1,56 @@
+"""From the text in a query or a form to the arguments of `bikesched.admin`, which checks them further."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from bikesched import InvalidArgument, JsonSerializer
+from bikesched._app.admin import JobFilter
+
+
+def job_filter(query: Mapping[str, str], *others: str) -> dict[str, Any]:
+    """A misspelt filter is refused, since to ignore it would widen what an action applies to."""
+    filters: dict[str, Any] = {name: value for name, value in query.items() if name not in others}
+    if unknown := filters.keys() - JobFilter.__annotations__:
+        raise InvalidArgument(f"{min(unknown)[:50]!r} is not a filter")
+    for name in filters.keys() & {"created_after", "created_before"}:
+        filters[name] = moment(query, name)
+    if "search" in filters:
+        filters["search"] = filters["search"].strip() or None
+    return filters
+
+
+def moment(fields: Mapping[str, str], name: str) -> datetime | None:
+    """A time without a zone is in UTC, as the labels say."""
+    if not (text := fields.get(name, "").strip()):
+        return None
+    try:
+        parsed = datetime.fromisoformat(text)
+    except ValueError:
+        raise InvalidArgument(f"{name} must be a time such as 2030-01-31 14:00, not {text[:50]!r}") from None
+    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
+def whole_number(fields: Mapping[str, str], name: str) -> int | None:
+    if not (text := fields.get(name, "").strip()):
+        return None
+    try:
+        return int(text)
+    except ValueError:
+        raise InvalidArgument(f"{name} must be a whole number, not {text[:50]!r}") from None
+
+
+def required(fields: Mapping[str, str], name: str) -> str:
+    if not fields.get(name):
+        raise InvalidArgument(f"{name} is missing")
+    return fields[name]
+
+
+def payload(fields: Mapping[str, str], annotation: object = Any) -> object:
+    text = fields.get("payload", "").removeprefix("\ufeff").strip()
+    try:
+        return JsonSerializer().load(text or "null", annotation)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"payload must be JSON that the job or event takes: {error}") from None

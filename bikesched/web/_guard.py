@@ -1,0 +1,111 @@
+"""What every request passes through: authentication, the checks on a change, and errors as pages."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from urllib.parse import parse_qsl
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from bikesched import DatabaseError, InvalidArgument, JobNotFound, UsageError, WrongType
+from bikesched.web._auth import Access, Auth, BasicAuth, TokenAuth, same_secret
+from bikesched.web._visit import Site, Visit
+
+View = Callable[[Visit], Awaitable[Response]]
+
+MAX_FORM = 2**20
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+
+def guarded(site: Site, auth: Auth, view: View, for_operators: bool) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        visit = Visit(site, request, await _access_of(auth, request))
+        if visit.access is None:
+            response = _turn_away(visit, auth)
+        elif isinstance(auth, TokenAuth) and "token" in visit.query:
+            response = RedirectResponse(visit.url(), 303)  # takes the token out of the address bar
+            visit.set_cookie(response, auth.cookie, auth.token)
+        else:
+            response = await _answer(visit, view, for_operators)
+        response.headers.update(_HEADERS)
+        return response
+
+    return endpoint
+
+
+async def _access_of(auth: Auth, request: Request) -> Access | None:
+    access = await answer if inspect.isawaitable(answer := auth(request)) else answer
+    if not isinstance(access, Access | None):
+        raise WrongType(f"auth must return an Access or None, not {type(access).__name__}")
+    return access
+
+
+def _turn_away(visit: Visit, auth: Auth) -> Response:
+    advice = "Open the link with the token that was printed when this UI started."
+    response = _problem(visit, 401, advice if isinstance(auth, TokenAuth) else "Sign in to see this page.")
+    if isinstance(auth, BasicAuth):
+        response.headers["WWW-Authenticate"] = 'Basic realm="bikesched", charset="UTF-8"'
+    return response
+
+
+async def _answer(visit: Visit, view: View, for_operators: bool) -> Response:
+    try:
+        if for_operators and not (visit.access and visit.access.operate):
+            raise HTTPException(403, "You may look, but not change anything.")
+        for name in visit.query:
+            if len(visit.request.query_params.getlist(name)) > 1:
+                raise InvalidArgument(f"{name[:50]} is given more than once")
+        if visit.request.method == "POST" and for_operators:
+            visit.form = await _read_form(visit.request)
+            _check_origin(visit)
+            visit.site.overviews.forget()
+        return await view(visit)
+    except HTTPException as error:
+        return _problem(visit, error.status_code, error.detail)
+    except InvalidArgument as error:
+        return _problem(visit, 400, str(error))
+    except JobNotFound as error:
+        return _problem(visit, 404, f"{error}. It may have been deleted.")
+    except (DatabaseError, UsageError) as error:
+        return _problem(visit, 503, str(error))
+
+
+async def _read_form(request: Request) -> dict[str, str]:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_FORM:
+            raise HTTPException(413, f"The form is larger than the limit of {MAX_FORM:,} bytes.")
+    try:
+        return dict(parse_qsl(body.decode(), errors="strict"))
+    except UnicodeDecodeError:
+        raise InvalidArgument("the form must be sent as UTF-8") from None
+
+
+def _check_origin(visit: Visit) -> None:
+    """The token alone is not enough: a neighbouring subdomain or port can set our cookie."""
+    headers = visit.request.headers
+    if site := headers.get("sec-fetch-site"):
+        ours = site == "same-origin"
+    else:  # browsers send that header only over HTTPS and to loopback
+        hosts = headers.get("host"), headers.get("x-forwarded-host")
+        ours = "origin" not in headers or headers["origin"].partition("://")[2] in hosts
+    if not (ours and same_secret(visit.form.get("csrf", ""), visit.csrf)):
+        raise HTTPException(403, "That form did not come from this site, or has expired. Reload it and try again.")
+
+
+def _problem(visit: Visit, status: int, message: str) -> Response:
+    return visit.render("problem", status, None, code=status, message=message)

@@ -1,0 +1,81 @@
+"""The templates, and how they spell numbers, times and values. All that they print is escaped."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from bikesched import JobState
+from bikesched._app.admin.admin import ACTS_ON
+from bikesched._app.admin.records import EXACT_UP_TO
+
+LONGEST_VALUE = 20_000
+
+_UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
+
+
+def number(count: int) -> str:
+    return f"{count:,}"
+
+
+def estimate(count: int) -> str:
+    """A count that was not counted to its end shows only the digits that can be trusted."""
+    return number(count) if count <= EXACT_UP_TO else f"about {round(count, 2 - len(str(count))):,}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    unit, size = next(pair for pair in _UNITS if seconds >= pair[1])
+    amount = seconds / size
+    return f"{round(amount, 1):g} {unit}" if amount < 10 else f"{amount:,.0f} {unit}"
+
+
+def relative(moment: datetime, now: datetime) -> str:
+    seconds = int((moment - now).total_seconds())
+    return "just now" if not seconds else f"in {duration(seconds)}" if seconds > 0 else f"{duration(-seconds)} ago"
+
+
+def utc(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def pretty(text: str) -> str:
+    if len(text) > LONGEST_VALUE:
+        return f"{text[:LONGEST_VALUE]}\n… and {len(text) - LONGEST_VALUE:,} more characters"
+    with suppress(ValueError, RecursionError):  # a serializer of the user's own need not write JSON
+        indented = json.dumps(json.loads(text), indent=2, ensure_ascii=False)
+        indented.encode()  # refuses a lone surrogate, which then stays escaped
+        return indented
+    return text
+
+
+def words(identifier: str) -> str:
+    return identifier.replace("_", " ")
+
+
+def step_name(name: str) -> str:
+    """Without the prefix of the steps that bikesched adds itself."""
+    return re.sub(r"^bikesched:(unwind:)?(undo:)?(result-\d+:)?", "", name)
+
+
+TEMPLATES = Environment(
+    loader=PackageLoader("bikesched.web"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+TEMPLATES.globals.update(STATES=list(JobState), ACTS_ON=ACTS_ON)
+TEMPLATES.filters.update(
+    {fn.__name__: fn for fn in (number, estimate, plural, duration, relative, utc, pretty, words, step_name)}
+)

@@ -1,0 +1,98 @@
+"""One request by somebody who was let in, and the ways to answer it."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from urllib.parse import quote, unquote, urlencode
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from bikesched import Bikesched
+from bikesched.web._auth import Access
+from bikesched.web._overview import Overviews
+from bikesched.web._templates import TEMPLATES
+
+CSRF_COOKIE = "bikesched_csrf"
+_NOTICE_COOKIE = "bikesched_notice"
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """What all requests to one `admin_app` share."""
+
+    bikesched: Bikesched
+    show_payloads: bool
+    overviews: Overviews
+
+
+@dataclass
+class Visit:
+    site: Site
+    request: Request
+    access: Access | None = None
+    form: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def bikesched(self) -> Bikesched:
+        return self.site.bikesched
+
+    @property
+    def user(self) -> str:
+        assert self.access is not None
+        return self.access.user
+
+    @cached_property
+    def query(self) -> dict[str, str]:
+        """Without the fields that a form has sent empty."""
+        return {name: value for name, value in self.request.query_params.items() if value}
+
+    @cached_property
+    def csrf(self) -> str:
+        """Forms repeat this cookie's value, which another site can neither read nor guess."""
+        known = self.request.cookies.get(CSRF_COOKIE, "")
+        return known if re.fullmatch(r"[0-9a-f]{64}", known) else secrets.token_hex(32)
+
+    def url(self, path: str = "", query: Mapping[str, object] | None = None, **changes: object) -> str:
+        """A link to one of the UI's own pages, wherever it is mounted. A parameter that is None is left out."""
+        fields = {name: value for name, value in {**(query or {}), **changes}.items() if value is not None}
+        address = "/" + quote(f"{self.request.scope.get('root_path', '')}/{path}".lstrip("/"))
+        return f"{address}?{urlencode(fields)}" if fields else address
+
+    async def page(self, template: str, status: int = 200, **context: object) -> Response:
+        return self.render(template, status, await self.bikesched.admin.now(), **context)
+
+    def render(self, template: str, status: int, now: datetime | None, **context: object) -> Response:
+        notice = unquote(self.request.cookies.get(_NOTICE_COOKIE, ""))
+        html = TEMPLATES.get_template(f"{template}.html").render(
+            context,
+            url=self.url,
+            access=self.access,
+            operate=self.access is not None and self.access.operate,
+            show_payloads=self.site.show_payloads,
+            query=self.query,
+            csrf=self.csrf,
+            notice=notice,
+            now=now,
+        )
+        response = HTMLResponse(html, status)
+        if self.access is not None:
+            self.set_cookie(response, CSRF_COOKIE, self.csrf)
+        if notice:
+            response.delete_cookie(_NOTICE_COOKIE, self.url())
+        return response
+
+    def redirect(self, url: str, notice: str) -> Response:
+        """The next page shows the notice. It travels in a cookie, so that no link can put words in the UI's mouth."""
+        response = RedirectResponse(url, 303)
+        self.set_cookie(response, _NOTICE_COOKIE, quote(notice[:300], safe=""))
+        return response
+
+    def set_cookie(self, response: Response, name: str, value: str) -> None:
+        secure = self.request.scope["scheme"] == "https"
+        response.set_cookie(name, value, path=self.url(), secure=secure, httponly=True, samesite="lax")
