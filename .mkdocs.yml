@@ -42,6 +42,7 @@ nav:
       - patterns.md
   - In an application:
       - applications.md
+      - transactions.md
       - testing.md
       - observability.md
       - coming-from.md
