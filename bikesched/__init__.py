@@ -27,7 +27,7 @@ from bikesched._app.admin import (
     QueueInfo,
 )
 from bikesched._app.bikesched import Bikesched
-from bikesched._app.blocking import Blocking, BlockingHandle
+from bikesched._app.blocking import Blocking, BlockingAdmin, BlockingHandle, BlockingQueue, BlockingRecurring
 from bikesched._app.embedded import Embedded
 from bikesched._app.handle import JobHandle
 from bikesched._app.health import Health
@@ -72,7 +72,10 @@ __all__ = [
     "Bikesched",
     "BikeschedError",
     "Blocking",
+    "BlockingAdmin",
     "BlockingHandle",
+    "BlockingQueue",
+    "BlockingRecurring",
     "ChildJob",
     "Counts",
     "Cron",
