@@ -2,8 +2,14 @@
 
 import asyncio
 import itertools
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
+from xml.etree import ElementTree
 
 from prometheus_client import CollectorRegistry
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
@@ -13,6 +19,7 @@ from benchmarks.solo.figures import Figure
 from benchmarks.solo.load import PLAIN, rate_of, work_off_rate
 from benchmarks.systems.bikesched import payload
 from bikesched import Bikesched
+from bikesched.contrib import prometheus
 
 ROUNDS = 3
 
@@ -53,4 +60,28 @@ async def callers(dsn: str, scale: float) -> list[Figure]:
     ]
 
 
-MEASUREMENTS = [callers]
+async def metrics(dsn: str, scale: float) -> list[Figure]:
+    def instrument(node: Bikesched) -> None:
+        prometheus.instrument(node, CollectorRegistry())
+
+    jobs = int(40_000 * scale)
+    ratios = [await work_off_rate(dsn, jobs, instrument) / await work_off_rate(dsn, jobs) for _ in range(5)]
+    return [
+        Figure("What Prometheus metrics cost", (1 - statistics.median(ratios)) * 100, "% of throughput", at_most=10)
+    ]
+
+
+async def harness(dsn: str, scale: float) -> list[Figure]:
+    """Each time is a whole test's, with its set-up and teardown."""
+    with tempfile.TemporaryDirectory() as folder:
+        report, cases = Path(folder, "report.xml"), Path(__file__).with_name("harness_cases.py")
+        command = [sys.executable, "-m", "pytest", "-q", cases, f"--junitxml={report}"]
+        subprocess.run(command, check=True, env=os.environ | {"BIKESCHED_TEST_DSN": dsn})
+        _, *starts, year = [float(case.attrib["time"]) for case in ElementTree.parse(report).iter("testcase")]
+    return [
+        Figure("An empty test on the harness, after the first", statistics.median(starts) * 1000, "ms", at_most=150),
+        Figure("A test that advances a daily job by a year", year, "s", at_most=5),
+    ]
+
+
+MEASUREMENTS = [callers, metrics, harness]
