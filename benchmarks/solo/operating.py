@@ -19,14 +19,15 @@ from bikesched import Bikesched
 from bikesched.web import BasicAuth, admin_app
 
 PAGES = ["/", "/jobs", "/jobs?state=failed", "/failures", "/events", "/queues", "/recurring", "/nodes"]
-DASHBOARD_REFRESH = 3  # seconds, as the overview has it
+DASHBOARD_REFRESH = 5  # seconds, as the overview has it
 
 # Jobs are stored in batches of a hundred, a batch has one of 20 names, and a name one of 4 queues.
 FILL = """
 INSERT INTO bikesched_jobs (id, created_at, run_at, ended_at, priority, run, state, name, queue, payload, reference,
                             ending, error)
 SELECT (lpad(to_hex(n), 12, '0') || substr(md5(n::text), 1, 20))::uuid, at, at, at, 0, 1, $1,
-       'job-' || n / 100 % 20, 'queue-' || n / 100 % 4, to_json(repeat('x', 100)), 'order-' || n, nullif($1, 'succeeded'),
+       'job-' || n / 100 % 20, 'queue-' || n / 100 % 4, to_json(repeat('x', 100)), 'order-' || n,
+       nullif($1, 'succeeded'),
        CASE WHEN $1 = 'failed' THEN jsonb_build_object('type', 'KeyError', 'message', 'no order ' || n) END
 FROM generate_series($2::integer, $3::integer - 1) n,
      LATERAL (SELECT now() - interval '1 day' + n / 100 * interval '1 s') AS created (at)
