@@ -1,5 +1,6 @@
 """The `bikesched` command. `app` lists the commands, and each has a module of its name."""
 
+import io
 import sys
 from importlib.util import find_spec
 
@@ -11,4 +12,6 @@ def main() -> None:
         sys.exit(str(MissingExtra("The command line", "cli")))
     from bikesched._cli.app import run
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # stored text may not fit the locale
     sys.exit(run(sys.argv[1:]))

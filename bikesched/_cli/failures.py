@@ -12,7 +12,11 @@ from bikesched import BikeschedError, DatabaseError, InvalidArgument, JobNotFoun
 from bikesched._cli.output import printable
 
 # Usage errors quote their arguments, and a DSN in the wrong place is one of those.
-_PASSWORDS = re.compile(r"(://[^\s:/@]*:).*(?=@)|(password\s*=\s*)(?:'[^']*'|[^\s&]+)", re.IGNORECASE)
+_PASSWORDS = re.compile(
+    r"""(://[^\s:/]*:) (?: .*(?=@) | (?!\d+\b)[^\s']+ )  # up to the @, unless the quote was cut short before it
+      | (password\s*=\s*) (?: '[^']*' | [^\s&]+ )""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 class ExitCode(IntEnum):

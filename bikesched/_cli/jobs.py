@@ -104,10 +104,9 @@ async def failures(target: Target, name: Name = None, queue: Queue = None, as_js
         print_json(groups)
         return
     rows = [
-        (f"{g.count:,}{'+' * g.at_least}", g.name, status(g.state), shortened(g.example), g.last_at, g.example_id)
-        for g in groups
+        (f"{g.count:,}{'+' * g.at_least}", g.name, status(g.state), shortened(g.example), g.last_at) for g in groups
     ]
-    print_table(["Jobs", "Name", "State", "Error", "Latest", "Id"], rows, "No jobs have failed.")
+    print_table(["Jobs", "Name", "State", "Error", "Latest"], rows, "No jobs have failed.")
 
 
 async def retry(filters: Filters, sweep: Sweep, target: Target, ids: Ids = None) -> None:

@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from typing import Annotated, Any
 
 import typer
@@ -52,7 +52,7 @@ def print_json(value: object) -> None:
 
 
 def plain(value: object) -> Any:
-    return to_jsonable_python(value)
+    return to_jsonable_python(value, inf_nan_mode="strings")  # JSON has no NaN
 
 
 def answer(as_json: bool, value: object, message: str) -> None:
@@ -93,14 +93,19 @@ def counted(count: int, noun: str) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], hide_empty: bool = True) -> Table:
-    cells = [list(map(cell, row)) for row in rows]
+    cells = [[cell(_brief(value) if isinstance(value, datetime) else value) for value in row] for row in rows]
     shown = [n for n in range(len(headings)) if not hide_empty or any(row[n] for row in cells)]
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for n in shown:
-        result.add_column(headings[n], overflow="fold", no_wrap=headings[n] == "Id")  # an id must survive copying
+        result.add_column(headings[n], overflow="fold", no_wrap=headings[n] in ("Id", "State"))
     for row in cells:
         result.add_row(*(row[n] for n in shown))
     return result
+
+
+def _brief(moment: datetime) -> str:
+    local = moment.astimezone()
+    return f"{local:%H:%M:%S}" if local.date() == date.today() else f"{local:%Y-%m-%d %H:%M}"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str = "") -> None:

@@ -56,4 +56,9 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise bad_line(error.object.count(b"\n", 0, error.start) + 1, "this is not UTF-8; save it as that") from None
-    return [(number, line) for number, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()]
+    lines = [(number, line) for number, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()]
+    first = lines[0][1].strip() if lines else ""
+    # An array on one line is valid JSON Lines too, but in a .json file it was not meant as a single job.
+    if first == "[" or (first.startswith("[") and len(lines) == 1 and path.suffix == ".json"):
+        raise bad_line(lines[0][0], "this is a JSON array; put each payload on a line of its own, as `jq -c .[]` does")
+    return lines

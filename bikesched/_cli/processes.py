@@ -61,6 +61,8 @@ class WorkerProcess:
     async def stop(self) -> None:
         """Let it drain, and wait until it has ended."""
         self._writer.close()
+        with suppress(ProcessLookupError):
+            self.process.terminate()  # this gets through to a blocked loop too
         await self.process.wait()
 
     def kill(self) -> None:

@@ -17,7 +17,10 @@ T = TypeVar("T")
 ECHO = 1.0
 
 
-def stop_on_signals(on_second_interrupt: Callable[[], None] = lambda: None) -> asyncio.Event:
+def stop_on_signals(
+    on_second_interrupt: Callable[[], None] = lambda: None, limit: float | None = None
+) -> asyncio.Event:
+    """The event that a signal sets. If the process is still there `limit` seconds later, it exits."""
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     first: float | None = None
 
@@ -25,6 +28,8 @@ def stop_on_signals(on_second_interrupt: Callable[[], None] = lambda: None) -> a
         nonlocal first
         if first is None:
             first = time.monotonic()
+            if limit is not None:
+                exit_within(limit, ExitCode.FAILED)
             if not loop.is_closed():
                 loop.call_soon_threadsafe(stop.set)
         elif number == signal.SIGINT and time.monotonic() > first + ECHO:

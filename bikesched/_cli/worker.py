@@ -5,14 +5,15 @@ import json
 import logging
 import os
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from bikesched import Bikesched, InvalidArgument, LogFilter
+from bikesched import Bikesched, InvalidArgument, LogFilter, UsageError
+from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.output import printable
 from bikesched._cli.probes import health_server
 from bikesched._cli.processes import ORDERS, obey_parent
@@ -23,6 +24,7 @@ from bikesched._cli.values import split
 
 logger = logging.getLogger("bikesched")
 
+GRACE = 30.0  # seconds past shutdown_timeout, after which a loop that a handler blocks is given up
 CLEAN_UP = 3.0  # seconds for the process to end by itself after its node has stopped
 
 
@@ -98,7 +100,7 @@ class _Formatter(logging.Formatter):
 
 
 async def _serve(bikesched: Bikesched, address: tuple[str, int] | None, child: bool) -> None:
-    stop = stop_on_signals(exit_now)
+    stop = stop_on_signals(exit_now, limit=settings_of(bikesched).shutdown_timeout + GRACE)
     async with AsyncExitStack() as stack:
         if address is not None:
             await stack.enter_async_context(health_server(address, bikesched.health))
@@ -108,10 +110,19 @@ async def _serve(bikesched: Bikesched, address: tuple[str, int] | None, child: b
         await unless_stopped(stop, bikesched.start())
         if not stop.is_set():
             _announce(bikesched)
-            await stop.wait()
+            await unless_stopped(stop, _fail_if_node_ends(bikesched))
             logger.info("stopping: running handlers have %g s to finish", settings_of(bikesched).shutdown_timeout)
     logger.info("stopped")
     exit_within(CLEAN_UP, 0)
+
+
+async def _fail_if_node_ends(bikesched: Bikesched) -> None:
+    """A process that works no more must not look alive to whatever would restart it."""
+    with suppress(UsageError):
+        while node_of(bikesched):
+            await asyncio.sleep(1)
+    exit_within(CLEAN_UP, ExitCode.FAILED)
+    raise Failure("the node has stopped by itself")
 
 
 def _announce(bikesched: Bikesched) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from contextlib import suppress
 
 from pydantic import BaseModel
@@ -39,3 +40,14 @@ async def stubborn(job: Job[None]) -> None:
     while True:
         with suppress(asyncio.CancelledError):
             await asyncio.sleep(60)
+
+
+@bikesched.handler("blocking")
+async def blocking(job: Job[None]) -> None:
+    print("handler is running")
+    time.sleep(600)
+
+
+@bikesched.handler("stop-the-node")
+async def stop_the_node(job: Job[None]) -> None:
+    await bikesched.stop()

@@ -50,6 +50,8 @@ async def test_no_error_shows_a_password(cli, proxy):
         (2, "migrate", "user=shop password=hunter2"),
         (2, "worker", dsn),
         (2, dsn),
+        (2, "jobs", "list", "postgresql://shop@azure:hunter2@host/shop"),
+        (2, "schedule", "mail", "--delay", f"postgresql://shop:{'hunter2' * 9}"),
     ]:
         result = await cli(*arguments)
         assert result.code == code and "hunter2" not in result.out + result.err

@@ -57,11 +57,8 @@ async def test_the_playground_has_a_stuck_order_that_its_hint_mends(start_demo, 
     [dsn] = shlex.split(re.search(r"BIKESCHED_DSN=(.*)", output)[1])
     assert (await cli(*shlex.split(re.search(r"bikesched (publish .*)", output)[1]), "--dsn", dsn)).code == 0
     async with make_node(dsn, work=False) as client:
-
-        async def paid():
-            return any(event.taken_at for event in (await client.admin.events(key="pi_4711")).items)
-
-        await until(paid, 60)
+        [order] = (await client.admin.jobs(reference=4711, name="order")).items
+        assert (await client.job(order.id).result(60)).startswith("courier")
     demo.interrupt()
     assert await demo.wait(60) == 0
     assert "Traceback" not in demo.output

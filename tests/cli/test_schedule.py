@@ -105,3 +105,10 @@ async def test_a_refusal_in_a_later_batch_undoes_the_earlier_ones(cli, db):
     result = await cli("schedule", "mail", "-f", "-", stdin=b"1\n" * (BATCH + 1) + b'"%s"' % (b"x" * 2**24))
     assert result.code == 2 and f"line {BATCH + 2}: " in result.err
     assert await payloads(db) == []
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+async def test_a_json_array_is_not_taken_for_one_job(cli, tmp_path, indent):
+    (tmp_path / "jobs.json").write_text(json.dumps([{"id": 1}, {"id": 2}], indent=indent))
+    result = await cli("schedule", "mail", "--file", tmp_path / "jobs.json")
+    assert result.code == 2 and "line 1: this is a JSON array" in result.err

@@ -124,3 +124,19 @@ async def test_a_worker_that_cannot_start_says_why_and_exits(worker):
         await asyncio.gather(*(process.wait(60) for _, process in cases.values()))
     for message, (code, process) in cases.items():
         assert (process.returncode, message in process.output, "Traceback" in process.output) == (code, True, False)
+
+
+async def test_sigterm_ends_a_worker_whose_loop_is_blocked(spawn, dsn, client):
+    program = "from bikesched._cli import main, worker; worker.GRACE = 0.1; main()"
+    process = spawn("-c", program, "worker", APP, "--dsn", dsn, env={"SHUTDOWN_TIMEOUT": 0})
+    await client.schedule("blocking")
+    await process.wait_for_output("handler is running", 60)
+    process.terminate()
+    assert await process.wait(60) == 1
+
+
+async def test_the_process_ends_with_its_node(worker, client):
+    process = worker(env={"SHUTDOWN_TIMEOUT": 0})
+    await client.schedule("stop-the-node")
+    assert await process.wait(60) == 1
+    assert "the node has stopped by itself" in process.output

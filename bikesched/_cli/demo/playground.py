@@ -63,7 +63,7 @@ async def order(job: Job[Order]) -> str:
     label, _ = await asyncio.gather(
         job.step("print-label", call_service, "courier", 0.1), job.call("confirm", send_mail, job.payload.customer)
     )
-    await job.sleep("pack", random.uniform(2, 8))
+    await job.sleep("pack", random.uniform(1, 3))
     return label
 
 
