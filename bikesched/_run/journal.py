@@ -119,7 +119,7 @@ class Journal:
             step.attempts,
             result,
             duration,
-            json.dumps(given, default=as_json) if given else None,
+            json.dumps(given, default=as_json, ensure_ascii=False) if given else None,
         )
 
     async def write(self, step: Step, draft: StepWrite, effect: Effect | None = None) -> None:

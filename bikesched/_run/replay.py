@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import sys
 from dataclasses import replace
+from types import NoneType
 from typing import Any
 
 from bikesched._model.errors import ErrorInfo
@@ -16,6 +18,7 @@ from bikesched._run.run import Run
 from bikesched._run.steps import Plan
 
 PATIENCE = 60.0  # for a handler with no run_timeout that never gets to a step that it once reached
+MOST_WITHHELD = 20
 
 _OVER = Outcome("suspended")
 
@@ -23,24 +26,30 @@ _OVER = Outcome("suspended")
 async def find_plans(unwinding: Run, payload: object, wanted: set[str]) -> tuple[dict[str, Plan], ErrorInfo | None]:
     """The plans of the wanted steps that the handler still reaches, and what it raised. No step runs or is written.
 
-    Results come at once on the first pass. That may let a branch raise, or win a race, before another has come as far
-    as it once did. So if any step is missing, a second pass gives the results in the order in which they were recorded.
+    One branch may raise, or win a race, before another has come as far as it once did. So while steps are missing the
+    handler is replayed again, without the outcome that it was given last. Results come at once at first, and if that
+    is not enough, in the order in which they were recorded.
     """
     found: dict[str, Plan] = {}
     error = None
     for in_order in (False, True):
-        if missing := wanted - found.keys():
-            replay = await _replay(unwinding, payload, missing, in_order)
-            found |= replay._journal.found
-            error = replay.outcome.error if replay.outcome else None
+        withheld: set[str] = set()
+        while (missing := wanted - found.keys()) and len(withheld) < MOST_WITHHELD:
+            replay = await _replay(unwinding, payload, missing, in_order, withheld)
+            journal, raised = replay._journal, replay.outcome.error if replay.outcome else None
+            found |= journal.found
+            error = error or raised
+            if journal.last_released is None or (in_order and raised is None):
+                break
+            withheld.add(journal.last_released)
     return found, error
 
 
-async def _replay(unwinding: Run, payload: object, wanted: set[str], in_order: bool) -> _Replay:
+async def _replay(unwinding: Run, payload: object, wanted: set[str], in_order: bool, withheld: set[str]) -> _Replay:
     loop = asyncio.get_running_loop()
     over = asyncio.Event()
     replay = _Replay(unwinding.host, unwinding.handler, unwinding.claim, unwinding.queue, lambda _: over.set())
-    replay._journal = _Recollection(replay, unwinding.journal.steps, wanted, in_order)
+    replay._journal = _Recollection(replay, unwinding.journal.steps, wanted, in_order, withheld)
     replay.payload = payload
     limit = loop.call_later(unwinding.run_timeout or PATIENCE, replay.seal, _OVER)
     task = loop.create_task(replay.main())
@@ -79,12 +88,14 @@ class _Recollection(Journal):
     """Steps with no result park. Failures are held back until all branches are quiet, and then come one at a time:
     in a task group the first would cancel the branches that have yet to reach their steps."""
 
-    def __init__(self, run: Run, steps: dict[str, Step], wanted: set[str], in_order: bool) -> None:
+    def __init__(self, run: Run, steps: dict[str, Step], wanted: set[str], in_order: bool, withheld: set[str]) -> None:
         super().__init__(run)
         self.steps = dict(steps)
         self.found: dict[str, Plan] = {}
+        self.last_released: str | None = None
         self._wanted = wanted
         self._in_order = in_order
+        self._withheld = withheld
         self._held: list[tuple[int, str, asyncio.Future[None]]] = []
 
     async def load(self) -> None:
@@ -98,7 +109,10 @@ class _Recollection(Journal):
             if len(self.found) == len(self._wanted):
                 self._run.seal(_OVER)
                 await branches.refuse()
-        if step.state in ("new", "due", "waiting"):
+        if step.state == "new" and self._in_order and self._gives_nothing(kind, plan):
+            # A deploy may have put it before the steps that are wanted, and the handler can go on without it.
+            step = Step(name, kind, "succeeded", sequence=sys.maxsize)
+        if step.state in ("new", "due", "waiting") or name in self._withheld:
             await branches.park(None)
         elif self._in_order or step.state != "succeeded":
             turn = asyncio.get_running_loop().create_future()
@@ -106,9 +120,16 @@ class _Recollection(Journal):
             await branches.park(None, turn)
         return step
 
+    def _gives_nothing(self, kind: StepKind, plan: Plan | None) -> bool:
+        if plan is None:
+            return kind in ("sleep", "no_return")
+        return plan.codec in map(self._run.host.drafter.codecs.of, (None, NoneType))
+
     def release_next(self) -> bool:
         while self._held:
-            if not (turn := heapq.heappop(self._held)[2]).done():
+            _, name, turn = heapq.heappop(self._held)
+            if not turn.done():
+                self.last_released = name
                 turn.set_result(None)
                 return True
         return False

@@ -60,7 +60,15 @@ class TransactionPlan(Plan):
         host = self.run.host
         tag = f"bikesched {self.run.id.hex} {self.run.claim['run']} {token_hex(4)}"
         set_tag = f"SET LOCAL application_name = '{tag}'"
+        session = None
+
+        async def free_locks() -> None:
+            """The server may not hear of a silent connection's end, and the next attempt would wait for its locks."""
+            if session is not None and session.went_silent:
+                await _ask(host, "end_stale_transactions", tag)
+
         async with AsyncExitStack() as stack:
+            stack.push_async_callback(free_locks)
             if self.using is None:
                 argument, session = await stack.enter_async_context(_own_transaction(host, set_tag))
             else:
@@ -69,7 +77,7 @@ class TransactionPlan(Plan):
                 except InvalidArgument as error:
                     self.run.journal.misuse(blame(error, self.name))
                 await session.connection.execute(set_tag)
-            stack.callback(asyncio.create_task(_watch(host, session, tag)).cancel)
+            stack.callback(asyncio.create_task(_watch(host, session, tag, asyncio.current_task())).cancel)
             yield argument, session
 
 
@@ -91,30 +99,38 @@ async def _own_transaction(host: Host, first_statement: str) -> AsyncIterator[tu
         pool.release(session.connection)
 
 
-async def _watch(host: Host, session: Session, tag: str) -> None:
+async def _watch(host: Host, session: Session, tag: str, task: asyncio.Task[Any] | None) -> None:
     """The function may take as long as it likes, so no timeout can tell that its connection has gone silent.
 
     It has if, on two looks in a row, the function waits for an answer and the server has no question.
     Each look also ends the transactions of dead nodes, whose locks may be what the function waits for.
     """
-
-    async def ask(function: str, *arguments: object) -> Any:
-        return (await host.database.for_engine.run(lambda other: other.call(function, *arguments)))[0][0]
-
     stalled_since = None
     with suppress(BikeschedError):
         while True:
             await asyncio.sleep(host.node_timeout / 3)
-            await ask("end_stale_transactions")
-            idle_since = await ask("idle_since", tag) if _awaits_answer(session) else None
+            await _ask(host, "end_stale_transactions")
+            idle_since = await _ask(host, "idle_since", tag) if _awaits_answer(session.connection, task) else None
             if idle_since is not None and idle_since == stalled_since:
-                await ask("end_stale_transactions", tag)
+                await _ask(host, "end_stale_transactions", tag)
                 return session.connection.terminate()
             stalled_since = idle_since
 
 
-def _awaits_answer(session: Session) -> bool:
-    return bool(session.connection._stmt_exclusive_section._acquired)  # type: ignore[attr-defined]
+async def _ask(host: Host, function: str, *arguments: object) -> Any:
+    return (await host.database.for_engine.run(lambda session: session.call(function, *arguments)))[0][0]
+
+
+def _awaits_answer(connection: Any, task: asyncio.Task[Any] | None) -> bool:
+    """Only some of asyncpg's calls take the connection's lock. The others show in what the step's task awaits."""
+    coroutine: Any = task and task.get_coro()
+    while frame := getattr(coroutine, "cr_frame", None):
+        if frame.f_globals["__name__"].startswith("asyncpg."):
+            owner = frame.f_locals.get("self")  # the connection, or its statement, cursor or savepoint
+            if owner is connection or getattr(owner, "_connection", None) is connection:
+                return True
+        coroutine = coroutine.cr_await
+    return bool(connection._stmt_exclusive_section._acquired)
 
 
 async def _begin(pool: Pool, patience: float, first_statement: str) -> Session:

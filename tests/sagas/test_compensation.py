@@ -1,12 +1,13 @@
 """Completed steps are undone, last first."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 
 import pytest
 
-from bikesched import JobCancelled, PermanentError, Retry, current_step
-from tests.steps.helpers import PATIENCE, SIDE_BY_SIDE, error_of, note, refuse, start
+from bikesched import JobCancelled, PermanentError, Retry, WaitTimeout, current_step
+from tests.steps.helpers import PATIENCE, SIDE_BY_SIDE, error_of, note, refuse, start, task_group
 from tests.support.nodes import reaches
 from tests.support.waiting import until
 
@@ -137,6 +138,19 @@ async def test_a_branch_that_raises_at_once_on_a_replay_hides_no_step_of_another
     assert undone == ["b", "a"]
 
 
+async def test_a_step_behind_a_caught_failure_is_found_though_a_fatal_one_was_recorded_first(node, book, undone):
+    async def handler(job):
+        async def patient():
+            with suppress(WaitTimeout):
+                await job.wait_for_event("answer", "never", 1, timeout=0)
+            await book(job, "a")
+
+        await task_group(partial(job.wait_for_event, "fatal", "never", 2, timeout=1), patient)
+
+    await reaches(await start(node, handler), "failed")
+    assert undone == ["a"]
+
+
 async def test_a_step_whose_result_cannot_be_stored_is_undone_too(node, book, undone):
     receipt = object()
 
@@ -191,6 +205,27 @@ async def test_the_others_run_when_one_fails_or_is_out_of_reach(node, book, undo
     assert undone == ["b", "a"]
     assert "'stubborn': PermanentError: no refunds" in message
     assert "'gone': PermanentError: the handler no longer reaches it" in message
+
+
+async def test_new_steps_with_no_result_do_not_hide_the_steps_behind_them(node, book, undone):
+    deployed = False
+
+    async def audit() -> None:
+        undone.append("must not run")
+
+    async def handler(job):
+        if deployed:
+            await job.step("audit", audit)
+            await job.sleep("cool off", 600)
+        await book(job, "a")
+        await job.sleep("long", 600)
+
+    handle = await start(node, handler)
+    await reaches(handle, "waiting")
+    deployed = True
+    await handle.cancel()
+    await reaches(handle, "cancelled")
+    assert undone == ["a"]
 
 
 async def test_undoing_goes_on_after_the_node_is_killed(dsn, spawn):

@@ -74,7 +74,9 @@ async def test_generated_handlers_keep_every_promise(make_node, dsn, db, seeds, 
         retried = [root for root in roots if await root.retry()]
         await all_end(db)
         assert retried
-        assert [info for root in retried if (info := await root.info()).state != "succeeded"] == []
+        for root in retried:
+            info = await root.info()
+            assert info.state == "succeeded", await story(db, info.reference)
         assert interpreter.repeats == []
         assert await db.fetch("SELECT key FROM effects GROUP BY key HAVING count(*) > 1") == []
         await check_children(db)
@@ -107,7 +109,7 @@ async def check(db, interpreter, interrupted):
         steps[step["job_id"]].append(step)
     for job in await db.fetch("SELECT * FROM bikesched_jobs"):
         log = interpreter.log[job["id"]]
-        assert job["state"] != "compensation_failed", (job["reference"], steps[job["id"]])
+        assert job["state"] != "compensation_failed", await story(db, job["reference"])
         assert job["state"] != "succeeded" or ("cancelled", None) not in log
         assert job["state"] != "failed" or "AssertionError" not in job["error"]
         check_undoing(job, steps[job["id"]], log, job["id"] in interrupted)
@@ -142,3 +144,13 @@ async def check_children(db):
     )
     made = await db.fetch("SELECT parent_id, parent_step, position FROM bikesched_jobs WHERE parent_id IS NOT NULL")
     assert Counter(map(tuple, made)) == Counter(map(tuple, asked))
+
+
+async def story(db, seed):
+    rows = await db.fetch(
+        "SELECT j.parent_step, j.state, j.error->>'message', s.sequence, s.name, s.state, s.compensable, "
+        "s.error->>'message' FROM bikesched_jobs j LEFT JOIN bikesched_steps s ON s.job_id = j.id "
+        "WHERE j.reference = $1 ORDER BY j.id, s.sequence",
+        seed,
+    )
+    return "\n".join([f"seed {seed}", *(str(tuple(row)) for row in rows)])

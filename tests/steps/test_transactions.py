@@ -106,14 +106,19 @@ async def test_a_hundred_transactions_queue_while_heartbeats_and_outcomes_go_on(
     assert await entries() == list(range(100))
 
 
-async def test_a_connection_that_goes_silent_is_replaced_and_its_locks_are_freed(make_node, proxy, entries):
+@pytest.mark.parametrize("silent_in_the_function", [True, False])
+async def test_a_silent_connection_is_replaced_and_its_locks_are_freed(
+    make_node, proxy, entries, silent_in_the_function
+):
     calls = []
 
     async def book_into_the_void(connection):
         calls.append(await book(connection, 1))
         if len(calls) == 1:
             proxy.freeze(existing_only=True)
-        return await book(connection, 2)
+        if silent_in_the_function or len(calls) > 1:
+            await connection.execute("INSERT INTO ledger VALUES (2)")
+        return 2
 
     async def handler(job):
         return await job.transaction("book", book_into_the_void)

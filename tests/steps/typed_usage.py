@@ -53,7 +53,7 @@ async def handler(job: Job[int]) -> None:
     assert_type(await job.map("a", CHILD, [1], return_exceptions=True), list[str | JobFailed | JobCancelled])
 
     await job.step("a", fetch, "1")  # type: ignore[arg-type]
-    await job.step("a", fetch)  # type: ignore[arg-type]
+    await job.step("a", fetch)  # type: ignore
     await job.step("a", compute, 1, compensate=undo)  # type: ignore[arg-type]
     await job.transaction("a", insert, "1")  # type: ignore[arg-type]
     await job.call("a", CHILD, "1")  # type: ignore[misc]

@@ -8,8 +8,9 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 from pydantic import JsonValue
 
 from bikesched._model.arguments import flag, optional_integer
+from bikesched._model.drafts import Payloads
 from bikesched._model.errors import JobCancelled, JobFailed
-from bikesched._model.typed import ChildOptions, MapOptions, TypedJob, WithOptions
+from bikesched._model.typed import ChildOptions, MapOptions, TypedJob
 from bikesched._run.arguments import When, checked
 from bikesched._run.children import Brood, ChildJob, within_limit
 from bikesched._run.job.basics import JobBasics
@@ -66,7 +67,7 @@ class JobChildren(JobBasics):
         self,
         name: str,
         job: TypedJob[C, T],
-        payloads: Iterable[C | WithOptions[C]],
+        payloads: Payloads[C],
         *,
         return_exceptions: Literal[False] = False,
         **options: Unpack[MapOptions],
@@ -76,7 +77,7 @@ class JobChildren(JobBasics):
         self,
         name: str,
         job: TypedJob[C, T],
-        payloads: Iterable[C | WithOptions[C]],
+        payloads: Payloads[C],
         *,
         return_exceptions: bool,
         **options: Unpack[MapOptions],

@@ -80,7 +80,8 @@ BEGIN
                coalesce(i = ANY (sorted.ending), false),
                s.state, s.attempts, s.result, s.error::text, s.label, s.deadline <= moment
         FROM unnest(sorted.reported) i
-        LEFT JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[job_ids[i]]) AND s.name = ANY (ARRAY[names[i]]);
+        LEFT JOIN LATERAL (SELECT * FROM bikesched_steps s
+                           WHERE s.job_id = job_ids[i] AND s.name = names[i] OFFSET 0) s ON true;
     END IF;
 END $$;
 
@@ -94,10 +95,10 @@ BEGIN
     RETURN topics;
 END $$;
 
--- Those of the named steps that still wait.
+-- Those of the named steps that still wait. OFFSET 0 keeps it at one probe for each, however small the table was.
 CREATE FUNCTION bikesched_pending(job_ids uuid[], names text[]) RETURNS SETOF bikesched_steps LANGUAGE sql STABLE AS $$
     SELECT s.* FROM unnest(job_ids, names) AS given (job_id, name)
-    JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[given.job_id]) AND s.name = ANY (ARRAY[given.name])
+    CROSS JOIN LATERAL (SELECT * FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name OFFSET 0) s
     WHERE s.state = 'waiting'
 $$;
 

@@ -1,14 +1,26 @@
 -- Parents and their children.
 
 -- Whether a job has a child of one of these standings, from that step or, with NULL, from any.
-CREATE FUNCTION bikesched_has_children(parent uuid, step text, standings text[]) RETURNS boolean LANGUAGE plpgsql AS $$
+-- One probe for each standing: with `= ANY` the planner may read every child and test it.
+-- STABLE gives all probes one snapshot, so that no child can slip from one standing to another between them.
+CREATE FUNCTION bikesched_has_children(parent uuid, step text, standings text[])
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    standing text;
 BEGIN
-    IF step IS NULL THEN
-        RETURN EXISTS (SELECT FROM bikesched_jobs c
-                       WHERE c.parent_id = parent AND bikesched_standing(c.state, c.gate, c.detached) = ANY (standings));
-    END IF;
-    RETURN EXISTS (SELECT FROM bikesched_jobs c WHERE c.parent_id = parent AND c.parent_step = step
-                   AND bikesched_standing(c.state, c.gate, c.detached) = ANY (standings));
+    FOREACH standing IN ARRAY standings LOOP
+        IF step IS NULL THEN
+            PERFORM FROM bikesched_jobs c
+            WHERE c.parent_id = parent AND bikesched_standing(c.state, c.gate, c.detached) = standing LIMIT 1;
+        ELSE
+            PERFORM FROM bikesched_jobs c WHERE c.parent_id = parent AND c.parent_step = step
+            AND bikesched_standing(c.state, c.gate, c.detached) = standing LIMIT 1;
+        END IF;
+        IF FOUND THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
 END $$;
 
 -- Whether the job has a child at its own group's gate, and every turn in that group is held by a job that waits for

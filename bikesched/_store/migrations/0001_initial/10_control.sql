@@ -68,12 +68,10 @@ DECLARE
     parents uuid[];
     steps text[];
 BEGIN
-    -- A detached child is its own master, unless the parent has asked for its result.
     SELECT array_agg(c.id), array_agg(c.parent_id), array_agg(c.parent_step) INTO children, parents, steps
     FROM bikesched_jobs c
     WHERE c.parent_id = ANY (ids) AND bikesched_standing(c.state, c.gate, c.detached) = 'unsuccessful'
-      AND (NOT c.detached OR (SELECT true FROM bikesched_steps s
-                              WHERE s.job_id = c.parent_id AND s.name = 'bikesched:result-1:' || c.parent_step));
+      AND NOT starts_with(c.parent_step, 'bikesched:unwind:');
 
     -- The failure handler's own record stays, so that its next run can tell that it is not the first.
     UPDATE bikesched_steps s SET name = 'bikesched:earlier-failure-' || s.sequence
@@ -140,6 +138,7 @@ BEGIN
     WHERE s.topics IS NOT NULL AND w.topic = ANY (s.topics) AND w.job_id = ANY (ARRAY[s.job_id]) AND w.step = ANY (ARRAY[s.name]);
     DELETE FROM bikesched_idempotency_keys k WHERE k.digest = ANY (gone.keys)
       AND (SELECT true FROM bikesched_jobs j WHERE j.id = k.job_id) IS NULL;
+    DELETE FROM bikesched_actions a WHERE a.job_id = ANY (ARRAY(SELECT id FROM deleted));
     IF gone.live IS NOT NULL THEN
         PERFORM bikesched_tell_of_end(gone.live), bikesched_tell_of_room(gone.running_names),
                 bikesched_post('orphans', NULL, gone.interrupted);
