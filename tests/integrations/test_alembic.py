@@ -34,7 +34,7 @@ def upgrade():
     bikesched_alembic.upgrade(schema={schema!r})
     op.execute("CREATE TABLE orders (id integer)")
 """
-FUNCTIONS = """SELECT proname, replace(prosrc, E'\\t', '    '), proconfig[2:] FROM pg_proc
+FUNCTIONS = """SELECT proname, replace(prosrc, E'\\t', '    '), cardinality(proconfig) FROM pg_proc
     WHERE pronamespace = to_regnamespace(quote_ident($1)) ORDER BY 1, 2"""
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -171,3 +172,10 @@ async def test_forked_children_connect_anew_and_leave_the_parents_connections_al
     script = spawn("-c", SCRIPT + FORKING, env={"BIKESCHED_DSN": dsn, "PYTHONWARNINGS": "ignore::DeprecationWarning"})
     assert await script.wait(60) == 0
     assert script.output == "parent 6\n"
+
+
+async def test_a_script_on_an_embedded_server_exits_cleanly(spawn):
+    source = "import sys, bikesched as b; print(b.Bikesched(b.Embedded(sys.argv[1])).sync.schedule('a').created)"
+    with tempfile.TemporaryDirectory() as folder:
+        script = spawn("-c", source, folder)
+        assert (await script.wait(60), script.output) == (0, "True\n")
