@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cache
@@ -14,7 +14,6 @@ from typing import Any, NoReturn, Self
 from urllib.parse import quote, urlencode
 
 from bikesched import Bikesched, BikeschedError, Job, UsageError
-from bikesched._app import lifecycle
 from bikesched._model import arguments as check
 from bikesched._model.arguments import Duration
 from bikesched._model.observations import Observer
@@ -68,7 +67,12 @@ def diverted(
         raise UsageError("this Bikesched is started already. Start the harness first, and then your app's lifespan")
     # Retention runs by real time, so after a leap it would delete ended jobs at a random point of the test.
     settings = replace(
-        bikesched._settings, work=True, retention=None, failed_retention=None, shutdown_timeout=SHUTDOWN_TIMEOUT
+        bikesched._settings,
+        work=True,
+        migrate=True,
+        retention=None,
+        failed_retention=None,
+        shutdown_timeout=SHUTDOWN_TIMEOUT,
     )
     changes: list[tuple[object, str, object]] = [
         (bikesched, "_source", parse_dsn(dsn, "dsn")),
@@ -140,31 +144,37 @@ class Outlook:
 class Clock:
     """The database's clock, standing still."""
 
-    def __init__(self, dsn: str, schema: str, connection: Connection) -> None:
+    def __init__(self, dsn: str, settings: dict[str, str], connection: Connection) -> None:
         self._dsn = dsn
-        self._schema = schema
+        self._settings = settings
         self._connection = connection
+        self._loop = asyncio.get_running_loop()
         self._turn = asyncio.Lock()
 
     @classmethod
     async def stop(cls, bikesched: Bikesched, dsn: str) -> Self:
         """Create the tables of a diverted instance if they are missing, and stop their clock."""
-        async with lifecycle.opened(bikesched._source, bikesched._settings, migrate=True) as database:
-            schema = database.schema
         # One snapshot for a whole outlook, or a job could slip through it between two of its parts.
-        settings = {"search_path": quoted(schema), "default_transaction_isolation": "repeatable read", "jit": "off"}
+        settings = {"default_transaction_isolation": "repeatable read", "jit": "off"}
+        if (schema := schema_of(bikesched)) is not None:
+            settings["search_path"] = quoted(schema)
         connection = await parse_dsn(dsn).connect(server_settings=settings)
         try:
+            if not await connection.fetchval(_sql("has_tables")):
+                await bikesched.migrate()
             await connection.execute(_sql("stop_clock"))
         except BaseException:
             connection.terminate()
             raise
-        return cls(dsn, schema, connection)
+        return cls(dsn, settings, connection)
 
     async def restore(self) -> None:
-        with suppress(RuntimeError):  # its loop may be closed
+        if self._loop.is_closed() or self._connection.is_closed():
+            self._connection = await parse_dsn(self._dsn).connect(server_settings=self._settings)
+        try:
+            await self._connection.execute(_sql("restore_clock"))
+        finally:
             self._connection.terminate()
-        await execute(self._dsn, f"SET LOCAL search_path = {quoted(self._schema)};\n{_sql('restore_clock')}")
 
     async def set(self, moment: datetime) -> None:
         await self._fetch("set_clock", moment)

@@ -43,8 +43,8 @@ async def main() -> None:
     async with bikesched:
         for customer in (Customer(id=1, zone="Europe/Berlin"), Customer(id=2, zone="Asia/Tokyo")):
             await subscribe(customer)
-            info = await bikesched.recurring(f"report-{customer.id}").info()
-            print(f"the next report for {customer.zone} is due at {info.next_at}")
+            if info := await bikesched.recurring(f"report-{customer.id}").info():
+                print(f"the next report for {customer.zone} is due at {info.next_at}")
             await unsubscribe(customer)
 
 

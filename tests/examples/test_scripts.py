@@ -25,7 +25,7 @@ PRINTS = {
 
 def run(name, **environment):
     command = [sys.executable, EXAMPLES / f"{name}.py"]
-    return subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.check_output(command, env=os.environ | environment, text=True, timeout=60)
 
 
 @pytest.mark.parametrize("name", PRINTS)
