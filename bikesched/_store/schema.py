@@ -18,7 +18,9 @@ _MIGRATION_LOCK = 0x62696B6573636864
 def migrations() -> list[str]:
     """The SQL of each version, oldest first. A version is a folder, and its files run in order of their names."""
     folders = sorted((files(__package__) / "migrations").iterdir(), key=lambda folder: folder.name)
-    return ["\n".join(part.read_text() for part in sorted(f.iterdir(), key=lambda part: part.name)) for f in folders]
+    return [
+        "\n".join(part.read_text("utf-8") for part in sorted(f.iterdir(), key=lambda part: part.name)) for f in folders
+    ]
 
 
 def migration_script(schema: str | None, installed: int = 0) -> str:

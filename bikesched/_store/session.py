@@ -29,7 +29,7 @@ def quoted(identifier: str) -> str:
 @cache
 def _query(schema: str, name: str) -> str:
     """A file from `queries/`, with our tables and functions qualified, since search_path is not ours to set."""
-    text = (files(__package__) / "queries" / f"{name}.sql").read_text()
+    text = (files(__package__) / "queries" / f"{name}.sql").read_text("utf-8")
     return re.sub(r"(?<![\w'])(?=bikesched_)", lambda _: quoted(schema) + ".", text)
 
 

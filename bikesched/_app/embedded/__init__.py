@@ -57,7 +57,11 @@ class Embedded:
         try:
             yield await loop.run_in_executor(thread, stack.enter_context, self.running_sync())
         finally:
-            left = loop.run_in_executor(thread, stack.close)
-            thread.shutdown(wait=False)
-            with anyio.CancelScope(shield=True):
-                await asyncio.shield(left)
+            try:
+                left = loop.run_in_executor(thread, stack.close)
+            except RuntimeError:  # the interpreter is exiting, and its threads have been joined
+                stack.close()
+            else:
+                thread.shutdown(wait=False)
+                with anyio.CancelScope(shield=True):
+                    await asyncio.shield(left)
