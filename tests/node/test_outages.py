@@ -115,7 +115,7 @@ async def test_a_claim_whose_answer_is_lost_is_handed_back(proxy, make_node):
     @node.handler("doomed")
     async def doomed(job):
         calls.append(job.attempt)
-        proxy.drop_next_answer(containing=b"doomed\tdefault\tagain")  # the claim for its failure handler
+        proxy.drop_next_answer(containing=b"doomed\tdefault\t0\tagain")  # the claim for its failure handler
         raise PermanentError
 
     @node.on_failure(doomed)
@@ -123,7 +123,7 @@ async def test_a_claim_whose_answer_is_lost_is_handed_back(proxy, make_node):
         calls.append(error.type)
 
     await node.start()
-    proxy.drop_next_answer(containing=b"doomed\tdefault\tfirst")
+    proxy.drop_next_answer(containing=b"doomed\tdefault\t0\tfirst")
     await reaches(await node.schedule(doomed), "failed")
     assert (calls, proxy.answers_dropped) == ([1, "PermanentError"], 2)
 
