@@ -44,6 +44,7 @@ class Branches:
         self._known: set[Task] = set()  # all but the handler's own
         self._active: set[Task] = set()  # those of them that are neither parked nor done
         self.leaving: Outcome | None = None
+        self.hasty = False  # quiet takes loop turns only, and no time
         self._quiet_timer: asyncio.Handle | None = None
         self._check_timer: asyncio.TimerHandle | None = None
         self._check_pause = FIRST_CHECK
@@ -178,7 +179,7 @@ class Branches:
             if self._check_timer is None and (self.interruptible or self._protected):
                 self._check_timer = self._loop.call_later(self._check_pause, self._check)
         elif self._known and self.leaving is None:
-            quiet = QUIET_WITH_ACTIVE_BRANCH if self._active else QUIET_WITH_BRANCHES
+            quiet = 0 if self.hasty else QUIET_WITH_ACTIVE_BRANCH if self._active else QUIET_WITH_BRANCHES
             self._quiet_timer = self._loop.call_later(quiet, self._count_down, LOOP_TURNS_WITH_BRANCHES)
         else:
             self._quiet_timer = self._loop.call_soon(self._count_down, LOOP_TURNS)

@@ -26,22 +26,22 @@ _OVER = Outcome("suspended")
 async def find_plans(unwinding: Run, payload: object, wanted: set[str]) -> tuple[dict[str, Plan], ErrorInfo | None]:
     """The plans of the wanted steps that the handler still reaches, and what it raised. No step runs or is written.
 
-    One branch may raise, or win a race, before another has come as far as it once did. So while steps are missing the
-    handler is replayed again, without the outcome that it was given last. Results come at once at first, and if that
-    is not enough, in the order in which they were recorded.
+    One branch may raise, or win a race, before another has come as far as it once did. So if steps are missing, the
+    handler is replayed with its outcomes given one at a time, as they were recorded; and while steps are still missing,
+    again without the outcome that it was given last.
     """
     found: dict[str, Plan] = {}
-    error = None
-    for in_order in (False, True):
-        withheld: set[str] = set()
-        while (missing := wanted - found.keys()) and len(withheld) < MOST_WITHHELD:
-            replay = await _replay(unwinding, payload, missing, in_order, withheld)
-            journal, raised = replay._journal, replay.outcome.error if replay.outcome else None
-            found |= journal.found
-            error = error or raised
-            if journal.last_released is None or (in_order and raised is None):
+    withheld: set[str] = set()
+    error, in_order = None, False
+    while (missing := wanted - found.keys()) and len(withheld) < MOST_WITHHELD:
+        replay = await _replay(unwinding, payload, missing, in_order, withheld)
+        found |= replay._journal.found
+        error = error or (replay.outcome.error if replay.outcome else None)
+        if in_order:
+            if replay._journal.last_released is None:
                 break
-            withheld.add(journal.last_released)
+            withheld.add(replay._journal.last_released)
+        in_order = True
     return found, error
 
 
@@ -117,6 +117,7 @@ class _Recollection(Journal):
         elif self._in_order or step.state != "succeeded":
             turn = asyncio.get_running_loop().create_future()
             heapq.heappush(self._held, (step.sequence, name, turn))
+            branches.hasty = self._in_order
             await branches.park(None, turn)
         return step
 
@@ -130,6 +131,7 @@ class _Recollection(Journal):
             _, name, turn = heapq.heappop(self._held)
             if not turn.done():
                 self.last_released = name
+                self._run.branches.hasty = self._in_order and bool(self._held)
                 turn.set_result(None)
                 return True
         return False
