@@ -124,7 +124,7 @@ class _Recollection(Journal):
     def _gives_nothing(self, kind: StepKind, plan: Plan | None) -> bool:
         if plan is None:
             return kind in ("sleep", "no_return")
-        return plan.codec in map(self._run.host.drafter.codecs.of, (None, NoneType))
+        return any(plan.codec is self._run.host.drafter.codecs.of(nothing) for nothing in (None, NoneType))
 
     def release_next(self) -> bool:
         while self._held:
