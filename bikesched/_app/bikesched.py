@@ -35,6 +35,7 @@ from bikesched._run.registry import Handlers, check_function
 from bikesched._store.callers import CallersConnection
 from bikesched._store.connector import ConnectFunction
 from bikesched._store.dsn import parse_dsn
+from bikesched._store.inserts import FIRST_PART
 
 P = TypeVar("P")
 R = TypeVar("R")
@@ -302,7 +303,8 @@ class Bikesched(Handlers):
     ) -> list[JobHandle[Any]]:
         node, typed = self._node, self._drafter.resolve(job)
         store = node().store
-        jobs = self._drafter.jobs(typed, items, options)
+        # A payload that is refused late undoes the parts before it, which cannot be done in a caller's transaction.
+        jobs = self._drafter.jobs(typed, items, options, serialize_first=FIRST_PART if connection is None else None)
         holders = await store.schedule(jobs, connection) if jobs.ids else None
         result_type = getattr(typed, "result_type", Any)
         handles: list[JobHandle[Any]] = [JobHandle(node, job_id, result_type, True) for job_id in jobs.ids]

@@ -59,6 +59,12 @@ class NewJobs:
     ids: list[str]
     payloads: list[str]
     options: list[JobOptions]
+    # Of a long list, `payloads` may hold only the first few, and this gives the text of any other.
+    serialize: Callable[[int], str] | None = None
+
+    def serialize_until(self, end: int) -> None:
+        if self.serialize is not None:
+            self.payloads += map(self.serialize, range(len(self.payloads), min(end, len(self.ids))))
 
 
 class NewEvent(NamedTuple):
@@ -119,7 +125,9 @@ class Drafter:
         items: Iterable[object],
         options: Mapping[str, Any],
         allowed: Any = ScheduleOptions,
+        serialize_first: int | None = None,
     ) -> NewJobs:
+        """With `serialize_first`, the payloads after that many are left for `NewJobs.serialize_until`."""
         if isinstance(job, str):
             (defaults, what), dump = _basics(job, None, None), self.dumper(Any)
         else:
@@ -128,7 +136,7 @@ class Drafter:
             hooked = {key: value for hook in self.hooks for key, value in (hook(defaults.name) or {}).items()}
             options = _overridden({"metadata": hooked or None}, options)
         shared = _applied(defaults, options, allowed)
-        payloads, chosen = [], []
+        values, chosen = [], []
         for item in items:
             if type(item) is WithOptions:
                 if item.name != defaults.name:
@@ -137,13 +145,19 @@ class Drafter:
                 item = item.payload
             else:
                 chosen.append(shared)
+            values.append(item)
+
+        def serialize(index: int) -> str:
             try:
-                payloads.append(dump(item, what))
+                return dump(values[index], what)
             except InvalidArgument as error:
-                if payloads:
-                    error.add_note(f"This is payloads[{len(payloads)}].")
+                if index:
+                    error.add_note(f"This is payloads[{index}].")
                 raise
-        return NewJobs(new_ids(len(payloads)), payloads, chosen)
+
+        jobs = NewJobs(new_ids(len(values)), [], chosen, serialize)
+        jobs.serialize_until(serialize_first or len(values))
+        return jobs
 
     def event(
         self,

@@ -8,11 +8,13 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from uuid import UUID
 
 import asyncpg
 
+from bikesched._model.drafts import NewJobs
+from bikesched._model.limits import Limits
 from bikesched._model.settings import Settings
 from bikesched._node.heartbeat import Heartbeat
 from bikesched._node.lanes import Lane, Lanes, Request
@@ -21,13 +23,16 @@ from bikesched._run.host import Host
 from bikesched._run.run import Run
 from bikesched._run.unwind import Unwinding
 from bikesched._store.batcher import MAX_WEIGHT
-from bikesched._store.exchange import Claim, Finished, exchange
+from bikesched._store.exchange import PAST_ALL, Claim, Finished, exchange, insert_and_claim
+from bikesched._store.inserts import Holders
 from bikesched._store.session import Session
 
 logger = logging.getLogger("bikesched")
 
-WIDTH = 2  # exchanges at once, so that Python runs one batch while PostgreSQL works on the other
+CLAIMS = 2  # at once, so that Python runs one batch while PostgreSQL claims the other
+FEW = 16
 MAX_BATCH = 500
+NO_LIMITS = Limits()
 
 
 class Dispatcher:
@@ -36,7 +41,7 @@ class Dispatcher:
             lambda name, queue: name in host.handlers and (not settings.queues or queue in settings.queues)
         )
         self.runs: dict[UUID, Run] = {}  # from the claim until the outcome is stored
-        self.exchanges: set[asyncio.Task[None]] = set()
+        self.exchanges: set[asyncio.Future[None]] = set()
         self.after_outcomes: Callable[[list[Run]], None] = lambda runs: None
         self.after_doubt: Callable[[], None] = lambda: None
         self._host = host
@@ -47,19 +52,22 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._free = settings.slots
-        self._batch = min(math.ceil(settings.slots / WIDTH), MAX_BATCH)
+        self._batch = min(math.ceil(settings.slots / CLAIMS), MAX_BATCH)
         self._by_name: Counter[str] = Counter()  # slots in use or asked for, of the names that have `slots`
         self._suspect: Run | Request | None = None
         self._tasks: dict[Run, asyncio.Task[None]] = {}
         self._finished: list[Run] = []
         self._cancelled_early: set[UUID] = set()
+        self._claims = 0
+        self._reporting = False  # an exchange that only stores outcomes is under way
+        self._frees_room = False  # one of the finished runs counts against a concurrency
         self._waking = False
         self._closed = False
         self._timer: asyncio.TimerHandle | None = None
         self._idle = asyncio.Event()
 
     def wake(self) -> None:
-        if not self._waking and len(self.exchanges) < WIDTH:
+        if not self._waking:
             self._waking = True
             self._loop.call_soon(self._dispatch, context=self._context)
 
@@ -97,31 +105,89 @@ class Dispatcher:
             if pending is not None:
                 pending.cancel()
 
+    def insert_and_claim(self, session: Session, jobs: NewJobs) -> Awaitable[Holders] | None:
+        """An idle node takes the jobs that it schedules in the commit that stores them. None if it cannot."""
+        first, count = jobs.options[0], len(jobs.ids)
+        if self.exchanges or count > min(self._free, len(jobs.payloads)) or session.resent or not self._may_claim():
+            return None
+        if first.queue is None or not self.lanes.works_on(first.name, first.queue) or jobs.options.count(first) < count:
+            return None
+        held = (
+            first.delay
+            or first.at
+            or first.group
+            or first.unique_key
+            or self._host.handlers[first.name].limits != NO_LIMITS
+        )
+        if held or not self.lanes.all_held(time.monotonic()):
+            return None
+        return self._insert_and_claim(session, jobs, Lane("", first.name, first.queue, False, PAST_ALL))
+
+    async def _insert_and_claim(self, session: Session, jobs: NewJobs, lane: Lane) -> Holders:
+        async def start() -> None:
+            await asyncio.sleep(0)  # so that the caller has its handle before the handler begins
+            self._start([lane], rows[:-1], len(jobs.ids))
+
+        rows: list[asyncpg.Record] = []
+        self._free -= len(jobs.ids)
+        self.exchanges.add(under_way := self._loop.create_future())
+        try:
+            rows = await insert_and_claim(session, self._node_id, self._settings.history, jobs)
+            holders: Holders = rows[-1]["holders"]
+            return holders
+        except BaseException:
+            self.after_doubt()
+            raise
+        finally:
+            self.exchanges.discard(under_way)
+            under_way.cancel()
+            self._launch(start())
+
     def _dispatch(self) -> None:
         self._waking = False
-        while len(self.exchanges) < WIDTH and not self._closed:
-            finished, request = self._take_finished(), self._request()
-            if not finished and request is None:
+        while not self._closed:
+            # A few outcomes ride with a claim and save a commit. Many would keep the slots empty for longer, unless
+            # they are piling up, or the claim is for the room that they leave.
+            ride = not FEW < len(self._finished) < self._settings.slots + FEW or self._frees_room
+            if self._frees_room:
+                self.lanes.release(run.handler.job.name for run in self._finished if run.handler.limits.concurrency)
+            if self._claims < CLAIMS and (request := self._request()) is not None:
+                self._launch(self._exchange(self._take_finished() if ride else [], request))
+                self._claims += 1
+            elif self._finished and not self._reporting:
+                self._launch(self._exchange(self._take_finished(), None))
+                self._reporting = True
+            else:
                 self._wait_for_held_lanes()
                 break
-            self.exchanges.add(self._loop.create_task(self._exchange(finished, request)))
         if not self.exchanges:
             self._cancelled_early.clear()
             self._idle.set()
 
+    def _launch(self, exchange: Coroutine[None, None, None]) -> None:
+        self.exchanges.add(task := self._loop.create_task(exchange))
+        task.add_done_callback(self._landed, context=self._context)
+
+    def _landed(self, task: asyncio.Task[None]) -> None:
+        """By now the handlers that it started have had their first turn, so the quick ones go in one batch."""
+        self.exchanges.discard(task)
+        self._dispatch()
+
     def _take_finished(self) -> list[Run]:
         count = weight = 0
-        for run in self._finished[: self._batch if len(self.exchanges) + 1 < WIDTH else MAX_BATCH]:
+        for run in self._finished[:MAX_BATCH]:
             count += 1
             if (weight := weight + len((run.outcome and run.outcome.result) or "")) > MAX_WEIGHT:
                 break
         finished, self._finished = self._finished[:count], self._finished[count:]
-        if finished:  # what they free under a limit can be claimed in the same commit
-            self.lanes.release(run.handler.job.name for run in finished if run.handler.limits.concurrency)
+        self._frees_room = self._frees_room and bool(self._finished)
         return finished
 
+    def _may_claim(self) -> bool:
+        return not self._host.stopping and self._heartbeat.lease_holds()
+
     def _request(self) -> Request | None:
-        if self._host.stopping or not self._heartbeat.lease_holds():
+        if not self._may_claim():
             return None
         request = self.lanes.request(min(self._free, self._batch), time.monotonic(), self._has_room)
         if request is not None:
@@ -154,18 +220,16 @@ class Dispatcher:
             request.wanted, [lane.key for lane in request.lanes], request.heads, request.cutoff,
             [request.rooms.get(lane.name) for lane in request.lanes],
         )  # fmt: skip
-        try:
-            rows, in_doubt = await self._send(outcomes, claim)
-            if request is not None:
-                self._start(request, rows)
-            if finished:
-                self._forget(finished, rows[-1], in_doubt)
-            if in_doubt:
-                self.after_doubt()
-        finally:
-            self.exchanges.discard(asyncio.current_task())
-        # After the handlers that were just started have had their first turn, so that quick ones go in one batch.
-        self.wake()
+        rows, in_doubt = await self._send(outcomes, claim)
+        if request is None:
+            self._reporting = False
+        else:
+            self._claims -= 1
+            self._answer(request, rows)
+        if finished:
+            self._forget(finished, rows[-1], in_doubt)
+        if in_doubt:
+            self.after_doubt()
 
     async def _send(self, outcomes: list[Finished], claim: Claim | None) -> tuple[list[asyncpg.Record], bool]:
         """Never gives up: these outcomes are work that has been done."""
@@ -174,10 +238,8 @@ class Dispatcher:
         async def send(session: Session) -> list[asyncpg.Record]:
             nonlocal in_doubt
             in_doubt = in_doubt or session.resent
-            may_claim = not self._host.stopping and self._heartbeat.lease_holds()
-            return await exchange(
-                session, self._node_id, self._settings.history, outcomes, claim if may_claim else None
-            )
+            still_wanted = claim if self._may_claim() else None
+            return await exchange(session, self._node_id, self._settings.history, outcomes, still_wanted)
 
         while True:
             try:
@@ -187,23 +249,29 @@ class Dispatcher:
                 in_doubt = True
                 await asyncio.sleep(1)
 
-    def _start(self, request: Request, rows: list[asyncpg.Record]) -> None:
+    def _answer(self, request: Request, rows: list[asyncpg.Record]) -> None:
         *claims, summary = rows
-        self._free += request.wanted - len(claims)
         self._by_name.subtract(request.rooms)
         if self._suspect is request:
             self._suspect = None
-        served = set()
-        host, usable = self._host, not self._host.stopping and self._heartbeat.lease_holds()
+        self._start(request.lanes, claims, request.wanted)
+        if summary["heads"] is None:
+            self.lanes.withdraw(request)
+        else:
+            served = {claim["lane"] - 1 for claim in claims}
+            self.lanes.answer(request, summary["heads"], summary["holds"], served, len(claims), time.monotonic())
+
+    def _start(self, lanes: list[Lane], claims: list[asyncpg.Record], wanted: int) -> None:
+        self._free += wanted - len(claims)
+        host, usable = self._host, self._may_claim()
         for claim in claims:
-            served.add(n := claim["lane"] - 1)
-            lane = request.lanes[n]
+            lane = lanes[claim["lane"] - 1]
             run = (Unwinding if claim["fate"] else Run)(host, host.handlers[lane.name], claim, lane.queue, self._report)
             if (earlier := self.runs.get(run.id)) is not None:
                 earlier.hand_back()
             self.runs[run.id] = run
             self._tasks[run] = self._loop.create_task(run.main(), context=self._context.copy())
-            if request.rooms and lane.name in request.rooms:
+            if run.handler.limits.slots is not None:
                 self._by_name[lane.name] += 1
             if lane.suspect:
                 self._suspect = run
@@ -212,16 +280,15 @@ class Dispatcher:
             elif self._cancelled_early and run.id in self._cancelled_early:
                 run.cancel()
             self._reports.started(run)
-        if summary["heads"] is None:
-            self.lanes.withdraw(request)
-        else:
-            self.lanes.answer(request, summary["heads"], summary["holds"], served, len(claims), time.monotonic())
 
     def _report(self, run: Run) -> None:
         del self._tasks[run]
         self._free += 1
-        if run.handler.limits.slots is not None:
+        limits = run.handler.limits
+        if limits.slots is not None:
             self._by_name[run.handler.job.name] -= 1
+        if limits.concurrency is not None:
+            self._frees_room = True
         run.ended = time.monotonic()
         self._finished.append(run)
         self.wake()

@@ -1,7 +1,7 @@
 """What a node knows of where the claimable jobs are.
 
-A lane is the due jobs of one name, queue, priority and kind, in order. For each lane that may have work, the node keeps a
-*head*: a place that is no later than the lane's first job. Claims move heads on, and news moves them back.
+A lane is the due jobs of one name, queue, priority and kind, in order. For each lane that may have work, the node
+keeps a *head*: a place that is no later than the lane's first job. Claims move heads on, and news moves them back.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-PAST_ALL = b"\xff" * 29
+from bikesched._store.exchange import PAST_ALL
+
 MAX_SPAN = 500
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # for a lane whose first job somebody else has locked
 
@@ -45,7 +46,7 @@ class Request:
 
 class Lanes:
     def __init__(self, works_on: Callable[[str, str], bool]) -> None:
-        self._works_on = works_on
+        self.works_on = works_on
         self._lanes: dict[str, Lane] = {}
         self._requests: list[Request] = []
         self._span = MAX_SPAN  # how many lanes a claim looks into; each costs it up to a batch of rows
@@ -54,7 +55,7 @@ class Lanes:
         """A job at or after that place has become claimable. Returns whether that concerns this node."""
         if (lane := self._lanes.get(key)) is None:
             name, queue, _, kind = key.split("\t")
-            if not self._works_on(name, queue):
+            if not self.works_on(name, queue):
                 return False
             lane = self._lanes[key] = Lane(key, name, queue, kind == "suspect", place)
         lane.head, lane.asked = min(lane.head, place), False
@@ -117,6 +118,9 @@ class Lanes:
         self._requests.remove(request)
         for lane in request.lanes:
             lane.asked = False
+
+    def all_held(self, now: float) -> bool:
+        return all(lane.held_until > now for lane in self._lanes.values())
 
     def next_release(self, now: float) -> float:
         """Seconds until a held lane is worth asking for again."""

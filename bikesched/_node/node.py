@@ -20,7 +20,6 @@ from bikesched._node.listen import Listener
 from bikesched._node.results import Results
 from bikesched._node.worker import FAST_POLL, LAST_WORDS, Worker
 from bikesched._run.host import Host, Middleware
-from bikesched._run.journal import Journal
 from bikesched._run.registry import FailureHandler, Handler
 from bikesched._run.run import Run
 from bikesched._store.connector import Connector
@@ -43,7 +42,6 @@ class Application:
     middleware: Sequence[Middleware]
     observers: Observers
     resources: Resources | None
-    journal_class: type[Journal] = Journal  # the test harness checks replays with its own
 
 
 class Node:
@@ -57,7 +55,7 @@ class Node:
         self.host = Host(
             settings.node_name or socket.gethostname(), settings.node_timeout, database,
             StepStore(database.for_engine, self.id, settings.history), application.drafter, application.handlers,
-            application.failure_handlers, application.middleware, application.observers, application.journal_class,
+            application.failure_handlers, application.middleware, application.observers,
         )  # fmt: skip
         channels = [f"{database.channel}_ended", *([database.channel] if settings.work else [])]
         self.listener = Listener(listen_to, database, channels, settings.node_timeout, self._hear, self._look_again)
@@ -66,6 +64,7 @@ class Node:
         self._needs_listener = asyncio.Event()
         if self.worker is not None:
             self.store.after_write = self.worker.after_write
+            self.store.insert_and_claim = self.worker.dispatcher.insert_and_claim
             self.worker.dispatcher.after_outcomes = self._after_outcomes
 
     @asynccontextmanager

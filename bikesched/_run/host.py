@@ -11,7 +11,6 @@ import anyio
 
 from bikesched._model.drafts import Drafter
 from bikesched._model.observations import Observers
-from bikesched._run.journal import Journal
 from bikesched._store.database import Database
 from bikesched._store.steps import StepStore
 
@@ -32,7 +31,6 @@ class Host:
     failure_handlers: Mapping[str | None, FailureHandler]
     middleware: Sequence[Middleware]
     observers: Observers
-    journal_class: type[Journal]
     resources: object = None
     stopping: bool = False
     # Slots already bound the threads. anyio's default limiter is the web framework's, and must not be used up.

@@ -69,7 +69,7 @@ class Run:
     @property
     def journal(self) -> Journal:
         if self._journal is None:
-            self._journal = self.host.journal_class(self)
+            self._journal = Journal(self)
         return self._journal
 
     @property

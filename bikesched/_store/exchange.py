@@ -7,7 +7,11 @@ from uuid import UUID
 
 import asyncpg
 
+from bikesched._model.drafts import NewJobs
+from bikesched._store.inserts import insert_arguments
 from bikesched._store.session import Session
+
+PAST_ALL = b"\xff" * 29  # a place after every job's
 
 
 class Finished(NamedTuple):
@@ -39,3 +43,10 @@ async def exchange(
     return await session.fetch(
         "exchange", node_id, names, ids, runs, results, f"[{others}]" if others else None, history, *(claim or Claim(0))
     )
+
+
+async def insert_and_claim(
+    session: Session, node_id: UUID, history: float | None, jobs: NewJobs
+) -> list[asyncpg.Record]:
+    """For jobs that are due and share a lane. The rows are as those of `exchange`, and each has `holders`."""
+    return await session.fetch("insert_and_claim", *insert_arguments(session, jobs, history), node_id, PAST_ALL)

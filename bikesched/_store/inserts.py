@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain
 from typing import Any
@@ -12,6 +13,7 @@ from bikesched._store.batcher import MAX_WEIGHT
 from bikesched._store.session import Session
 
 MAX_ROWS = 5000  # in one statement, so that each stays short
+FIRST_PART = 200  # a list that is longer is serialized part by part, while PostgreSQL stores the part before
 
 # For each new job: None if it was created, else the job that stands for it. None as a whole if all were created.
 Holders = Sequence[UUID | None] | None
@@ -20,13 +22,12 @@ Holders = Sequence[UUID | None] | None
 async def insert_jobs(session: Session, groups: Sequence[NewJobs], history: float | None) -> list[Holders]:
     """Store all of the groups or none of them."""
     jobs = groups[0] if len(groups) == 1 else _joined(groups)
-    parts = list(_parts(jobs))
-    if len(parts) == 1:
+    parts = _parts(jobs)
+    if (first := next(parts)) is jobs:
         holders = await _insert(session, jobs, history)
     else:
         async with session.atomic():
-            answers = [await _insert(session, part, history) or [None] * len(part.ids) for part in parts]
-        holders = list(chain.from_iterable(answers))
+            holders = await _insert_overlapping(session, chain([first], parts), history)
     if holders is None:
         return [None] * len(groups)
     ends = list(accumulate(len(group.ids) for group in groups))
@@ -39,17 +40,36 @@ async def insert_events(session: Session, events: Sequence[NewEvent]) -> Sequenc
     return holders or [None] * len(events)
 
 
+def insert_arguments(session: Session, jobs: NewJobs, history: float | None) -> tuple[object, ...]:
+    return session.shared, session.resent, history, jobs.ids, jobs.payloads, *_option_columns(jobs.options)
+
+
 async def _insert(session: Session, jobs: NewJobs, history: float | None) -> Holders:
-    [answer] = await session.call(
-        "insert_jobs", session.shared, session.resent, history, jobs.ids, jobs.payloads, *_option_columns(jobs.options)
-    )
+    [answer] = await session.call("insert_jobs", *insert_arguments(session, jobs, history))
     holders: Holders = answer[0]
     return holders
+
+
+async def _insert_overlapping(session: Session, parts: Iterator[NewJobs], history: float | None) -> Holders:
+    holders: list[UUID | None] = []
+    part = next(parts, None)
+    while part is not None:
+        count, sending = len(part.ids), asyncio.create_task(_insert(session, part, history))
+        try:
+            await asyncio.sleep(0)  # now it is on its way
+            part = next(parts, None)
+        except BaseException:
+            sending.cancel()
+            raise
+        holders += await sending or [None] * count
+    return holders if any(holders) else None
 
 
 def _joined(groups: Sequence[NewJobs]) -> NewJobs:
     joined = NewJobs([], [], [])
     for group in groups:
+        if len(group.payloads) < len(group.ids):
+            group.serialize_until(len(group.ids))
         joined.ids += group.ids
         joined.payloads += group.payloads
         joined.options += group.options
@@ -57,13 +77,17 @@ def _joined(groups: Sequence[NewJobs]) -> NewJobs:
 
 
 def _parts(jobs: NewJobs) -> Iterator[NewJobs]:
-    start = 0
-    while start < len(jobs.ids):
-        count = MAX_ROWS
+    """Yields `jobs` itself if one statement will do."""
+    start, count, total = 0, FIRST_PART, len(jobs.ids)
+    while start < total:
+        if len(jobs.payloads) == total and not start:
+            count = MAX_ROWS
+        jobs.serialize_until(start + count)
         while count > 1 and sum(map(len, jobs.payloads[start : start + count])) > 4 * MAX_WEIGHT:
             count //= 2
         part = slice(start, start := start + count)
-        yield NewJobs(jobs.ids[part], jobs.payloads[part], jobs.options[part])
+        yield jobs if count >= total else NewJobs(jobs.ids[part], jobs.payloads[part], jobs.options[part])
+        count = min(count * 3 // 2 + 1, MAX_ROWS)  # serializing is about that much faster than storing
 
 
 def _option_columns(options: list[JobOptions]) -> list[Any]:

@@ -36,6 +36,7 @@ class JobStore:
         self.history = history
         self.recurrences = RecurrenceStore(pool, callers, timeout)
         self.after_write: Callable[[], None] = lambda: None
+        self.insert_and_claim: Callable[[Session, NewJobs], Awaitable[Holders] | None] = lambda session, jobs: None
         self._pool = pool
         self._timeout = timeout
         self._new_jobs = Batcher(pool, self._insert_jobs, timeout)
@@ -112,6 +113,8 @@ class JobStore:
             pause = min(pause * 2, LONGEST_PAUSE)
 
     async def _insert_jobs(self, session: Session, groups: list[NewJobs]) -> list[Holders]:
+        if len(groups) == 1 and (shortcut := self.insert_and_claim(session, groups[0])) is not None:
+            return [await shortcut]
         holders = await insert_jobs(session, groups, self.history)
         self.after_write()
         return holders
