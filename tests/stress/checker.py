@@ -174,10 +174,13 @@ class Checker:
                 if any(since < second.at and until > first.at for since, until in pauses[second.pid]):
                     continue  # it was claimed in time, by a node that was then stopped
                 stops = [since for since, until in pauses[first.pid] if since < second.at and until > first.at]
-                if (died := max(stops) if stops else deaths.get(first.pid)) is not None and died < second.at:
+                # The last fault counts: a node that wakes from a short stop keeps its jobs, and may then be killed.
+                if died := max((at for at in (*stops, deaths.get(first.pid, 0)) if at < second.at), default=0):
                     name = "seconds until a dead node's job restarts"
                     self._report.worst(name, second.at - died, at_most=self._restart_within)
-                if not stops and (end := self._ends.get((job["id"], number))):
+                # A stopped process cannot cancel its handlers, nor know that a claim it reads on waking is stale.
+                end = self._ends.get((job["id"], number))
+                if end and not any(since < end.at and until > first.at - 1 for since, until in pauses[first.pid]):
                     self._report.worst("seconds that two runs of a job overlap", max(end.at - second.at, 0), at_most=0)
 
 
