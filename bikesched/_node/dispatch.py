@@ -126,9 +126,10 @@ class Dispatcher:
     async def _insert_and_claim(self, session: Session, jobs: NewJobs, lane: Lane) -> Holders:
         async def start() -> None:
             await asyncio.sleep(0)  # so that the caller has its handle before the handler begins
-            self._start([lane], rows[:-1], len(jobs.ids))
+            self._start([lane], rows[:-1], len(jobs.ids), lease)
 
         rows: list[asyncpg.Record] = []
+        lease = self._heartbeat.lease
         self._free -= len(jobs.ids)
         self.exchanges.add(under_way := self._loop.create_future())
         try:
@@ -220,12 +221,13 @@ class Dispatcher:
             request.wanted, [lane.key for lane in request.lanes], request.heads, request.cutoff,
             [request.rooms.get(lane.name) for lane in request.lanes],
         )  # fmt: skip
+        lease = self._heartbeat.lease
         rows, in_doubt = await self._send(outcomes, claim)
         if request is None:
             self._reporting = False
         else:
             self._claims -= 1
-            self._answer(request, rows)
+            self._answer(request, rows, lease)
         if finished:
             self._forget(finished, rows[-1], in_doubt)
         if in_doubt:
@@ -249,21 +251,21 @@ class Dispatcher:
                 in_doubt = True
                 await asyncio.sleep(1)
 
-    def _answer(self, request: Request, rows: list[asyncpg.Record]) -> None:
+    def _answer(self, request: Request, rows: list[asyncpg.Record], lease: int) -> None:
         *claims, summary = rows
         self._by_name.subtract(request.rooms)
         if self._suspect is request:
             self._suspect = None
-        self._start(request.lanes, claims, request.wanted)
+        self._start(request.lanes, claims, request.wanted, lease)
         if summary["heads"] is None:
             self.lanes.withdraw(request)
         else:
             served = {claim["lane"] - 1 for claim in claims}
             self.lanes.answer(request, summary["heads"], summary["holds"], served, len(claims), time.monotonic())
 
-    def _start(self, lanes: list[Lane], claims: list[asyncpg.Record], wanted: int) -> None:
+    def _start(self, lanes: list[Lane], claims: list[asyncpg.Record], wanted: int, lease: int) -> None:
         self._free += wanted - len(claims)
-        host, usable = self._host, self._may_claim()
+        host, usable = self._host, self._may_claim() and lease == self._heartbeat.lease
         for claim in claims:
             lane = lanes[claim["lane"] - 1]
             run = (Unwinding if claim["fate"] else Run)(host, host.handlers[lane.name], claim, lane.queue, self._report)

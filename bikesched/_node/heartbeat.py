@@ -37,6 +37,7 @@ class Heartbeat:
     def __init__(self, host: Host, settings: Settings, node_id: UUID, totals: Totals) -> None:
         self.on_beat: Callable[[float], None] = lambda next_death: None
         self.on_lapse: Callable[[], None] = lambda: None
+        self.lease = 0  # changes when the node was taken for dead: what it claimed before then is not its own
         self.steady_since = math.inf  # when the present series of successful beats began
         self._host = host
         self._settings = settings
@@ -119,6 +120,7 @@ class Heartbeat:
         sent = time.monotonic()
         [[was_dead, next_death]] = await self._send(pool, lambda session: session.call("heartbeat", *arguments))
         if was_dead and self._first_beat.done():
+            self.lease += 1
             self._tell(self._lapse, "was taken for dead")
         self.steady_since = min(self.steady_since, time.monotonic()) if self.lease_holds() else time.monotonic()
         self._lease_until = sent + settings.node_timeout * LEASE_SHARE

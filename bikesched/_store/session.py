@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import re
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
@@ -24,6 +25,11 @@ else:
 
 def quoted(identifier: str) -> str:
     return '"' + identifier.replace('"', '""') + '"'
+
+
+def milliseconds(seconds: float) -> int:
+    """As PostgreSQL's timeouts take them."""
+    return min(math.ceil(seconds * 1000), 2**31 - 1)
 
 
 @cache
@@ -79,8 +85,12 @@ class Session:
             async with self.connection.transaction():
                 yield
         else:  # on an error the pool closes the connection, which rolls back
-            await self.guard(self.connection.execute("BEGIN"))
-            await self.fetch("limit_idling", self.patience)
+            # A process that freezes now must not keep its locks. The name is for bikesched_end_stalled_transactions.
+            begin = (
+                f"BEGIN; SET LOCAL application_name = 'bikesched patience {self.patience:.3f}';"
+                f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds(self.patience)}"
+            )
+            await self.guard(self.connection.execute(begin))
             yield
             await self.guard(self.connection.execute("COMMIT"))
 

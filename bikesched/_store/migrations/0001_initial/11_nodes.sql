@@ -1,5 +1,16 @@
 -- Nodes: staying alive, looking for work, and clearing up after the dead. Liveness goes by real time.
 
+-- A client that falls silent between a statement's Parse and its Bind leaves a backend that counts as active. No timeout
+-- of the server's ends that, so its transaction would keep its locks.
+CREATE FUNCTION bikesched_end_stalled_transactions() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_terminate_backend(a.pid) FROM pg_stat_activity a
+    WHERE a.datname = current_database() AND a.usename = current_user
+      AND a.state = 'active' AND a.wait_event = 'ClientRead'
+      AND bikesched_seconds(a.state_change, clock_timestamp())
+          > substring(a.application_name FROM '^bikesched patience ([0-9]+[.][0-9]+)$')::double precision;
+END $$;
+
 -- Returns whether the node had been given up for dead, and the seconds until the next other node would be.
 CREATE FUNCTION bikesched_heartbeat(
     node uuid, node_name text, process integer, slot_count integer, queue_names text[], handler_names text[],
@@ -19,6 +30,7 @@ BEGIN
     IF started + succeeded + failed > 0 THEN
         INSERT INTO bikesched_activity VALUES (moment, node, started, succeeded, failed, queue_delay);
     END IF;
+    PERFORM bikesched_end_stalled_transactions();
     next_death := bikesched_next_death();
 END $$;
 
