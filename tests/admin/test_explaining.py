@@ -58,7 +58,7 @@ async def test_queues_have_depth_and_age_also_while_no_node_works(make_node, db)
         await node.schedule("mail", queue="mail", priority=-1, reference="old")
         await node.schedule("mail", queue="mail", delay=3600)
         await node.schedule("report", delay=0.001)
-        await db.execute("""UPDATE bikesched_jobs SET (created_at, run_at) = (now() - interval '1h', now() - interval '1h')
+        await db.execute("""UPDATE bikesched_jobs SET created_at = now() - interval '1h', run_at = now() - interval '1h'
                             WHERE reference = 'old'""")
         await node.queue("idle").pause()
         default, idle, mail = await node.admin.queues()

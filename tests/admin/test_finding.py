@@ -57,20 +57,23 @@ async def test_each_filter_finds_and_counts_the_same_jobs(node):
     assert await node.admin.suggest("71") == ["4711"]
 
 
-async def test_a_rare_error_is_found_behind_many_others(node, db):
-    await fill(db, "failed", 12_000)
+@pytest.mark.parametrize("at_once", [1, 5_000])
+async def test_a_rare_error_is_found_behind_many_others(node, db, at_once):
+    await fill(db, "failed", 12_000, at_once)
     await db.execute("""UPDATE bikesched_jobs SET error = '{"type": "Odd", "message": "100% _wrong_"}'
                         WHERE reference IN ('order-3', 'order-11990')""")
     found = await all_pages(node.admin.jobs, error="ODD: 100% _")
     assert [job.reference for job in found] == ["order-11990", "order-3"]
     assert (await node.admin.jobs(error="%%")).items == []
+    assert await node.admin.retry(error="odd") == 2
 
 
 async def test_failures_are_grouped_by_error_and_a_flood_hides_no_other_name(node, db):
     await fill(db, "failed", 6_000)
     await db.execute("""
         UPDATE bikesched_jobs SET name = 'rare', error = jsonb_build_object(
-            'type', 'HTTPError', 'message', 'intent pi_' || md5(reference) || '1 of ' || id || E' is gone\n' || reference)
+            'type', 'HTTPError',
+            'message', 'intent pi_' || md5(reference) || '1 of ' || id || E' is gone\n' || reference)
         WHERE reference IN ('order-0', 'order-1')""")
     flood, rare = await node.admin.failures()
     assert (flood.error_group, flood.count, flood.at_least) == ("KeyError: no order #", 4_998, True)

@@ -11,7 +11,8 @@ IMMUTABLE RETURN (error->>'type') || coalesce(': ' || nullif(error->>'message', 
 
 -- What errors of one kind have in common: their start, less the numbers and ids.
 CREATE FUNCTION bikesched_error_group(line text) RETURNS text
-IMMUTABLE RETURN regexp_replace(left(split_part(line, E'\n', 1), 120) COLLATE "C", '\m[0-9a-f]*[0-9][-0-9a-f]*|(?<=_)\w*[0-9]\w*', '#', 'g');
+IMMUTABLE RETURN regexp_replace(left(split_part(line, E'\n', 1), 120) COLLATE "C",
+                                '\m[0-9a-f]*[0-9][-0-9a-f]*|(?<=_)\w*[0-9]\w*', '#', 'g');
 
 CREATE FUNCTION bikesched_matches(j bikesched_jobs, f bikesched_filter) RETURNS boolean
 STABLE RETURN coalesce(
@@ -131,9 +132,9 @@ BEGIN
         ids := ids[:wanted];
         past_time := times[wanted];
         past_id := ids[wanted];
-    ELSE
-        past_time := edge;
-        past_id := repeat(CASE WHEN newest_first THEN '0' ELSE 'f' END, 32);
+    ELSE  -- beyond the edge, or the next call might spend itself on the same jobs
+        past_time := CASE WHEN newest_first THEN edge - tick ELSE edge + tick END;
+        past_id := repeat(CASE WHEN newest_first THEN 'f' ELSE '0' END, 32);
     END IF;
 END $$;
 

@@ -42,12 +42,14 @@ BEGIN
         SELECT j.id, j.ended_at IS NULL AS live,
                -- Its parent has yet to read its outcome. NULL if there is no such parent.
                (SELECT p.ending IS NOT NULL FROM bikesched_jobs p
-                WHERE p.id = j.parent_id AND p.ended_at IS NULL AND spare_children AND j.ended_at <= began) AS parent_ends
+                WHERE p.id = j.parent_id AND p.ended_at IS NULL AND spare_children AND j.ended_at <= began
+               ) AS parent_ends
         FROM bikesched_jobs j
         -- Whoever asked has not seen that failure.
         WHERE j.id = ANY (ids) AND (j.state = 'compensation_failed' AND j.ended_at > began) IS NOT TRUE
     ), gone AS (
-        DELETE FROM bikesched_jobs j WHERE j.id = ANY (ARRAY(SELECT id FROM judged WHERE NOT live AND parent_ends IS NULL))
+        DELETE FROM bikesched_jobs j
+        WHERE j.id = ANY (ARRAY(SELECT id FROM judged WHERE NOT live AND parent_ends IS NULL))
         RETURNING 1
     )
     SELECT (SELECT count(*) FROM gone), ARRAY(SELECT id FROM judged WHERE live OR parent_ends) INTO deleted, unwinding;
@@ -67,11 +69,13 @@ DECLARE
     changed uuid[];
 BEGIN
     locked := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) FOR UPDATE SKIP LOCKED);
-    busy := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(locked))));
-    earlier := ARRAY(SELECT a.job_id FROM bikesched_actions a WHERE a.job_id = ANY (locked) AND (a.call_id = call) IS TRUE);
+    busy := ARRAY(SELECT j.id FROM bikesched_jobs j
+                  WHERE j.id = ANY (ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(locked))));
+    earlier := ARRAY(SELECT a.job_id FROM bikesched_actions a
+                     WHERE a.job_id = ANY (locked) AND (a.call_id = call) IS TRUE);
     chosen := ARRAY(
         SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (locked) AND bikesched_matches(j, f)
-          AND CASE verb WHEN 'retry' THEN j.ended_at <= began  -- not one that was retried with its parent, and failed again
+          AND CASE verb WHEN 'retry' THEN j.ended_at <= began  -- not if it was retried with its parent meanwhile
                         WHEN 'cancel' THEN j.ending IS NULL ELSE true END
         EXCEPT SELECT unnest(earlier));
 
@@ -100,6 +104,7 @@ BEGIN
                coalesce((SELECT n.name FROM bikesched_nodes n WHERE n.id = h.node_id), h.node_id::text) AS node
         FROM bikesched_history h WHERE h.job_id = job
         UNION ALL
-        SELECT 0, a.at, NULL, NULL, NULL, a.action, a.actor, a.reason, NULL FROM bikesched_actions a WHERE a.job_id = job
+        SELECT 0, a.at, NULL, NULL, NULL, a.action, a.actor, a.reason, NULL
+        FROM bikesched_actions a WHERE a.job_id = job
     ) e ORDER BY e.at, e.id;
 END $$;

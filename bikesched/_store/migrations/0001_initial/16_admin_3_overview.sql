@@ -40,7 +40,8 @@ BEGIN
         SELECT next.* FROM head CROSS JOIN LATERAL (
             (SELECT j.lane, bikesched_place(j.priority, j.run_at, j.id), greatest(j.run_at, j.created_at)
              FROM bikesched_jobs j
-             WHERE j.lane = head.lane AND bikesched_place(j.priority, j.run_at, j.id) > substr(head.place, 1, 4) || '\xff'::bytea
+             WHERE j.lane = head.lane
+               AND bikesched_place(j.priority, j.run_at, j.id) > substr(head.place, 1, 4) || '\xff'::bytea
              ORDER BY 2 LIMIT 1)
             UNION ALL
             (SELECT j.lane, bikesched_place(j.priority, j.run_at, j.id), greatest(j.run_at, j.created_at)
@@ -92,7 +93,8 @@ BEGIN
     RETURN QUERY
     WITH counted AS (
         SELECT s.queue, s.state, bikesched_count_shelves(
-            jsonb_populate_record(live, jsonb_build_object('queue', s.queue)), s.state, array_agg(s.name), array_agg(s.queue)) AS n
+            jsonb_populate_record(live, jsonb_build_object('queue', s.queue)),
+            s.state, array_agg(s.name), array_agg(s.queue)) AS n
         FROM bikesched_shelves_for(live) s GROUP BY s.queue, s.state
     ), backlog AS (
         SELECT b.queue, sum(b.due) AS due, max(b.oldest_due_age) AS age FROM bikesched_backlog(false) b GROUP BY b.queue
@@ -127,7 +129,8 @@ BEGIN
             WHERE (j.state, j.name, j.queue) = (s.state, s.name, s.queue) ORDER BY j.created_at DESC LIMIT s.share) job
     ), grouped AS (
         SELECT f.name, f.state, f.kind, count(*) AS count, bool_or(f.cut_short) AS at_least,
-               (array_agg(f.id ORDER BY f.ended_at DESC))[1] AS id, min(f.ended_at) AS first_at, max(f.ended_at) AS last_at
+               (array_agg(f.id ORDER BY f.ended_at DESC))[1] AS id,
+               min(f.ended_at) AS first_at, max(f.ended_at) AS last_at
         FROM failure f WHERE f.kind IS NOT NULL GROUP BY 1, 2, 3 ORDER BY 4 DESC, 8 DESC LIMIT 200
     )
     SELECT g.name, g.state, g.kind COLLATE "default", g.count, g.at_least,
@@ -144,9 +147,11 @@ DECLARE
     until timestamptz := date_bin(period, clock_timestamp(), 'epoch');
 BEGIN
     RETURN QUERY
-    SELECT start, coalesce(t.started, 0), coalesce(t.succeeded, 0), coalesce(t.failed, 0), t.delay / nullif(t.started, 0)
+    SELECT start, coalesce(t.started, 0), coalesce(t.succeeded, 0), coalesce(t.failed, 0),
+           t.delay / nullif(t.started, 0)
     FROM generate_series(until - points * period, until - period, period) start CROSS JOIN LATERAL (
-        SELECT sum(a.started) AS started, sum(a.succeeded) AS succeeded, sum(a.failed) AS failed, sum(a.queue_delay) AS delay
+        SELECT sum(a.started) AS started, sum(a.succeeded) AS succeeded, sum(a.failed) AS failed,
+               sum(a.queue_delay) AS delay
         FROM bikesched_activity a WHERE a.at >= start AND a.at < start + period) t
     ORDER BY start;
 END $$;

@@ -9,7 +9,8 @@ BEGIN
     RETURN (
         SELECT coalesce(json_agg(missed), '[]') FROM (
             SELECT s.name AS step, e.id, e.name, e.key, bikesched_utc(e.published_at) AS published_at, CASE
-                WHEN EXISTS (SELECT FROM bikesched_steps t WHERE t.job_id = job AND t.event_id = e.id) THEN 'taken_already'
+                WHEN EXISTS (SELECT FROM bikesched_steps t WHERE t.job_id = job AND t.event_id = e.id)
+                    THEN 'taken_already'
                 WHEN e.published_at > s.deadline THEN 'too_late'
                 WHEN e.published_at < coalesce(s.since, created - interval '5 minutes') THEN 'too_early'
                 WHEN s.since IS NULL AND e.taken_at < created THEN 'taken_by_another'
@@ -27,12 +28,14 @@ BEGIN
     RETURN (
         SELECT array_remove(ARRAY[
             CASE WHEN j.node_id IS NOT NULL
-                  AND NOT EXISTS (SELECT FROM bikesched_list_nodes() n WHERE n.id = j.node_id AND n.alive) THEN 'dead_node' END,
+                  AND NOT EXISTS (SELECT FROM bikesched_list_nodes() n WHERE n.id = j.node_id AND n.alive)
+                 THEN 'dead_node' END,
             CASE WHEN j.node_id IS NULL AND NOT bikesched_is_handled(j.name, j.queue) THEN 'unhandled' END,
             CASE WHEN j.node_id IS NULL AND j.queue IN (SELECT queue FROM bikesched_list_pauses()) THEN 'paused' END,
             CASE WHEN j.run_at <= bikesched_now() THEN j.gate END,
             CASE WHEN j.lane IS NOT NULL AND h.concurrency <= (
-                SELECT count(*) FROM bikesched_jobs r WHERE r.state = 'running' AND r.name = j.name) THEN 'concurrency' END,
+                SELECT count(*) FROM bikesched_jobs r WHERE r.state = 'running' AND r.name = j.name
+            ) THEN 'concurrency' END,
             CASE WHEN j.lane IS NOT NULL AND j.run = 0 AND h.rate_count IS NOT NULL THEN 'rate' END], NULL)
         FROM bikesched_jobs j LEFT JOIN bikesched_handlers h ON h.name = j.name
         WHERE j.id = job AND j.ended_at IS NULL);

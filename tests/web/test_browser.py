@@ -1,0 +1,93 @@
+import asyncio
+import os
+import shutil
+from contextlib import nullcontext
+
+import pytest
+import uvicorn
+from playwright.async_api import async_playwright, expect
+
+from bikesched import Cron, PermanentError
+from bikesched.web import TokenAuth
+from tests.support.nodes import reaches
+from tests.support.waiting import until
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+pytestmark = pytest.mark.skipif(not CHROMIUM and os.environ.get("CI") != "true", reason="needs chromium on PATH")
+expect.set_options(timeout=40_000)
+
+
+@pytest.fixture
+async def page(site):
+    """Signed in to the UI. Any complaint of the browser's, such as about the CSP, fails the test."""
+    assert CHROMIUM, "chromium is not on PATH"
+    auth, complaints = TokenAuth("ada"), []
+    server = uvicorn.Server(uvicorn.Config(site(auth, show_payloads=True), port=0, log_config=None, ws="none"))
+    server.capture_signals = nullcontext
+    serving = asyncio.create_task(server.serve())
+    try:
+        await until(lambda: server.started)
+        port = server.servers[0].sockets[0].getsockname()[1]
+        async with async_playwright() as playwright:
+            browser = await playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", *OFFLINE])
+            page = await browser.new_page(base_url=f"http://127.0.0.1:{port}/ops/")
+            page.on("console", lambda message: complaints.append(message.text))
+            page.on("pageerror", complaints.append)
+            await page.goto(f"?token={auth.token}")
+            yield page
+            await browser.close()
+    finally:
+        server.should_exit = True
+        await serving
+    assert complaints == []
+
+
+async def test_on_call_finds_order_4711_sees_why_it_is_stuck_and_mends_it_by_keyboard(node, db, page):
+    @node.handler("order")
+    async def order(job):
+        payment = await job.wait_for_event("await-payment", "paid", "pi_1", timeout=86400)
+        await job.wait_for_event("await-parcel", "shipped", 4711)
+        return payment
+
+    await node.publish("paid", "pi_1")
+    await db.execute("UPDATE bikesched_events SET published_at = now() - interval '1 hour'")
+    handle = await node.schedule("order", reference=4711)
+    await reaches(handle, "waiting")
+
+    await page.keyboard.type("/4711\n")
+    standing = page.get_by_role("region", name="Where it stands")
+    await expect(standing).to_contain_text("It waits for the event paid with the key pi_1")
+    await expect(standing).to_contain_text("That was too early")
+    await page.get_by_role("link", name="Publish paid").press("Enter")
+    await page.get_by_label("Payload").fill('{"amount": 5}')
+    await page.get_by_role("button", name="Publish").press("Enter")
+    await expect(standing).to_contain_text("It waits for the event shipped")
+
+    await node.publish("shipped", 4711)
+    await expect(standing).to_contain_text("It succeeded")  # with no reload
+    assert await handle.result(20) == {"amount": 5}
+
+
+async def test_every_page_fits_a_phone_and_follows_the_colour_scheme(node, page):
+    name = "a-name-" + "x" * 150
+
+    @node.handler(name)
+    async def fail(job):
+        await job.step(name, lambda: name)
+        raise PermanentError(name)
+
+    handle = await node.schedule(name, name, reference=name, queue=name)
+    await reaches(handle, "failed")
+    await node.publish(name, name, name)
+    await node.recurring(name).set(name, Cron("0 3 1 1 *"))
+    await node.queue(name).pause()
+    await page.set_viewport_size({"width": 360, "height": 700})
+    sections = ("", "jobs", "failures", "events", "queues", "recurring", "nodes", "schedule", "publish")
+    for path in (*sections, f"jobs/{handle.id}", f"confirm/retry?name={name}"):
+        await page.goto(f"./{path}")
+        assert await page.evaluate("document.documentElement.scrollWidth") <= 360, path
+    for scheme, background in (("light", "rgb(245, 246, 248)"), ("dark", "rgb(14, 17, 22)")):
+        await page.emulate_media(color_scheme=scheme)
+        await expect(page.locator("body")).to_have_css("background-color", background)

@@ -1,0 +1,147 @@
+import html
+import re
+from datetime import datetime
+
+import pytest
+from pydantic import BaseModel
+
+from bikesched import Cron, Job, PermanentError, Retry
+from bikesched.web import _overview
+from tests.admin.filling import fill
+from tests.support.nodes import reaches
+
+MARKUP = '<i x="1">\'&'
+
+
+class Order(BaseModel):
+    placed: datetime
+
+
+def links(response):
+    return [html.unescape(link) for link in re.findall(r'(?:href|src)="([^"#]+)"', response.text)]
+
+
+async def confirm(client, path, meanwhile=None, **fields):
+    """Open a question, and agree to it."""
+    question = (await client.get(path)).text
+    if meanwhile:
+        await meanwhile()
+    address = html.unescape(re.search(r'method="post" action="/ops/(.*?)"', question)[1])
+    hidden = dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', question))
+    return await client.submit(address, **hidden, **fields)
+
+
+@pytest.mark.parametrize(("prefix", "show_payloads"), [("", False), ("/a b/jobs", True)])
+async def test_every_link_works_and_no_page_shows_markup_or_hidden_values(node, connect, prefix, show_payloads):
+    @node.handler(MARKUP, queue=MARKUP)
+    async def marked(job):
+        await job.step(MARKUP, lambda: "secret" + MARKUP)
+        if job.payload == "fail":
+            raise PermanentError(MARKUP)
+        await job.spawn("child", MARKUP, "fail", detach=True)
+        await job.wait_for_event("wait", MARKUP, MARKUP + "2")
+
+    handle = await node.schedule(MARKUP, "secret" + MARKUP, reference=MARKUP, metadata={"secret": MARKUP})
+    await reaches(handle, "waiting")
+    await reaches(node.job((await node.admin.jobs(parent=handle.id)).items[0].id), "failed")
+    await node.publish(MARKUP, MARKUP, "secret" + MARKUP, reference=MARKUP)
+    await node.recurring(MARKUP).set(MARKUP, Cron("0 3 1 1 *"), "secret")
+    await node.queue(MARKUP).pause()
+
+    client = connect(prefix=prefix, show_payloads=show_payloads)
+    root = client.base_url.raw_path.decode()
+    to_visit, kinds, shown = [root], set(), False
+    while to_visit:
+        response = await client.get(f"http://ui.test{(link := to_visit.pop())}")
+        assert (response.status_code, link.startswith(root)) == (200, True), link
+        if "html" in response.headers["content-type"]:
+            assert "<i x" not in response.text, link
+            shown = shown or "secret" in response.text
+            for found in links(response):
+                if (kind := (found.partition("?")[0], "?" in found)) not in kinds:
+                    kinds.add(kind)
+                    to_visit.append(found)
+    assert len(kinds) > 20
+    assert shown == show_payloads
+
+
+async def test_search_leads_to_the_job_its_name_or_a_similar_reference(node, client):
+    handle = await node.schedule("order", reference="order-4711", idempotency_key="key-1")
+    for text in (" order-4711 ", "key-1", str(handle.id)):
+        assert (await client.get("jobs", params={"search": text})).url.path == f"/ops/jobs/{handle.id}"
+    assert (await client.get("jobs?search=order")).url.query == b"name=order"
+    assert "/ops/jobs?search=order-4711" in links(await client.get("jobs?search=4711"))
+
+
+async def test_the_list_pages_and_keeps_its_filter(client, db):
+    await fill(db, "failed", 60)
+    await fill(db, "succeeded", 5)
+    first = await client.get("jobs?state=failed&name=&created_after=2001-01-01T00:00")
+    [older] = [link for link in links(first) if re.search(r"[?&]after=", link)]
+    second = await client.get(f"http://ui.test{older}")
+    assert [page.text.count("KeyError") for page in (first, second)] == [50, 10]
+    assert "badge succeeded" not in second.text
+
+
+async def test_an_action_on_a_filter_applies_to_what_was_asked_about(node, client):
+    await node.schedule_many("mail", range(3))
+    await node.schedule("order")
+    answer = await confirm(client, "confirm/cancel?name=mail", lambda: node.schedule("mail"), reason="spam")
+    assert "Cancelled 3 jobs." in answer.text
+    assert "Cancelled 3 jobs." not in (await client.get("jobs")).text
+    assert [job.cancel_reason for job in (await node.admin.jobs(state="cancelled")).items] == ["spam"] * 3
+    assert "Retried 3 jobs." in (await confirm(client, "confirm/retry")).text
+    assert "Deleted 5 jobs." in (await confirm(client, "confirm/delete")).text
+
+
+async def test_a_step_that_keeps_failing_is_explained_and_can_be_run_now(node, client):
+    answers = [ConnectionError("bank is down"), "paid"]
+
+    def charge():
+        if isinstance(answer := answers.pop(0), Exception):
+            raise answer
+        return answer
+
+    @node.handler("order")
+    async def order(job):
+        return await job.step("charge", charge, retry=Retry(delay=3600))
+
+    handle = await node.schedule("order")
+    await reaches(handle, "waiting")
+    page = (await client.get(f"jobs/{handle.id}")).text
+    assert all(text in page for text in ("has failed 1 time", "bank is down", "raise answer", "Run now"))
+    assert "<b>ada</b>" in (await client.submit(f"jobs/run_now?id={handle.id}")).text
+    assert await handle.result(20) == "paid"
+    assert (await confirm(client, f"confirm/delete?id={handle.id}")).url.path == "/ops/jobs"
+
+
+async def test_the_schedule_form_checks_the_payload_against_the_handler(node, client):
+    @node.handler("order")
+    async def order(job: Job[Order]) -> int:
+        return job.payload.placed.year
+
+    refused = await client.submit("schedule", name="order", payload='{"placed": "soon"}')
+    assert (refused.status_code, "soon" in refused.text) == (400, True)
+    accepted = await client.submit("schedule", name="order", payload='\ufeff{"placed":\r\n"2030-01-01T00:00Z"}\r\n')
+    assert await node.job(accepted.url.path.rpartition("/")[2]).result(20) == 2030
+
+
+async def test_queues_and_recurrences_are_paused_and_resumed(node, client):
+    await node.recurring("a/b").set("report", Cron("0 3 1 1 *"))
+    for action, paused in (("pause", True), ("resume", False)):
+        await client.submit(f"queues/{action}", queue="a/b", seconds="900")
+        await client.submit(f"recurring/{action}", id="a/b")
+        assert ("a/b" in (await node.admin.attention()).paused_queues) == paused
+        assert (await node.recurring("a/b").info()).paused == paused
+    assert "an extra run" in (await client.submit("recurring/run_now", id="a/b")).text
+
+
+async def test_a_large_overview_is_shared_until_somebody_changes_something(node, client, monkeypatch):
+    monkeypatch.setattr(_overview, "MANY_JOBS", 0)
+    monkeypatch.setattr(_overview, "REST", 10**6)
+    await node.schedule("first")
+    assert "first" in (await client.get("")).text
+    await node.schedule("second")
+    assert "<code>second" not in (await client.get("")).text
+    await client.submit("queues/pause", queue="mail")
+    assert "<code>second" in (await client.get("")).text
