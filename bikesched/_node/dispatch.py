@@ -297,6 +297,7 @@ class Dispatcher:
 
     def _forget(self, finished: list[Run], summary: asyncpg.Record, in_doubt: bool) -> None:
         for run in finished:
+            run.let_go()
             if self.runs.get(run.id) is run:
                 del self.runs[run.id]
             if self._suspect is run:  # only now can the next suspect's crash no longer be blamed on it

@@ -187,6 +187,10 @@ class Run:
             asyncio._unregister_task(task)  # or asyncio.run() would wait for it for ever
         self.wind_down()
 
+    def let_go(self) -> None:
+        """Once the outcome is stored. These point back here, and cycles keep the garbage collector busy."""
+        self._branches = self._journal = None
+
     def extend_timeout(self, seconds: float) -> None:
         if self._timeout is not None and self.outcome is None:
             self._timeout.cancel()

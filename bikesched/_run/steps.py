@@ -72,9 +72,9 @@ class Plan:
         except SerializationError as error:
             self.run.journal.misuse(error)
 
-    async def call(self, step: Step) -> Any:
+    def call(self, step: Step) -> Awaitable[Any]:
         """One call of the function. A plan that records the step itself returns NOTHING."""
-        return await self.invoke(self.fn, *self.args)
+        return self.invoke(self.fn, *self.args)
 
     async def succeed(self, step: Step, value: object) -> Any:
         try:
@@ -96,9 +96,10 @@ class Plan:
     def draft(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
         return self.run.journal.draft(step, state, result, time.monotonic() - self.started, **detail)
 
-    async def invoke(self, fn: Callable[..., Any], *args: Any) -> Any:
-        if self.timeout is None:
-            return await self._invoke(fn, args)
+    def invoke(self, fn: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+        return self._invoke(fn, args) if self.timeout is None else self._invoke_in_time(fn, args)
+
+    async def _invoke_in_time(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         try:
             async with asyncio.timeout(self.timeout) as limit:
                 return await self._invoke(fn, args)

@@ -8,6 +8,7 @@ from uuid import UUID
 import asyncpg
 
 from bikesched._model.drafts import NewJobs
+from bikesched._store.columns import folded
 from bikesched._store.inserts import insert_arguments
 from bikesched._store.session import Session
 
@@ -40,9 +41,8 @@ async def exchange(
     ids, runs, _, results, _ = zip(*succeeded, strict=True) if succeeded else (None,) * 5
     others = ",".join(outcome.other for outcome in outcomes if outcome.other is not None)
     names = list({outcome.name for outcome in outcomes}) or None
-    return await session.fetch(
-        "exchange", node_id, names, ids, runs, results, f"[{others}]" if others else None, history, *(claim or Claim(0))
-    )
+    finish = names, ids, folded(runs), folded(results), f"[{others}]" if others else None
+    return await session.fetch("exchange", node_id, *finish, history, *(claim or Claim(0)))
 
 
 async def insert_and_claim(

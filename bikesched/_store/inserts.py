@@ -10,6 +10,7 @@ from uuid import UUID
 
 from bikesched._model.drafts import JobOptions, NewEvent, NewJobs
 from bikesched._store.batcher import MAX_WEIGHT
+from bikesched._store.columns import columns, folded
 from bikesched._store.session import Session
 
 MAX_ROWS = 5000  # in one statement, so that each stays short
@@ -36,7 +37,7 @@ async def insert_jobs(session: Session, groups: Sequence[NewJobs], history: floa
 
 async def insert_events(session: Session, events: Sequence[NewEvent]) -> Sequence[UUID | None]:
     """For each event: None if it was stored, else the one that holds its idempotency key."""
-    [[holders]] = await session.call("insert_events", session.shared, *_columns(events))
+    [[holders]] = await session.call("insert_events", session.shared, *columns(events))
     return holders or [None] * len(events)
 
 
@@ -91,11 +92,9 @@ def _parts(jobs: NewJobs) -> Iterator[NewJobs]:
 
 
 def _option_columns(options: list[JobOptions]) -> list[Any]:
-    if options.count(options[0]) == len(options):
-        return [None if value is None else [value] * len(options) for value in options[0]]
-    return _columns(options)
-
-
-def _columns(rows: Sequence[tuple[object, ...]]) -> list[Any]:
-    """A column that no row uses is not sent."""
-    return [None if column.count(None) == len(rows) else column for column in zip(*rows, strict=True)]
+    first, count = options[0], len(options)
+    if options.count(first) == count:
+        chosen = [None if value is None else [value] * count for value in first]
+    else:
+        chosen = columns(options)
+    return [*map(folded, chosen[:3]), *chosen[3:]] if count > 1 else chosen  # name, queue and priority

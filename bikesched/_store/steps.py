@@ -12,6 +12,7 @@ import asyncpg
 
 from bikesched._model.drafts import NewEvent, NewJobs
 from bikesched._store.batcher import Batcher
+from bikesched._store.columns import columns, folded
 from bikesched._store.inserts import insert_events, insert_jobs
 from bikesched._store.pool import Pool
 from bikesched._store.session import Session
@@ -61,7 +62,9 @@ class StepStore:
 
     async def record(self, session: Session, steps: Sequence[StepWrite]) -> list[Answer]:
         answers: list[Answer] = [None] * len(steps)
-        for row in await session.call("record", self._node_id, *zip(*steps, strict=True)):
+        job_ids, *often_alike, results, durations, details = columns(steps)
+        arguments = job_ids, *map(folded, often_alike), results, durations, details
+        for row in await session.call("record", self._node_id, *arguments):
             answers[row["n"] - 1] = row
         return answers
 

@@ -10,6 +10,11 @@ STABLE RETURN moment + seconds * interval '1 second';
 CREATE FUNCTION bikesched_seconds(since timestamptz, until timestamptz) RETURNS double precision
 STABLE RETURN date_part('epoch', until) - date_part('epoch', since);
 
+-- A column of so many rows, which the client sends as one element if they are all the same.
+CREATE FUNCTION bikesched_unfolded(folded anyarray, rows integer) RETURNS anyarray LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN cardinality(folded) < rows THEN array_fill(folded[1], ARRAY[rows]) ELSE folded END
+$$;
+
 -- A name and a key together may be too long for an index entry. No name holds a tab.
 CREATE FUNCTION bikesched_digest(name text, key text) RETURNS bytea
 STABLE RETURN substr(sha256(convert_to(name || E'\t' || key, 'UTF8')), 1, 16);

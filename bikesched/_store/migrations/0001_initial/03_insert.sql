@@ -56,6 +56,11 @@ DECLARE
     unique_digests bytea[];
     announced integer;
 BEGIN
+    IF cardinality(ids) > 1 THEN
+        names := bikesched_unfolded(names, cardinality(ids));
+        queues := bikesched_unfolded(queues, cardinality(ids));
+        priorities := bikesched_unfolded(priorities, cardinality(ids));
+    END IF;
     IF idempotency_keys IS NOT NULL THEN
         patience := current_setting('lock_timeout');
         PERFORM set_config('lock_timeout', '5ms', true) WHERE shared;

@@ -139,10 +139,12 @@ CREATE FUNCTION bikesched_finish(
     OUT lost uuid[], OUT overruled uuid[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    ended uuid[] := bikesched_end(succeeded, 'succeeded', results, node, runs);
+    ended uuid[];
     outcomes jsonb := others;
     sorted record;
 BEGIN
+    runs := bikesched_unfolded(runs, cardinality(succeeded));
+    ended := bikesched_end(succeeded, 'succeeded', bikesched_unfolded(results, cardinality(succeeded)), node, runs);
     IF cardinality(ended) < cardinality(succeeded) THEN
         outcomes := coalesce(outcomes, '[]') || (
             SELECT coalesce(jsonb_agg(jsonb_build_object('id', id, 'run', run, 'kind', 'succeeded')), '[]')

@@ -12,10 +12,18 @@ CREATE FUNCTION bikesched_record(
 ) LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := bikesched_now();
+    count integer := cardinality(job_ids);
     sorted record;
 BEGIN
+    runs := bikesched_unfolded(runs, count);
+    names := bikesched_unfolded(names, count);
+    kinds := bikesched_unfolded(kinds, count);
+    states := bikesched_unfolded(states, count);
+    revisions := bikesched_unfolded(revisions, count);
+    sequences := bikesched_unfolded(sequences, count);
+    attempt_counts := bikesched_unfolded(attempt_counts, count);
     WITH given AS (
-        SELECT generate_series(1, cardinality(job_ids)) AS n, unnest(job_ids) AS job_id, unnest(runs) AS run,
+        SELECT generate_series(1, count) AS n, unnest(job_ids) AS job_id, unnest(runs) AS run,
                unnest(names) AS name, unnest(kinds) AS kind, unnest(states) AS state, unnest(revisions) AS revision,
                unnest(sequences) AS sequence, unnest(attempt_counts) AS attempts, unnest(results) AS result,
                unnest(durations) AS duration, unnest(details)::jsonb AS detail
