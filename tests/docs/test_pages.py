@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import bikesched
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^( *)```python(?: title="([^"]+)")?\n(.*?)^\1```$', re.MULTILINE | re.DOTALL)
@@ -47,3 +49,8 @@ async def test_the_code_on_a_page_runs(page, dsn, server_dsn, spawn, tmp_path):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_names_all_that_is_public():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    assert [name for name in bikesched.__all__ if not re.search(rf"(bikesched\.|`){name}\b", reference)] == []
