@@ -39,8 +39,8 @@ async def confirm(visit: Visit) -> Response:
     admin, action = visit.bikesched.admin, _action_of(visit, _ON_JOBS)
     filters = fields.job_filter(visit.query)
     # Jobs that arrive while somebody reads the question are not what they agree to.
-    before = filters.get("created_before") or await admin.now()
-    counts = await admin.counts(**(filters | {"created_before": before}))
+    before = filters["created_before"] = filters.get("created_before") or await admin.now()
+    counts = await admin.counts(**filters)
     affected = {state: counts[state] for state in ACTS_ON[cast(Action, action)] if counts[state]}
     return await visit.page("confirm", action=action, affected=affected, before=before.isoformat())
 
@@ -48,14 +48,14 @@ async def confirm(visit: Visit) -> Response:
 async def on_jobs(visit: Visit) -> Response:
     admin, action = visit.bikesched.admin, _action_of(visit, _ON_JOBS)
     filters = fields.job_filter(visit.query)
-    arguments = {**filters, "actor": visit.user}
     if before := fields.moment(visit.form, "created_before"):
-        arguments["created_before"] = before
+        filters["created_before"] = before
+    arguments = {**filters, "actor": visit.user}
     if action == "cancel":
         arguments |= {"reason": visit.form.get("reason"), "compensate": "keep_steps" not in visit.form}
     count = await getattr(admin, action)(**arguments)
     notice = f"{_ON_JOBS[action]} {plural(count, 'job')}." if count else "No job was in a state for that."
-    if action == "delete" and (await admin.jobs(limit=1, **(filters | {"created_before": before}))).items:
+    if action == "delete" and (await admin.jobs(limit=1, **filters)).items:
         notice = f"Deleted {plural(count, 'job')}. Others stay: they are not yet undone, or a parent needs them."
     elif "id" in filters and action == "delete":
         return visit.redirect(visit.url("jobs"), notice)

@@ -21,7 +21,7 @@ async def test_the_overview_a_filtered_list_and_a_late_page_read_no_more_in_a_la
             return await db.fetchval(ROWS_READ) - before
 
     async def measure():
-        middle = await db.fetchval("SELECT min(created_at) + interval '10 ms' FROM bikesched_jobs WHERE run > 0")
+        middle = await db.fetchval("SELECT min(created_at) + interval '10 ms' FROM bikesched_jobs WHERE ending IS NULL")
         late = (await admin.jobs(created_before=middle)).next
         return {
             "overview": await rows_read(admin.counts, admin.queues, admin.attention),
@@ -38,14 +38,15 @@ async def test_the_overview_a_filtered_list_and_a_late_page_read_no_more_in_a_la
         admin = node.admin
         monkeypatch.setattr(admin_module, "read", read_here)
         await admin.jobs(search="planned while the table is empty"), await admin.jobs(), await admin.counts()
-        await fill(db, "failed", 100)
+        await fill(db, "failed", 100, at_once=100)
         await fill(db, "succeeded", 105_000, at_once=5_000, names=4)
         smaller = await measure()
         await fill(db, "succeeded", 150_000, at_once=5_000, names=4)
         larger, counts = await measure(), await admin.counts()
 
-    assert all(0 < larger[page] <= 1.1 * smaller[page] + 10 for page in smaller), (smaller, larger)
-    assert larger.pop("overview") < 160_000
+    for page in smaller:
+        assert 0 < larger[page] <= 1.1 * smaller[page] + 10, page
+    assert larger.pop("overview") < 200_000  # counting stops at 100,000, and the estimate reads a sample
     assert max(larger.values()) < 11_000, larger  # a page may touch two sets of 5,000 jobs that share their time
     assert (counts.estimated, counts["failed"]) == ({"succeeded"}, 100)
     assert 200_000 < counts["succeeded"] < 310_000
