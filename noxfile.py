@@ -63,4 +63,4 @@ def stress(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the docs as a site, in site/."""
     install(session, "docs")
-    session.run("mkdocs", "build", "--strict", "--config-file", ".mkdocs.yml")
+    session.run("zensical", "build", "--strict", "--config-file", ".mkdocs.yml")
