@@ -6,7 +6,7 @@ import asyncio
 import json
 import logging
 import time
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,10 +14,11 @@ from typing import Any
 from bikesched._model.errors import ErrorInfo, PermanentError, SerializationError, StepFailed
 from bikesched._model.info import StepState
 from bikesched._model.retry import Retry
+from bikesched._run.compensable import cut_short
 from bikesched._run.job import Job
 from bikesched._run.journal import UNDO, UNWINDING, Step
 from bikesched._run.outcome import Outcome, judge
-from bikesched._run.replay import find_plans
+from bikesched._run.replay import Search, find_plans
 from bikesched._run.run import Run
 from bikesched._run.steps import Plan
 from bikesched._run.waits import wait
@@ -63,9 +64,10 @@ class Unwinding(Run):
 
     async def _unwind(self, job: Job[Any]) -> Outcome:
         fate = json.loads(self.claim["fate"])
-        if any(step.kind in ("call", "spawn", "map") for step in self.journal.steps.values()):
+        if any(step.kind in ("call", "spawn", "map") for step in self._own_steps()):
             await wait(self, UNWINDING + "children", "children", children={"count": 0})
-        not_undone = await self._compensate(job.payload) if fate["compensate"] else []
+        crashed = fate["ending"] == "failed" and fate["error"]["type"] == "ProcessCrashed"
+        not_undone = await self._compensate(crashed) if fate["compensate"] else []
         if fate["ending"] == "failed":
             await self._call_failure_handler(job, ErrorInfo(**fate["error"]))
         if not not_undone:
@@ -75,28 +77,48 @@ class Unwinding(Run):
         error = None if fate["ending"] == "failed" else ErrorInfo("CompensationFailed", problem)
         return Outcome("unwound", error=error, final_state="compensation_failed")
 
-    async def _compensate(self, payload: object) -> list[Step]:
+    async def _finish_steps_cut_short(self) -> None:
+        """They may have had their effect. One more attempt, under the same key, gives the result to undo it with."""
+        names = [step.name for step in self._own_steps() if cut_short(step)]
+        async with self._search(names) as search:
+            for plan in search.found.values():
+                if plan.compensate is not None:
+                    with suppress(StepFailed, SerializationError):
+                        await replace(plan, run=self, retry=Retry(attempts=1), fallback=None).perform()
+
+    async def _compensate(self, crashed: bool) -> list[Step]:
         """Returns the compensations that failed for good."""
-        steps = self.journal.steps
-        own = [step for step in steps.values() if not step.name.startswith(UNWINDING)]
+        if not crashed:  # or that attempt would kill another process
+            await self._finish_steps_cut_short()
+        own = self._own_steps()
         no_return = max((step.sequence for step in own if step.kind == "no_return"), default=0)
-        done = sorted((s for s in own if s.compensable and s.sequence > no_return), key=lambda step: -step.sequence)
-        undos = [steps.setdefault(UNDO + step.name, Step(UNDO + step.name, "compensation")) for step in done]
-        pending = [(s, undo) for s, undo in zip(done, undos, strict=True) if undo.state not in ("succeeded", "failed")]
-        plans, error = await find_plans(self, payload, {step.name for step, _ in pending})
-        for step, undo in pending:
-            undo.generation = step.generation  # a step that is done anew is undone under a new key
-            with suppress(StepFailed):
-                await self._compensation(step, plans.get(step.name), error).perform()
+        owed = [step for step in own if step.compensable and step.sequence > no_return]
+        owed = sorted((step for step in owed if not (crashed and cut_short(step))), key=lambda step: -step.sequence)
+        undos = [self.journal.steps.setdefault(UNDO + s.name, Step(UNDO + s.name, "compensation")) for s in owed]
+        pending = [(s, undo) for s, undo in zip(owed, undos, strict=True) if undo.state not in ("succeeded", "failed")]
+        async with self._search([step.name for step, _ in pending]) as search:
+            for step, undo in pending:
+                undo.generation = step.generation  # a step that is done anew is undone under a new key
+                with suppress(StepFailed):
+                    await self._compensation(step, search).perform()
         return [undo for undo in undos if undo.state == "failed"]
 
-    def _compensation(self, step: Step, plan: Plan | None, replay_error: ErrorInfo | None) -> Plan:
+    def _own_steps(self) -> list[Step]:
+        return [step for step in self.journal.steps.values() if not step.name.startswith(UNWINDING)]
+
+    def _search(self, names: list[str]) -> AbstractAsyncContextManager[Search]:
+        return find_plans(self, self._best_payload, set(names))
+
+    def _compensation(self, step: Step, search: Search) -> Plan:
         undo = partial(Plan, self, UNDO + step.name, "compensation", codec=None)
-        if step.state != "succeeded":
+        plan = search.found.get(step.name)
+        if step.state == "failed":
             return undo(_refuse, ("its result could not be stored, and undoing it on the spot failed",))
         if plan is None or plan.compensate is None or plan.codec is None:
-            cause = f"; it raised {replay_error}" if replay_error and plan is None else ""
+            cause = f"; {search.obstacle}" if search.obstacle and plan is None else ""
             return undo(_refuse, (f"the handler no longer reaches it with compensate={cause}",))
+        if step.state != "succeeded":
+            return undo(_refuse, ("it was cut short, and may have had its effect",))
         try:
             result = plan.codec.load(step.result or "", "its recorded result")
         except SerializationError as error:

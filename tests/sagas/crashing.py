@@ -42,6 +42,19 @@ async def saga(job):
     raise PermanentError("sold out")
 
 
+async def take_money():
+    print("charged", key := current_step().key)
+    await hang_if_first("stuck")
+    return key
+
+
+@node.handler("charge")
+async def charge(job):
+    await job.step("a", do, "a", compensate=undo)
+    await job.step("charge", take_money, compensate=undo)
+    await job.step("ship", do, "ship")
+
+
 @node.on_failure(saga)
 async def report(job, error):
     print("failed:", error.message)

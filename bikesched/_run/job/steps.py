@@ -12,6 +12,7 @@ from bikesched._model.info import StepKind
 from bikesched._model.retry import policy_of
 from bikesched._model.typed import PollOptions, StepOptions
 from bikesched._run.arguments import blame, checked, function
+from bikesched._run.compensable import CompensablePlan
 from bikesched._run.context import StepWrapper
 from bikesched._run.job.basics import JobBasics
 from bikesched._run.poll import PollPlan
@@ -84,7 +85,8 @@ class JobSteps(JobBasics):
         Raises:
             StepFailed: Its attempts are spent, or it raised `PermanentError`.
         """
-        return await self._plan(Plan, "step", name, fn, args, options).perform()
+        plan_class = Plan if options.get("compensate") is None else CompensablePlan
+        return await self._plan(plan_class, "step", name, fn, args, options).perform()
 
     @overload
     async def transaction(

@@ -1,0 +1,46 @@
+"""A step that can be undone, and so must not have its effect without leaving a trace."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from bikesched._model.errors import Suspended
+from bikesched._model.info import StepState
+from bikesched._run.branches import this_task
+from bikesched._run.journal import Step
+from bikesched._run.steps import Plan
+from bikesched._store.steps import StepWrite
+
+
+def cut_short(step: Step) -> bool:
+    """Whether an attempt began and its end was never recorded."""
+    return step.state == "due" and bool(step.compensable)
+
+
+class CompensablePlan(Plan):
+    """It is recorded as due and compensable before each attempt. If the node then dies and the job is cancelled,
+    the run that undoes the job knows to finish this step first."""
+
+    async def call(self, step: Step) -> Any:
+        # Not marked twice: a write counts as progress, and would excuse a step that keeps killing its process.
+        if not cut_short(step):
+            await self._mark(step, compensable=True)
+            if self.run.outcome is not None:
+                await self._mark(step)
+                await self.run.branches.refuse()
+        try:
+            return await super().call(step)
+        except (Suspended, asyncio.CancelledError):
+            if not this_task().cancelling():  # it postponed or cancelled the job itself
+                await self._mark(step)
+            raise
+
+    def draft(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
+        step.compensable = detail.get("compensable")
+        return super().draft(step, state, result, **detail)
+
+    async def _mark(self, step: Step, **detail: Any) -> None:
+        attempt = step.attempts
+        await self.run.journal.write(step, self.draft(step, "due", **detail)._replace(attempts=attempt - 1))
+        step.attempts = attempt
