@@ -36,7 +36,8 @@ class Brood:
 
     async def spawn(self, payload: object, detach: bool) -> ChildJob[Any]:
         def prepare() -> tuple[str, NewJobs]:
-            jobs = self._draft([payload], "detached" if detach else "attached")
+            # A failure handler's children outlast the failure that cancels the others.
+            jobs = self._draft([payload], "detached" if detach or self._run.unwinding else "attached")
             return jobs.ids[0], jobs
 
         return ChildJob(UUID(await mark(self._run, self._step, "spawn", prepare)), self, self._step)
@@ -68,8 +69,6 @@ class Brood:
         inherited = {"reference": run.claim["reference"]} if self._options.get("reference") is None else {}
         with checked(self._step):
             jobs = run.host.drafter.jobs(self._job, payloads, {**self._options, **inherited}, ChildOptions)
-        if run.unwinding:  # a failure handler's children must outlast the failure that cancels the others
-            tie = "detached"
         starting = len(payloads) if parallelism is None else parallelism
         jobs.options = [
             options._replace(parent_id=run.id, parent_step=self._step, position=n, tie=tie if n < starting else "held")

@@ -5,6 +5,7 @@ import asyncio
 from bikesched import Job, TypedJob, current_step
 from tests.steps.helpers import declare, error_of, note, refuse, start
 from tests.support.nodes import reaches
+from tests.support.waiting import until
 
 
 async def test_it_runs_after_the_compensations_with_steps_and_waits_of_its_own(node):
@@ -84,3 +85,25 @@ async def test_after_a_manual_retry_it_has_new_keys_and_new_children(node):
         await handle.retry()
     await error_of(handle)
     assert len(set(seen)) == len(seen) == 6
+
+
+async def test_its_children_take_turns_and_time_out_like_any_others(node, db):
+    results = []
+
+    @node.handler("child")
+    async def child(job):
+        await job.sleep("pause", job.payload)
+        return job.payload
+
+    async def handler(job):
+        await job.spawn("cancelled with its parent", child, 600)
+        await refuse()
+
+    @node.on_failure(order := declare(node, handler))
+    async def notify(job, error):
+        results.append(await job.map("all", child, [0, 0.01, 0], parallelism=1))
+        await job.call("slow", child, 600, timeout=0.05)
+
+    await error_of(await node.schedule(order))
+    assert results[-1] == [0, 0.01, 0]
+    await until(lambda: db.fetchval("SELECT bool_and(ended_at IS NOT NULL) FROM bikesched_jobs"))

@@ -107,7 +107,7 @@ DECLARE
 BEGIN
     SELECT (s.children->'parallelism')::integer INTO room FROM bikesched_steps s
     WHERE s.job_id = parent AND s.name = step AND s.state IN ('waiting', 'due')
-      AND (SELECT j.ending IS NULL FROM bikesched_jobs j WHERE j.id = parent)
+      AND (starts_with(step, 'bikesched:unwind:') OR (SELECT j.ending IS NULL FROM bikesched_jobs j WHERE j.id = parent))
       AND (s.children ? 'tolerant' OR NOT s.children ? 'parallelism'
            OR NOT bikesched_has_children(parent, step, '{unsuccessful}'));
     IF room IS NULL THEN
@@ -133,8 +133,11 @@ BEGIN
     RETURN NOT EXISTS (SELECT FROM bikesched_uncancelled_children(parent, step));
 END $$;
 
+-- A failure must not cancel the children that its own failure handler waits for.
 CREATE FUNCTION bikesched_uncancelled_children(parent uuid, step text) RETURNS SETOF uuid LANGUAGE sql STABLE AS $$
     SELECT c.id FROM bikesched_jobs c
     WHERE c.parent_id = parent AND (step IS NULL OR c.parent_step = step) AND c.ending IS NULL
       AND bikesched_standing(c.state, c.gate, c.detached) IN ('live', 'held')
+      AND (step IS NOT NULL OR NOT starts_with(c.parent_step, 'bikesched:unwind:')
+           OR (SELECT true FROM bikesched_steps s WHERE s.job_id = parent AND s.name = c.parent_step) IS NULL)
 $$;
