@@ -77,7 +77,7 @@ class TransactionPlan(Plan):
                 except InvalidArgument as error:
                     self.run.journal.misuse(blame(error, self.name))
                 await session.connection.execute(set_tag)
-            stack.callback(asyncio.create_task(_watch(host, session, tag, asyncio.current_task())).cancel)
+            stack.callback(asyncio.create_task(_watch(host, session, tag)).cancel)
             yield argument, session
 
 
@@ -99,7 +99,7 @@ async def _own_transaction(host: Host, first_statement: str) -> AsyncIterator[tu
         pool.release(session.connection)
 
 
-async def _watch(host: Host, session: Session, tag: str, task: asyncio.Task[Any] | None) -> None:
+async def _watch(host: Host, session: Session, tag: str) -> None:
     """The function may take as long as it likes, so no timeout can tell that its connection has gone silent.
 
     It has if, on two looks in a row, the function waits for an answer and the server has no question.
@@ -110,7 +110,8 @@ async def _watch(host: Host, session: Session, tag: str, task: asyncio.Task[Any]
         while True:
             await asyncio.sleep(host.node_timeout / 3)
             await _ask(host, "end_stale_transactions")
-            idle_since = await _ask(host, "idle_since", tag) if _awaits_answer(session.connection, task) else None
+            asking = any(_awaits_answer(task, session.connection) for task in asyncio.all_tasks())
+            idle_since = await _ask(host, "idle_since", tag) if asking else None
             if idle_since is not None and idle_since == stalled_since:
                 await _ask(host, "end_stale_transactions", tag)
                 return session.connection.terminate()
@@ -121,16 +122,16 @@ async def _ask(host: Host, function: str, *arguments: object) -> Any:
     return (await host.database.for_engine.run(lambda session: session.call(function, *arguments)))[0][0]
 
 
-def _awaits_answer(connection: Any, task: asyncio.Task[Any] | None) -> bool:
-    """Only some of asyncpg's calls take the connection's lock. The others show in what the step's task awaits."""
-    coroutine: Any = task and task.get_coro()
+def _awaits_answer(task: asyncio.Task[Any], connection: object) -> bool:
+    """asyncpg has no public way to ask whether a connection is busy, but it shows in what a task awaits."""
+    coroutine: Any = task.get_coro()
     while frame := getattr(coroutine, "cr_frame", None):
-        if frame.f_globals["__name__"].startswith("asyncpg."):
+        if frame.f_globals.get("__name__", "").startswith("asyncpg."):
             owner = frame.f_locals.get("self")  # the connection, or its statement, cursor or savepoint
             if owner is connection or getattr(owner, "_connection", None) is connection:
                 return True
         coroutine = coroutine.cr_await
-    return bool(connection._stmt_exclusive_section._acquired)
+    return False
 
 
 async def _begin(pool: Pool, patience: float, first_statement: str) -> Session:
