@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack, nullcontext
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Protocol, Self, TypedDict, Unpack
@@ -12,6 +11,7 @@ from uuid import UUID
 
 from bikesched import Bikesched, ErrorInfo, InvalidArgument, Observation, RunEnded, StepEnded, UsageError
 from bikesched.testing._databases import fresh_database
+from bikesched.testing._lifespans import Lifespans
 from bikesched.testing._replay import ReplayChecker
 from bikesched.testing._seam import Duration, check, diverted
 from bikesched.testing._timeline import Timeline
@@ -51,6 +51,8 @@ class Harness:
         start_at: What the clock says at first. None: the real time.
     """
 
+    _has_own_loop = False
+
     def __init__(
         self,
         bikesched: Bikesched,
@@ -87,7 +89,7 @@ class Harness:
             middleware = ReplayChecker().around if self._replay else None
             stack.enter_context(diverted(self.bikesched, dsn, self._resources, self._note_failure, middleware))
             timeline = await stack.enter_async_context(Timeline.joined(self.bikesched, dsn, self._start_at))
-            await stack.enter_async_context(_running_under_lifespans(self.bikesched))
+            await stack.enter_async_context(Lifespans(self.bikesched, self._has_own_loop).running())
             self._started, self._stack = (dsn, timeline), stack.pop_all()
 
     async def stop(self) -> None:
@@ -100,8 +102,7 @@ class Harness:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception) and (report := self.report()):
-            error.add_note(f"\nErrors in jobs:\n{report}")
+        self._annotate(error)
         await self.stop()
 
     async def now(self) -> datetime:
@@ -139,47 +140,12 @@ class Harness:
             raise UsageError("this Harness is not started: use it as `async with Harness(bikesched) as harness`")
         return self._started
 
+    def _annotate(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception) and (report := self.report()):
+            error.add_note(f"\nErrors in jobs:\n{report}")
+
     def _note_failure(self, record: Observation) -> None:
         if isinstance(record, RunEnded | StepEnded) and record.exception is not None:
             step = record.step if isinstance(record, StepEnded) else None
             where = f"job {record.job_id} ({record.name}), {f'step {step!r}, ' if step else ''}attempt {record.attempt}"
             self._failures[record.job_id, step] = f"{where}:\n{ErrorInfo.of(record.exception).traceback}"
-
-
-@asynccontextmanager
-async def _running_under_lifespans(bikesched: Bikesched) -> AsyncIterator[None]:
-    """Start the instance. An app's lifespan may start it again: that start and its stop then do nothing."""
-    really_start, really_stop = bikesched.start, bikesched.stop
-    loop: asyncio.AbstractEventLoop | None = None
-    extra_starts = 0
-
-    async def start(work: bool | None = None) -> None:
-        nonlocal loop, extra_starts
-        if loop is None:
-            await really_start()
-            loop = asyncio.get_running_loop()
-        elif loop is asyncio.get_running_loop():
-            extra_starts += 1
-        else:
-            raise UsageError(
-                "the harness runs this Bikesched on the test's event loop, and this is another. In place of "
-                "TestClient, use httpx.AsyncClient(transport=httpx.ASGITransport(app))"
-            )
-
-    async def stop() -> None:
-        nonlocal loop, extra_starts
-        if extra_starts:
-            extra_starts -= 1
-        else:
-            await really_stop()
-            loop = None
-
-    stand_ins: dict[str, Callable[..., Awaitable[None]]] = {"start": start, "stop": stop}
-    vars(bikesched).update(stand_ins)
-    try:
-        await start()
-        yield
-    finally:
-        for name in stand_ins:
-            delattr(bikesched, name)
-        await really_stop()

@@ -81,6 +81,9 @@ def diverted(
         (bikesched._application, "resources", resources or bikesched._application.resources),
     ]
     with ExitStack() as undo:
+        # Connections that the blocking face has made on first use must not serve the other database's time.
+        bikesched.sync.stop()
+        undo.callback(bikesched.sync.stop)
         for owner, name, value in changes:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from datetime import datetime, timedelta
 from typing import ClassVar
 
-from bikesched import Bikesched
+from bikesched import Bikesched, UsageError
 from bikesched.testing._errors import NotSettled
 from bikesched.testing._seam import Clock, Nodes, Outlook, schema_of
 
@@ -33,6 +33,8 @@ class Timeline:
         key = dsn, schema_of(bikesched)
         if (timeline := cls._open.get(key)) is None:
             timeline = cls._open[key] = cls(await Clock.stop(bikesched, dsn))
+        if timeline._companion.get_loop() is not asyncio.get_running_loop():
+            raise UsageError("harnesses on one database must all be blocking, or all be on one event loop")
         timeline._nodes.append(bikesched)
         try:
             if start_at is not None:

@@ -11,11 +11,12 @@ import anyio.to_thread
 import pytest
 
 from bikesched import Bikesched
+from bikesched.testing._blocking import BlockingHarness, StartBlockingHarness
 from bikesched.testing._databases import EMPTY, Stock, server
 from bikesched.testing._harness import Harness, HarnessOptions, StartHarness
 from bikesched.testing._seam import schema_of
 
-_HARNESSES = pytest.StashKey[list[Harness]]()
+_HARNESSES = pytest.StashKey[list[Harness | BlockingHarness]]()
 _STOCK = pytest.StashKey[Stock]()
 
 
@@ -74,6 +75,24 @@ def bikesched_harness(request: pytest.FixtureRequest, _bikesched_database: _Test
         harness = Harness(bikesched, **options)
         await harness.start()
         stack.callback(_stop, harness, asyncio.get_running_loop())
+        request.node.stash.setdefault(_HARNESSES, []).append(harness)
+        return harness
+
+    with ExitStack() as stack:
+        yield start
+    request.node.stash[_HARNESSES] = []
+
+
+@pytest.fixture
+def bikesched_sync_harness(
+    request: pytest.FixtureRequest, _bikesched_database: _TestDatabase
+) -> Iterator[StartBlockingHarness]:
+    """`harness = bikesched_sync_harness(bikesched)` is the same for a plain `def` test, as with `TestClient`."""
+
+    def start(bikesched: Bikesched, /, **options: Unpack[HarnessOptions]) -> BlockingHarness:
+        if options.get("dsn") is None:
+            options["dsn"] = _bikesched_database.dsn(bikesched)
+        harness = stack.enter_context(BlockingHarness(bikesched, **options))
         request.node.stash.setdefault(_HARNESSES, []).append(harness)
         return harness
 

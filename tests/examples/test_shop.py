@@ -2,6 +2,7 @@ import json
 
 import httpx
 import pytest
+from fastapi.testclient import TestClient
 
 from docs.examples import shop
 
@@ -28,10 +29,13 @@ async def test_an_order_is_packed_once_however_often_its_handler_replays(databas
     assert (await client.get("/orders/o-1")).json() == {"status": "shipped", "packed": 2}
 
 
-async def test_a_refused_order_leaves_no_job(database, bikesched_harness, client):
-    await bikesched_harness(shop.bikesched, dsn=database)
-    assert [(await client.post("/orders", json=ORDER)).status_code for _ in range(2)] == [202, 409]
-    assert len((await shop.bikesched.admin.jobs(reference="o-1")).items) == 1
+def test_a_refused_order_leaves_no_job(bikesched_sync_harness, monkeypatch):
+    harness = bikesched_sync_harness(shop.bikesched)
+    monkeypatch.setenv("BIKESCHED_DSN", harness.dsn)  # for the shop's own engine
+    with TestClient(shop.app) as client:
+        assert [client.post("/orders", json=ORDER).status_code for _ in range(2)] == [202, 409]
+        harness.settle()
+    assert [job.state for job in shop.bikesched.sync.admin.jobs(reference="o-1").items] == ["succeeded"]
 
 
 async def test_under_its_own_lifespan_it_streams_progress_to_the_end(bikesched_dsn, monkeypatch, client):

@@ -7,9 +7,10 @@ from datetime import UTC, datetime, timedelta
 import httpx
 import pytest
 from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
 from bikesched import Bikesched, UsageError
-from bikesched.testing import Harness
+from bikesched.testing import BlockingHarness, Harness
 from tests.support.databases import dsn_with
 
 
@@ -76,6 +77,47 @@ async def test_a_lifespan_may_start_the_instance_too(bikesched_harness):
     await app.start()
     await harness.advance(60)
     assert await app.job(job_id).result(0) == "fake"
+
+
+def test_jobs_run_on_a_test_clients_loop_while_it_is_open(bikesched_sync_harness):
+    app = Bikesched()
+    web = FastAPI(lifespan=app.lifespan)
+
+    @app.handler("nap")
+    async def nap(job):
+        await job.sleep("nap", 60)
+        return id(asyncio.get_running_loop())
+
+    @web.post("/")
+    async def create() -> tuple[str, int]:
+        return str((await app.schedule(nap)).id), id(asyncio.get_running_loop())
+
+    harness = bikesched_sync_harness(app, replay=True)
+    before = app.sync.schedule(nap)
+    with TestClient(web) as client:
+        during, loop = client.post("/").json()
+        harness.advance(60)
+        assert before.result(0) == app.sync.job(during).result(0) == loop
+        after = app.sync.job(client.post("/").json()[0])
+    harness.advance(59)
+    assert after.info().state == "waiting"
+    harness.advance(1)
+    assert after.result(0) != loop
+
+    with TestClient(web):  # fixtures may end in either order
+        harness.stop()
+        assert "not started" in asyncio.run(app.health()).reasons[0]
+
+
+def test_the_blocking_face_keeps_no_connection_across_the_harness(dsn, bikesched_dsn):
+    app = Bikesched(dsn)
+    app.sync.schedule("real")
+    with BlockingHarness(app, dsn=bikesched_dsn):
+        with app.sync:
+            app.sync.schedule("test")
+        assert [job.name for job in app.sync.admin.jobs().items] == ["test"]
+    assert [job.name for job in app.sync.admin.jobs().items] == ["real"]
+    app.sync.stop()
 
 
 async def test_without_pytest_an_error_carries_those_of_the_jobs(dsn):
