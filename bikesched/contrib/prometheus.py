@@ -6,9 +6,8 @@ import asyncio
 import logging
 import threading
 import time
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from bikesched import (
@@ -22,11 +21,12 @@ from bikesched import (
     RunStarted,
     StepEnded,
 )
+from bikesched._app import bridge
 from bikesched._app.admin import QueueInfo
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
-    from prometheus_client.core import GaugeMetricFamily
+    from prometheus_client.core import GaugeMetricFamily, Metric
     from prometheus_client.registry import Collector
 except ImportError:
     raise MissingExtra("bikesched.contrib.prometheus", "prometheus") from None
@@ -42,6 +42,7 @@ MAX_SERIES = 1000  # for each metric: names and queues may be made from data
 OTHER = "(other)"
 LARGEST_BATCH = 1000
 SCRAPE_PATIENCE = 2.0
+LOOP_PATIENCE = 0.25  # a scrape on an event loop holds up all else there
 
 
 def instrument(bikesched: Bikesched, registry: CollectorRegistry = REGISTRY) -> QueueCollector:
@@ -65,8 +66,12 @@ class _Series(dict[tuple[str, ...], M], Generic[M]):
         return self.setdefault(labels, self._labelled(*labels))
 
 
-class _Counting:
+class _Counting(Collector):
     def __init__(self, registry: CollectorRegistry) -> None:
+        self._pending: list[Observation] = []
+        self._lock = threading.Lock()
+        registry.register(self)
+
         def counter(name: str, meaning: str, *labels: str) -> _Series[Counter]:
             metric = Counter(name, meaning, labels, "bikesched", registry=registry)
             return _Series(metric.labels, len(set(labels) - {"outcome"}))
@@ -82,8 +87,11 @@ class _Counting:
         self._steps = counter("steps", "Attempts of steps, by their job's name", "name", "outcome")
         self._queue_delay = histogram("queue_delay_seconds", "From when a job was due to its claim")
         self._run_time = histogram("run_seconds", "How long one run of a handler took")
-        self._pending: list[Observation] = []
-        self._lock = threading.Lock()
+
+    def collect(self) -> Iterable[Metric]:
+        """Registered before the metrics, so that a scrape finds them up to date."""
+        self._count_pending()
+        return ()
 
     def observe(self, record: Observation) -> None:
         """The records of one turn of the loop are counted together: one by one, that costs a fifth of a quick job."""
@@ -92,7 +100,7 @@ class _Counting:
             asyncio.get_running_loop().call_soon(self._count_pending)
 
     def _count_pending(self) -> None:
-        with self._lock:  # the blocking face may have a loop of its own
+        with self._lock:  # scrapes and the blocking face have threads of their own
             while records := self._pending[:]:
                 del self._pending[: len(records)]
                 self._count(records)
@@ -123,21 +131,15 @@ class _Counting:
 
 
 def _observe_all(histogram: Histogram, values: list[float]) -> None:
-    """`Histogram.observe` for many. The library has no such method, and only its own cells serve multiprocess mode."""
-    values.sort()
-    histogram._sum.inc(sum(values))
-    counted = 0
-    while counted < len(values):
-        bucket = bisect_left(histogram._upper_bounds, values[counted])
-        through = bisect_right(values, histogram._upper_bounds[bucket])
-        histogram._buckets[bucket].inc(through - counted)
-        counted = through
+    for value in values:
+        histogram.observe(value)
 
 
 class QueueCollector(Collector):
     """Depth and age per queue, read from the database at each scrape. While it cannot be read, they are left out.
 
-    A scrape that runs on an event loop cannot wait for the database, and reports what the one before it read.
+    A scrape on an event loop reads on a connection apart from the node's, and waits a quarter of a second at most.
+    If the reading takes longer, it reports the one before.
     """
 
     def __init__(self, bikesched: Bikesched) -> None:
@@ -153,19 +155,21 @@ class QueueCollector(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """For the registry."""
+        on_a_loop = asyncio._get_running_loop() is not None
         with self._lock:
             if (reader := self._reader) is None or not reader.is_alive():
-                reader = self._reader = threading.Thread(target=self._read, name="bikesched-metrics", daemon=True)
-                self._read_began = time.monotonic()
+                reader = threading.Thread(target=self._read, args=[on_a_loop], name="bikesched-metrics", daemon=True)
+                self._reader, self._read_began = reader, time.monotonic()
                 reader.start()
-        if asyncio._get_running_loop() is None:
-            reader.join(SCRAPE_PATIENCE)
+        # Counted from the reading's start, so that a database that hangs holds up one scrape, and not each.
+        reader.join(self._read_began + (LOOP_PATIENCE if on_a_loop else SCRAPE_PATIENCE) - time.monotonic())
         hangs = reader.is_alive() and time.monotonic() - self._read_began >= SCRAPE_PATIENCE
         return _gauges(() if hangs else self._queues)
 
-    def _read(self) -> None:
+    def _read(self, apart: bool) -> None:
+        call = bridge.call_apart if apart else bridge.call
         try:
-            self._queues = self._bikesched.sync.admin.queues()
+            self._queues = call(self._bikesched, lambda started: started.admin.queues())
         except BikeschedError as error:
             self._queues = ()
             logger.warning("cannot read the queues for Prometheus: %s", error)

@@ -1,8 +1,7 @@
 import asyncio
-import random
 
 import pytest
-from prometheus_client import CollectorRegistry, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from bikesched.contrib import prometheus
@@ -69,6 +68,19 @@ async def test_depth_and_age_count_only_what_is_due(node, db, registry, from_a_t
     assert b'bikesched_queue_paused{queue="mail"} 0.0' in generate_latest(registry)
 
 
+async def test_each_scrape_on_the_loop_is_current_and_its_connection_ends_with_the_node(
+    node, db, registry, monkeypatch
+):
+    monkeypatch.setattr(prometheus, "LOOP_PATIENCE", 20)
+    prometheus.instrument(node, registry)
+    for depth in (1, 2):
+        await node.schedule("unhandled")
+        samples = scrape(registry)
+        assert samples["queue_depth", "default"] == samples["scheduled_total", "unhandled"] == depth
+    await node.stop()
+    await until(lambda: db.fetchval("SELECT count(*) = 1 FROM pg_stat_activity WHERE datname = current_database()"))
+
+
 async def test_while_the_database_hangs_a_scrape_has_counters_and_no_stale_gauges(make_node, proxy, registry):
     prometheus.instrument(node := make_node(proxy.dsn, work=False), registry)
     await node.start()
@@ -91,20 +103,8 @@ async def test_names_made_from_data_cannot_grow_the_series_without_bound(node, r
     prometheus.instrument(node, registry)
     for name in "abcdea":
         await node.publish(name, "key")
-    await asyncio.sleep(0)  # records are counted in the loop's next turn
     counts = {key[1]: value for key, value in scrape(registry).items() if key[0] == "events_total"}
     assert counts == {"a": 2, "b": 1, "(other)": 3}
-
-
-def test_observing_many_values_equals_observing_each(registry):
-    rng = random.Random(1)
-    values = [0, 1e9, *prometheus.BUCKETS, *(10 ** rng.uniform(-4, 4) for _ in range(300))]
-    each, together = (Histogram(name, "", registry=registry, buckets=prometheus.BUCKETS) for name in "ab")
-    for value in values:
-        each.observe(value)
-    prometheus._observe_all(together, values)
-    expected, found = ([sample.value for sample in metric.samples[:-1]] for metric in registry.collect())
-    assert found == pytest.approx(expected)
 
 
 WORKER = """
