@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from sqlalchemy import Dialect
 from sqlalchemy.exc import UnboundExecutionError
@@ -81,13 +82,22 @@ def _check_driver(dialect: Dialect, argument: str) -> None:
 
 async def _begun(connection: AsyncConnection) -> Connection:
     """SQLAlchemy sends BEGIN only with its own first statement. Before that, ours would commit by itself."""
-    if connection.invalidated or not connection.in_transaction() or not _driver(connection).is_in_transaction():
-        await connection.exec_driver_sql("SELECT")
+    if connection.in_transaction() and not connection.invalidated:
+        if not (driver := _driver(connection)).is_in_transaction():
+            # This saves a round trip, but is private. However it fails, the statement below begins or says why not.
+            with suppress(Exception):
+                await _adapter(connection)._start_transaction()
+        if driver.is_in_transaction():
+            return driver
+    await connection.exec_driver_sql("SELECT")
     return _driver(connection)
 
 
 def _driver(connection: AsyncConnection) -> Connection:
-    assert connection.sync_connection is not None
-    driver: Connection | None = connection.sync_connection.connection.driver_connection
-    assert driver is not None
+    driver: Connection = _adapter(connection).driver_connection
     return driver
+
+
+def _adapter(connection: AsyncConnection) -> Any:
+    assert connection.sync_connection is not None
+    return connection.sync_connection.connection.dbapi_connection

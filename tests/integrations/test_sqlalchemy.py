@@ -6,6 +6,7 @@ import asyncpg
 import psycopg
 import pytest
 from sqlalchemy import create_engine, text
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
@@ -77,6 +78,19 @@ async def test_a_savepoint_takes_its_job_with_it_and_a_duplicate_key_aborts_noth
         session.add(Row(id=1))
     assert (again.id, again.created) == (kept.id, False)
     assert (await count(db, "bikesched_jobs"), await count(db, "rows")) == (1, 1)
+
+
+async def test_a_pooled_connection_that_died_is_sqlalchemys_error_and_is_replaced(node, engine, db):
+    async with engine.begin() as connection:
+        backend = await connection.scalar(text("SELECT pg_backend_pid()"))
+    await db.execute("SELECT pg_terminate_backend($1, 20000)", backend)
+    with pytest.raises(DBAPIError) as raised:
+        async with engine.begin() as connection:
+            await node.schedule("a", connection=connection)
+    assert raised.value.connection_invalidated
+    async with engine.begin() as connection:
+        await node.schedule("a", connection=connection)
+    assert await count(db, "bikesched_jobs") == 1
 
 
 async def test_on_an_autocommit_engine_the_job_commits_like_any_statement(node, make_engine, db):
