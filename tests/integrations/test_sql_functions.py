@@ -104,6 +104,8 @@ async def test_bad_arguments_are_refused_by_name_and_store_nothing(node, db):
         "schedule('a', debounce => '1 s')": "needs a unique_key",
         "schedule('a', attempts => 0)": "attempts must be",
         "schedule('a', metadata => '[]')": "metadata must be a JSON object",
+        """schedule('a', metadata => '{"a": ["b", -1e5000]}')""": "metadata has a number",
+        f"""schedule('a', metadata => '{{"a": {"[" * 2000}{"]" * 2000}}}')""": "metadata is nested",
         "publish('a', NULL)": "key must not be NULL",
         "publish('a', repeat('k', 501))": "key must have 1 to 500",
         "publish('a', 'k', '{')": "invalid input syntax for type json",

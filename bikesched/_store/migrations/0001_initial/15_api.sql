@@ -76,7 +76,10 @@ BEGIN
         (at >= '0001-01-02Z' AND at < '9999-12-31Z', 'at is out of range'),
         (priority >= -2147483647, 'priority must be from -2,147,483,647 to 2,147,483,647'),
         (attempts >= 1, 'attempts must be 1 or more'),
-        (jsonb_typeof(metadata) = 'object', 'metadata must be a JSON object')
+        (jsonb_typeof(metadata) = 'object', 'metadata must be a JSON object'),
+        -- Python could not read these, and they would spoil every listing that has the job.
+        (NOT metadata @? 'strict $.**{201}', 'metadata is nested more than 200 levels deep'),
+        (NOT metadata @? 'strict $.** ? (@.abs() >= 1e4000)', 'metadata has a number of more than 4,000 digits')
     ) AS rule (holds, complaint) WHERE NOT holds;
     holders := bikesched_insert_jobs(
         shared => false, resent => false, keep_history => NULL, ids => ARRAY[id],
