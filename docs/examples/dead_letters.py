@@ -15,8 +15,11 @@ from bikesched import Bikesched, Embedded, ErrorInfo, Job, JobFailed, Retry
 
 bikesched = Bikesched(os.environ.get("BIKESCHED_DSN") or Embedded(f"{tempfile.gettempdir()}/bikesched-examples"))
 
-# In an application, this is one of its migrations.
-TABLE = "CREATE TABLE IF NOT EXISTS dead_letters (job_id uuid PRIMARY KEY, name text, payload json, error text)"
+# In an application, this is one of its migrations. Here the lock keeps two first letters from both creating it.
+TABLE = """
+SELECT pg_advisory_xact_lock(1);
+CREATE TABLE IF NOT EXISTS dead_letters (job_id uuid PRIMARY KEY, name text, payload json, error text)
+"""
 
 
 @bikesched.handler("call-partner", retry=Retry(attempts=3, delay=0.1))
@@ -31,14 +34,14 @@ async def file_letter(connection: asyncpg.Connection, job: Job, error: ErrorInfo
         "INSERT INTO dead_letters VALUES ($1, $2, $3, $4) ON CONFLICT (job_id) DO UPDATE SET error = excluded.error",
         job.id,
         job.name,
-        to_json(job.payload).decode(),
+        to_json(job.payload, inf_nan_mode="strings").decode(),
         str(error),
     )
 
 
 @bikesched.on_failure()  # for every job that has no failure handler of its own
 async def dead_letter(job: Job, error: ErrorInfo) -> None:
-    await job.transaction("file", file_letter, job, error)
+    await job.transaction("file", file_letter, job, error, retry=Retry())  # the job's own may allow just one attempt
     print(f"filed {job.name}: {error}")
 
 

@@ -95,6 +95,13 @@ async def test_repeated_messages_are_pushed_once_and_in_order(bikesched_harness)
     assert list(chat_messages.pushed.values()) == ["a", "b", "c"]
 
 
+async def test_jobs_that_fail_together_on_their_only_attempt_each_leave_a_letter(bikesched_harness, capsys):
+    harness = await bikesched_harness(dead_letters.bikesched)
+    await dead_letters.bikesched.schedule_many(dead_letters.call_partner, list("abcde"), attempts=1)
+    await harness.settle()
+    assert capsys.readouterr().out.count("filed call-partner") == 5
+
+
 async def test_a_job_leaves_one_dead_letter_however_often_it_fails(bikesched_harness):
     harness = await bikesched_harness(dead_letters.bikesched, replay=True)
     handle = await dead_letters.bikesched.schedule(dead_letters.call_partner, "the depot")
