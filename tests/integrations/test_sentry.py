@@ -28,7 +28,7 @@ def events():
 
 
 async def test_each_failure_is_reported_once_with_its_frames_and_a_suspension_never(node, events):
-    blocks = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/observability.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/observability.md").read_text("utf-8"), re.DOTALL)
     exec(next(block for block in blocks if "report_to_sentry" in block), {"bikesched": node})
     records = []
     node.observe(records.append)
