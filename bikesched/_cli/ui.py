@@ -38,7 +38,7 @@ async def ui(
 
 
 def listen(host: str, port: int) -> socket.socket:
-    if not all(map(find_spec, ("jinja2", "python_multipart", "starlette", "uvicorn"))):
+    if not all(map(find_spec, ("jinja2", "starlette", "uvicorn"))):
         raise MissingExtra("The web UI", "web")
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
