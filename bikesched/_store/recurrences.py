@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from typing import Literal, TypeVar
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from pydantic import TypeAdapter
 
@@ -49,8 +49,9 @@ class RecurrenceStore:
             await when_free(lambda: self._definitions.submit(new, len(new.payload)), self._timeout)
 
     async def control(self, recurrence_id: str, action: Action) -> bool:
+        arguments = recurrence_id, action, uuid4()
         [[found]] = await when_free(
-            lambda: self._run(lambda session: session.call("control_recurrence", recurrence_id, action)), self._timeout
+            lambda: self._run(lambda session: session.call("control_recurrence", *arguments)), self._timeout
         )
         return bool(found)
 

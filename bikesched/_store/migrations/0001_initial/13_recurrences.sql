@@ -31,6 +31,7 @@ CREATE TABLE bikesched_recurrences (
     next_at      timestamptz,                     -- NULL once it is finished
     remaining    integer,                         -- of max_count
     requested_at timestamptz,                     -- of an extra occurrence
+    requests     uuid[] NOT NULL DEFAULT '{}',    -- the latest calls: one that is sent twice counts once
     paused       boolean NOT NULL DEFAULT false,
     deleted      boolean NOT NULL DEFAULT false,  -- it stays until its occurrence ends, in case its id is set again
     job_id       uuid,                            -- its live occurrence
@@ -100,17 +101,19 @@ BEGIN
 END $$;
 
 -- `action` is 'pause', 'resume', 'run_now' or 'delete'. Returns whether there is such a recurrence.
-CREATE FUNCTION bikesched_control_recurrence(recurrence_id text, action text) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION bikesched_control_recurrence(recurrence_id text, action text, request uuid)
+RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     due timestamptz;
 BEGIN
     PERFORM set_config('lock_timeout', '5ms', true);
     UPDATE bikesched_recurrences r
     SET revision = gen_random_uuid(), paused = action = 'pause' OR action = 'run_now' AND r.paused,
-        requested_at = coalesce(r.requested_at, CASE WHEN action = 'run_now' THEN bikesched_now() END)
-    WHERE r.id = recurrence_id AND NOT r.deleted RETURNING r.due_at INTO due;
+        requested_at = coalesce(r.requested_at, CASE WHEN action = 'run_now' THEN bikesched_now() END),
+        requests = request || r.requests[:15]
+    WHERE r.id = recurrence_id AND NOT r.deleted AND request <> ALL (r.requests) RETURNING r.due_at INTO due;
     IF NOT FOUND THEN
-        RETURN false;
+        RETURN EXISTS (SELECT FROM bikesched_recurrences r WHERE r.id = recurrence_id AND request = ANY (r.requests));
     ELSIF action = 'delete' THEN
         DELETE FROM bikesched_recurrences r WHERE r.id = recurrence_id AND r.job_id IS NULL;
         UPDATE bikesched_recurrences r
