@@ -17,6 +17,7 @@ from bikesched._model.info import StepKind, StepState
 from bikesched._model.observations import EventPublished, JobScheduled, Observation
 from bikesched._run.context import stepping
 from bikesched._run.outcome import permanent
+from bikesched._run.playback import Playback
 from bikesched._store.steps import Answer, Effect, StepWrite
 
 if TYPE_CHECKING:
@@ -66,12 +67,15 @@ class Journal:
         self.steps: dict[str, Step] = {}
         self.reached: set[str] = set()
         self._sequence = 0
+        self._playback: Playback | None = None
 
     async def load(self) -> None:
         for _, *fields in await self._run.host.steps.loads.submit(self._run.id):
             step = Step(*fields)
             self.steps[step.name] = step
             self._sequence = max(self._sequence, step.sequence)
+        if settled := [step.name for step in self.steps.values() if step.state not in ("waiting", "due")]:
+            self._playback = Playback(self._run, settled)
 
     async def reach(self, name: str, kind: StepKind, plan: Plan | None = None) -> Step:
         """The handler has come to this step. Returns it as recorded, or new."""
@@ -92,6 +96,8 @@ class Journal:
         elif step.kind != kind:
             self.misuse(UsageError(f"step {name!r} was recorded as kind {step.kind!r}, and is now {kind!r}. Rename it"))
         run.branches.note_call()
+        if self._playback is not None:
+            await self._playback.wait_for_turn(step)
         return step
 
     def misuse(self, error: BikeschedError) -> NoReturn:

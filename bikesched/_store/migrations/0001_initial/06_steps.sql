@@ -40,7 +40,7 @@ BEGIN
             job_id, name, kind, state, revision, sequence, attempts, started_at, ended_at, result, error, compensable,
             deadline, wake_at, since, events, topics, children)
         SELECT f.job_id, f.name, f.kind, f.state, f.revision, f.sequence, f.attempts, bikesched_after(moment, -f.duration),
-               CASE WHEN f.state <> 'waiting' THEN moment END,
+               CASE WHEN f.state NOT IN ('waiting', 'due') THEN moment END,
                CASE WHEN f.kind = 'now' THEN date_part('epoch', moment)::text ELSE f.result END,
                detail->'error', (detail->'compensable')::boolean,
                f.deadline, least(bikesched_after(moment, (detail->'pause')::float8), f.deadline),

@@ -1,6 +1,6 @@
 -- Reads on the engine's own path. They are functions so that they keep their plans as the tables grow.
 
--- What a replay needs.
+-- What a replay needs, in the order in which it happened.
 CREATE FUNCTION bikesched_load_steps(ids uuid[]) RETURNS TABLE (
     job_id uuid, name text, kind text, state text, revision integer, sequence integer, attempts integer,
     generation integer, result text, error text, label text, overdue boolean, compensable boolean, child_count integer
@@ -9,7 +9,7 @@ BEGIN
     RETURN QUERY
     SELECT s.job_id, s.name COLLATE "default", s.kind, s.state, s.revision, s.sequence, s.attempts, s.generation, s.result,
            s.error::text, s.label, s.deadline <= bikesched_now(), s.compensable, (s.children->'count')::integer
-    FROM bikesched_steps s WHERE s.job_id = ANY (ids);
+    FROM bikesched_steps s WHERE s.job_id = ANY (ids) ORDER BY s.ended_at, s.sequence;
 END $$;
 
 -- A job as JobInfo has it.
