@@ -57,6 +57,7 @@ class Dispatcher:
         self._suspect: Run | Request | None = None
         self._tasks: dict[Run, asyncio.Task[None]] = {}
         self._finished: list[Run] = []
+        self._turns: dict[Run, str] = {}  # the lane of each run that holds a group's turn
         self._cancelled_early: set[UUID] = set()
         self._claims = 0
         self._reporting = False  # an exchange that only stores outcomes is under way
@@ -217,9 +218,10 @@ class Dispatcher:
 
     async def _exchange(self, finished: list[Run], request: Request | None) -> None:
         outcomes = [self._reports.describe(run) for run in finished]
+        passing = [run.id for run in finished if self._turns.pop(run, None)] if self._turns else None
         claim = None if request is None else Claim(
             request.wanted, [lane.key for lane in request.lanes], request.heads, request.cutoff,
-            [request.rooms.get(lane.name) for lane in request.lanes],
+            [request.rooms.get(lane.name) for lane in request.lanes], passing or None,
         )  # fmt: skip
         lease = self._heartbeat.lease
         rows, in_doubt = await self._send(outcomes, claim)
@@ -275,6 +277,8 @@ class Dispatcher:
             self._tasks[run] = self._loop.create_task(run.main(), context=self._context.copy())
             if run.handler.limits.slots is not None:
                 self._by_name[lane.name] += 1
+            if run.handler.limits.group_concurrency and claim["group_key"]:
+                self._turns[run] = lane.key
             if lane.suspect:
                 self._suspect = run
             if not usable:
@@ -291,6 +295,8 @@ class Dispatcher:
             self._by_name[run.handler.job.name] -= 1
         if limits.concurrency is not None:
             self._frees_room = True
+        if self._turns and (turn := self._turns.pop(run, None)) and self.lanes.expect(turn):
+            self._turns[run], self._frees_room = turn, True  # the claim for its slot passes the turn on first
         run.ended = time.monotonic()
         self._finished.append(run)
         self.wake()

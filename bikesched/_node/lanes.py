@@ -65,6 +65,14 @@ class Lanes:
             request.news[key] = min(request.news.get(key, PAST_ALL), place)
         return True
 
+    def expect(self, key: str) -> bool:
+        """A job of that lane has ended, and the next of its group is likely to have its priority.
+
+        Returns whether that one would outrank a lane, and then has the next claim look for it.
+        """
+        outranks = min(map(_priority, self._lanes), default=math.inf) < _priority(key)
+        return outranks and self.hear(key.rpartition("\t")[0] + "\tfirst", bytes(1))
+
     def release(self, names: Iterable[str] | None = None) -> None:
         """A limit or a pause may have lifted, for these names or for any."""
         chosen = None if names is None else set(names)
@@ -125,3 +133,7 @@ class Lanes:
     def next_release(self, now: float) -> float:
         """Seconds until a held lane is worth asking for again."""
         return min((lane.held_until for lane in self._lanes.values() if lane.held_until > now), default=math.inf) - now
+
+
+def _priority(key: str) -> int:
+    return int(key.split("\t")[2])

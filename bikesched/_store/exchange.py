@@ -31,6 +31,7 @@ class Claim(NamedTuple):
     heads: list[bytes] | None = None
     cutoff: bytes | None = None
     node_rooms: list[int | None] | None = None
+    passing_turns: list[UUID] | None = None  # for `bikesched_pass_turns`
 
 
 async def exchange(

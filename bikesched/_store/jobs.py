@@ -20,7 +20,7 @@ from bikesched._store.batcher import Batcher
 from bikesched._store.callers import Callers
 from bikesched._store.inserts import Holders, insert_events, insert_jobs
 from bikesched._store.pool import LONGEST_PAUSE, KeyBusy, Pool
-from bikesched._store.recurrences import RecurrenceStore
+from bikesched._store.recurrences import RecurrenceStore, when_free
 from bikesched._store.session import Session
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class JobStore:
             # The try whose answer was lost may have done it.
             return any(row["state"] not in _UNSUCCESSFUL for row in await session.call("watch", [job_id]))
 
-        retried = await self.run(send)
+        retried = await when_free(lambda: self.run(send), self._timeout)  # an occurrence needs its recurrence
         self.after_write()
         return retried
 

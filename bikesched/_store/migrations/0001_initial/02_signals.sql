@@ -33,6 +33,9 @@ STABLE RETURN 'bikesched_' || 'bikesched_jobs'::regclass::oid::text;
 CREATE FUNCTION bikesched_lock(subject text) RETURNS void
 RETURN pg_advisory_xact_lock('bikesched_jobs'::regclass::oid::integer, hashtext(subject));
 
+CREATE FUNCTION bikesched_lock_shared(subject text) RETURNS void
+RETURN pg_advisory_xact_lock_shared('bikesched_jobs'::regclass::oid::integer, hashtext(subject));
+
 -- A message is a word and its arguments, a line each.
 CREATE FUNCTION bikesched_notify(message text) RETURNS void RETURN pg_notify(bikesched_channel(), message);
 

@@ -49,7 +49,8 @@ END $$;
 -- For each lane: how many jobs its name may start, how many lanes of its kind may, and for how many seconds it is
 -- pointless to ask again. Running jobs are counted under the name's lock, so a crash can leak no counter.
 CREATE FUNCTION bikesched_allowance(
-    lanes text[], INOUT name_rooms integer[], OUT kind_rooms integer[], OUT holds double precision[], OUT rated text[]
+    lanes text[], heads bytea[], INOUT name_rooms integer[], OUT kind_rooms integer[], OUT holds double precision[],
+    OUT rated text[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     names text[] := ARRAY(SELECT split_part(lane, E'\t', 1) FROM unnest(lanes) lane);
@@ -79,9 +80,13 @@ BEGIN
             holds[n] := CASE WHEN kind_rooms[n] <= 0 THEN bikesched_seconds(moment, rate.free_at)
                              WHEN room <= 0 THEN 'Infinity' END;
         END LOOP;
+        holds := bikesched_give_way(rule, coalesce(rate.room > 0, true), lanes, heads, holds);
     END LOOP;
     FOR pause IN
-        SELECT asked.n, bikesched_seconds(bikesched_now(), q.until) AS seconds
+        SELECT asked.n, 1 AS seconds FROM unnest(lanes, names) WITH ORDINALITY AS asked (lane, name, n)
+        JOIN bikesched_regroupings r ON r.name = asked.name AND r.stricter AND asked.lane LIKE E'%\tfirst'
+        UNION ALL
+        SELECT asked.n, bikesched_seconds(bikesched_now(), q.until)
         FROM unnest(lanes) WITH ORDINALITY AS asked (lane, n)
         JOIN bikesched_paused_queues q ON q.queue = split_part(asked.lane, E'\t', 2) AND q.until > bikesched_now()
     LOOP
@@ -115,8 +120,11 @@ BEGIN
         RETURN NEXT;
         RETURN;
     END IF;
-    IF EXISTS (SELECT FROM bikesched_limited_handlers()) OR EXISTS (SELECT FROM bikesched_paused_queues) THEN
-        SELECT * INTO name_rooms, kind_rooms, lane_holds, rated FROM bikesched_allowance(lanes, node_rooms);
+    PERFORM bikesched_lock_shared('claims');  -- so that a pause can wait for those that have not seen it
+    IF EXISTS (SELECT FROM bikesched_limited_handlers()) OR EXISTS (SELECT FROM bikesched_paused_queues)
+       OR EXISTS (SELECT FROM bikesched_regroupings)
+    THEN
+        SELECT * INTO name_rooms, kind_rooms, lane_holds, rated FROM bikesched_allowance(lanes, old_heads, node_rooms);
     END IF;
     moment := bikesched_now();
     IF cardinality(lanes) = 1 THEN

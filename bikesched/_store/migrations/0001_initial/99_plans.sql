@@ -12,7 +12,7 @@ BEGIN
           -- These are only called by the others, and often enough for the settings to cost something.
           AND p.proname NOT IN ('bikesched_announce', 'bikesched_post', 'bikesched_notify_timer', 'bikesched_end',
                                 'bikesched_allowance', 'bikesched_tell_of_room', 'bikesched_topics',
-                                'bikesched_has_children')
+                                'bikesched_has_children', 'bikesched_give_way')
     LOOP
         EXECUTE format('ALTER FUNCTION %s SET search_path FROM CURRENT SET plan_cache_mode = force_generic_plan '
                        'SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off', routine);
