@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from bikesched import Cron, Daily, FixedDelay, FixedRate, JobScheduled, PermanentError, Recurrence
+from bikesched._store.session import Session
 from tests.recurring.support import nothing_is_due, recorder, rested
 from tests.support.nodes import reaches
 from tests.support.waiting import until
@@ -200,6 +201,23 @@ async def test_an_occurrence_is_not_retried_beside_a_live_one(node, clock):
     await rested(recurring, 2)
 
 
+async def test_retries_that_wait_for_an_open_transaction_hold_up_nobody(node, db, clock):
+    @node.handler("broken")
+    async def broken(job):
+        raise PermanentError("broken")
+
+    recurring = node.recurring("broken")
+    await recurring.set("broken", FixedRate(HOUR), first_at=await clock.now())
+    failed = node.job((await rested(recurring, 1)).last_job_id)
+    async with db.transaction():
+        await recurring.set("broken", FixedRate(2 * HOUR), connection=db)
+        retries = [asyncio.create_task(failed.retry()) for _ in range(5)]  # more than the node has connections
+        async with asyncio.timeout(10):
+            for _ in range(20):
+                await node.schedule("other")
+    assert any(await asyncio.gather(*retries))
+
+
 async def test_many_that_fall_due_together_each_run_once(make_node, clock):
     nodes = [make_node(), make_node()]
     first, second = (recorder(node) for node in nodes)
@@ -234,3 +252,22 @@ async def test_a_tick_whose_answer_is_lost_counts_once(make_node, proxy, clock):
     await clock.advance(hours=1)
     await rested(producer.recurring("needle"), 1)
     assert (len(jobs), proxy.answers_dropped) == (1, 1)
+
+
+async def test_a_run_now_whose_answer_is_lost_counts_once(make_node, node, proxy, monkeypatch):
+    jobs, producer, call = recorder(node), make_node(proxy.dsn, work=False), Session.call
+    await node.recurring("needle").set("tick", FixedRate(HOUR))
+    await producer.start()
+
+    async def resend_after_the_run(session, *arguments):
+        if session.resent:
+            await rested(node.recurring("needle"), 1)
+        return await call(session, *arguments)
+
+    monkeypatch.setattr(Session, "call", resend_after_the_run)
+    proxy.drop_next_answer(containing=b"needle")
+    assert await producer.recurring("needle").run_now()
+    await node.recurring("witness").set("tick", FixedRate(HOUR), first_at=datetime.now(UTC))
+    await rested(node.recurring("witness"), 1)
+    await rested(node.recurring("needle"), 1)
+    assert (len(jobs), proxy.answers_dropped) == (2, 1)
