@@ -13,7 +13,8 @@ WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 _DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _TIME = re.compile(r"(\d\d?)(?::(\d\d)(?::(\d\d))?)?\s*([ap]m)?")
 _CRON_LONG_NAMES = re.compile(
-    "|".join(_DAY_NAMES) + "|january|february|march|april|june|july|august|september|october|november|december"
+    "|".join(_DAY_NAMES) + "|tues|thurs?"
+    "|january|february|march|april|june|july|august|sept(ember)?|october|november|december"
 )
 _CRON_MACROS = {
     "@yearly": "0 0 1 1 *",
@@ -72,7 +73,7 @@ def cron_expression(expr: object) -> str:
     """In the words that cronsim reads, which is left to judge them."""
     if not isinstance(expr, str):
         raise WrongType(f"expr must be a cron expression, such as '0 3 * * *', not {type(expr).__name__}")
-    text = re.sub(" ?, ?", ",", " ".join(expr.lower().split()))
+    text = re.sub(" ?, ?", ",", " ".join(expr.removeprefix("\ufeff").lower().split()))
     text = _CRON_LONG_NAMES.sub(lambda name: name[0][:3], _CRON_MACROS.get(text, text)).replace("?", "*")
     # Sunday is 0 to cronsim, so a range that ends with it would run backwards.
     return re.sub(r"(?<!sun)(?<!0)-sun", "-7", text).upper()

@@ -129,6 +129,7 @@ def test_intervals_count_real_time():
         ),
         ("every Mon, Tue at 09:30 UTC", [Weekly(days, "9:30") for days in (["Tues", "Monday"], "MON-TUE", "mon, tue")]),
         ("cron 0 0 * * * UTC", [Cron("@daily"), Cron(" 0  0\t* * ?\r\n")]),
+        ("cron 0 9 * SEP TUE,THU UTC", [Cron("\ufeff0 9 * Sept Tues,Thurs")]),
         ("cron 0 9 * JAN,JUL MON-FRI UTC", [Cron("0 9 * january, july Monday-Friday"), Cron("0 9 * jan,jul MON-FRI")]),
     ],
 )
