@@ -4,9 +4,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from bikesched import JobFailed, PermanentError
+from bikesched import JobFailed, PermanentError, Rate, TypedJob
 from tests.limits.support import Gated, results, with_witness
 from tests.support.nodes import QUICK, reaches
+from tests.support.waiting import until
 
 
 async def test_a_group_goes_by_due_time_then_scheduling_order_and_priority_is_between_groups(make_node):
@@ -89,16 +90,45 @@ async def test_waiting_for_a_child_in_ones_own_full_group_raises(node):
         await (await node.schedule("job", "parent", group="g")).result(20)
 
 
-async def test_a_stricter_limit_applies_to_jobs_that_have_not_started(make_node):
+@pytest.mark.parametrize("waiting", [5, 12_000])
+async def test_a_stricter_limit_applies_to_jobs_that_have_not_started(make_node, db, waiting):
     old, new = make_node(), make_node(shutdown_timeout=0)
-    Gated(old, group_concurrency=5)
-    gated, settle_old, settle = Gated(new, group_concurrency=1), with_witness(old), with_witness(new)
+    Gated(old)
+    gated, settle = Gated(new, group_concurrency=1), with_witness(new)
     async with old:
         await old.queue("default").pause()
-        await old.schedule_many("job", range(5), group="g")
-        await settle_old()
+        await old.schedule_many("job", range(waiting), group="g")
+        await until(lambda: db.fetchval("SELECT bool_and(gate IS NULL) FROM bikesched_jobs"))
+    await db.execute("SELECT bikesched_resume_queue('default')")
     await new.start()
-    await new.queue("default").resume()
     await gated.has_started(1)
     await settle()
     assert gated.started == [0]
+
+
+async def test_a_looser_limit_reaches_every_group(make_node):
+    old, new = make_node(queues=["other"]), make_node()
+    Gated(old, group_rate=Rate(1, per=3600))
+    gated, job = Gated(new), TypedJob("job", int)
+    gated.release()
+    await old.start()
+    await old.schedule_many(job, [job.with_options(n, group=n // 3) for n in range(4500)])
+    await new.start()
+    await gated.has_started(4500)
+
+
+@pytest.mark.parametrize(("settings", "limits"), [({"slots": 1}, {}), ({}, {"concurrency": 1})], ids=str)
+async def test_an_urgent_group_keeps_the_room_that_it_frees(make_node, settings, limits):
+    producer, node = make_node(work=False), make_node(**settings)
+    gated, settle = Gated(node, group_concurrency=1, **limits), with_witness(node)
+    await producer.start()
+    await producer.schedule_many("job", ["idle"] * 5, group="a")
+    await producer.schedule_many("job", ["urgent"] * 5, group="b", priority=1)
+    await node.start()
+    for count in range(1, 6):
+        await gated.has_started(count)
+        if limits:
+            await settle()  # a claim that is under way would race for the room
+        gated.release(1)
+    gated.release()
+    assert await gated.has_started(10) == ["urgent"] * 5 + ["idle"] * 5
