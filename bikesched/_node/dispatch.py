@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine
 from uuid import UUID
 
 import asyncpg
@@ -41,7 +41,7 @@ class Dispatcher:
             lambda name, queue: name in host.handlers and (not settings.queues or queue in settings.queues)
         )
         self.runs: dict[UUID, Run] = {}  # from the claim until the outcome is stored
-        self.exchanges: set[asyncio.Future[None]] = set()
+        self.exchanges: set[asyncio.Task[None]] = set()
         self.after_outcomes: Callable[[list[Run]], None] = lambda runs: None
         self.after_doubt: Callable[[], None] = lambda: None
         self._host = host
@@ -58,7 +58,6 @@ class Dispatcher:
         self._tasks: dict[Run, asyncio.Task[None]] = {}
         self._finished: list[Run] = []
         self._turns: dict[Run, str] = {}  # the lane of each run that holds a group's turn
-        self._cancelled_early: set[UUID] = set()
         self._claims = 0
         self._reporting = False  # an exchange that only stores outcomes is under way
         self._frees_room = False  # one of the finished runs counts against a concurrency
@@ -72,12 +71,14 @@ class Dispatcher:
             self._waking = True
             self._loop.call_soon(self._dispatch, context=self._context)
 
-    def cancel(self, job_ids: Iterable[UUID]) -> None:
-        for job_id in job_ids:
+    def cancel(self, job_id: UUID) -> None:
+        def interrupt(_: object = None) -> None:
             if (run := self.runs.get(job_id)) is not None:
                 run.cancel()
-            elif self.exchanges:  # the news may have outrun the answer to the claim
-                self._cancelled_early.add(job_id)
+
+        interrupt()
+        for under_way in self.exchanges:  # the news may have outrun the answer to the claim
+            under_way.add_done_callback(interrupt)
 
     def hand_back_all(self) -> None:
         for run in list(self.runs.values()):
@@ -126,13 +127,14 @@ class Dispatcher:
 
     async def _insert_and_claim(self, session: Session, jobs: NewJobs, lane: Lane) -> Holders:
         async def start() -> None:
-            await asyncio.sleep(0)  # so that the caller has its handle before the handler begins
+            await answered.wait()
             self._start([lane], rows[:-1], len(jobs.ids), lease)
 
         rows: list[asyncpg.Record] = []
         lease = self._heartbeat.lease
         self._free -= len(jobs.ids)
-        self.exchanges.add(under_way := self._loop.create_future())
+        answered = asyncio.Event()
+        self._launch(start())  # an exchange until the runs exist, or recovery would take these jobs for strays
         try:
             rows = await insert_and_claim(session, self._node_id, self._settings.history, jobs)
             holders: Holders = rows[-1]["holders"]
@@ -141,29 +143,27 @@ class Dispatcher:
             self.after_doubt()
             raise
         finally:
-            self.exchanges.discard(under_way)
-            under_way.cancel()
-            self._launch(start())
+            answered.set()
 
     def _dispatch(self) -> None:
         self._waking = False
+        now = time.monotonic()  # once: a hold that ended between two readings would be neither asked for nor waited for
         while not self._closed:
             # A few outcomes ride with a claim and save a commit. Many would keep the slots empty for longer, unless
             # they are piling up, or the claim is for the room that they leave.
             ride = not FEW < len(self._finished) < self._settings.slots + FEW or self._frees_room
             if self._frees_room:
                 self.lanes.release(run.handler.job.name for run in self._finished if run.handler.limits.concurrency)
-            if self._claims < CLAIMS and (request := self._request()) is not None:
+            if self._claims < CLAIMS and (request := self._request(now)) is not None:
                 self._launch(self._exchange(self._take_finished() if ride else [], request))
                 self._claims += 1
             elif self._finished and not self._reporting:
                 self._launch(self._exchange(self._take_finished(), None))
                 self._reporting = True
             else:
-                self._wait_for_held_lanes()
+                self._wait_for_held_lanes(now)
                 break
         if not self.exchanges:
-            self._cancelled_early.clear()
             self._idle.set()
 
     def _launch(self, exchange: Coroutine[None, None, None]) -> None:
@@ -188,10 +188,10 @@ class Dispatcher:
     def _may_claim(self) -> bool:
         return not self._host.stopping and self._heartbeat.lease_holds()
 
-    def _request(self) -> Request | None:
+    def _request(self, now: float) -> Request | None:
         if not self._may_claim():
             return None
-        request = self.lanes.request(min(self._free, self._batch), time.monotonic(), self._has_room)
+        request = self.lanes.request(min(self._free, self._batch), now, self._has_room)
         if request is not None:
             self._free -= request.wanted
             if any(lane.suspect for lane in request.lanes):
@@ -210,10 +210,10 @@ class Dispatcher:
             return False  # a second claim would only wait for the first one's lock, and other lanes with it
         return limits.slots is None or self._by_name[lane.name] < limits.slots
 
-    def _wait_for_held_lanes(self) -> None:
+    def _wait_for_held_lanes(self, now: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        if (seconds := self.lanes.next_release(time.monotonic())) < 86400:
+        if (seconds := self.lanes.next_release(now)) < 86400:
             self._timer = self._loop.call_later(seconds + 0.001, self.wake)
 
     async def _exchange(self, finished: list[Run], request: Request | None) -> None:
@@ -283,8 +283,6 @@ class Dispatcher:
                 self._suspect = run
             if not usable:
                 run.hand_back()
-            elif self._cancelled_early and run.id in self._cancelled_early:
-                run.cancel()
             self._reports.started(run)
 
     def _report(self, run: Run) -> None:

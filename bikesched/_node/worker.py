@@ -60,8 +60,10 @@ class Worker(Duty):
         """Raises if the database will not have this node. Nothing is claimed until the duties run."""
         deadline = time.monotonic() + self._settings.statement_timeout
         await self._declare_handlers(deadline)
-        # What piled up while no node ran comes before the first claim: a job may have a newer payload waiting.
+        # What piled up while no node ran comes before the first claim: a job may have a newer payload waiting,
+        # and one whose time has come may be the most urgent.
         await self._pool.run(lambda session: session.call("match"), deadline)
+        await self._pool.run(lambda session: session.call("promote"), deadline)
         await self.heartbeat.start()
         await self.recurrences.declare(deadline, DECLARING_PATIENCE)
         self.wake()
@@ -105,7 +107,7 @@ class Worker(Duty):
                 dispatcher.lanes.release(names)
                 dispatcher.wake()
             case "cancel", [job_id]:
-                dispatcher.cancel([UUID(job_id)])
+                dispatcher.cancel(UUID(job_id))
             case "poll", _:
                 self.wake()
 

@@ -6,15 +6,16 @@ import asyncio
 import contextvars
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from bikesched._model.errors import DatabaseUnavailable, UsageError
-from bikesched._store.pool import FOREVER, Pool
+from bikesched._store.pool import FOREVER, LONGEST_PAUSE, Pool
 from bikesched._store.session import Session
 
 T = TypeVar("T")
 R = TypeVar("R")
+Entry = tuple[T, asyncio.Future[R], int, float]  # an item, its answer, its weight and its deadline
 
 MAX_ITEMS = 1000
 MAX_WEIGHT = 8 * 2**20
@@ -36,14 +37,14 @@ class Batcher(Generic[T, R]):
         self._give_up_after = give_up_after
         self._width = width
         self._loop = asyncio.get_running_loop()
-        self._queue: deque[tuple[T, asyncio.Future[R], int, float]] = deque()
+        self._queue: deque[Entry[T, R]] = deque()
         self._senders: set[asyncio.Task[None]] = set()
         self._starting = False
 
     def submit(self, item: T, weight: int = 0) -> asyncio.Future[R]:
         """Resolves after the commit. `weight` is the item's size in bytes; cancelling withdraws it if not yet sent."""
         future = self._loop.create_future()
-        self._queue.append((item, future, weight, time.monotonic()))
+        self._queue.append((item, future, weight, time.monotonic() + self._give_up_after))
         if not self._starting and len(self._senders) < self._width:
             self._add_sender()
         return future
@@ -55,7 +56,7 @@ class Batcher(Generic[T, R]):
             await asyncio.wait(self._senders, timeout=left)
         for sender in self._senders:
             sender.cancel()
-        _fail([future for _, future, _, _ in self._queue], UsageError("bikesched was stopped before this was sent"))
+        _fail(self._queue, UsageError("bikesched was stopped before this was sent"))
         self._queue.clear()
         if self._senders:
             await asyncio.wait(self._senders)
@@ -69,51 +70,58 @@ class Batcher(Generic[T, R]):
         self._starting = False
         try:
             while self._queue:
-                deadline = self._queue[0][3] + self._give_up_after
-                await self._flush(self._take(), deadline, False)
+                batch, resent = self._take(), False
+                while batch := await self._flush(batch, resent):
+                    resent = True
         finally:
             self._senders.discard(asyncio.current_task())
 
-    def _take(self) -> list[tuple[T, asyncio.Future[R]]]:
+    def _take(self) -> list[Entry[T, R]]:
         count = len(self._queue)
         if count >= SPLIT_FROM and len(self._senders) < self._width:
             count -= count // 2
         batch, total = [], 0
         for _ in range(min(count, MAX_ITEMS)):
-            item, future, weight, _ = self._queue.popleft()
-            batch.append((item, future))
-            if (total := total + weight) > MAX_WEIGHT:
+            batch.append(entry := self._queue.popleft())
+            if (total := total + entry[2]) > MAX_WEIGHT:
                 break
         if self._queue and not self._starting and len(self._senders) < self._width:
             self._add_sender()
         return batch
 
-    async def _flush(self, batch: list[tuple[T, asyncio.Future[R]]], deadline: float, resent: bool) -> None:
+    async def _flush(self, batch: list[Entry[T, R]], resent: bool) -> list[Entry[T, R]]:
+        """Returns those that can wait longer, if the first one's time runs out."""
+
         async def send(session: Session) -> Sequence[R]:
             nonlocal batch, resent
             resent = session.resent = session.resent or resent
             batch = [entry for entry in batch if not entry[1].done()]
-            return await self._send(session, [item for item, _ in batch]) if batch else ()
+            return await self._send(session, [entry[0] for entry in batch]) if batch else ()
 
         try:
-            results = await self._pool.run(send, deadline)
+            results = await self._pool.run(send, batch[0][3])
         except asyncio.CancelledError:
             error = DatabaseUnavailable("bikesched was stopped before the database answered; it may have committed")
-            _fail([future for _, future in batch], error)
+            _fail(batch, error)
             raise
+        except DatabaseUnavailable as error:
+            soon = time.monotonic() + LONGEST_PAUSE
+            _fail([entry for entry in batch if entry[3] <= soon], error)
+            return [entry for entry in batch if entry[3] > soon]
         except Exception as error:
-            if len(batch) > 1 and not isinstance(error, DatabaseUnavailable | UsageError):
-                first, second = batch[: len(batch) // 2], batch[len(batch) // 2 :]
-                await asyncio.gather(self._flush(first, deadline, resent), self._flush(second, deadline, resent))
-            else:
-                _fail([future for _, future in batch], error)
+            if len(batch) > 1 and not isinstance(error, UsageError):
+                halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+                first, second = await asyncio.gather(*(self._flush(half, resent) for half in halves))
+                return first + second
+            _fail(batch, error)
         else:
-            for (_, future), result in zip(batch, results, strict=True):
+            for (_, future, _, _), result in zip(batch, results, strict=True):
                 if not future.done():
                     future.set_result(result)
+        return []
 
 
-def _fail(futures: list[asyncio.Future[R]], error: Exception) -> None:
-    for future in futures:
+def _fail(entries: Iterable[Entry[T, R]], error: Exception) -> None:
+    for _, future, _, _ in entries:
         if not future.done():
             future.set_exception(error)

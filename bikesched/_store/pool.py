@@ -55,7 +55,7 @@ class Pool:
         self._in_outage = False
 
     async def run(self, operation: Callable[[Session], Awaitable[T]], deadline: float = FOREVER) -> T:
-        """Try until it works, the database refuses it, or `deadline` on the monotonic clock has passed.
+        """Try until it works, the database refuses it, or `deadline` on the monotonic clock has passed. 0: try once.
 
         The operation may run more than once, also after a commit whose answer was lost.
         """
@@ -63,7 +63,10 @@ class Pool:
         while True:
             session = None
             try:
-                session = Session(await self.acquire(patience), self.schema, patience, resent)
+                await self._take_turn(deadline)
+                if deadline:
+                    patience = min(patience, _time_left(deadline))
+                session = Session(await self._connection(patience), self.schema, patience, resent)
                 result = await self._try(operation, session)
             except DatabaseUnavailable as error:
                 resent = resent or session is not None
@@ -79,7 +82,6 @@ class Pool:
                     self._in_outage = True
                     logger.warning("%s; trying again", error)
                 await asyncio.sleep(pause)
-                patience = min(patience, max(deadline - time.monotonic(), SHORTEST_PATIENCE))
                 pause = min(pause * 2 + 0.02, LONGEST_PAUSE)
             else:
                 if self._in_outage:
@@ -104,14 +106,28 @@ class Pool:
             self.release(session.connection)
         return result
 
-    async def acquire(self, patience: float | None = None) -> Connection:
+    async def acquire(self) -> Connection:
         await self._turns.acquire()
+        return await self._connection(self._patience)
+
+    async def _take_turn(self, deadline: float) -> None:
+        if not (self._turns.locked() and 0 < deadline < FOREVER):
+            await self._turns.acquire()
+            return
+        try:
+            async with asyncio.timeout(_time_left(deadline)):
+                await self._turns.acquire()
+        except TimeoutError:
+            raise DatabaseUnavailable("the database has not answered the calls before this one in time") from None
+
+    async def _connection(self, patience: float) -> Connection:
+        """For one who has taken a turn."""
         try:
             while self._idle:
                 if not (connection := self._idle.pop()).is_closed():
                     break
             else:
-                connection = await self._open(patience or self._patience)
+                connection = await self._open(patience)
         except BaseException:
             self._turns.release()
             raise
@@ -152,6 +168,10 @@ class Pool:
                 return connection
             connection.terminate()
         raise UsageError("bikesched has been stopped")
+
+
+def _time_left(deadline: float) -> float:
+    return max(deadline - time.monotonic(), SHORTEST_PATIENCE)
 
 
 def _explain(error: BaseException, session: Session) -> BaseException:

@@ -122,7 +122,9 @@ BEGIN
         RETURNING lane, priority, run_at, wake_at, gate, group_digest
     )
     SELECT count(told) INTO announced FROM (
-        SELECT bikesched_announce(lane, max(priority), min(run_at), min(wake_at),
+        -- Nodes count a timer's seconds from the commit. A caller's may come at any time, so then they look at once.
+        SELECT bikesched_announce(lane, max(priority), min(run_at),
+                                  CASE WHEN shared OR min(wake_at) IS NULL THEN min(wake_at) ELSE moment END,
                                   array_agg(group_digest) FILTER (WHERE gate = 'group')) AS told
         FROM inserted GROUP BY lane
     ) lanes;

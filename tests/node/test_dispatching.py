@@ -1,0 +1,104 @@
+"""Races between a node's claims and the news that it hears."""
+
+import asyncio
+import time
+
+import pytest
+
+from bikesched import DatabaseUnavailable
+from tests.support.nodes import reaches
+from tests.support.waiting import until
+
+
+async def test_recovery_leaves_alone_a_job_that_is_claimed_as_it_is_stored(node, monkeypatch):
+    monkeypatch.setattr("bikesched._node.recovery.BENEFIT_OF_DOUBT", 0)
+    monkeypatch.setattr("bikesched._node.recovery.INTERVAL", 0)
+    node._node().worker.recovery.wake()
+    runs = []
+
+    @node.handler("job")
+    async def job(job):
+        runs.append(job.id)
+        await asyncio.sleep(0.004)
+
+    for _ in range(150):
+        await (await node.schedule(job)).result(20)
+    assert len(runs) == 150
+
+
+async def test_a_busy_node_forgets_a_cancel_that_was_for_another_nodes_run(make_node):
+    first, busy, filled = make_node(), make_node(slots=4), []
+
+    @first.handler("job")
+    async def hangs(job):
+        await asyncio.Event().wait()
+
+    @busy.handler("filler")
+    async def filler(job):
+        filled.append(job.id)
+
+    await first.start()
+    handle = await first.schedule(hangs)
+    await reaches(handle, "running")
+    await first.schedule_many("filler", [None] * 20_000, priority=-1)
+    await busy.start()
+    await until(lambda: len(filled) > 100)
+    await handle.cancel()
+    await reaches(handle, "cancelled")
+    await first.stop()
+
+    @busy.handler("job")
+    async def works(job):
+        return "done"
+
+    assert await busy.job(handle.id).retry()
+    assert await busy.job(handle.id).result(20) == "done"
+
+
+async def test_a_hold_that_ends_while_the_dispatcher_thinks_is_not_missed(make_node, db, monkeypatch):
+    node = make_node(node_timeout=3600)  # or a heartbeat would wake it
+    await node.start()
+    handle = await node.schedule("job")
+    lanes, refusals = node._node().worker.dispatcher.lanes, []
+    request = lanes.request
+
+    def slowly(*arguments):
+        if (made := request(*arguments)) is None and lanes.next_release(arguments[1]) < 1:
+            refusals.append(time.sleep(0.2))
+        return made
+
+    monkeypatch.setattr(lanes, "request", slowly)
+    async with db.transaction():
+        await db.execute("SELECT FROM bikesched_jobs FOR UPDATE")
+
+        @node.handler("job")
+        async def job(job): ...
+
+        await until(lambda: len(refusals) >= 5)
+    await reaches(handle, "succeeded")
+
+
+async def test_a_delay_counts_from_the_call_and_not_from_the_callers_commit(node, db):
+    @node.handler("job")
+    async def job(job): ...
+
+    async with db.transaction():
+        handle = await node.schedule(job, delay=3, connection=db)
+        await db.execute("SELECT pg_sleep(3)")
+    await handle.result(2.5)
+
+
+@pytest.mark.parametrize("fault", ["cut", "freeze"])
+async def test_each_call_waits_its_own_statement_timeout_however_many_wait(proxy, make_node, fault):
+    async def time_to_fail(after, call):
+        await asyncio.sleep(after)
+        started = time.monotonic()
+        with pytest.raises(DatabaseUnavailable):
+            await call()
+        return time.monotonic() - started
+
+    async with make_node(proxy.dsn, work=False, statement_timeout=1.5) as node:
+        getattr(proxy, fault)()
+        calls = [node.admin.counts, lambda: node.schedule("job")] * 20
+        waits = await asyncio.gather(*(time_to_fail(n / 30, call) for n, call in enumerate(calls)))
+    assert 1.2 < min(waits) <= max(waits) < 6
