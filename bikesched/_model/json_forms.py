@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import NoneType
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaSerializer, from_json, to_json
 
 from bikesched._model.differences import TOO_DEEP, Fault, difference, item_step, layout_of, unwritable
-from bikesched._model.zones import MARK, has_datetimes, unwrap, with_zones, wrap, zones_in
+from bikesched._model.notes import KEY, MARK, restored, unwrap, wrap
 
 T = TypeVar("T")
 
@@ -75,14 +75,14 @@ class _Untyped:
             raise TooLarge(len(data), limit)
         text = data.decode()
         if text.startswith(MARK):
-            raise Fault("is reserved as a first key", item_step("$zones"))
+            raise Fault("is reserved as a first key", item_step(KEY))
         arrived = from_json(data)
         if fault := difference(value, arrived, exact=True):
             raise Fault(f"{fault.problem}. {_HOW_TO_TYPE}", fault.path)
         return text, arrived
 
     def load(self, text: str) -> Any:
-        return from_json(unwrap(text)[0] if text.startswith(MARK) else text)
+        return from_json(unwrap(text)[0])
 
 
 class _Typed:
@@ -91,7 +91,14 @@ class _Typed:
         adapter.rebuild()
         self._annotation = annotation
         self._is_record = isinstance(annotation, type) and layout_of(annotation) is not None
-        self._has_datetimes = has_datetimes(adapter.core_schema)
+        parts = list(_parts_of(adapter.core_schema))
+        self._may_have_notes = any(part["type"] in ("datetime", "time", "default") for part in parts)
+        self._reorders_keys = not self._is_record and any(part["type"] == "typed-dict" for part in parts)
+        # Some models read only their aliases: those with an __init__ or a validator that looks at the raw keys.
+        self._other_ways: list[dict[str, Any]] = [{"by_alias": False}, {"by_alias": True}]
+        # Some refuse their own defaults, as in `count: int = None`. Leave those out, unless one might be today's date.
+        if all(part.get("default_factory", list) in (list, dict, set) for part in parts):
+            self._other_ways += [{**way, "exclude_unset": True} for way in self._other_ways]
         self._validate = adapter.validator.validate_python
         self._parse = adapter.validator.validate_json
         self._serializer = SchemaSerializer(adapter.core_schema, {"ser_json_inf_nan": "constants"})
@@ -101,6 +108,8 @@ class _Typed:
             given, value = value, self._validate(value, by_alias=True, by_name=True)
             if fault := difference(given, value):
                 raise fault
+            if self._reorders_keys:
+                _order_keys(value, given)
         try:
             # pydantic's warnings quote values, and the proof finds all that they would.
             data = self._serializer.to_json(value, by_alias=False, round_trip=True, warnings=False)
@@ -109,30 +118,29 @@ class _Typed:
             raise
         except (Fault, ValidationError) as error:
             failure = error
-        # Some models read only their aliases: those with an __init__ or a validator that looks at the raw keys.
-        for by_alias in (False, True):
+        for way in self._other_ways:
             try:
-                return self._proved(value, self._write_keeping_nan(value, by_alias), limit)
+                # A model writes NaN and the infinities as null, but leaves them alone on the way to Python objects.
+                plain = self._serializer.to_python(value, mode="json", round_trip=True, warnings=False, **way)
+                return self._proved(value, to_json(plain, inf_nan_mode="constants"), limit)
             except Fault as fault:
-                failure = failure if by_alias else fault
+                failure = fault if way is self._other_ways[0] else failure
             except ValidationError:
                 continue
         raise failure
 
     def load(self, text: str) -> Any:
         if text.startswith(MARK):
-            text, zones = unwrap(text)
-            return with_zones(self.load(text), dict(zones))
-        return self._parse(text, by_alias=True, by_name=True)
-
-    def _write_keeping_nan(self, value: Any, by_alias: bool) -> bytes:
-        """A model writes NaN and the infinities as null, but leaves them alone on the way to Python objects."""
-        plain = self._serializer.to_python(value, mode="json", by_alias=by_alias, round_trip=True, warnings=False)
-        return to_json(plain, inf_nan_mode="constants")
+            text, notes = unwrap(text)
+            return restored(self.load(text), notes)
+        value = self._parse(text, by_alias=True, by_name=True)
+        if self._reorders_keys:
+            _order_keys(value, from_json(text))
+        return value
 
     def _proved(self, value: Any, data: bytes, limit: int) -> tuple[str, Any]:
-        if self._has_datetimes and (zones := zones_in(value)):
-            data = wrap(data.decode(), zones).encode()
+        if self._may_have_notes:
+            data = wrap(data.decode(), value).encode()
         if len(data) > limit:
             raise TooLarge(len(data), limit)
         text = data.decode()
@@ -140,6 +148,31 @@ class _Typed:
         if fault := difference(value, arrived):
             raise fault
         return text, arrived
+
+
+def _parts_of(schema: object) -> Iterator[dict[str, Any]]:
+    """A pydantic core schema, and all those within it."""
+    if isinstance(schema, dict):
+        if "type" in schema:
+            yield schema
+        schema = list(schema.values())
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            yield from _parts_of(part)
+
+
+def _order_keys(value: object, like: object) -> None:
+    """Undo pydantic's sorting of a TypedDict's keys into the order of their declaration."""
+    if value is like:
+        return
+    if isinstance(value, dict) and isinstance(like, dict):
+        if value.keys() == like.keys():
+            for key in like:
+                value[key] = value.pop(key)
+        value, like = list(value.values()), list(like.values())
+    if isinstance(value, list | tuple) and isinstance(like, list | tuple):
+        for ours, theirs in zip(value, like, strict=False):
+            _order_keys(ours, theirs)
 
 
 def _build(annotation: Any) -> Form:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from datetime import date, time, timedelta
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
@@ -14,6 +15,7 @@ from uuid import UUID
 from bikesched._model.differences import JSON_SCALARS, Fault, difference, item_step, layout_of
 from bikesched._model.errors import SerializationError, WrongType
 from bikesched._model.json_forms import ByAnnotation, Form, TooLarge, explain, form_of
+from bikesched._model.notes import wrap
 
 
 @runtime_checkable
@@ -121,31 +123,37 @@ class Codecs:
         if serializer is not None and (isinstance(serializer, type) or not isinstance(serializer, Serializer)):
             raise WrongType("serializer must be an object with dump(value, annotation) and load(text, annotation)")
         own = None if type(serializer) is JsonSerializer else serializer
+        self._writes_json = own is None
         self.of = ByAnnotation(lambda annotation: Codec(annotation, own, max_payload)).get
 
     def dump_untyped(self, value: object, what: str) -> str:
         """The text for a value whose annotation only its consumer knows. Its parts are stored by their own types."""
-        kind: type = type(value)
-        if _describes_itself(kind):
+        if kind := _own_annotation(type(value)):
             return self.of(kind).dump(value, what)
         try:
             plain = _as_plain(value)
         except Exception as error:
             raise _refusal(error, what, value) from None
-        return self.of(Any).dump(plain, what)
+        text = self.of(Any).dump(plain, what)
+        return wrap(text, value) if self._writes_json and plain != value else text
 
 
-@lru_cache(maxsize=4096)
-def _describes_itself(kind: type) -> bool:
-    return bool(layout_of(kind)) or issubclass(kind, date | time | timedelta | UUID | Decimal | Enum | PurePath)
+def _find_annotation(kind: type) -> type | None:
+    """For a class that says enough by itself. pydantic knows UUID, but not a subclass such as asyncpg's."""
+    if layout_of(kind) or issubclass(kind, Enum | PurePath):
+        return kind
+    return next((base for base in (datetime, date, time, timedelta, UUID, Decimal) if issubclass(kind, base)), None)
+
+
+_own_annotation: Callable[[type], type | None] = lru_cache(maxsize=4096)(_find_annotation)
 
 
 def _as_plain(value: Any) -> Any:
     kind: type = type(value)
     if kind is not dict and kind is not list:
-        if not _describes_itself(kind):
+        if (annotation := _own_annotation(kind)) is None:
             return value
-        return form_of(Any).load(form_of(kind).round_trip(value, sys.maxsize)[0])
+        return form_of(Any).load(form_of(annotation).round_trip(value, sys.maxsize)[0])
     plain = value.copy()
     for key, part in value.items() if kind is dict else enumerate(value):
         if type(part) not in JSON_SCALARS:

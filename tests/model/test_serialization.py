@@ -5,13 +5,14 @@ import json
 import math
 import traceback
 from collections import OrderedDict
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pytest
+from asyncpg.pgproto import pgproto
 from pydantic import (
     AliasPath,
     BaseModel,
@@ -23,6 +24,7 @@ from pydantic import (
     computed_field,
     model_validator,
 )
+from typing_extensions import TypedDict
 
 from bikesched._model.errors import SerializationError, WrongType
 from bikesched._model.serialization import Codecs, JsonSerializer
@@ -98,6 +100,26 @@ class Excluded(BaseModel):
 
 class Open(BaseModel):
     model_config = ConfigDict(extra="allow")
+
+
+class Patch(BaseModel):
+    name: str | None = None
+    note: str | None = None
+    items: dict[int, Item] = {}
+    day: date = Field(default_factory=date.today)
+
+
+class Sloppy(BaseModel):
+    count: int = None
+
+
+class DatedSloppy(Sloppy):
+    day: date = Field(default_factory=date.today)
+
+
+class Pair(TypedDict):
+    a: int
+    b: int
 
 
 class Tree(BaseModel):
@@ -176,8 +198,11 @@ def cyclic():
         (dict[int, tuple[date, timedelta]], {2: (date(2026, 1, 1), timedelta(0, 1, 5)), 1: (date.min, timedelta(-1))}),
         (set[Colour], {Colour.RED}),
         (Point, Point(1, 2)),
+        (Sloppy, Sloppy()),
+        (dict[str, list[Pair]], {"z": [{"b": 1, "a": 2}], "y": []}),
         (bytes, b"text"),
         (datetime, NOON.astimezone(BERLIN)),
+        (time, time(9, 30, tzinfo=BERLIN)),
         (Strict, Strict(at=datetime(2026, 3, 29, 2, 30, tzinfo=BERLIN), pair=(1, Decimal(1)))),
         (dict[int, list[tuple[str, datetime]]], {5: [("a", NOON.astimezone(ZoneInfo("Asia/Tokyo")))], 1: []}),
         (Box[Stay], Box[Stay](content=Stay(NOON.astimezone(BERLIN)))),
@@ -196,6 +221,25 @@ def test_a_time_in_a_repeated_hour_keeps_its_instant_and_zone(codecs, fold):
     sent = datetime(2026, 10, 25, 2, 30, tzinfo=BERLIN, fold=fold)
     _, arrived = codecs.of(Box[datetime]).round_trip(Box[datetime](content=sent), "payload")
     assert (arrived.content.isoformat(), arrived.content.tzinfo) == (sent.isoformat(), BERLIN)
+
+
+def test_fields_that_were_never_set_stay_so(codecs):
+    patch = Patch(note=None, items={7: Item(sku="a"), 3: Item(sku="b", count=1)})
+    arrived = codecs.of(tuple[Patch]).round_trip((patch,), "payload")[1][0]
+    assert (arrived, arrived.model_dump(exclude_unset=True)) == (patch, patch.model_dump(exclude_unset=True))
+
+
+def test_they_stay_so_from_an_untyped_producer_too():
+    codecs = Codecs(None, 1000)
+    text = codecs.dump_untyped({"patch": Patch(note=None)}, "payload")
+    assert codecs.of(dict[str, Patch]).load(text, "payload")["patch"].model_fields_set == {"note"}
+
+
+def test_an_unset_field_keeps_the_default_that_it_was_sent_with(codecs):
+    class Redeployed(Item):
+        count: int = 2
+
+    assert codecs.of(Redeployed).load(codecs.of(Item).dump(Item(sku="a"), "payload"), "payload").count == 1
 
 
 def test_an_untyped_consumer_gets_a_zoned_time_as_plain_json(codecs):
@@ -231,6 +275,7 @@ REFUSED = {
     "unknown key": (Box[Item], {"content": {"sku": "a", "cuont": 2}}, "['content']['cuont'] would be lost"),
     "constraint": (Annotated[int, Field(gt=0)], 0, "greater than 0"),
     "assigned later": (Item, changed(Item(sku="a"), count="2"), "count is of type str"),
+    "default that may change": (DatedSloppy, DatedSloppy(), "count: Input should be a valid integer"),
     "subclass": (list[Item], [GiftItem(sku="a", note="b")], "[0].note would be lost"),
     "secret": (Box[list[Login]], Box[list[Login]](content=[Login(secret="hunter2")]), "content[0].secret is a secret"),
     "secret in a wrong place": (Item, {"sku": ["hunter2"]}, "sku: Input should be a valid string"),
@@ -247,7 +292,7 @@ REFUSED = {
     "untyped int key": (Any, {1: 2}, "returns="),
     "untyped enum": (Any, [Colour.RED], "returns="),
     "untyped dict subclass": (Any, OrderedDict(a=1), "returns="),
-    "reserved key": (Any, {"$zones": [], "value": 1}, "reserved"),
+    "reserved key": (Any, {"$notes": [], "value": 1}, "reserved"),
     "object": (Any, [object()], "[0] is of type object"),
     "unknown type": (Encrypting, Encrypting(), "pydantic cannot store"),
     "large": (str, "é" * 2**19, "max_payload"),
@@ -293,7 +338,7 @@ def test_codecs_are_cached_without_confusing_annotations(codecs):
         (datetime, NOON),
         (dict[str, list[Reading]], {"a": [Reading(math.inf)]}),
         (list[dict[str, Decimal]], [{"price": Decimal("1.10")}]),
-        (list[UUID], [UUID(int=5)]),
+        (list[UUID], [UUID(int=5), pgproto.UUID(UUID(int=6).bytes)]),
         (None, None),
     ],
 )
