@@ -92,7 +92,7 @@ class Listener:
         """Send a notification from another connection, the way real ones come. Returns whether this one is alive."""
         self._echo.clear()
         sent = False
-        with suppress(TimeoutError, BikeschedError):
+        with suppress(Exception):  # whatever keeps the echo from being sent must not end the node
             async with asyncio.timeout(self._interval / 2 + ECHO_PATIENCE) as limit:
                 await self._database.for_engine.run(lambda session: session.fetch("echo", self._echo_channel), 0)
                 sent = True

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Awaitable, Callable
 
 import asyncpg
 
 from bikesched._model.errors import WrongType
-from bikesched._store.dsn import CONNECT_TIMEOUT, Dsn, explain_connect
-from bikesched._store.session import Connection
+from bikesched._store.connect_errors import explain_connect
+from bikesched._store.dsn import CONNECT_TIMEOUT, Dsn
+from bikesched._store.session import Connection, milliseconds
 
 ConnectFunction = Callable[[], Awaitable[Connection]]
 
@@ -71,9 +71,9 @@ class Connector:
         if await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}") == "SELECT 0":
             return True  # its backends serve others too, so their settings stay as they are
         if for_engine:
-            milliseconds = min(math.ceil(self._statement_timeout * 1000), 2**31 - 1)
+            limit = milliseconds(self._statement_timeout)
             await connection.execute(
-                f"SET statement_timeout = {milliseconds}; SET tcp_user_timeout = {milliseconds}; SET lock_timeout = 0;"
+                f"SET statement_timeout = {limit}; SET tcp_user_timeout = {limit}; SET lock_timeout = 0;"
                 f"SET default_transaction_isolation = 'read committed'; {_END_WITH_CLIENT}"
             )
         return False

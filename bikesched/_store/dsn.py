@@ -17,8 +17,6 @@ from bikesched._model.errors import DatabaseUnavailable, InvalidArgument, WrongT
 from bikesched._store.connect_errors import explain_connect
 from bikesched._store.dsn_syntax import MalformedDsn, read_keywords
 
-__all__ = ["Dsn", "explain_connect", "parse_dsn"]
-
 CONNECT_TIMEOUT = 10.0
 
 _SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
@@ -131,6 +129,9 @@ def _interpret(keywords: dict[str, str]) -> Dsn:
         options.setdefault("target_session_attrs", "read-write")
     if fallback := options.pop("fallback_application_name", None):
         options.setdefault("application_name", fallback)
+    for key in ("schema", "currentSchema"):  # Prisma's and JDBC's
+        if key in options:
+            options.setdefault("search_path", options.pop(key))
     cache_size = _take_number(options, "statement_cache_size")
     return Dsn(
         hosts=hosts,

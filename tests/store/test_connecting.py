@@ -4,7 +4,8 @@ import asyncpg
 import pytest
 
 from bikesched._model.errors import DatabaseError, DatabaseUnavailable
-from bikesched._store.dsn import explain_connect, parse_dsn
+from bikesched._store.connect_errors import explain_connect
+from bikesched._store.dsn import parse_dsn
 from tests.support.databases import dsn_with
 from tests.support.proxy import Proxy
 

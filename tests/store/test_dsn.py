@@ -111,6 +111,11 @@ def test_a_malformed_dsn_is_refused_without_its_password(text, cause):
     assert raised.value.__context__ is None
 
 
+@pytest.mark.parametrize("key", ["schema", "currentSchema", "search_path"])
+def test_other_drivers_names_for_the_schema(key):
+    assert parse_dsn(f"postgresql://db/shop?{key}=jobs").options == {"search_path": "jobs"}
+
+
 def test_a_dsn_is_text():
     with pytest.raises(WrongType, match="database must be a DSN string, not bytes"):
         parse_dsn(b"postgresql://db/shop")
