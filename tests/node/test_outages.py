@@ -124,8 +124,26 @@ async def test_a_claim_whose_answer_is_lost_is_handed_back(proxy, make_node):
 
     await node.start()
     proxy.drop_next_answer(containing=b"doomed\tdefault\t0\tfirst")
-    await reaches(await node.schedule(doomed), "failed")
+    async with make_node(work=False) as producer:
+        await reaches(await producer.schedule(doomed), "failed")
     assert (calls, proxy.answers_dropped) == ([1, "PermanentError"], 2)
+
+
+@pytest.mark.parametrize("key", [None, "key"])
+async def test_a_job_that_was_claimed_as_it_was_stored_runs_once_if_that_answer_is_lost(proxy, make_node, db, key):
+    node, attempts = make_node(proxy.dsn, slots=1), []
+
+    @node.handler("job")
+    async def job(job):
+        attempts.append(job.attempt)
+
+    await node.start()
+    proxy.drop_next_answer(containing=b"the payload")
+    handle = await node.schedule(job, "the payload", idempotency_key=key)
+    await handle.result(20)
+    assert (handle.created, attempts, proxy.answers_dropped) == (True, [1], 1)
+    claims = await db.fetchval("SELECT array_agg(run) FROM bikesched_jobs")
+    assert claims == [2]  # the lost one, and the one that ran it
 
 
 async def test_a_statement_that_was_given_up_on_does_not_stay_behind_on_the_server(make_node, db):
