@@ -3,5 +3,6 @@ SELECT bikesched_now() AS now,
        survey.inbox OR EXISTS (SELECT FROM bikesched_jobs WHERE state = 'running') AS busy,
        least((SELECT min(wake_at) FROM bikesched_jobs), bikesched_next_recurrence()) AS next_timer,
        survey.lanes,
-       CASE WHEN survey.lanes = '{}' THEN '{}' ELSE (bikesched_allowance(survey.lanes, NULL)).holds END AS holds
+       CASE WHEN survey.lanes = '{}' THEN '{}'
+            ELSE (bikesched_allowance(survey.lanes, survey.heads, NULL)).holds END AS holds
 FROM bikesched_survey('{}') survey
