@@ -12,10 +12,10 @@ BEGIN
     FROM bikesched_steps s WHERE s.job_id = ANY (ids) ORDER BY s.ended_at, s.sequence;
 END $$;
 
--- A job as JobInfo has it.
-CREATE FUNCTION bikesched_job_json(j bikesched_jobs, with_steps boolean) RETURNS text LANGUAGE plpgsql STABLE AS $$
+-- A job as JobInfo has it. It takes an id, since passing the row would fetch its payload and result too.
+CREATE FUNCTION bikesched_job_json(job uuid, with_steps boolean) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN json_build_object(
+    RETURN (SELECT json_build_object(
         'id', j.id, 'name', j.name, 'queue', j.queue, 'state', j.state, 'priority', j.priority, 'attempt', j.attempt,
         'error', j.error, 'cancel_reason', j.cancel_reason, 'compensating', j.ending IS NOT NULL AND j.ended_at IS NULL,
         'reference', j.reference, 'idempotency_key', j.idempotency_key, 'group', j.group_key, 'parent_id', j.parent_id,
@@ -28,13 +28,17 @@ BEGIN
                 'started_at', bikesched_utc(s.started_at), 'ended_at', bikesched_utc(s.ended_at),
                 'wake_at', bikesched_utc(s.wake_at),
                 'events', ARRAY(SELECT event - 0 FROM jsonb_array_elements(s.events) event))
-            FROM bikesched_steps s WHERE s.job_id = j.id AND with_steps ORDER BY s.sequence));
+            FROM bikesched_steps s WHERE s.job_id = j.id AND with_steps ORDER BY s.sequence))
+        FROM bikesched_jobs j WHERE j.id = job);
 END $$;
+
+CREATE FUNCTION bikesched_job_json(j bikesched_jobs, with_steps boolean) RETURNS text
+STABLE RETURN bikesched_job_json(j.id, with_steps);
 
 CREATE FUNCTION bikesched_utc(moment timestamptz) RETURNS text
 STABLE RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
 
 CREATE FUNCTION bikesched_describe(ids uuid[]) RETURNS TABLE (id uuid, info text) LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN QUERY SELECT j.id, bikesched_job_json(j, true) FROM bikesched_jobs j WHERE j.id = ANY (ids);
+    RETURN QUERY SELECT j.id, bikesched_job_json(j.id, true) FROM bikesched_jobs j WHERE j.id = ANY (ids);
 END $$;
