@@ -32,7 +32,7 @@ from bikesched._app.embedded import Embedded
 from bikesched._app.handle import JobHandle
 from bikesched._app.health import Health
 from bikesched._app.queue import Queue
-from bikesched._app.recurring import Recurring, RecurringInfo
+from bikesched._app.recurring import Recurring
 from bikesched._model.errors import (
     BikeschedError,
     DatabaseError,
@@ -56,6 +56,7 @@ from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepI
 from bikesched._model.limits import Rate
 from bikesched._model.observations import EventPublished, JobScheduled, Observation, RunEnded, RunStarted, StepEnded
 from bikesched._model.recurrence import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
+from bikesched._model.recurring import RecurringInfo
 from bikesched._model.retry import Retry
 from bikesched._model.serialization import JsonSerializer, Serializer
 from bikesched._model.typed import TypedEvent, TypedJob

@@ -7,8 +7,7 @@ import contextvars
 import logging
 import math
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from uuid import UUID
 
 import asyncpg
@@ -19,9 +18,9 @@ from bikesched._model.settings import Settings
 from bikesched._node.heartbeat import Heartbeat
 from bikesched._node.lanes import Lane, Lanes, Request
 from bikesched._node.reports import Reports
+from bikesched._node.slots import Slots
 from bikesched._run.host import Host
 from bikesched._run.run import Run
-from bikesched._run.unwind import Unwinding
 from bikesched._store.batcher import MAX_WEIGHT
 from bikesched._store.exchange import PAST_ALL, Claim, Finished, exchange, insert_and_claim
 from bikesched._store.inserts import Holders
@@ -29,8 +28,7 @@ from bikesched._store.session import Session
 
 logger = logging.getLogger("bikesched")
 
-CLAIMS = 2  # at once, so that Python runs one batch while PostgreSQL claims the other
-FEW = 16
+WIDTH = 2  # exchanges at once, so that Python runs one batch while PostgreSQL works on the other
 MAX_BATCH = 500
 NO_LIMITS = Limits()
 
@@ -40,36 +38,31 @@ class Dispatcher:
         self.lanes = Lanes(
             lambda name, queue: name in host.handlers and (not settings.queues or queue in settings.queues)
         )
-        self.runs: dict[UUID, Run] = {}  # from the claim until the outcome is stored
-        self.exchanges: set[asyncio.Task[None]] = set()
+        self.slots = Slots(host, settings.slots, self._collect)
+        self.runs = self.slots.runs
+        self.exchanges: set[asyncio.Task[None]] = set()  # each from before it is sent until its runs exist
         self.after_outcomes: Callable[[list[Run]], None] = lambda runs: None
         self.after_doubt: Callable[[], None] = lambda: None
         self._host = host
-        self._settings = settings
+        self._history = settings.history
         self._node_id = node_id
         self._heartbeat = heartbeat
         self._reports = reports
         self._loop = asyncio.get_running_loop()
-        self._context = contextvars.copy_context()
-        self._free = settings.slots
-        self._batch = min(math.ceil(settings.slots / CLAIMS), MAX_BATCH)
-        self._by_name: Counter[str] = Counter()  # slots in use or asked for, of the names that have `slots`
-        self._suspect: Run | Request | None = None
-        self._tasks: dict[Run, asyncio.Task[None]] = {}
+        self._context = contextvars.copy_context()  # the node's, whoever wakes it; the handlers inherit it
+        self._batch = min(math.ceil(settings.slots / WIDTH), MAX_BATCH)
         self._finished: list[Run] = []
-        self._turns: dict[Run, str] = {}  # the lane of each run that holds a group's turn
-        self._claims = 0
-        self._reporting = False  # an exchange that only stores outcomes is under way
-        self._frees_room = False  # one of the finished runs counts against a concurrency
+        self._group_turns: dict[Run, str] = {}  # the lane of each run that holds one
+        self._answering = asyncio.Lock()
         self._waking = False
         self._closed = False
         self._timer: asyncio.TimerHandle | None = None
         self._idle = asyncio.Event()
 
     def wake(self) -> None:
-        if not self._waking:
+        if not self._waking and len(self.exchanges) < WIDTH:
             self._waking = True
-            self._loop.call_soon(self._dispatch, context=self._context)
+            self._loop.call_soon(self._dispatch)
 
     def cancel(self, job_id: UUID) -> None:
         def interrupt(_: object = None) -> None:
@@ -79,10 +72,6 @@ class Dispatcher:
         interrupt()
         for under_way in self.exchanges:  # the news may have outrun the answer to the claim
             under_way.add_done_callback(interrupt)
-
-    def hand_back_all(self) -> None:
-        for run in list(self.runs.values()):
-            run.hand_back()
 
     async def drained(self, timeout: float) -> bool:
         """Wait until every outcome is stored. Returns False if that takes longer than `timeout`."""
@@ -95,48 +84,40 @@ class Dispatcher:
             return False
         return True
 
-    def abandon_handlers(self) -> None:
-        for run in list(self._tasks):
-            run.abandon()
-
     def close(self) -> None:
         self._closed = True
-        self.hand_back_all()
-        self.abandon_handlers()
+        self.slots.hand_back_all()
+        self.slots.abandon_all()
         for pending in (*self.exchanges, self._timer):
             if pending is not None:
                 pending.cancel()
 
     def insert_and_claim(self, session: Session, jobs: NewJobs) -> Awaitable[Holders] | None:
         """An idle node takes the jobs that it schedules in the commit that stores them. None if it cannot."""
-        first, count = jobs.options[0], len(jobs.ids)
-        if self.exchanges or count > min(self._free, len(jobs.payloads)) or session.resent or not self._may_claim():
+        job, count = jobs.options[0], len(jobs.ids)
+        if self.exchanges or session.resent or not self._may_claim() or not self.lanes.all_held(time.monotonic()):
             return None
-        if first.queue is None or not self.lanes.works_on(first.name, first.queue) or jobs.options.count(first) < count:
+        if count > min(self.slots.free, len(jobs.payloads)) or jobs.options.count(job) < count:
             return None
-        held = (
-            first.delay
-            or first.at
-            or first.group
-            or first.unique_key
-            or self._host.handlers[first.name].limits != NO_LIMITS
-        )
-        if held or not self.lanes.all_held(time.monotonic()):
+        if job.delay or job.at or job.group or job.unique_key or job.queue is None:
             return None
-        return self._insert_and_claim(session, jobs, Lane("", first.name, first.queue, False, PAST_ALL))
+        if not self.lanes.works_on(job.name, job.queue) or self._host.handlers[job.name].limits != NO_LIMITS:
+            return None
+        lane = Lane("", job.name, job.queue, False, PAST_ALL)
+        return self._insert_and_claim(session, jobs, Request(count, [lane], [], PAST_ALL))
 
-    async def _insert_and_claim(self, session: Session, jobs: NewJobs, lane: Lane) -> Holders:
+    async def _insert_and_claim(self, session: Session, jobs: NewJobs, request: Request) -> Holders:
         async def start() -> None:
             await answered.wait()
-            self._start([lane], rows[:-1], len(jobs.ids), lease)
+            self._start(request, rows[:-1], lease)
+            await self._go_on()
 
         rows: list[asyncpg.Record] = []
-        lease = self._heartbeat.lease
-        self._free -= len(jobs.ids)
-        answered = asyncio.Event()
-        self._launch(start())  # an exchange until the runs exist, or recovery would take these jobs for strays
+        lease, answered = self._heartbeat.lease, asyncio.Event()
+        self.slots.reserve(request)
+        self._launch(start())
         try:
-            rows = await insert_and_claim(session, self._node_id, self._settings.history, jobs)
+            rows = await insert_and_claim(session, self._node_id, self._history, jobs)
             holders: Holders = rows[-1]["holders"]
             return holders
         except BaseException:
@@ -148,67 +129,50 @@ class Dispatcher:
     def _dispatch(self) -> None:
         self._waking = False
         now = time.monotonic()  # once: a hold that ended between two readings would be neither asked for nor waited for
-        while not self._closed:
-            # A few outcomes ride with a claim and save a commit. Many would keep the slots empty for longer, unless
-            # they are piling up, or the claim is for the room that they leave.
-            ride = not FEW < len(self._finished) < self._settings.slots + FEW or self._frees_room
-            if self._frees_room:
-                self.lanes.release(run.handler.job.name for run in self._finished if run.handler.limits.concurrency)
-            if self._claims < CLAIMS and (request := self._request(now)) is not None:
-                self._launch(self._exchange(self._take_finished() if ride else [], request))
-                self._claims += 1
-            elif self._finished and not self._reporting:
-                self._launch(self._exchange(self._take_finished(), None))
-                self._reporting = True
-            else:
+        while len(self.exchanges) < WIDTH and not self._closed:
+            finished, request = self._take_finished(), self._request(now)
+            if not finished and request is None:
                 self._wait_for_held_lanes(now)
                 break
+            self._launch(self._exchange(finished, request))
         if not self.exchanges:
             self._idle.set()
 
-    def _launch(self, exchange: Coroutine[None, None, None]) -> None:
-        self.exchanges.add(task := self._loop.create_task(exchange))
-        task.add_done_callback(self._landed, context=self._context)
+    def _launch(self, work: Coroutine[None, None, None]) -> None:
+        self.exchanges.add(task := self._loop.create_task(work, context=self._context.copy()))
+        task.add_done_callback(self.exchanges.discard)
 
-    def _landed(self, task: asyncio.Task[None]) -> None:
-        """By now the handlers that it started have had their first turn, so the quick ones go in one batch."""
-        self.exchanges.discard(task)
+    async def _go_on(self) -> None:
+        """The last act of an exchange."""
+        await asyncio.sleep(0)  # quick handlers finish, and go in one batch
+        self.exchanges.discard(asyncio.current_task())
         self._dispatch()
+
+    def _collect(self, run: Run) -> None:
+        self._finished.append(run)
+        self.wake()
 
     def _take_finished(self) -> list[Run]:
         count = weight = 0
-        for run in self._finished[:MAX_BATCH]:
+        for run in self._finished[: MAX_BATCH if self.exchanges else self._batch]:
             count += 1
+            if run.handler.limits.concurrency:  # the room that it leaves can be claimed in the same commit
+                self.lanes.release([run.handler.job.name])
+            if self._group_turns and run in self._group_turns and not self.lanes.expect(self._group_turns[run]):
+                del self._group_turns[run]  # no lane would overtake its successor, so the matcher is soon enough
             if (weight := weight + len((run.outcome and run.outcome.result) or "")) > MAX_WEIGHT:
                 break
         finished, self._finished = self._finished[:count], self._finished[count:]
-        self._frees_room = self._frees_room and bool(self._finished)
         return finished
 
     def _may_claim(self) -> bool:
         return not self._host.stopping and self._heartbeat.lease_holds()
 
     def _request(self, now: float) -> Request | None:
-        if not self._may_claim():
-            return None
-        request = self.lanes.request(min(self._free, self._batch), now, self._has_room)
-        if request is not None:
-            self._free -= request.wanted
-            if any(lane.suspect for lane in request.lanes):
-                self._suspect = request
-            for name in {lane.name for lane in request.lanes}:
-                if (slots := self._host.handlers[name].limits.slots) is not None:
-                    request.rooms[name] = min(slots - self._by_name[name], request.wanted)
-            self._by_name.update(request.rooms)
+        wanted = min(self.slots.free, self._batch) if self._may_claim() else 0
+        if (request := self.lanes.request(wanted, now, self.slots.have_room_for)) is not None:
+            self.slots.reserve(request)
         return request
-
-    def _has_room(self, lane: Lane) -> bool:
-        if lane.suspect and self._suspect is not None:
-            return False
-        limits = self._host.handlers[lane.name].limits
-        if lane.asked and (limits.concurrency or limits.rate or limits.group_rate):
-            return False  # a second claim would only wait for the first one's lock, and other lanes with it
-        return limits.slots is None or self._by_name[lane.name] < limits.slots
 
     def _wait_for_held_lanes(self, now: float) -> None:
         if self._timer is not None:
@@ -217,23 +181,24 @@ class Dispatcher:
             self._timer = self._loop.call_later(seconds + 0.001, self.wake)
 
     async def _exchange(self, finished: list[Run], request: Request | None) -> None:
-        outcomes = [self._reports.describe(run) for run in finished]
-        passing = [run.id for run in finished if self._turns.pop(run, None)] if self._turns else None
-        claim = None if request is None else Claim(
-            request.wanted, [lane.key for lane in request.lanes], request.heads, request.cutoff,
-            [request.rooms.get(lane.name) for lane in request.lanes], passing or None,
-        )  # fmt: skip
+        passing = [run.id for run in finished if self._group_turns.pop(run, None)] if self._group_turns else []
+        claim = None if request is None else request.claim(passing)
         lease = self._heartbeat.lease
-        rows, in_doubt = await self._send(outcomes, claim)
-        if request is None:
-            self._reporting = False
-        else:
-            self._claims -= 1
-            self._answer(request, rows, lease)
-        if finished:
-            self._forget(finished, rows[-1], in_doubt)
-        if in_doubt:
-            self.after_doubt()
+        (*claims, summary), in_doubt = await self._send([self._reports.describe(run) for run in finished], claim)
+        # Answers often come together, from one flush of the WAL. Taking them in turn gets the first one's successor
+        # on its way before the second one's handlers run.
+        async with self._answering:
+            if finished:
+                self.slots.forget(finished)
+                self._reports.ended(finished, summary["lost"] or (), summary["overruled"] or (), in_doubt)
+                self.after_outcomes(finished)
+            if request is not None:
+                self._start(request, claims, lease)
+                served = {claim["lane"] - 1 for claim in claims}
+                self.lanes.answer(request, summary["heads"], summary["holds"], served, len(claims), time.monotonic())
+            if in_doubt:
+                self.after_doubt()
+            await self._go_on()
 
     async def _send(self, outcomes: list[Finished], claim: Claim | None) -> tuple[list[asyncpg.Record], bool]:
         """Never gives up: these outcomes are work that has been done."""
@@ -242,8 +207,7 @@ class Dispatcher:
         async def send(session: Session) -> list[asyncpg.Record]:
             nonlocal in_doubt
             in_doubt = in_doubt or session.resent
-            still_wanted = claim if self._may_claim() else None
-            return await exchange(session, self._node_id, self._settings.history, outcomes, still_wanted)
+            return await exchange(session, self._node_id, self._history, outcomes, claim if self._may_claim() else None)
 
         while True:
             try:
@@ -253,58 +217,11 @@ class Dispatcher:
                 in_doubt = True
                 await asyncio.sleep(1)
 
-    def _answer(self, request: Request, rows: list[asyncpg.Record], lease: int) -> None:
-        *claims, summary = rows
-        self._by_name.subtract(request.rooms)
-        if self._suspect is request:
-            self._suspect = None
-        self._start(request.lanes, claims, request.wanted, lease)
-        if summary["heads"] is None:
-            self.lanes.withdraw(request)
-        else:
-            served = {claim["lane"] - 1 for claim in claims}
-            self.lanes.answer(request, summary["heads"], summary["holds"], served, len(claims), time.monotonic())
-
-    def _start(self, lanes: list[Lane], claims: list[asyncpg.Record], wanted: int, lease: int) -> None:
-        self._free += wanted - len(claims)
-        host, usable = self._host, self._may_claim() and lease == self._heartbeat.lease
-        for claim in claims:
-            lane = lanes[claim["lane"] - 1]
-            run = (Unwinding if claim["fate"] else Run)(host, host.handlers[lane.name], claim, lane.queue, self._report)
-            if (earlier := self.runs.get(run.id)) is not None:
-                earlier.hand_back()
-            self.runs[run.id] = run
-            self._tasks[run] = self._loop.create_task(run.main(), context=self._context.copy())
-            if run.handler.limits.slots is not None:
-                self._by_name[lane.name] += 1
-            if run.handler.limits.group_concurrency and claim["group_key"]:
-                self._turns[run] = lane.key
-            if lane.suspect:
-                self._suspect = run
+    def _start(self, request: Request, claims: Sequence[asyncpg.Record], lease: int) -> None:
+        usable = self._may_claim() and lease == self._heartbeat.lease
+        for run in self.slots.fill(request, claims):
+            if run.handler.limits.group_concurrency and run.claim["group_key"]:
+                self._group_turns[run] = request.lanes[run.claim["lane"] - 1].key
             if not usable:
                 run.hand_back()
             self._reports.started(run)
-
-    def _report(self, run: Run) -> None:
-        del self._tasks[run]
-        self._free += 1
-        limits = run.handler.limits
-        if limits.slots is not None:
-            self._by_name[run.handler.job.name] -= 1
-        if limits.concurrency is not None:
-            self._frees_room = True
-        if self._turns and (turn := self._turns.pop(run, None)) and self.lanes.expect(turn):
-            self._turns[run], self._frees_room = turn, True  # the claim for its slot passes the turn on first
-        run.ended = time.monotonic()
-        self._finished.append(run)
-        self.wake()
-
-    def _forget(self, finished: list[Run], summary: asyncpg.Record, in_doubt: bool) -> None:
-        for run in finished:
-            run.let_go()
-            if self.runs.get(run.id) is run:
-                del self.runs[run.id]
-            if self._suspect is run:  # only now can the next suspect's crash no longer be blamed on it
-                self._suspect = None
-        self._reports.ended(finished, summary["lost"] or (), summary["overruled"] or (), in_doubt)
-        self.after_outcomes(finished)

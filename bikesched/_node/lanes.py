@@ -11,8 +11,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from uuid import UUID
 
-from bikesched._store.exchange import PAST_ALL
+from bikesched._store.exchange import PAST_ALL, Claim
 
 MAX_SPAN = 500
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # for a lane whose first job somebody else has locked
@@ -42,6 +43,10 @@ class Request:
     rooms: dict[str, int] = field(default_factory=dict)  # reserved of the names that have `slots`
     news: dict[str, bytes] = field(default_factory=dict)
     holds_outdated: bool = False
+
+    def claim(self, passing_turns: list[UUID]) -> Claim:
+        keys, rooms = [lane.key for lane in self.lanes], [self.rooms.get(lane.name) for lane in self.lanes]
+        return Claim(self.wanted, keys, self.heads, self.cutoff, rooms, passing_turns or None)
 
 
 class Lanes:
@@ -84,8 +89,10 @@ class Lanes:
 
     def request(self, wanted: int, now: float, has_room: Callable[[Lane], bool]) -> Request | None:
         """The lanes that can hold the best `wanted` jobs."""
+        if wanted <= 0:
+            return None
         open_lanes = [lane for lane in self._lanes.values() if lane.held_until <= now and has_room(lane)]
-        if wanted <= 0 or all(lane.asked and not lane.plenty for lane in open_lanes):
+        if all(lane.asked and not lane.plenty for lane in open_lanes):
             return None
         best = heapq.nsmallest(min(wanted, self._span) + 1, open_lanes, key=attrgetter("head"))
         second_suspect = [n for n, lane in enumerate(best) if lane.suspect][1:]
@@ -100,13 +107,18 @@ class Lanes:
     def answer(
         self,
         request: Request,
-        heads: Sequence[bytes | None],
+        heads: Sequence[bytes | None] | None,
         holds: Sequence[float | None],
         served: set[int],
         claimed: int,
         now: float,
     ) -> None:
+        """With no `heads`, the claim was not made."""
         self._requests.remove(request)
+        if heads is None:
+            for lane in request.lanes:
+                lane.asked = False
+            return
         self._span = 2 * len(served) - 1 if claimed == request.wanted else min(4 * self._span, MAX_SPAN)
         for n, (lane, head, hold) in enumerate(zip(request.lanes, heads, holds, strict=True)):
             if self._lanes.get(lane.key) is not lane:  # the other claim found it empty
@@ -121,11 +133,6 @@ class Lanes:
             lane.head = min(head or PAST_ALL, news or PAST_ALL)
             if lane.head is PAST_ALL:
                 del self._lanes[lane.key]
-
-    def withdraw(self, request: Request) -> None:
-        self._requests.remove(request)
-        for lane in request.lanes:
-            lane.asked = False
 
     def all_held(self, now: float) -> bool:
         return all(lane.held_until > now for lane in self._lanes.values())

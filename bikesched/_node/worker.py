@@ -53,7 +53,7 @@ class Worker(Duty):
         self.recurrences = Recurrences(host, node_id, settings.history, self.after_write)
         self.duties: list[Duty] = [self, self.matcher, self.timers, self.recovery, self.retention, self.recurrences]
         self.heartbeat.on_beat = self._on_beat
-        self.heartbeat.on_lapse = self.dispatcher.hand_back_all
+        self.heartbeat.on_lapse = self.dispatcher.slots.hand_back_all
         self.dispatcher.after_doubt = self.recovery.doubt
 
     async def start(self) -> None:
@@ -75,9 +75,9 @@ class Worker(Duty):
     async def drain(self) -> None:
         self._host.stopping = True
         if not await self.dispatcher.drained(self._settings.shutdown_timeout):
-            self.dispatcher.hand_back_all()
+            self.dispatcher.slots.hand_back_all()
             if not await self.dispatcher.drained(LAST_WORDS):
-                self.dispatcher.abandon_handlers()
+                self.dispatcher.slots.abandon_all()
                 await self.dispatcher.drained(LAST_WORDS / 2)
 
     async def leave(self) -> None:

@@ -40,6 +40,7 @@ class Batcher(Generic[T, R]):
         self._queue: deque[Entry[T, R]] = deque()
         self._senders: set[asyncio.Task[None]] = set()
         self._starting = False
+        self._delivering = asyncio.Lock()
 
     def submit(self, item: T, weight: int = 0) -> asyncio.Future[R]:
         """Resolves after the commit. `weight` is the item's size in bytes; cancelling withdraws it if not yet sent."""
@@ -115,10 +116,21 @@ class Batcher(Generic[T, R]):
                 return first + second
             _fail(batch, error)
         else:
+            await self._deliver(batch, results)
+        return []
+
+    async def _deliver(self, batch: list[Entry[T, R]], results: Sequence[R]) -> None:
+        """Answers often come together, from one flush of the WAL. Taking them in turn gets the next items of the
+        first one's callers on their way before the second one's callers run."""
+        async with self._delivering:
             for (_, future, _, _), result in zip(batch, results, strict=True):
                 if not future.done():
                     future.set_result(result)
-        return []
+            self._starting = True  # this sender will take what they submit
+            try:
+                await asyncio.sleep(0)
+            finally:
+                self._starting = False
 
 
 def _fail(entries: Iterable[Entry[T, R]], error: Exception) -> None:

@@ -87,7 +87,8 @@ def _parts(jobs: NewJobs) -> Iterator[NewJobs]:
         while count > 1 and sum(map(len, jobs.payloads[start : start + count])) > 4 * MAX_WEIGHT:
             count //= 2
         part = slice(start, start := start + count)
-        yield jobs if count >= total else NewJobs(jobs.ids[part], jobs.payloads[part], jobs.options[part])
+        whole = part.start == 0 and count >= total
+        yield jobs if whole else NewJobs(jobs.ids[part], jobs.payloads[part], jobs.options[part])
         count = min(count * 3 // 2 + 1, MAX_ROWS)  # serializing is about that much faster than storing
 
 

@@ -25,7 +25,6 @@ CREATE TABLE bikesched_jobs (
     state           text COLLATE "C" NOT NULL,
     name            text COLLATE "C" NOT NULL,
     queue           text COLLATE "C" NOT NULL,
-    payload         text NOT NULL,
     result          text,
 
     -- What a job that is not running waits for.
@@ -59,7 +58,8 @@ CREATE TABLE bikesched_jobs (
     metadata        text,
     progress        text,
     watched         boolean,                     -- somebody waits for its result
-    history         interval                     -- how long its changes of state are kept
+    history         interval,                    -- how long its changes of state are kept
+    payload         text NOT NULL                -- last, so that the WAL record of an update leaves it out
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's place in its lane: highest priority, then due time, then id, as one value that sorts bytewise.

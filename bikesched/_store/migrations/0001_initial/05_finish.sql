@@ -196,3 +196,13 @@ BEGIN
         PERFORM bikesched_tell_of_room(names);
     END IF;
 END $$;
+
+-- A plain UPDATE that moves a job to another queue or priority moves it to that lane.
+CREATE FUNCTION bikesched_change_lane() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM bikesched_enqueue(ARRAY[NEW.id]);
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER change_lane AFTER UPDATE OF name, queue, priority ON bikesched_jobs
+FOR EACH ROW WHEN (NEW.lane IS NOT NULL) EXECUTE FUNCTION bikesched_change_lane();
