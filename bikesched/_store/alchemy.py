@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from sqlalchemy import Dialect
+import sqlalchemy
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 
@@ -26,12 +26,12 @@ async def driver_of(given: object) -> Connection | None:
             raise InvalidArgument(
                 "connection is a session with no default engine: pass await session.connection(bind_arguments=...)"
             ) from None
-        return await _begun(await given.connection())
+        return await given.run_sync(lambda session: _begun(session.connection()))
     if isinstance(given, AsyncConnection):
         if given.sync_connection is None or given.closed:
             raise InvalidArgument("connection is not open: use it inside `async with engine.begin() as connection`")
         _check_driver(given.dialect, "connection")
-        return await _begun(given)
+        return await given.run_sync(_begun)
     return None
 
 
@@ -43,7 +43,7 @@ async def transaction(using: object) -> AsyncIterator[tuple[AsyncSession, Connec
     """
     session, engine = _new_session(using)
     async with engine.connect() as connection, session:
-        driver = await _begun(connection)
+        driver = await connection.run_sync(_begun)
         if not driver.is_in_transaction():
             raise InvalidArgument(
                 "using has an engine in AUTOCOMMIT mode, which has no transactions. "
@@ -72,7 +72,7 @@ def _new_session(using: object) -> tuple[AsyncSession, AsyncEngine]:
     return session, engine
 
 
-def _check_driver(dialect: Dialect, argument: str) -> None:
+def _check_driver(dialect: sqlalchemy.Dialect, argument: str) -> None:
     if dialect.driver != "asyncpg":
         raise InvalidArgument(
             f"{argument} must be on a postgresql+asyncpg engine, not {dialect.name}+{dialect.driver}. "
@@ -80,24 +80,21 @@ def _check_driver(dialect: Dialect, argument: str) -> None:
         )
 
 
-async def _begun(connection: AsyncConnection) -> Connection:
+def _begun(connection: sqlalchemy.Connection) -> Connection:
     """SQLAlchemy sends BEGIN only with its own first statement. Before that, ours would commit by itself."""
     if connection.in_transaction() and not connection.invalidated:
-        if not (driver := _driver(connection)).is_in_transaction():
+        adapter: Any = connection.connection.dbapi_connection
+        if not _driver(connection).is_in_transaction():
             # This saves a round trip, but is private. However it fails, the statement below begins or says why not.
             with suppress(Exception):
-                await _adapter(connection)._start_transaction()
-        if driver.is_in_transaction():
+                adapter.run_async(lambda _: adapter._start_transaction())
+        if (driver := _driver(connection)).is_in_transaction():
             return driver
-    await connection.exec_driver_sql("SELECT")
+    connection.exec_driver_sql("SELECT")
     return _driver(connection)
 
 
-def _driver(connection: AsyncConnection) -> Connection:
-    driver: Connection = _adapter(connection).driver_connection
+def _driver(connection: sqlalchemy.Connection) -> Connection:
+    driver: Connection | None = connection.connection.driver_connection
+    assert driver is not None
     return driver
-
-
-def _adapter(connection: AsyncConnection) -> Any:
-    assert connection.sync_connection is not None
-    return connection.sync_connection.connection.dbapi_connection
