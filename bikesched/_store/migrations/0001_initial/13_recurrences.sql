@@ -95,8 +95,8 @@ BEGIN
     SET declared_by = CASE WHEN node IS NOT NULL THEN node || ARRAY(
         SELECT n.id FROM bikesched_nodes n WHERE n.id = ANY (r.declared_by) AND n.id <> node) END
     FROM unnest(given) g WHERE r.id = ANY (ARRAY[g.id]) AND (node IS NOT NULL OR r.declared_by IS NOT NULL);
-    -- One that was dormant may be overdue.
-    PERFORM bikesched_notify_timer('recurrence', CASE WHEN FOUND THEN bikesched_now() ELSE earliest END);
+    -- One that was dormant may be overdue, and a caller's transaction may last beyond the first tick.
+    PERFORM bikesched_notify_timer('recurrence', CASE WHEN FOUND OR NOT shared THEN bikesched_now() ELSE earliest END);
 END $$;
 
 -- `action` is 'pause', 'resume', 'run_now' or 'delete'. Returns whether there is such a recurrence.
