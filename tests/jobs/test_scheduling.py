@@ -118,6 +118,14 @@ async def test_schedule_many_keeps_order_and_takes_options_per_item(node):
     assert await node.schedule_many(job, []) == []
 
 
+async def test_schedule_many_stores_each_item_once_however_the_list_is_split(make_node, db):
+    async with make_node(work=False) as node:
+        for size in (200, 201, 301, 302, 501, 502, 5001):
+            handles = await node.schedule_many("job", range(size), reference=size)
+            stored = await db.fetch("SELECT id, payload FROM bikesched_jobs WHERE reference = $1", str(size))
+            assert dict(stored) == {handle.id: str(n) for n, handle in enumerate(handles)}
+
+
 async def test_what_the_database_refuses_fails_its_whole_call_and_no_other(node, db):
     await db.execute("ALTER TABLE bikesched_jobs ADD CHECK (payload <> '5500')")
     refused_many, refused_one, *neighbours = await asyncio.gather(
