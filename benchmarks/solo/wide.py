@@ -1,6 +1,7 @@
 """The plain job, varied in one way at a time. Each is scheduled by 64 callers and then worked off."""
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import Awaitable, Callable
@@ -113,6 +114,7 @@ async def measure_case(dsn: str, case: Case, scale: float, worker_dsn: str | Non
 
 
 async def inputs(dsn: str, scale: float) -> list[Figure]:
+    logging.basicConfig(filename=os.devnull)  # failed attempts are logged as ever, but not shown
     rates = {case.title: await measure_case(dsn, case, scale) for case in CASES}
     rates["Plain asyncio, not uvloop"] = await asyncio.to_thread(asyncio.run, measure_case(dsn, CASES[0], scale))
     with Proxy(dsn) as proxy:
