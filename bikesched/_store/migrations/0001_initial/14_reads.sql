@@ -32,9 +32,6 @@ BEGIN
         FROM bikesched_jobs j WHERE j.id = job);
 END $$;
 
-CREATE FUNCTION bikesched_job_json(j bikesched_jobs, with_steps boolean) RETURNS text
-STABLE RETURN bikesched_job_json(j.id, with_steps);
-
 CREATE FUNCTION bikesched_utc(moment timestamptz) RETURNS text
 STABLE RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
 
