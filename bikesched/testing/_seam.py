@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cache
 from importlib.resources import files
 from typing import Any, NoReturn, Self
 from urllib.parse import quote, urlencode
+
+import asyncpg
 
 from bikesched import Bikesched, BikeschedError, Job, UsageError
 from bikesched._model import arguments as check
@@ -175,6 +177,8 @@ class Clock:
         if self._loop.is_closed() or self._connection.is_closed():
             self._connection = await parse_dsn(self._dsn).connect(server_settings=self._settings)
         try:
+            if self._connection.is_in_transaction():  # a cancel scope has cut `_fetch` short
+                await self._connection.execute("ROLLBACK")
             await self._connection.execute(_sql("restore_clock"))
         finally:
             self._connection.terminate()
@@ -194,8 +198,15 @@ class Clock:
         return [f"job {job_id} ({name}) is {state}, after {runs} starts" for job_id, name, state, runs in rows]
 
     async def _fetch(self, query: str, *arguments: object) -> Sequence[Any]:
+        """Asking what a limit allows also writes. That is rolled back, and a clash with a node's claim is no error."""
         async with self._turn:
-            return await self._connection.fetch(_sql(query), *arguments)
+            while True:
+                with suppress(asyncpg.SerializationError):
+                    try:
+                        await self._connection.execute("BEGIN")
+                        return await self._connection.fetch(_sql(query), *arguments)
+                    finally:
+                        await self._connection.execute("ROLLBACK")
 
 
 class RunView:

@@ -118,6 +118,22 @@ async def test_rates(app, bikesched_harness, limit):
     assert minutes == [0, 0, 1, 1, 2]
 
 
+async def test_looking_at_a_limit_does_not_clash_with_two_nodes_that_share_it(bikesched_harness):
+    started = []
+    for queue in "ab":
+        node = Bikesched(queues=[queue])
+
+        @node.handler("limited", concurrency=1, rate=Rate(3, per=60))
+        async def limited(job):
+            started.append(job.payload)
+
+        harness = await bikesched_harness(node)
+    for number in range(30):
+        await node.schedule(limited, number, queue="ab"[number % 2])
+    await harness.advance(HOUR)
+    assert sorted(started) == list(range(30))
+
+
 async def test_a_year_of_a_daily_job(app, bikesched_harness):
     days = []
 
