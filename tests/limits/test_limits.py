@@ -55,6 +55,40 @@ async def test_concurrency_counts_all_nodes_and_slots_each_one(make_node):
     assert [gated.most for gated in local] == [2, 2]
 
 
+@pytest.mark.parametrize("limits", [{"concurrency": 1}, {"rate": Rate(1, per=0.05)}], ids=str)
+async def test_a_limit_is_shared_between_queues_that_different_nodes_work(make_node, limits):
+    busy, other = make_node(queues=["busy"]), make_node(queues=["other"])
+    started = []
+    for node in (busy, other):
+
+        @node.handler("job", **limits)
+        async def work(job):
+            started.append(job.payload)
+            await asyncio.sleep(0.02)
+
+        await node.start()
+    await busy.schedule_many("job", ["busy"] * 500, queue="busy")
+    await until(lambda: started)
+    await results(await busy.schedule_many("job", ["urgent"] * 10, queue="other", priority=1))
+    first = started.index("urgent")
+    assert first < 400
+    assert started[first : first + 10].count("urgent") >= 8
+
+
+async def test_room_that_is_left_for_a_node_that_has_gone_is_not_lost(make_node, db):
+    busy, other = make_node(queues=["busy"]), make_node(queues=["other"])
+    gated = Gated(busy, concurrency=1)
+    Gated(other, concurrency=1)
+    await busy.start()
+    handles = await busy.schedule_many("job", range(3), queue="busy")
+    await gated.has_started(1)
+    async with other:
+        await other.schedule("job", queue="other", priority=1)
+        await until(lambda: db.fetchval("SELECT count(*) FROM bikesched_rivals WHERE lane LIKE '%other%'"))
+    gated.release()
+    await results(handles)
+
+
 async def test_a_waiting_job_uses_no_concurrency(make_node):
     node = make_node()
 
