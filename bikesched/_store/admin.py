@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import time
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 from uuid import UUID, uuid4
 
 import asyncpg
@@ -25,6 +28,14 @@ LOCKED_AT_ONCE = 1_000
 UNWINDING_PATIENCE = 5.0
 
 
+def filter_json(filters: Mapping[str, Any]) -> str:
+    """Checked filters as the JSON of a `bikesched_filter`."""
+    fields = {**filters, "ids": filters.get("id"), "states": filters.get("state"), "id": None}
+    with suppress(ValueError):
+        fields["search_id"] = UUID(filters.get("search", ""))
+    return json.dumps(fields, default=str)
+
+
 async def read(store: JobStore, function: str, *arguments: object) -> list[asyncpg.Record]:
     """The rows of a SQL function that changes nothing."""
     return await store.run(lambda session: session.call(function, *arguments))
@@ -36,7 +47,7 @@ class Sweep:
 
     store: JobStore
     action: Action
-    filter: str
+    filter: Mapping[str, Any]
     began: datetime
     actor: str
     reason: str | None
@@ -51,7 +62,7 @@ class Sweep:
         past_time = past_id = None
         while True:
             [[past_time, past_id, ids]] = await read(
-                self.store, "find", self.filter, False, FOUND_AT_ONCE, past_time, past_id
+                self.store, "find", filter_json(self.filter), False, FOUND_AT_ONCE, past_time, past_id
             )
             await self._act(ids, LOCKED_AT_ONCE)
             if past_time is None:
@@ -60,9 +71,10 @@ class Sweep:
         return self._done
 
     async def _act(self, ids: list[UUID], batch: int) -> None:
-        call = (self._id, self.began, self.actor, self.reason, self.compensate)
+        rest = filter_json({**self.filter, "id": None})  # a long list of ids is not sent with every batch
+        call = ("id" in self.filter, self._id, self.began, self.actor, self.reason, self.compensate)
         for start in range(0, len(ids), batch):
-            [row] = await self.store.change("act", self.action, self.filter, ids[start : start + batch], *call)
+            [row] = await self.store.change("act", self.action, rest, ids[start : start + batch], *call)
             self._done += row["done"]
             self._busy += row["busy"]
             self._unwinding += row["unwinding"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from functools import cache
 from typing import Any, TypeVar, Unpack
@@ -12,7 +12,7 @@ from uuid import UUID
 
 from pydantic import TypeAdapter
 
-from bikesched._app.admin.filters import JobFilter, checked, cursor_of, encoded, name_of, position_of
+from bikesched._app.admin.filters import FurtherFilters, JobFilter, checked, cursor_of, name_of, position_of
 from bikesched._app.admin.records import (
     Activity,
     Attention,
@@ -34,7 +34,7 @@ from bikesched._model.info import JobInfo, JobState
 from bikesched._model.recurring import RecurringInfo
 from bikesched._model.typed import TypedEvent, TypedJob
 from bikesched._node.node import Node
-from bikesched._store.admin import Action, Sweep, read
+from bikesched._store.admin import Action, Sweep, filter_json, read
 from bikesched._store.jobs import job_info
 
 T = TypeVar("T")
@@ -67,12 +67,22 @@ class Admin:
         moment: datetime = (await self._read("now"))[0][0]
         return moment
 
-    async def jobs(self, *, limit: int = 50, after: str | None = None, **filters: Unpack[JobFilter]) -> Page[JobInfo]:
-        """A page of the matching jobs, newest first, without their steps.
+    async def jobs(
+        self,
+        state: str | Iterable[str] | None = None,
+        name: str | TypedJob[Any, Any] | None = None,
+        queue: str | None = None,
+        reference: Key | None = None,
+        limit: int = 50,
+        after: str | None = None,
+        **filters: Unpack[FurtherFilters],
+    ) -> Page[JobInfo]:
+        """A page of the matching jobs, newest first, without their steps. It takes every keyword of `JobFilter`.
 
         With an error filter, a page may have fewer than `limit` jobs and still a `next`.
         """
-        chosen, limit = encoded(checked(filters)), check.integer(limit, "limit", 1, MAX_PAGE)
+        chosen = filter_json(checked({"state": state, "name": name, "queue": queue, "reference": reference, **filters}))
+        limit = check.integer(limit, "limit", 1, MAX_PAGE)
         past_time, past_id = position_of(after)
         while True:
             [[past_time, past_id, jobs]] = await self._read("list_jobs", chosen, limit, past_time, past_id)
@@ -97,7 +107,7 @@ class Admin:
 
     async def counts(self, **filters: Unpack[JobFilter]) -> Counts:
         """How many matching jobs are in each state. Those above 100,000 may be estimates: see `Counts.estimated`."""
-        found = dict(await self._read("count_jobs", encoded(checked(filters))))
+        found = dict(await self._read("count_jobs", filter_json(checked(filters))))
         return Counts({state: found.get(state, 0) for state in JobState})
 
     async def suggest(self, text: Key) -> list[str]:
@@ -110,7 +120,7 @@ class Admin:
         """Failed jobs grouped by error: the 200 largest groups among the newest 5,000, shared fairly among names."""
         states = (JobState.FAILED, JobState.COMPENSATION_FAILED)
         chosen = checked({"name": name, "queue": queue, "state": states})
-        return await self._list(FailureGroup, "list_failures", encoded(chosen))
+        return await self._list(FailureGroup, "list_failures", filter_json(chosen))
 
     async def nodes(self) -> list[NodeInfo]:
         """The working nodes, live ones first."""
@@ -218,7 +228,7 @@ class Admin:
             "state": [state for state in given.get("state", JobState) if state in ACTS_ON[action]],
             "created_before": min(given.get("created_before", just_after), just_after),
         }
-        sweep = Sweep(node.store, action, encoded(chosen), began, actor, reason, compensate)
+        sweep = Sweep(node.store, action, chosen, began, actor, reason, compensate)
         count = await sweep.run(node.settings.statement_timeout)
         logger.info("%s of %d jobs by %r, matching %.500s", action, count, actor, json.dumps(given, default=str))
         return count

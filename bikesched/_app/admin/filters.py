@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict
 from uuid import UUID
@@ -20,7 +18,19 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
-class JobFilter(TypedDict, total=False):
+class FurtherFilters(TypedDict, total=False):
+    """Those of `JobFilter` that `Admin.jobs` does not name as parameters."""
+
+    id: UUID | str | Iterable[UUID | str] | None
+    parent: UUID | str | None
+    search: Key | None
+    created_after: datetime | None
+    created_before: datetime | None
+    error: str | None
+    error_group: str | None
+
+
+class JobFilter(FurtherFilters, total=False):
     """The keywords that choose jobs. A job must match all that are given; None means not given.
 
     Attributes:
@@ -37,17 +47,10 @@ class JobFilter(TypedDict, total=False):
         error_group: The `error_group` of one of `admin.failures()`.
     """
 
-    id: UUID | str | Iterable[UUID | str] | None
     state: str | Iterable[str] | None
     name: str | TypedJob[Any, Any] | None
     queue: str | None
     reference: Key | None
-    parent: UUID | str | None
-    search: Key | None
-    created_after: datetime | None
-    created_before: datetime | None
-    error: str | None
-    error_group: str | None
 
 
 def name_of(value: object, argument: str) -> str:
@@ -90,14 +93,6 @@ def checked(filters: Mapping[str, object]) -> dict[str, Any]:
     if unknown := filters.keys() - _CHECKS.keys():
         raise WrongType(f"{min(unknown)!r} is not a filter. The filters are {', '.join(_CHECKS)}")
     return {name: _CHECKS[name](value, name) for name, value in filters.items() if value is not None}
-
-
-def encoded(filters: Mapping[str, Any]) -> str:
-    """Checked filters as the JSON of a `bikesched_filter`."""
-    fields = {**filters, "ids": filters.get("id"), "states": filters.get("state"), "id": None}
-    with suppress(ValueError):
-        fields["search_id"] = UUID(filters.get("search", ""))
-    return json.dumps(fields, default=str)
 
 
 def cursor_of(moment: datetime, row_id: UUID) -> str:

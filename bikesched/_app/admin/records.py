@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar
 from uuid import UUID
+
+from pydantic import AfterValidator
 
 from bikesched._model.errors import ErrorInfo
 from bikesched._model.info import JobInfo, JobState
+from bikesched._model.notes import unwrap
 
 T = TypeVar("T", covariant=True)
 
@@ -18,9 +22,18 @@ EXACT_UP_TO = 100_000  # as bikesched_exact_up_to
 Obstacle = Literal["dead_node", "unhandled", "paused", "map", "unique", "group", "concurrency", "rate"]
 
 
+def without_notes(stored: str) -> str:
+    with suppress(ValueError):  # a step's result may be cut short within its notes
+        return unwrap(stored)[0]
+    return stored
+
+
+ValueText = Annotated[str, AfterValidator(without_notes)]
+
+
 @dataclass(frozen=True)
 class Page(Generic[T]):
-    """Part of a list, newest first.
+    """Part of a list, newest first. Iterating over it gives its `items`.
 
     Attributes:
         next: Pass it as `after` for the next page. None on the last.
@@ -28,6 +41,9 @@ class Page(Generic[T]):
 
     items: list[T]
     next: str | None
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.items)
 
 
 class Counts(dict[JobState, int]):
@@ -65,8 +81,8 @@ class JobDetail:
         as_of: The database's time when this was read.
         max_attempts: None if the handler's own setting applies.
         node: The name of the node that is running it.
-        payload: As stored, as is `result`. Both are None with `values=False`.
-        step_results: The first 2,000 characters of each, by step name.
+        payload: As the serializer wrote it, as is `result`. Both are None with `values=False`.
+        step_results: The start of each, up to 4,000 characters, by step name.
         obstacles: What holds it up besides its own waits: its node is dead (`dead_node`), no live node handles it
             (`unhandled`), its queue is `paused`, it waits for its turn in a `map`, for its `unique` key or in its
             `group`, its name's `concurrency` is used up, or its name has a `rate`.
@@ -77,9 +93,9 @@ class JobDetail:
     as_of: datetime
     max_attempts: int | None
     node: str | None
-    payload: str | None
-    result: str | None
-    step_results: Mapping[str, str]
+    payload: ValueText | None
+    result: ValueText | None
+    step_results: Mapping[str, ValueText]
     obstacles: tuple[Obstacle, ...]
     missed_events: tuple[MissedEvent, ...]
     children: Mapping[JobState, int]
@@ -154,7 +170,7 @@ class EventInfo:
 
     Attributes:
         taken_at: When a job first took it.
-        payload: As stored. None with `values=False`.
+        payload: As the serializer wrote it. None with `values=False`.
     """
 
     id: UUID
@@ -165,7 +181,7 @@ class EventInfo:
     published_at: datetime
     expires_at: datetime
     taken_at: datetime | None
-    payload: str | None
+    payload: ValueText | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,21 +9,23 @@ CREATE TYPE bikesched_filter AS (
 CREATE FUNCTION bikesched_error_line(error jsonb) RETURNS text
 IMMUTABLE RETURN (error->>'type') || coalesce(': ' || nullif(error->>'message', ''), '');
 
--- What errors of one kind have in common: their start, less the numbers and ids.
+-- What errors of one kind have in common: their start, less the numbers, the ids and the value that asyncpg quotes.
 CREATE FUNCTION bikesched_error_group(line text) RETURNS text
-IMMUTABLE RETURN regexp_replace(left(split_part(line, E'\n', 1), 120) COLLATE "C",
+IMMUTABLE RETURN regexp_replace(split_part(split_part(left(line, 120) COLLATE "C", E'\n', 1), ' argument $', 1),
                                 '\m[0-9a-f]*[0-9][-0-9a-f]*|(?<=_)\w*[0-9]\w*', '#', 'g');
 
+-- All but `ids`, which are looked up: to search a long list for each job would take quadratic time.
 CREATE FUNCTION bikesched_matches(j bikesched_jobs, f bikesched_filter) RETURNS boolean
 STABLE RETURN coalesce(
-    (f.ids IS NULL OR j.id = ANY (f.ids)) AND (f.states IS NULL OR j.state = ANY (f.states))
+    (f.states IS NULL OR j.state = ANY (f.states))
     AND (f.name IS NULL OR j.name = f.name) AND (f.queue IS NULL OR j.queue = f.queue)
     AND (f.reference IS NULL OR j.reference = f.reference) AND (f.parent IS NULL OR j.parent_id = f.parent)
     AND (f.search IS NULL OR j.id = f.search_id OR j.reference = f.search OR j.idempotency_key = f.search)
     AND (f.created_after IS NULL OR j.created_at >= f.created_after)
     AND (f.created_before IS NULL OR j.created_at < f.created_before)
     AND (f.error IS NULL OR strpos(lower(bikesched_error_line(j.error)), lower(f.error)) > 0)
-    AND (f.error_group IS NULL OR bikesched_error_group(bikesched_error_line(j.error)) = f.error_group), false);
+    AND (f.error_group IS NULL OR starts_with(bikesched_error_line(j.error), split_part(f.error_group, '#', 1))
+         AND bikesched_error_group(bikesched_error_line(j.error)) = f.error_group), false);
 
 CREATE FUNCTION bikesched_states() RETURNS text[]
 IMMUTABLE RETURN '{scheduled,running,waiting,succeeded,failed,cancelled,compensation_failed}'::text[];
@@ -145,7 +147,7 @@ DECLARE
     ids uuid[];
 BEGIN
     SELECT * INTO past_time, past_id, ids FROM bikesched_find(filter, true, wanted, past_time, past_id);
-    jobs := ARRAY(SELECT bikesched_job_json(j, false) FROM bikesched_jobs j WHERE j.id = ANY (ids)
+    jobs := ARRAY(SELECT bikesched_job_json(j.id, false) FROM bikesched_jobs j WHERE j.id = ANY (ids)
                   ORDER BY j.created_at DESC, j.id DESC);
 END $$;
 

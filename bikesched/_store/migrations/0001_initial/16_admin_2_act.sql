@@ -56,8 +56,9 @@ BEGIN
 END $$;
 
 -- One batch of a call that `began` earlier. It waits for no lock: jobs that others hold come back as `busy`.
+-- The filter is checked again under the lock. `named` says that the caller chose the jobs by id.
 CREATE FUNCTION bikesched_act(
-    verb text, filter text, ids uuid[], call uuid, began timestamptz, who text, why text, undo boolean,
+    verb text, filter text, ids uuid[], named boolean, call uuid, began timestamptz, who text, why text, undo boolean,
     OUT done integer, OUT busy uuid[], OUT unwinding uuid[]
 ) LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
 DECLARE
@@ -83,7 +84,7 @@ BEGIN
                          ELSE bikesched_cancel(chosen, why, undo) END;
     INSERT INTO bikesched_actions SELECT unnest(changed), call, moment, verb, who, why;
     IF verb = 'delete' THEN
-        SELECT * INTO done, unwinding FROM bikesched_delete_ended(chosen || earlier, began, f.ids IS NULL);
+        SELECT * INTO done, unwinding FROM bikesched_delete_ended(chosen || earlier, began, NOT named);
     ELSE
         done := cardinality(changed || earlier);
         unwinding := '{}';

@@ -1,5 +1,6 @@
 -- One job in full, and events.
 
+-- Without the first, a search by name or by key alone would read every event.
 CREATE INDEX bikesched_events_names ON bikesched_events (name, published_at);
 CREATE INDEX bikesched_events_references ON bikesched_events (reference) WHERE reference IS NOT NULL;
 
@@ -45,11 +46,11 @@ CREATE FUNCTION bikesched_job_detail(job uuid, with_values boolean) RETURNS TABL
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY
-    SELECT bikesched_job_json(j, true), json_build_object(
+    SELECT bikesched_job_json(j.id, true), json_build_object(
         'as_of', bikesched_utc(bikesched_now()), 'max_attempts', j.max_attempts,
         'node', (SELECT n.name FROM bikesched_nodes n WHERE n.id = j.node_id),
         'payload', CASE WHEN with_values THEN j.payload END, 'result', CASE WHEN with_values THEN j.result END,
-        'step_results', (SELECT coalesce(json_object_agg(s.name, left(s.result, 2000)), '{}') FROM bikesched_steps s
+        'step_results', (SELECT coalesce(json_object_agg(s.name, left(s.result, 4000)), '{}') FROM bikesched_steps s
                          WHERE s.job_id = j.id AND with_values AND s.result IS NOT NULL AND s.children IS NULL),
         'obstacles', coalesce(bikesched_obstacles(j.id), '{}'),
         'missed_events', bikesched_missed_events(j.id, j.created_at))::text
