@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from typing import Any, cast
+from contextlib import suppress
+from typing import cast
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from bikesched import InvalidArgument
-from bikesched._app.admin.admin import ACTS_ON
-from bikesched._model.arguments import optional_seconds
-from bikesched._store.admin import Action
 from bikesched.web import _fields as fields
+from bikesched.web._seam import ACTS_ON, Action, check, payload_type_of
 from bikesched.web._templates import plural
 from bikesched.web._visit import Visit
 
@@ -39,7 +38,8 @@ async def confirm(visit: Visit) -> Response:
     admin, action = visit.bikesched.admin, _action_of(visit, _ON_JOBS)
     filters = fields.job_filter(visit.query)
     # Jobs that arrive while somebody reads the question are not what they agree to.
-    before = filters["created_before"] = filters.get("created_before") or await admin.now()
+    now = await admin.now()
+    before = filters["created_before"] = min(filters.get("created_before") or now, now)
     counts = await admin.counts(**filters)
     affected = {state: counts[state] for state in ACTS_ON[cast(Action, action)] if counts[state]}
     return await visit.page("confirm", action=action, affected=affected, before=before.isoformat())
@@ -66,7 +66,7 @@ async def on_jobs(visit: Visit) -> Response:
 
 async def on_queue(visit: Visit) -> Response:
     action, queue = _action_of(visit, _ON_QUEUES), visit.bikesched.queue(fields.required(visit.form, "queue"))
-    seconds = optional_seconds(fields.whole_number(visit.form, "seconds"), "seconds")
+    seconds = check.optional_seconds(fields.whole_number(visit.form, "seconds"), "seconds")
     await (queue.pause(seconds) if action == "pause" else queue.resume())
     back = f"jobs/{visit.form['job']}" if "job" in visit.form else "queues"
     return _done(visit, visit.url(back), f"{_ON_QUEUES[action]} the queue {queue.name!r}")
@@ -89,10 +89,9 @@ async def schedule(visit: Visit) -> Response:
     form = visit.form
     try:
         name = fields.required(form, "name")
-        typed = visit.bikesched._typed_job(name)
         handle = await visit.bikesched.schedule(
             name,
-            fields.payload(form, Any if typed is None else typed.payload_type),
+            fields.payload(form, payload_type_of(visit.bikesched, name)),
             at=fields.moment(form, "at"),
             priority=fields.whole_number(form, "priority"),
             queue=form.get("queue"),
@@ -107,13 +106,25 @@ async def schedule(visit: Visit) -> Response:
 
 
 async def publish_form(visit: Visit, problem: str | None = None) -> Response:
-    return await visit.page("publish", 400 if problem else 200, values=visit.form or visit.query, problem=problem)
+    values, example = visit.form or visit.query, None
+    if visit.site.show_payloads and "name" in values:
+        with suppress(InvalidArgument):  # the name may be the problem
+            example = await _latest_payload(visit, values["name"])
+    return await visit.page("publish", 400 if problem else 200, values=values, example=example, problem=problem)
+
+
+async def _latest_payload(visit: Visit, name: str) -> str | None:
+    latest = await visit.bikesched.admin.events(name=name, limit=1)
+    return next((event.payload for event in latest if event.payload != "null"), None)
 
 
 async def publish(visit: Visit) -> Response:
     form = visit.form
     try:
         name, key = fields.required(form, "name"), fields.required(form, "key")
+        # A job that takes an event which it cannot read fails, and is undone.
+        if not form.get("payload", "").strip() and await _latest_payload(visit, name):
+            raise InvalidArgument(f"payload is missing, and the latest {name!r} had one. To mean none, write null")
         await visit.bikesched.publish(
             name,
             key,

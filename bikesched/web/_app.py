@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from bikesched import Bikesched
-from bikesched._model import arguments as check
 from bikesched.web import _actions as actions
 from bikesched.web import _pages as pages
 from bikesched.web._auth import Auth
 from bikesched.web._guard import View, guarded
+from bikesched.web._mounting import mounted
 from bikesched.web._overview import Overviews
+from bikesched.web._seam import check
 from bikesched.web._visit import Site
 
 
@@ -36,6 +38,7 @@ def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) 
         return Route(path, guarded(site, auth, view, for_operators=True), methods=["POST"])
 
     return Starlette(
+        middleware=[Middleware(mounted)],
         routes=[
             page("/", pages.overview),
             page("/jobs", pages.jobs),
@@ -55,5 +58,5 @@ def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) 
             change("/publish", actions.publish),
             Mount("/static", StaticFiles(packages=[("bikesched.web", "static")])),
             page("/{anything:path}", pages.not_found),
-        ]
+        ],
     )

@@ -10,8 +10,8 @@ from hashlib import sha256
 
 from starlette.requests import Request
 
-from bikesched._model import arguments as check
-from bikesched._model.errors import InvalidArgument
+from bikesched import InvalidArgument
+from bikesched.web._seam import check
 
 
 @dataclass(frozen=True, slots=True)

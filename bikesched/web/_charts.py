@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
-from bikesched._app.admin import Activity
+from bikesched import Activity
 from bikesched.web._templates import duration, number
 
 POINTS = 60

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from bikesched import InvalidArgument, JsonSerializer
-from bikesched._app.admin import JobFilter
+from bikesched import InvalidArgument, JobFilter, JsonSerializer
 
 
 def job_filter(query: Mapping[str, str], *others: str) -> dict[str, Any]:

@@ -18,17 +18,6 @@ View = Callable[[Visit], Awaitable[Response]]
 
 MAX_FORM = 2**20
 
-_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-    ),
-    "Cache-Control": "no-store",
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-    "X-Frame-Options": "DENY",
-}
-
 
 def guarded(site: Site, auth: Auth, view: View, for_operators: bool) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
@@ -40,7 +29,6 @@ def guarded(site: Site, auth: Auth, view: View, for_operators: bool) -> Callable
             visit.set_cookie(response, auth.cookie, auth.token)
         else:
             response = await _answer(visit, view, for_operators)
-        response.headers.update(_HEADERS)
         return response
 
     return endpoint

@@ -6,8 +6,7 @@ import time
 from dataclasses import dataclass
 from datetime import datetime
 
-from bikesched import Bikesched
-from bikesched._app.admin import Attention, Counts, QueueInfo
+from bikesched import Attention, Bikesched, Counts, QueueInfo
 
 MANY_JOBS = 20_000
 REST = 50  # times as long as reading them took, which keeps it to 2% of one connection's time

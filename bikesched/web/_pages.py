@@ -6,9 +6,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import RedirectResponse, Response
 
 from bikesched import InvalidArgument
-from bikesched._model.arguments import job_id_of
 from bikesched.web._charts import POINTS, SPANS, charts_of
 from bikesched.web._fields import job_filter
+from bikesched.web._seam import check
 from bikesched.web._timeline import Timeline
 from bikesched.web._visit import Visit
 
@@ -52,7 +52,7 @@ async def _is_job_name(visit: Visit, text: str) -> bool:
 
 
 async def job(visit: Visit) -> Response:
-    admin, job_id = visit.bikesched.admin, job_id_of(visit.request.path_params["id"], "the job's id")
+    admin, job_id = visit.bikesched.admin, check.job_id_of(visit.request.path_params["id"], "the job's id")
     detail = await admin.job(job_id, values=visit.site.show_payloads)
     history = await admin.history(job_id)
     parents = (await admin.jobs(id=detail.info.parent_id)).items if detail.info.parent_id else []

@@ -10,12 +10,16 @@ from datetime import UTC, datetime
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bikesched import JobState
-from bikesched._app.admin.admin import ACTS_ON
-from bikesched._app.admin.records import EXACT_UP_TO
+from bikesched.web._seam import ACTS_ON, EXACT_UP_TO
 
 LONGEST_VALUE = 20_000
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
+
+# Where the errors of pydantic, SQLAlchemy, PostgreSQL and asyncpg repeat the data that they were given.
+_QUOTED_DATA = re.compile(
+    r"(input_value=|\[parameters: |Failing row contains |Key \([^=\n]{0,500}\)=|for query argument \$\d+: ).*"
+)
 
 
 def number(count: int) -> str:
@@ -58,6 +62,11 @@ def pretty(text: str) -> str:
     return text
 
 
+def discreet(error: object, show_payloads: bool) -> str:
+    """An error's text, which must not give away a payload that is hidden."""
+    return str(error) if show_payloads else _QUOTED_DATA.sub(r"\1(hidden)", str(error))
+
+
 def words(identifier: str) -> str:
     return identifier.replace("_", " ")
 
@@ -77,5 +86,5 @@ TEMPLATES = Environment(
 )
 TEMPLATES.globals.update(STATES=list(JobState), ACTS_ON=ACTS_ON)
 TEMPLATES.filters.update(
-    {fn.__name__: fn for fn in (number, estimate, plural, duration, relative, utc, pretty, words, step_name)}
+    {fn.__name__: fn for fn in (number, estimate, plural, duration, relative, utc, pretty, discreet, words, step_name)}
 )

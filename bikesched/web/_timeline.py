@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import accumulate, pairwise
 
-from bikesched import JobState, StepInfo
-from bikesched._app.admin import HistoryEntry, JobDetail
+from bikesched import HistoryEntry, JobDetail, JobState, StepInfo
 
 MOST_ROWS = 200
 

@@ -1,14 +1,17 @@
 import html
 import re
-from datetime import datetime
+from datetime import UTC, datetime
 
+import httpx
 import pytest
 from pydantic import BaseModel
+from starlette.routing import Mount, Router
 
 from bikesched import Cron, Job, PermanentError, Retry
-from bikesched.web import _overview
+from bikesched.web import _overview, admin_app
 from tests.admin.filling import fill
 from tests.support.nodes import reaches
+from tests.web.conftest import anybody
 
 MARKUP = '<i x="1">\'&'
 
@@ -63,6 +66,40 @@ async def test_every_link_works_and_no_page_shows_markup_or_hidden_values(node, 
                     to_visit.append(found)
     assert len(kinds) > 20
     assert shown == show_payloads
+
+
+async def test_an_error_does_not_give_away_a_hidden_payload(node, db, connect):
+    await db.execute("CREATE TABLE cards (number text UNIQUE, cents integer CHECK (cents > 0))")
+
+    @node.handler("charge", retry=Retry(attempts=1))
+    async def charge(job):
+        card, cents = job.payload
+        if cents == 0:
+            Order.model_validate({"placed": card})
+        await db.execute("INSERT INTO cards VALUES ($1, $2), ($1, $2)", card, cents)
+
+    pages = ["jobs", "failures"]
+    for cents in (0, -1, 1, "secret-card"):
+        pages.append(f"jobs/{(await reaches(await node.schedule(charge, ['secret-card', cents]), 'failed')).id}")
+    for path in pages:
+        assert "secret-card" not in (await connect().get(path)).text
+        assert "secret-card" in (await connect(show_payloads=True).get(path)).text
+
+
+async def test_pages_and_links_are_right_wherever_the_ui_is_mounted(node):
+    ui = admin_app(node, auth=anybody)
+
+    async def behind_a_proxy(scope, receive, send):
+        await Router([Mount("/jobs", ui)])(scope | {"root_path": "/shop"}, receive, send)
+
+    async def cuts_the_path(scope, receive, send):
+        await ui(scope | {"path": scope["path"].removeprefix("/jobs") + "/"}, receive, send)
+
+    for app, asked, shown in [(ui, "", ""), (behind_a_proxy, "/jobs", "/shop/jobs"), (cuts_the_path, "/jobs", "/jobs")]:
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=f"http://ui.test{asked}")
+        for path in ("/", "/jobs", "/jobs/"):
+            assert f"{shown}/nodes" in links((await client.get(path)).raise_for_status())
+        assert "content-security-policy" in (await client.get("/static/icon.svg")).raise_for_status().headers
 
 
 async def test_search_leads_to_the_job_its_name_or_a_similar_reference(node, client):
@@ -124,6 +161,25 @@ async def test_the_schedule_form_checks_the_payload_against_the_handler(node, cl
     assert (refused.status_code, "soon" in refused.text) == (400, True)
     accepted = await client.submit("schedule", name="order", payload='\ufeff{"placed":\r\n"2030-01-01T00:00Z"}\r\n')
     assert await node.job(accepted.url.path.rpartition("/")[2]).result(20) == 2030
+
+
+async def test_the_publish_form_takes_no_forgotten_payload_where_others_had_one(node, connect):
+    await node.publish("paid", 1, "secret")
+    client = connect()
+    refused = await client.submit("publish", name="paid", key="2", payload=" ")
+    assert (refused.status_code, "payload is missing" in refused.text, "secret" in refused.text) == (400, True, False)
+    assert "secret" in (await connect(show_payloads=True).get("publish?name=paid")).text
+    await client.submit("publish", name="paid", key="2", payload="null")
+    await client.submit("publish", name="ping", key="2")
+    assert [(event.name, event.payload) for event in await node.admin.events(key=2)] == [
+        ("ping", "null"),
+        ("paid", "null"),
+    ]
+
+
+async def test_a_job_that_is_never_due_has_a_page(node, client):
+    handle = await node.schedule("mail", at=datetime.max.replace(tzinfo=UTC))
+    assert "Run now" in (await client.get(f"jobs/{handle.id}")).text
 
 
 async def test_queues_and_recurrences_are_paused_and_resumed(node, client):
