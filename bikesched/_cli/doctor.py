@@ -15,9 +15,9 @@ from rich.table import Column, Table
 from bikesched import Bikesched, DatabaseError, SchemaError
 from bikesched._cli.failures import ExitCode
 from bikesched._cli.output import AsJson, cell, console, counted, print_json, status
-from bikesched._cli.target import Target, listener_connection, node_of
+from bikesched._cli.seam import listener_connection, node_of, schema_version
+from bikesched._cli.target import Target
 from bikesched._cli.values import duration_option
-from bikesched._store.schema import migrations
 
 ECHO_PATIENCE = 3.0
 MANY_DEAD_ROWS = 100_000
@@ -65,7 +65,7 @@ async def _examine(bikesched: Bikesched, old_after: timedelta) -> AsyncIterator[
     try:
         [server], database = await _query(bikesched, "server_facts"), node_of(bikesched).database
         yield Finding("connection", "ok", f"PostgreSQL {server['version']} at {database.connector}")
-        yield Finding("schema", "ok", f"the tables in {database.schema!r} are at version {len(migrations())}")
+        yield Finding("schema", "ok", f"the tables in {database.schema!r} are at version {schema_version()}")
         yield _durability(server)
         yield await _notifications(bikesched)
         for finding in (

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
-from bikesched import ErrorInfo, StepInfo
-from bikesched._app.admin import HistoryEntry, JobDetail
+from bikesched import ErrorInfo, HistoryEntry, JobDetail, StepInfo
 from bikesched._cli.output import cell, console, print_fields, printable, shortened, status, table
 
 _OBSTACLES = {

@@ -10,15 +10,14 @@ from typing import Annotated, Any
 import typer
 
 from bikesched import Bikesched, InvalidArgument, JobState
-from bikesched._app.admin.admin import ACTS_ON
 from bikesched._cli.commands import add_commands, group
 from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.job_view import print_job
 from bikesched._cli.output import AsJson, answer, counted, plain, print_json, print_page, print_table, shortened, status
+from bikesched._cli.seam import ACTS_ON, Action
 from bikesched._cli.stopping import interruptible
 from bikesched._cli.target import Target
 from bikesched._cli.values import past, split
-from bikesched._store.admin import Action
 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="The jobs. Or choose them with filters.")]
 Name = Annotated[str | None, typer.Option(metavar="JOB", help="Of this name.")]
@@ -152,6 +151,9 @@ async def _change(
     async with target.client() as bikesched:
         named = {(await bikesched.job(job_id).info()).id for job_id in ids or ()}  # so that a typo changes nothing
         if not ids and not sweep.yes:
+            # Jobs that arrive while somebody reads the question are not what they agree to.
+            now = await bikesched.admin.now()
+            chosen["created_before"] = min(chosen.get("created_before", now), now)
             await _confirm(bikesched, action, chosen)
         count = await getattr(bikesched.admin, action)(all=sweep.everything, actor=actor(), **options, **chosen)
     answer(sweep.as_json, {"changed": count}, f"{_DONE[action]} {counted(count, 'job')}.")

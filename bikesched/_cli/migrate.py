@@ -7,10 +7,8 @@ import typer
 from bikesched import InvalidArgument, SchemaError
 from bikesched._cli.failures import ExitCode
 from bikesched._cli.output import AsJson, answer
-from bikesched._cli.target import Target, node_of
-from bikesched._model.settings import schema_of
-from bikesched._store.schema import migration_script, migrations
-from bikesched._store.session import quoted
+from bikesched._cli.seam import node_of, schema_script, schema_version
+from bikesched._cli.target import Target
 
 
 async def migrate(
@@ -23,11 +21,11 @@ async def migrate(
     if sql:
         if check or as_json or target.app:
             raise InvalidArgument("--sql goes with --schema only")
-        print(_script(target.schema))
+        print(schema_script(target.schema))
         return
     try:
         async with target.bikesched(work=False, migrate=not check) as bikesched:
-            schema, version = node_of(bikesched).database.schema, len(migrations())
+            schema, version = node_of(bikesched).database.schema, schema_version()
     except SchemaError as error:
         if not check:
             raise
@@ -35,8 +33,3 @@ async def migrate(
         raise typer.Exit(ExitCode.FAILED) from None
     facts = {"up_to_date": True, "schema": schema, "version": version}
     answer(as_json, facts, f"The tables in schema {schema!r} are up to date, at version {version}.")
-
-
-def _script(schema: str | None) -> str:
-    create = "" if schema is None else f"CREATE SCHEMA IF NOT EXISTS {quoted(schema_of(schema))};\n"
-    return f"BEGIN;\n{create}{migration_script(schema)}COMMIT;"

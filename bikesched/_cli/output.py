@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bikesched._app.admin import Page
+from bikesched import Page
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 

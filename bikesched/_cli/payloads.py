@@ -1,7 +1,6 @@
 """Payloads from the command line and from JSON Lines files."""
 
 import io
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 from pydantic_core import from_json
 
 from bikesched import Bikesched, InvalidArgument, JsonSerializer
-from bikesched._cli.target import Target, payload_type_of
+from bikesched._cli.seam import payload_type_of
+from bikesched._cli.target import Target
 
 
 class Verbatim:
@@ -26,7 +26,7 @@ class Producer:
     """A client that stores JSON as it was typed, or with `--app` as that application would."""
 
     def __init__(self, target: Target, job: str | None = None) -> None:
-        self.bikesched: Bikesched = target.bikesched(Verbatim(), work=False)
+        self.bikesched: Bikesched = target.client(Verbatim())
         self._verbatim = target.app is None
         self._type = Any if job is None else payload_type_of(self.bikesched, job)
 
@@ -51,7 +51,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, with their numbers. The path `-` is standard input."""
     try:
         data = sys.stdin.buffer.read() if path == Path("-") else path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

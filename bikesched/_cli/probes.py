@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict
 
-from bikesched._app.health import Health
+from bikesched import Health
 from bikesched._cli.failures import Failure
 
 logger = logging.getLogger("bikesched")

@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 from typing import Self
 
-from bikesched._app.health import Health
+from bikesched import Health
 from bikesched._cli.probes import HealthCheck
 
 ORDERS = "BIKESCHED_WORKER_ORDERS"  # in the environment, as other users can read a command line and its DSN

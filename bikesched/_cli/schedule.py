@@ -8,15 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from bikesched import Bikesched, InvalidArgument, JobHandle, TypedJob
+from bikesched import Bikesched, InvalidArgument, JobHandle, SerializationError, TypedJob
 from bikesched._cli.failures import Failure
 from bikesched._cli.output import AsJson, answer, console, counted, print_json, say
 from bikesched._cli.payloads import Producer, bad_line, parse, read_lines
+from bikesched._cli.seam import EVENT_TTL, key_of, transaction, without_notes
 from bikesched._cli.stopping import interruptible
-from bikesched._cli.target import Target, transaction
+from bikesched._cli.target import Target
 from bikesched._cli.values import duration_option, future
-from bikesched._model.arguments import key_of
-from bikesched._model.drafts import EVENT_TTL
 
 BATCH = 5000
 
@@ -101,7 +100,7 @@ async def schedule(
             answer(as_json, facts, str(handle.id))
             return
         result = await _result(handle, timeout)
-        result = parse(result) if target.app is None else result
+        result = parse(without_notes(result)) if target.app is None else result
         print_json(facts | {"result": result} if as_json else result)
 
 
@@ -166,16 +165,12 @@ def _checked(
 
 
 async def _store(bikesched: Bikesched, name: str, items: list[tuple[int, Any]], **options: Any) -> list[JobHandle[Any]]:
-    reading = None
-
-    def payloads() -> Iterator[Any]:
-        nonlocal reading
-        for number, item in items:
-            reading = number
-            yield item
-        reading = None
-
     try:
-        return await bikesched.schedule_many(name, payloads(), **options)
-    except InvalidArgument as error:  # such as a payload that is too large
-        raise error if reading is None else bad_line(reading, error) from None
+        return await bikesched.schedule_many(name, [item for _, item in items], **options)
+    except SerializationError:  # such as a payload that is too large
+        for number, item in items:  # only to find the line: the transaction will be rolled back
+            try:
+                await bikesched.schedule_many(name, [item], **options)
+            except SerializationError as error:
+                raise bad_line(number, error) from None
+        raise

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 
 import typer
 
-from bikesched._app.health import Health
+from bikesched import Health
 from bikesched._cli.probes import health_server
 from bikesched._cli.processes import WorkerProcess
 from bikesched._cli.stopping import exit_now, stop_on_signals, unless_stopped

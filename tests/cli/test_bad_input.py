@@ -57,8 +57,8 @@ async def test_no_error_shows_a_password(cli, proxy):
         assert result.code == code and "hunter2" not in result.out + result.err
 
 
-async def test_commands_that_read_create_no_tables(cli, db):
-    for command in ("jobs list", "jobs counts", "queues list", "recurring list", "nodes", "events", "doctor"):
+async def test_a_database_without_tables_is_taken_for_a_mistake(cli, db):
+    for command in ("schedule mail", "publish paid 1", "jobs list", "queues list", "recurring list", "nodes", "doctor"):
         result = await cli(*command.split())
         assert result.code == 3 and "bikesched migrate" in result.out + result.err
     assert await db.fetchval("SELECT count(*) FROM pg_tables WHERE tablename LIKE 'bikesched%'") == 0

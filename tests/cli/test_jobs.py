@@ -88,3 +88,10 @@ async def test_deleting_by_filter_takes_a_confirmation(cli, node):
     assert (await cli("jobs", "delete", "--all", stdin=b"n\n", terminal=True)).code == 1
     assert (await node.admin.counts())["scheduled"] == 2
     assert "Deleted 2 jobs" in (await cli("jobs", "delete", "--all", stdin=b"y\n", terminal=True)).out
+
+
+async def test_jobs_that_arrive_during_the_question_are_left_alone(cli, node, monkeypatch):
+    await node.schedule("mail")
+    monkeypatch.setattr("typer.confirm", lambda *question, **options: node.sync.schedule("mail"))
+    assert (await cli("jobs", "cancel", "--name", "mail", terminal=True)).out == "Cancelled 1 job.\n"
+    assert (await node.admin.counts())["scheduled"] == 1

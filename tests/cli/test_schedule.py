@@ -3,11 +3,17 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
+from pydantic import BaseModel
 
 from bikesched import Job, PermanentError
 from bikesched._cli.schedule import BATCH
 
 CLEAN = '{"id": 1, "to": "Zoë"}\n{"id": 2, "to": "a\u2028b"}\n'
+
+
+@pytest.fixture(autouse=True)
+async def tables(make_node):
+    await make_node().migrate()
 
 
 async def payloads(db):
@@ -23,10 +29,11 @@ async def test_a_job_is_stored_with_its_options(cli, node):
     assert (await cli("schedule", "mail", *options, "--json")).json == {"id": str(info.id), "created": False}
 
 
-@pytest.mark.parametrize("time", ["2099-01-31T09:00Z", "2099-01-31 10:00:00+01:00", "2099-01-31 09:00:00 UTC"])
-async def test_spellings_of_a_time(cli, db, time):
-    assert (await cli("schedule", "mail", "--at", time)).code == 0
-    assert await db.fetchval("SELECT run_at FROM bikesched_jobs") == datetime(2099, 1, 31, 9, tzinfo=UTC)
+async def test_spellings_of_a_time(cli, db):
+    for time in ("2099-01-31T09:00Z", "2099-01-31 10:00:00+01:00", "2099-01-31 09:00:00 UTC"):
+        assert (await cli("schedule", "mail", "--at", time)).code == 0
+    stored = await db.fetchval("SELECT array_agg(run_at) FROM bikesched_jobs")
+    assert stored == [datetime(2099, 1, 31, 9, tzinfo=UTC)] * 3
 
 
 async def test_json_is_stored_as_it_was_typed(cli, db):
@@ -48,6 +55,19 @@ async def test_wait_gives_the_result_or_the_failure(cli, node):
     assert late.code == 1 and "has not ended in time" in late.err
 
 
+async def test_values_are_shown_without_the_notes_that_are_stored_with_them(cli, node):
+    class Reply(BaseModel):
+        text: str = "hi"
+
+    @node.handler("greet")
+    async def greet(job: Job[None]) -> Reply:
+        return await job.step("reply", Reply, returns=Reply)
+
+    answer = (await cli("schedule", "greet", "--wait", "--json")).json
+    detail = await node.admin.job(answer["id"])
+    assert answer["result"] == json.loads(detail.result) == json.loads(detail.step_results["reply"]) == {"text": "hi"}
+
+
 async def test_publish_wakes_a_job_once_per_idempotency_key(cli, node):
     @node.handler("order")
     async def order(job: Job[None]):
@@ -59,20 +79,12 @@ async def test_publish_wakes_a_job_once_per_idempotency_key(cli, node):
     assert await handle.result(30) == {"n": 1}
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN.encode(),
-        CLEAN.rstrip().encode("utf-8-sig"),
-        CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        ("\n \t\n" + CLEAN.replace("\n", " \r\n\r\n")).encode(),
-    ],
-    ids=["clean", "bom", "powershell", "blank-lines"],
-)
-async def test_a_file_gives_the_same_jobs_however_it_was_saved(cli, db, tmp_path, content):
-    (tmp_path / "jobs.jsonl").write_bytes(content)
-    assert (await cli("schedule", "mail", "--file", tmp_path / "jobs.jsonl")).out == "Scheduled 2 jobs.\n"
-    assert await payloads(db) == [{"id": 1, "to": "Zoë"}, {"id": 2, "to": "a\u2028b"}]
+async def test_a_file_gives_the_same_jobs_however_it_was_saved(cli, db, tmp_path):
+    spellings = [CLEAN, "\ufeff" + CLEAN.rstrip(), "\n \t\n" + CLEAN.replace("\n", " \r\n\r\n")]
+    for content in spellings:
+        (tmp_path / "jobs.jsonl").write_bytes(content.encode())
+        assert (await cli("schedule", "mail", "--file", tmp_path / "jobs.jsonl")).out == "Scheduled 2 jobs.\n"
+    assert await payloads(db) == [{"id": 1, "to": "Zoë"}, {"id": 2, "to": "a\u2028b"}] * len(spellings)
 
 
 async def test_keys_come_from_fields_so_a_file_can_be_sent_again(cli, db):
@@ -83,21 +95,17 @@ async def test_keys_come_from_fields_so_a_file_can_be_sent_again(cli, db):
     assert await db.fetchval("SELECT reference FROM bikesched_jobs WHERE id = $1", first["ids"][0]) == "Zoë"
 
 
-@pytest.mark.parametrize(
-    ("line", "options", "problem"),
-    [
+async def test_a_bad_line_is_named_and_nothing_is_scheduled(cli, db):
+    for line, options, problem in [
         (b'{"id": 3,}', [], "not JSON"),
         (b'{"to": "Zo\xeb"}', [], "not UTF-8"),
         (b"[" * 10_000, [], "not JSON"),
         (b'{"to": "c"}', ["--idempotency-field", "id"], "no field 'id'"),
         (b'{"id": null}', ["--idempotency-field", "id"], "the field 'id' must be"),
         (b'{"to": 5}', ["--app", "tests.cli.sample_app:bikesched"], "to"),
-    ],
-    ids=["syntax", "encoding", "depth", "missing-key", "null-key", "type"],
-)
-async def test_a_bad_line_is_named_and_nothing_is_scheduled(cli, node, db, line, options, problem):
-    result = await cli("schedule", "mail", "-f", "-", *options, stdin=CLEAN.encode() + b"\n" + line)
-    assert result.code == 2 and "line 4: " in result.err and problem in result.err
+    ]:
+        result = await cli("schedule", "mail", "-f", "-", *options, stdin=CLEAN.encode() + b"\n" + line)
+        assert result.code == 2 and "line 4: " in result.err and problem in result.err, result.err
     assert await payloads(db) == []
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from bikesched import JobHandle, JobInfo
 from bikesched._cli.demo.shop import Order, Receipt
 from bikesched._cli.output import status, table
-from bikesched._store.session import Connection
+from bikesched._cli.seam import Connection
 
 STEPS = ("reserve-stock", "create-intent", "await-payment", "mark-paid")
 

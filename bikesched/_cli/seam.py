@@ -1,0 +1,79 @@
+"""All that the commands need beyond bikesched's public API."""
+
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from bikesched import Bikesched, InvalidArgument
+from bikesched._app.admin.admin import ACTS_ON
+from bikesched._app.admin.records import without_notes
+from bikesched._model.arguments import key_of
+from bikesched._model.drafts import EVENT_TTL
+from bikesched._model.settings import Settings, schema_of
+from bikesched._node.node import Node
+from bikesched._store.admin import Action
+from bikesched._store.connector import Connector
+from bikesched._store.dsn import parse_dsn
+from bikesched._store.schema import migration_script, migrations
+from bikesched._store.session import Connection, quoted
+
+__all__ = ["ACTS_ON", "EVENT_TTL", "Action", "Connection", "key_of", "without_notes"]
+
+
+def override(bikesched: Bikesched, dsn: str | None, listen_dsn: str | None, settings: Mapping[str, Any]) -> None:
+    """Put a command's options in the place of what the application chose."""
+    checked = Bikesched(**settings)._settings
+    bikesched._settings = replace(bikesched._settings, **{name: getattr(checked, name) for name in settings})
+    if dsn is not None:
+        bikesched._source, bikesched._listen_dsn = parse_dsn(dsn, "--dsn"), None
+    elif bikesched._source is None and not os.environ.get("BIKESCHED_DSN", "").strip():
+        raise InvalidArgument("no database: pass --dsn, or set BIKESCHED_DSN")
+    if listen_dsn is not None:
+        bikesched._listen_dsn = parse_dsn(listen_dsn, "--listen-dsn")
+
+
+def settings_of(bikesched: Bikesched) -> Settings:
+    return bikesched._settings
+
+
+def node_of(bikesched: Bikesched) -> Node:
+    return bikesched._node()
+
+
+def payload_type_of(bikesched: Bikesched, name: str) -> object:
+    job = bikesched._typed_job(name)
+    return Any if job is None else job.payload_type
+
+
+def schema_version() -> int:
+    return len(migrations())
+
+
+def schema_script(schema: str | None) -> str:
+    create = "" if schema is None else f"CREATE SCHEMA IF NOT EXISTS {quoted(schema_of(schema))};\n"
+    return f"BEGIN;\n{create}{migration_script(schema)}COMMIT;"
+
+
+@asynccontextmanager
+async def transaction(bikesched: Bikesched) -> AsyncIterator[Connection]:
+    """A connection of its own to the same database. It commits, unless the block raises."""
+    connection = await node_of(bikesched).database.connector.open(for_engine=False)
+    try:
+        await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        yield connection
+        await connection.execute("COMMIT")
+    finally:
+        connection.terminate()
+
+
+@asynccontextmanager
+async def listener_connection(bikesched: Bikesched) -> AsyncIterator[Connection]:
+    """A connection like the one that its node would listen on."""
+    direct, timeout = bikesched._listen_dsn, settings_of(bikesched).statement_timeout
+    connection = await (Connector(direct, timeout) if direct else node_of(bikesched).database.connector).open()
+    try:
+        yield connection
+    finally:
+        connection.terminate()
