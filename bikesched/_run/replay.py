@@ -138,7 +138,7 @@ class _ReplayedJob(Job[Any]):
             await self._replay.branches.park(None)
 
     async def cancel(self, reason: str | None = None) -> NoReturn:
-        await (super() if stepping.get() is None else self._unwinding).cancel(reason)
+        await Job.cancel(self if stepping.get() is None else self._unwinding, reason)
 
 
 class _Recollection(Journal):

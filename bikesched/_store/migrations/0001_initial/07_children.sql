@@ -55,6 +55,7 @@ CREATE FUNCTION bikesched_settle_children(wait bikesched_steps, moment timestamp
 DECLARE
     step text := wait.children->>'step';
     verdict text := 'succeeded';
+    share integer := 30000000 / greatest((wait.children->'count')::integer, 1);  -- characters for each error
     outcomes text;
     problem text;
 BEGIN
@@ -76,9 +77,13 @@ BEGIN
         END IF;
         IF problem IS NULL THEN
             SELECT coalesce(json_agg(outcome), '[]') INTO outcomes FROM (
-                SELECT json_build_array(c.position, c.id, c.state, c.result,
-                                        CASE WHEN c.position < 1000 OR verdict = 'failed' THEN c.error
-                                             ELSE c.error - 'traceback' END, c.cancel_reason) AS outcome
+                SELECT CASE WHEN c.position < 1000 OR verdict = 'failed' OR c.state = 'succeeded'
+                    THEN json_build_array(c.position, c.id, c.state, c.result, c.error, c.cancel_reason)
+                    -- In full, the errors of a large map could pass the 1 GB that a value can hold.
+                    ELSE json_build_array(
+                        c.position, c.id, c.state, NULL,
+                        jsonb_set(c.error - 'traceback', '{message}', to_jsonb(left(c.error->>'message', share))),
+                        left(c.cancel_reason, share)) END AS outcome
                 FROM bikesched_jobs c
                 WHERE c.parent_id = wait.job_id AND c.parent_step = step
                   AND bikesched_standing(c.state, c.gate, c.detached)
@@ -107,7 +112,8 @@ DECLARE
 BEGIN
     SELECT (s.children->'parallelism')::integer INTO room FROM bikesched_steps s
     WHERE s.job_id = parent AND s.name = step AND s.state IN ('waiting', 'due')
-      AND (starts_with(step, 'bikesched:unwind:') OR (SELECT j.ending IS NULL FROM bikesched_jobs j WHERE j.id = parent))
+      AND (starts_with(step, 'bikesched:unwind:')
+           OR (SELECT j.ending IS NULL FROM bikesched_jobs j WHERE j.id = parent))
       AND (s.children ? 'tolerant' OR NOT s.children ? 'parallelism'
            OR NOT bikesched_has_children(parent, step, '{unsuccessful}'));
     IF room IS NULL THEN

@@ -41,7 +41,7 @@ BEGIN
     WITH revived AS (
         UPDATE bikesched_jobs j
         SET ended_at = NULL, crashes = 0, start_by = NULL, run_at = bikesched_now(),
-            error = CASE WHEN j.error->>'type' <> 'CompensationFailed' THEN j.error END,
+            error = CASE WHEN j.ending = 'failed' OR j.state = 'cancelled' THEN j.error END,
             gate = CASE WHEN j.unique_digest IS NOT NULL THEN 'unique' WHEN j.group_digest IS NOT NULL THEN 'group' END,
             (ending, cancel_reason, attempt, compensate) = (
                 SELECT j.ending, j.cancel_reason, j.attempt, true WHERE j.state = 'compensation_failed'
@@ -153,6 +153,7 @@ FOR EACH STATEMENT EXECUTE FUNCTION bikesched_clean_up();
 CREATE FUNCTION bikesched_pause_queue(queue_name text, moment timestamptz, seconds double precision)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM bikesched_lock('claims');  -- waits for those under way, which have not seen this pause
     INSERT INTO bikesched_paused_queues
     VALUES (queue_name, coalesce(moment, bikesched_after(bikesched_now(), seconds), 'infinity'))
     ON CONFLICT (queue) DO UPDATE SET until = excluded.until;
