@@ -13,6 +13,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import cache
 
 import anyio.to_thread
+import asyncpg
 
 from bikesched import Bikesched, Embedded
 from bikesched.testing._seam import dsn_of, execute
@@ -38,7 +39,11 @@ async def create(server_dsn: str, template: str) -> str:
 
 
 async def drop(server_dsn: str, name: str) -> None:
-    await execute(server_dsn, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+    try:
+        await execute(server_dsn, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+    except asyncpg.InsufficientPrivilegeError:  # an ordinary role may not force autovacuum out; a plain drop ends it
+        own = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}' AND usename = user"
+        await execute(server_dsn, own, f"DROP DATABASE IF EXISTS {name}")
 
 
 @cache
