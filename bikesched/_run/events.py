@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 from uuid import UUID
 
 from bikesched._model.arguments import aware, key_of, name_of, wrong_type
 from bikesched._model.drafts import NewEvent
-from bikesched._model.errors import InvalidArgument, UsageError
+from bikesched._model.errors import ErrorInfo, InvalidArgument, SerializationError, UsageError
 from bikesched._model.info import StepKind
 from bikesched._model.typed import TypedEvent, event_of
 from bikesched._run.arguments import checked
-from bikesched._run.waits import loaded, mark, optional_deadline, wait
+from bikesched._run.journal import RESERVED, UNWINDING, Step
+from bikesched._run.waits import mark, optional_deadline, wait
 
 if TYPE_CHECKING:
     from bikesched._run.run import Run
@@ -26,11 +27,34 @@ async def take_event(
     with checked(name):
         limits = {"since": None if since is None else aware(since, "since"), **optional_deadline(timeout)}
     events = [(label, event.name, key) for label, (event, key) in choices.items()]
-    step = await wait(run, name, kind, events=events, **limits)
+    step, misfits = await wait(run, name, kind, events=events, **limits), 0
+    while True:
+        # An event that does not fit fails the job. After a manual retry it fits a mended type, or the next is taken.
+        misfits += 1
+        sequel = f"{UNWINDING if run.unwinding else RESERVED}next-{misfits}:{name}"
+        state = run.journal.steps[sequel].state if sequel in run.journal.steps else "new"
+        if state in ("new", "failed", "due"):
+            try:
+                return _taken(run, name, step, choices)
+            except SerializationError as error:
+                if state != "due":
+                    await _fail_until_retried(run, sequel, kind, error)
+        step = await wait(run, sequel, kind, events=events, **limits)
+
+
+def _taken(run: Run, name: str, step: Step, choices: Choices) -> tuple[str, Any]:
     if step.label is None or step.label not in choices:
         run.journal.misuse(UsageError(f"step {name!r} took the event {step.label!r}, which it no longer waits for"))
     event = choices[step.label][0]
-    return step.label, loaded(run, event.payload_type, step.result, f"the event {event.name!r} in step {name!r}")
+    codec = run.host.drafter.codecs.of(event.payload_type)
+    return step.label, codec.load(step.result or "", f"the event {event.name!r} in step {name!r}")
+
+
+async def _fail_until_retried(run: Run, name: str, kind: StepKind, error: SerializationError) -> NoReturn:
+    step = await run.journal.reach(name, kind)
+    if step.state == "new":
+        await run.journal.write(step, run.journal.draft(step, "failed", error=ErrorInfo.of(error)))
+    run.journal.misuse(error)
 
 
 async def publish_once(run: Run, name: str, event: object, key: object, payload: object) -> UUID:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bikesched import PermanentError, Retry, current_step
+from bikesched import PermanentError, Retry, TypedEvent, current_step
 from tests.steps.helpers import PATIENCE, declare, error_of, note, refuse, start
 from tests.support.nodes import reaches
 from tests.support.waiting import until
@@ -133,3 +133,23 @@ async def test_a_child_that_waits_its_turn_in_a_map_can_still_be_undone(node, db
         await db.execute("SELECT bikesched_retry($1), bikesched_cancel($1, NULL, true)", [handle.id])
     await reaches(handle, "cancelled")
     assert undone == [1]
+
+
+async def test_a_wait_passes_over_events_that_do_not_fit_unless_its_type_is_mended(node):
+    types = {"strict": str, "mended": str}
+
+    async def handler(job):
+        return await job.wait_for_event("answer", TypedEvent("answer", types[job.payload]), job.payload)
+
+    strict, mended = await start(node, handler, "strict"), await node.schedule("handler", "mended")
+    for payload in (1, 2, "yes"):
+        for key in types:
+            await node.publish("answer", key, payload)
+    await error_of(mended)
+    types["mended"] = int
+    assert await mended.retry()
+    assert await mended.result(PATIENCE) == 1
+    for _ in range(2):
+        assert (await error_of(strict)).type == "SerializationError"
+        assert await strict.retry()
+    assert await strict.result(PATIENCE) == "yes"
