@@ -31,6 +31,8 @@ DECLARE
     retried uuid[];
     resumed uuid[];  -- the others only try their compensations again
     with_steps uuid[];
+    gated uuid[];
+    announced integer;
 BEGIN
     retried := bikesched_resume_occurrences(ARRAY(
         SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NOT NULL AND j.ending IS NOT NULL
@@ -43,17 +45,24 @@ BEGIN
         SET ended_at = NULL, crashes = 0, start_by = NULL, run_at = bikesched_now(),
             error = CASE WHEN j.ending = 'failed' OR j.state = 'cancelled' THEN j.error END,
             gate = CASE WHEN j.unique_digest IS NOT NULL THEN 'unique' WHEN j.group_digest IS NOT NULL THEN 'group' END,
+            -- Those with no gate go straight to their lane, as writing each row twice would nearly double the cost.
+            state = 'scheduled', lane = CASE WHEN j.unique_digest IS NULL AND j.group_digest IS NULL
+                                             THEN bikesched_lane(j.name, j.queue, j.priority, j.run, 0) END,
             (ending, cancel_reason, attempt, compensate) = (
                 SELECT j.ending, j.cancel_reason, j.attempt, true WHERE j.state = 'compensation_failed'
                 UNION ALL SELECT NULL, NULL, 1, true WHERE j.state <> 'compensation_failed')
         WHERE j.id = ANY (retried)
-        RETURNING j.id, j.ending, (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id LIMIT 1) AS has_steps
+        RETURNING j.id, j.ending, j.lane, j.priority, j.run_at,
+                  (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id LIMIT 1) AS has_steps
     )
-    SELECT array_agg(id) FILTER (WHERE has_steps), array_agg(id) FILTER (WHERE has_steps AND ending IS NULL)
-    INTO with_steps, resumed FROM revived;
-    PERFORM bikesched_enqueue(retried);
+    SELECT array_agg(id) FILTER (WHERE has_steps), array_agg(id) FILTER (WHERE has_steps AND ending IS NULL),
+           array_agg(id) FILTER (WHERE lane IS NULL),
+           (SELECT count(told) FROM (SELECT bikesched_announce(lane, max(priority), min(run_at), NULL, NULL) AS told
+                                     FROM revived WHERE lane IS NOT NULL GROUP BY lane) lanes)
+    INTO with_steps, resumed, gated, announced FROM revived;
+    PERFORM bikesched_enqueue(gated);
     PERFORM bikesched_post('unique', ARRAY(
-        SELECT j.unique_digest FROM bikesched_jobs j WHERE j.id = ANY (retried) AND j.gate IS NOT DISTINCT FROM 'unique'));
+        SELECT j.unique_digest FROM bikesched_jobs j WHERE j.id = ANY (gated) AND j.gate IS NOT DISTINCT FROM 'unique'));
     IF with_steps IS NOT NULL THEN
         UPDATE bikesched_steps s SET state = 'due', attempts = 0, ended_at = NULL
         WHERE s.job_id = ANY (with_steps) AND s.kind = 'compensation' AND s.state = 'failed';
