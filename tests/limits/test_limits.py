@@ -29,6 +29,20 @@ async def test_a_pause_holds_one_queue_on_every_node_until_resumed(make_node):
     await held.result(20)
 
 
+async def test_no_job_is_claimed_once_a_pause_has_returned(node, db):
+    Gated(node, concurrency=1).release()
+    await (await node.schedule("job")).result(20)
+    waiting = "SELECT count(*) FROM pg_locks WHERE objid = hashtext($1)::oid AND NOT granted"
+    async with db.transaction():
+        await db.execute("SELECT bikesched_lock('limit job')")  # stops a claim midway
+        await node.schedule("job")
+        await until(lambda: db.fetchval(waiting, "limit job"))
+        pause = asyncio.create_task(node.queue("default").pause())
+        await until(lambda: db.fetchval(waiting, "claims"))
+        assert not pause.done()
+    await pause
+
+
 async def test_a_pause_ends_at_its_time(node):
     Gated(node).release()
     await node.queue("default").pause()
