@@ -74,7 +74,8 @@ BEGIN
                 OR resent AND (SELECT true FROM bikesched_jobs j WHERE j.id = given) IS NOT NULL
             FROM unnest(ids, holders) AS pair (given, holder));
     END IF;
-    IF queues IS NULL OR priorities IS NULL OR coalesce(array_position(queues, NULL), array_position(priorities, NULL)) > 0
+    IF queues IS NULL OR priorities IS NULL
+       OR coalesce(array_position(queues, NULL), array_position(priorities, NULL)) > 0
     THEN
         -- Named by a plain string, with no handler in the caller's process: the handler's own defaults apply.
         SELECT array_agg(coalesce(given.queue, h.queue, 'default') ORDER BY n),

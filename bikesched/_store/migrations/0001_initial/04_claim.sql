@@ -68,7 +68,8 @@ BEGIN
         moment := bikesched_now();
         SELECT rule.concurrency - count(*) INTO room
         FROM bikesched_jobs j WHERE j.state = 'running' AND j.name = rule.name AND rule.concurrency IS NOT NULL;
-        SELECT * INTO rate FROM bikesched_rate_room(bikesched_digest(rule.name, ''), rule.rate_count, rule.rate_per, moment);
+        SELECT * INTO rate
+        FROM bikesched_rate_room(bikesched_digest(rule.name, ''), rule.rate_count, rule.rate_per, moment);
         IF coalesce(rule.rate_count, rule.group_rate_count) IS NOT NULL THEN
             rated := rated || rule.name;
         END IF;
@@ -184,7 +185,8 @@ CREATE FUNCTION bikesched_share_out(
 BEGIN
     RETURN ARRAY(
         WITH candidate AS (
-            SELECT asked.*, job.place, split_part(asked.lane, E'\t', 1) AS name, split_part(asked.lane, E'\t', 4) AS kind
+            SELECT asked.*, job.place,
+                   split_part(asked.lane, E'\t', 1) AS name, split_part(asked.lane, E'\t', 4) AS kind
             FROM unnest(lanes, heads, name_rooms, kind_rooms, holds) WITH ORDINALITY
                 AS asked (lane, head, name_room, kind_room, hold, n)
             CROSS JOIN LATERAL (
@@ -196,7 +198,8 @@ BEGIN
             ) job
             WHERE asked.hold IS NULL
         ), within_kind AS (
-            SELECT * FROM (SELECT *, row_number() OVER (PARTITION BY name, kind ORDER BY place) AS rank FROM candidate) c
+            SELECT * FROM (
+                SELECT *, row_number() OVER (PARTITION BY name, kind ORDER BY place) AS rank FROM candidate) c
             WHERE kind_room IS NULL OR rank <= kind_room
         ), best AS (
             SELECT n FROM (SELECT *, row_number() OVER (PARTITION BY name ORDER BY place) AS turn FROM within_kind) c

@@ -51,10 +51,12 @@ BEGIN
             error = CASE WHEN final_state <> 'succeeded' THEN j.error END,
             node_id = NULL, lane = NULL, wake_at = NULL, gate = NULL, awaiting = NULL
         FROM (SELECT unnest(ids) AS id, unnest(results) AS result, unnest(runs) AS run) given
-        WHERE j.id = ANY (ARRAY[given.id]) AND (node IS NULL OR j.node_id = node AND j.run = given.run AND j.ending IS NULL)
+        WHERE j.id = ANY (ARRAY[given.id])
+          AND (node IS NULL OR j.node_id = node AND j.run = given.run AND j.ending IS NULL)
         RETURNING j.id, num_nonnulls(j.watched, j.parent_id, j.group_digest, j.unique_digest, j.recurrence_id) AS ties
     )
-    SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE changed.ties > 0) INTO ended, entangled FROM changed;
+    SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE changed.ties > 0)
+    INTO ended, entangled FROM changed;
     IF entangled IS NOT NULL THEN
         PERFORM bikesched_tell_of_end(ARRAY(SELECT j FROM bikesched_jobs j WHERE j.id = ANY (entangled)));
     END IF;
@@ -80,7 +82,8 @@ END $$;
 
 -- Takes jobs whose `ending` is set and that nobody runs. Those with nothing to undo end at once. The rest go back in
 -- line for a run that unwinds them: it waits for the children, compensates, and calls the failure handler.
-CREATE FUNCTION bikesched_abort(ids uuid[], with_failure_handler uuid[] DEFAULT NULL) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION bikesched_abort(ids uuid[], with_failure_handler uuid[] DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     sorted record;
 BEGIN
@@ -101,7 +104,8 @@ BEGIN
         FROM bikesched_jobs j WHERE j.id = ANY (ids) OFFSET 0
     ) judged;
     PERFORM bikesched_post('orphans', NULL, sorted.parents);
-    PERFORM bikesched_enqueue(sorted.unwinding, array_fill(bikesched_now(), ARRAY[coalesce(cardinality(sorted.unwinding), 0)]));
+    PERFORM bikesched_enqueue(sorted.unwinding,
+                              array_fill(bikesched_now(), ARRAY[coalesce(cardinality(sorted.unwinding), 0)]));
     PERFORM bikesched_end(sorted.failed, 'failed'), bikesched_end(sorted.cancelled, 'cancelled');
 END $$;
 
@@ -115,7 +119,8 @@ BEGIN
         SELECT j.id, min(s.wake_at) AS wake_at,
                bool_or(s.state <> 'waiting' OR s.topics IS NOT NULL OR s.children IS NOT NULL) AS needs_match
         FROM bikesched_jobs j
-        CROSS JOIN LATERAL (SELECT * FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = ANY (j.awaiting) OFFSET 0) s
+        CROSS JOIN LATERAL (
+            SELECT * FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = ANY (j.awaiting) OFFSET 0) s
         WHERE j.id = ANY (ids) GROUP BY j.id
     ), suspended AS (
         UPDATE bikesched_jobs j SET state = 'waiting', node_id = NULL, run_at = waits.wake_at, wake_at = waits.wake_at
@@ -150,7 +155,8 @@ BEGIN
             SELECT coalesce(jsonb_agg(jsonb_build_object('id', id, 'run', run, 'kind', 'succeeded')), '[]')
             FROM unnest(succeeded, runs) AS given (id, run)
             WHERE id <> ALL (ended) AND (  -- and this is no repeat of a report whose answer was lost
-                SELECT j.run = given.run AND j.result IS NOT NULL FROM bikesched_jobs j WHERE j.id = given.id) IS NOT TRUE);
+                SELECT j.run = given.run AND j.result IS NOT NULL FROM bikesched_jobs j
+                WHERE j.id = given.id) IS NOT TRUE);
     END IF;
     IF outcomes IS NOT NULL THEN
         WITH given AS (
@@ -185,7 +191,8 @@ BEGIN
 
         lost := sorted.lost;
         overruled := sorted.overruled;
-        PERFORM bikesched_enqueue(sorted.queued, sorted.due), bikesched_abort(sorted.aborted, sorted.with_failure_handler),
+        PERFORM bikesched_enqueue(sorted.queued, sorted.due),
+                bikesched_abort(sorted.aborted, sorted.with_failure_handler),
                 bikesched_end(sorted.failed, 'failed'), bikesched_end(sorted.cancelled, 'cancelled'),
                 bikesched_end(sorted.not_undone, 'compensation_failed');
         IF sorted.suspended IS NOT NULL THEN

@@ -30,7 +30,8 @@ BEGIN
         ORDER BY 2  -- jobs are locked in this order
     ), fenced AS MATERIALIZED (
         SELECT given.*, job.crashes, job.ending,
-               coalesce((detail->>'until')::timestamptz, bikesched_after(moment, (detail->'timeout')::float8)) AS deadline
+               coalesce((detail->>'until')::timestamptz,
+                        bikesched_after(moment, (detail->'timeout')::float8)) AS deadline
         FROM given LEFT JOIN LATERAL (
             SELECT j.crashes, j.ending FROM bikesched_jobs j
             WHERE j.id = given.job_id AND j.node_id = node AND j.run = given.run FOR NO KEY UPDATE
@@ -39,7 +40,8 @@ BEGIN
         INSERT INTO bikesched_steps AS s (
             job_id, name, kind, state, revision, sequence, attempts, started_at, ended_at, result, error, compensable,
             deadline, wake_at, since, events, topics, children)
-        SELECT f.job_id, f.name, f.kind, f.state, f.revision, f.sequence, f.attempts, bikesched_after(moment, -f.duration),
+        SELECT f.job_id, f.name, f.kind, f.state, f.revision, f.sequence, f.attempts,
+               bikesched_after(moment, -f.duration),
                CASE WHEN f.state NOT IN ('waiting', 'due') THEN moment END,
                CASE WHEN f.kind = 'now' THEN date_part('epoch', moment)::text ELSE f.result END,
                detail->'error', (detail->'compensable')::boolean,
@@ -49,7 +51,8 @@ BEGIN
         FROM fenced f WHERE f.crashes IS NOT NULL
         ON CONFLICT (job_id, name) DO UPDATE
         SET state = excluded.state, revision = excluded.revision, sequence = excluded.sequence,
-            attempts = excluded.attempts, ended_at = excluded.ended_at, result = excluded.result, error = excluded.error,
+            attempts = excluded.attempts, ended_at = excluded.ended_at,
+            result = excluded.result, error = excluded.error,
             compensable = excluded.compensable, events = excluded.events, topics = excluded.topics,
             children = excluded.children, since = excluded.since,
             deadline = coalesce(s.deadline, excluded.deadline),  -- fixed when first reached
@@ -67,11 +70,13 @@ BEGIN
            array_agg(x.n) FILTER (WHERE x.crashes IS NULL OR NOT x.fresh OR x.ending IS NOT NULL
                                      OR x.state = 'waiting' OR x.kind = 'now') AS reported,
            array_agg(x.job_id) FILTER (WHERE x.fresh AND x.crashes > 0) AS cleared,
-           array_agg(x.job_id) FILTER (WHERE waits) AS waiting_jobs, array_agg(x.name) FILTER (WHERE waits) AS waiting_steps
+           array_agg(x.job_id) FILTER (WHERE waits) AS waiting_jobs,
+           array_agg(x.name) FILTER (WHERE waits) AS waiting_steps
     INTO sorted
     -- Children are created after the step that waits for them, in the same transaction.
     FROM judged x, LATERAL (SELECT x.crashes IS NOT NULL AND x.state = 'waiting'
-                                   AND NOT (x.fresh AND x.kind IN ('call', 'map') AND x.detail ? 'creates')) AS w (waits);
+                                   AND NOT (x.fresh AND x.kind IN ('call', 'map') AND x.detail ? 'creates')
+    ) AS w (waits);
 
     IF sorted.cleared IS NOT NULL THEN
         UPDATE bikesched_jobs j SET crashes = 0 WHERE j.id = ANY (sorted.cleared);
@@ -106,18 +111,21 @@ END $$;
 -- Those of the named steps that still wait. OFFSET 0 keeps it at one probe for each, however small the table was.
 CREATE FUNCTION bikesched_pending(job_ids uuid[], names text[]) RETURNS SETOF bikesched_steps LANGUAGE sql STABLE AS $$
     SELECT s.* FROM unnest(job_ids, names) AS given (job_id, name)
-    CROSS JOIN LATERAL (SELECT * FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name OFFSET 0) s
+    CROSS JOIN LATERAL (
+        SELECT * FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name OFFSET 0) s
     WHERE s.state = 'waiting'
 $$;
 
 -- Gives each wait the oldest event that its job sees and has not taken. A poll takes none: any new one wakes it.
-CREATE FUNCTION bikesched_take_events(job_ids uuid[], names text[], moment timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION bikesched_take_events(job_ids uuid[], names text[], moment timestamptz)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     contested boolean := true;
 BEGIN
     WHILE contested LOOP
         WITH offer AS (
-            SELECT s.job_id, s.name, s.kind, s.topics, s.events->(event.n::integer - 1)->>0 AS label, event.id, event.payload,
+            SELECT s.job_id, s.name, s.kind, s.topics, s.events->(event.n::integer - 1)->>0 AS label,
+                   event.id, event.payload,
                    row_number() OVER (PARTITION BY s.job_id, event.id, s.kind = 'poll' ORDER BY s.sequence) AS rank
             FROM bikesched_pending(job_ids, names) s
             CROSS JOIN LATERAL (SELECT j.created_at FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
@@ -141,11 +149,13 @@ BEGIN
             SELECT * FROM offer WHERE rank = 1
         ), taken AS (
             UPDATE bikesched_steps s
-            SET state = 'succeeded', ended_at = moment, wake_at = NULL, result = won.payload, label = won.label, event_id = won.id
+            SET state = 'succeeded', ended_at = moment, wake_at = NULL,
+                result = won.payload, label = won.label, event_id = won.id
             FROM won WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name = ANY (ARRAY[won.name]) AND won.kind <> 'poll'
         ), woken AS (
             UPDATE bikesched_steps s
-            SET state = 'due', wake_at = NULL, seen = ARRAY(SELECT e.id FROM bikesched_events e WHERE e.topic = s.topics[1])
+            SET state = 'due', wake_at = NULL,
+                seen = ARRAY(SELECT e.id FROM bikesched_events e WHERE e.topic = s.topics[1])
             FROM won WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name = ANY (ARRAY[won.name]) AND won.kind = 'poll'
         ), marked AS (
             -- Whoever holds an event's lock is marking it too.
@@ -174,7 +184,8 @@ BEGIN
         PERFORM bikesched_take_events(job_ids, names, moment);
     END IF;
     IF needs.children THEN
-        PERFORM bikesched_settle_children(s, moment) FROM bikesched_pending(job_ids, names) s WHERE s.children IS NOT NULL;
+        PERFORM bikesched_settle_children(s, moment)
+        FROM bikesched_pending(job_ids, names) s WHERE s.children IS NOT NULL;
     END IF;
     IF needs.clock THEN
         WITH expired AS (

@@ -121,7 +121,8 @@ BEGIN
     END IF;
     SELECT room - count(*) INTO room FROM bikesched_jobs c
     WHERE c.parent_id = parent AND c.parent_step = step AND bikesched_standing(c.state, c.gate, c.detached) = 'live';
-    admitted := ARRAY(SELECT c.id FROM bikesched_jobs c WHERE c.parent_id = parent AND c.parent_step = step AND c.gate = 'map'
+    admitted := ARRAY(SELECT c.id FROM bikesched_jobs c
+                      WHERE c.parent_id = parent AND c.parent_step = step AND c.gate = 'map'
                       ORDER BY c.position LIMIT greatest(room, 0) FOR NO KEY UPDATE SKIP LOCKED);
     PERFORM bikesched_enqueue(admitted, NULL, 'map');
     RETURN cardinality(admitted) >= room OR NOT bikesched_has_children(parent, step, '{held}');
@@ -132,7 +133,8 @@ CREATE FUNCTION bikesched_cancel_children(parent uuid, step text) RETURNS boolea
 BEGIN
     PERFORM bikesched_cancel(
         ARRAY(SELECT c.id FROM bikesched_uncancelled_children(parent, step) remaining
-              CROSS JOIN LATERAL (SELECT c.id FROM bikesched_jobs c WHERE c.id = remaining FOR NO KEY UPDATE SKIP LOCKED) c
+              CROSS JOIN LATERAL (
+                  SELECT c.id FROM bikesched_jobs c WHERE c.id = remaining FOR NO KEY UPDATE SKIP LOCKED) c
               LIMIT 2000),
         'its parent no longer waits for it',
         coalesce((SELECT j.compensate FROM bikesched_jobs j WHERE j.id = parent), true));

@@ -87,8 +87,10 @@ BEGIN
             LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
     ), nodes AS (
         DELETE FROM bikesched_nodes WHERE id IN (
-            SELECT n.id FROM bikesched_nodes n WHERE n.dead AND n.expires_at < now() - interval '1 hour' FOR UPDATE SKIP LOCKED)
+            SELECT n.id FROM bikesched_nodes n WHERE n.dead AND n.expires_at < now() - interval '1 hour'
+            FOR UPDATE SKIP LOCKED)
     )
-    SELECT count(*) INTO deleted FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity) all_rows;
+    SELECT count(*) INTO deleted
+    FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity) all_rows;
     RETURN deleted >= batch;
 END $$;

@@ -1,7 +1,7 @@
 -- Nodes: staying alive, looking for work, and clearing up after the dead. Liveness goes by real time.
 
--- A client that falls silent between a statement's Parse and its Bind leaves a backend that counts as active. No timeout
--- of the server's ends that, so its transaction would keep its locks.
+-- A client that falls silent between a statement's Parse and its Bind leaves a backend that counts as active. No
+-- timeout of the server's ends that, so its transaction would keep its locks.
 CREATE FUNCTION bikesched_end_stalled_transactions() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_terminate_backend(a.pid) FROM pg_stat_activity a
@@ -26,7 +26,8 @@ BEGIN
             bikesched_after(moment, timeout))
     ON CONFLICT (id) DO UPDATE
     SET seen_at = excluded.seen_at, expires_at = greatest(excluded.expires_at, n.expires_at), dead = false,
-        running = excluded.running, handlers = CASE WHEN n.handlers = handler_names THEN n.handlers ELSE handler_names END;
+        running = excluded.running,
+        handlers = CASE WHEN n.handlers = handler_names THEN n.handlers ELSE handler_names END;
     IF started + succeeded + failed > 0 THEN
         INSERT INTO bikesched_activity VALUES (moment, node, started, succeeded, failed, queue_delay);
     END IF;
@@ -48,12 +49,15 @@ DECLARE
     sorted record;
 BEGIN
     UPDATE bikesched_nodes SET dead = true WHERE id IN (
-        SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead AND n.expires_at < clock_timestamp() FOR UPDATE SKIP LOCKED);
+        SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead AND n.expires_at < clock_timestamp()
+        FOR UPDATE SKIP LOCKED);
     SELECT array_agg(id) FILTER (WHERE orphan) AS ids, array_agg(run) FILTER (WHERE orphan) AS runs,
-           array_agg(id) FILTER (WHERE node_id = node) AS own_ids, array_agg(run) FILTER (WHERE node_id = node) AS own_runs,
+           array_agg(id) FILTER (WHERE node_id = node) AS own_ids,
+           array_agg(run) FILTER (WHERE node_id = node) AS own_runs,
            array_agg(name) FILTER (WHERE node_id = node) AS own_names
     INTO found_running FROM (
-        SELECT j.id, j.run, j.name, j.node_id, j.node_id NOT IN (SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead) AS orphan
+        SELECT j.id, j.run, j.name, j.node_id,
+               j.node_id NOT IN (SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead) AS orphan
         FROM bikesched_jobs j WHERE j.state = 'running') running;
     own_ids := found_running.own_ids;
     own_runs := found_running.own_runs;
@@ -73,10 +77,12 @@ BEGIN
         SET crashes = CASE WHEN o.guilty THEN 2 ELSE j.crashes + 1 END,  -- its unwinding is suspect too
             ending = coalesce(j.ending, CASE WHEN o.guilty THEN 'failed' END),
             error = CASE WHEN NOT o.guilty THEN j.error ELSE jsonb_build_object('type', 'ProcessCrashed', 'message',
-                'the job keeps killing its process: its node crashed three times while it was the only suspect there') END
+                'the job keeps killing its process: its node crashed three times while it was the only suspect there')
+            END
         FROM orphan o WHERE j.id = ANY (ARRAY[o.id])
         RETURNING j.id, j.name, j.ending, o.guilty AND o.ending_before IS NOT NULL AS hopeless,
-                  j.compensate AND EXISTS (SELECT FROM bikesched_steps s WHERE s.job_id = j.id AND s.compensable) AS undoable
+                  j.compensate AND EXISTS (
+                      SELECT FROM bikesched_steps s WHERE s.job_id = j.id AND s.compensable) AS undoable
     )
     SELECT count(*) AS count, array_agg(DISTINCT name) AS names,
            array_agg(id) FILTER (WHERE ending IS NULL) AS queued,
@@ -117,7 +123,8 @@ BEGIN
             SELECT j.lane, bikesched_place(j.priority, j.run_at, j.id) FROM bikesched_jobs j
             WHERE j.lane > head.lane ORDER BY 1, 2 LIMIT 1) next
     )
-    SELECT coalesce(array_agg(lane), '{}'), coalesce(array_agg(place), '{}') INTO lanes, heads FROM head WHERE lane <> '';
+    SELECT coalesce(array_agg(lane), '{}'), coalesce(array_agg(place), '{}')
+    INTO lanes, heads FROM head WHERE lane <> '';
     cancelled := ARRAY(SELECT id FROM unnest(running) id
                        WHERE (SELECT j.ending IS NULL FROM bikesched_jobs j WHERE j.id = id.id) IS NOT TRUE);
     inbox := (SELECT min(i.id) FROM bikesched_inbox i) IS NOT NULL;

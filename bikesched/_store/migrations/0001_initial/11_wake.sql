@@ -12,7 +12,8 @@ BEGIN
     IF job_ids IS NOT NULL THEN
         PERFORM bikesched_settle(job_ids, names);
         woken := ARRAY(SELECT DISTINCT job_id FROM (
-            SELECT unnest(job_ids) EXCEPT ALL SELECT s.job_id FROM bikesched_pending(job_ids, names) s) AS settled (job_id));
+            SELECT unnest(job_ids) EXCEPT ALL SELECT s.job_id FROM bikesched_pending(job_ids, names) s
+        ) AS settled (job_id));
         PERFORM bikesched_enqueue(woken, array_fill(bikesched_now(), ARRAY[cardinality(woken)]));
     END IF;
 END $$;
@@ -32,7 +33,8 @@ DECLARE
 BEGIN
     PERFORM bikesched_lock('turns');
     WITH taken AS (
-        DELETE FROM bikesched_inbox i WHERE i.ctid = ANY (ARRAY(SELECT ctid FROM bikesched_inbox ORDER BY id LIMIT batch))
+        DELETE FROM bikesched_inbox i
+        WHERE i.ctid = ANY (ARRAY(SELECT ctid FROM bikesched_inbox ORDER BY id LIMIT batch))
         RETURNING i
     )
     SELECT array_agg(i) INTO entries FROM taken;
@@ -51,7 +53,8 @@ BEGIN
 
     IF sorted.families THEN
         INSERT INTO bikesched_inbox (kind, job_id, name)
-        SELECT * FROM (SELECT DISTINCT kind, job_id, name FROM unnest(entries) WHERE kind IN ('child', 'orphans') OFFSET 0) e
+        SELECT * FROM (
+            SELECT DISTINCT kind, job_id, name FROM unnest(entries) WHERE kind IN ('child', 'orphans') OFFSET 0) e
         WHERE NOT CASE kind WHEN 'child' THEN bikesched_admit_children(job_id, name)
                             ELSE bikesched_cancel_children(job_id, name) END;
         blocked := FOUND;
@@ -72,10 +75,12 @@ BEGIN
         -- A job that is not waiting now will come through the inbox itself when it next suspends.
         candidates := ARRAY(
             SELECT id FROM (
-                SELECT unnest(sorted.jobs) UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (sorted.topics)
+                SELECT unnest(sorted.jobs)
+                UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (sorted.topics)
             ) AS concerned (id)
             WHERE (SELECT j.awaiting IS NOT NULL FROM bikesched_jobs j WHERE j.id = concerned.id));
-        locked := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (candidates[:batch]) FOR NO KEY UPDATE SKIP LOCKED);
+        locked := ARRAY(
+            SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (candidates[:batch]) FOR NO KEY UPDATE SKIP LOCKED);
         PERFORM bikesched_wake(locked);
         IF cardinality(locked) < cardinality(candidates) THEN
             INSERT INTO bikesched_inbox (kind, job_id)
@@ -89,7 +94,8 @@ END $$;
 
 CREATE FUNCTION bikesched_next_timer() RETURNS double precision LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN bikesched_seconds(bikesched_now(), (SELECT min(j.wake_at) FROM bikesched_jobs j WHERE j.wake_at IS NOT NULL));
+    RETURN bikesched_seconds(bikesched_now(),
+                             (SELECT min(j.wake_at) FROM bikesched_jobs j WHERE j.wake_at IS NOT NULL));
 END $$;
 
 -- Handles a batch of the timers that are due. Returns how many, and the seconds until the next one.

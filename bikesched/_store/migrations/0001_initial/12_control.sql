@@ -10,7 +10,9 @@ BEGIN
     IF coalesce(cardinality(ids), 0) = 0 THEN
         RETURN '{}';
     END IF;
-    live := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NULL ORDER BY j.id FOR NO KEY UPDATE);
+    live := ARRAY(
+        SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NULL
+        ORDER BY j.id FOR NO KEY UPDATE);
     WITH marked AS (
         UPDATE bikesched_jobs j SET ending = 'cancelled', cancel_reason = reason, compensate = undo, start_by = NULL,
             gate = nullif(j.gate, 'map')  -- a map that is given up on admits nobody, not even to be undone
@@ -62,7 +64,8 @@ BEGIN
     INTO with_steps, resumed, gated, announced FROM revived;
     PERFORM bikesched_enqueue(gated);
     PERFORM bikesched_post('unique', ARRAY(
-        SELECT j.unique_digest FROM bikesched_jobs j WHERE j.id = ANY (gated) AND j.gate IS NOT DISTINCT FROM 'unique'));
+        SELECT j.unique_digest FROM bikesched_jobs j
+        WHERE j.id = ANY (gated) AND j.gate IS NOT DISTINCT FROM 'unique'));
     IF with_steps IS NOT NULL THEN
         UPDATE bikesched_steps s SET state = 'due', attempts = 0, ended_at = NULL
         WHERE s.job_id = ANY (with_steps) AND s.kind = 'compensation' AND s.state = 'failed';
@@ -144,7 +147,8 @@ BEGIN
         DELETE FROM bikesched_steps s WHERE s.job_id = ANY (gone.started) RETURNING s.job_id, s.name, s.topics
     )
     DELETE FROM bikesched_waits w USING steps s
-    WHERE s.topics IS NOT NULL AND w.topic = ANY (s.topics) AND w.job_id = ANY (ARRAY[s.job_id]) AND w.step = ANY (ARRAY[s.name]);
+    WHERE s.topics IS NOT NULL AND w.topic = ANY (s.topics)
+      AND w.job_id = ANY (ARRAY[s.job_id]) AND w.step = ANY (ARRAY[s.name]);
     DELETE FROM bikesched_idempotency_keys k WHERE k.digest = ANY (gone.keys)
       AND (SELECT true FROM bikesched_jobs j WHERE j.id = k.job_id) IS NULL;
     DELETE FROM bikesched_actions a WHERE a.job_id = ANY (ARRAY(SELECT id FROM deleted));
