@@ -112,8 +112,6 @@ class Bikesched(Handlers):
             migrate=check.flag(migrate, "migrate"),
             transaction_connections=check.integer(transaction_connections, "transaction_connections"),
         )
-        if serializer is not None and not (hasattr(serializer, "dump") and hasattr(serializer, "load")):
-            raise check.wrong_type("serializer", "an object with dump(value, type) and load(text, type)", serializer)
         if resources is not None and not callable(resources):
             raise check.wrong_type("resources", "a function that returns an async context manager", resources)
         codecs = Codecs(serializer, check.integer(max_payload, "max_payload", 1, MAX_PAYLOAD_CEILING))
@@ -194,6 +192,7 @@ class Bikesched(Handlers):
             debounce: With `unique_key`: a delay that each call starts anew.
             start_within: Cancel the job if it has not started this long after it was due.
             metadata: JSON values that the handler finds in `job.metadata`.
+            connection: An asyncpg connection, or a SQLAlchemy `AsyncSession` or `AsyncConnection`.
         """
         return (await self._schedule(job, (payload,), connection, options))[0]
 
@@ -244,7 +243,8 @@ class Bikesched(Handlers):
         Args:
             idempotency_key: While an event of this name, key and idempotency key is kept, return that one's id.
             reference: Your own id for what the event is about.
-            ttl: No job takes it after this long.
+            ttl: No job takes it after this long. The default is 90 days.
+            connection: Make this part of that connection's transaction.
         """
         store = self._node().store
         draft = self._drafter.event(event, key, payload, idempotency_key, reference, ttl)

@@ -105,7 +105,8 @@ class JobHandle(Generic[R]):
     async def retry(self) -> bool:
         """Let a failed or cancelled job go on from where it stopped, with fresh attempts.
 
-        After `compensation_failed` it retries the compensations. Returns False if the job is in any other state.
+        After `compensation_failed` it retries the compensations. Returns False if the job is in any other state, or is
+        an occurrence whose recurrence has another that is live.
         """
         state = (await self.info()).state
         return state.ended and state is not JobState.SUCCEEDED and await self._node().store.retry(self.id)

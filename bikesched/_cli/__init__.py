@@ -1,4 +1,4 @@
-"""The `bikesched` command. `app` lists the commands, and each has a module of its name."""
+"""The `bikesched` command. `app` lists the commands, and leads to the module of each."""
 
 import io
 import sys

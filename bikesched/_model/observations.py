@@ -1,4 +1,4 @@
-"""The records that observers get. Each is sent once its change is committed, by the node that made it."""
+"""The records that observers get. Each is sent once its change is stored, by the node that made it."""
 
 from __future__ import annotations
 

@@ -20,7 +20,8 @@ ECHO_PATIENCE = 1.0
 
 
 class Listener:
-    """
+    """Keeps a LISTEN connection open, and tests it with an echo.
+
     Attributes:
         hearing: Whether notifications can be counted on right now.
     """

@@ -31,7 +31,8 @@ SKIP_FOR = 60.0  # seconds, after which a rule that failed is tried again: its m
 
 
 class Recurrences(Duty):
-    """
+    """Stores the recurrences on this node's handlers, and ticks those and the ones set at run time.
+
     Attributes:
         declared: The ids of the recurrences on this node's handlers, once they are stored.
         skipped: The revisions that this node cannot plan, each with the time of its next try.

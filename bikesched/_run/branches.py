@@ -44,7 +44,7 @@ class Branches:
         self._known: set[Task] = set()  # all but the handler's own
         self._active: set[Task] = set()  # those of them that are neither parked nor done
         self.leaving: Outcome | None = None
-        self.hasty = False  # quiet takes loop turns only, and no time
+        self.hasty = False  # quiet takes loop turns only, and no time: for a replay that seeks compensations
         self._quiet_timer: asyncio.Handle | None = None
         self._check_timer: asyncio.TimerHandle | None = None
         self._check_pause = FIRST_CHECK
@@ -79,6 +79,7 @@ class Branches:
             self._step_ended()
 
     def begin_write(self) -> None:
+        """Until `end_write`, the run neither suspends nor reports its outcome."""
         self._writes += 1
 
     def end_write(self) -> None:
@@ -138,12 +139,14 @@ class Branches:
                 each.cancel()
 
     def unprotect(self) -> None:
+        """Cancel the protected steps too."""
         for task in self._protected:
             task.cancel()
         self.interruptible |= self._protected
         self._protected.clear()
 
     def forget_interruptible(self) -> set[Task]:
+        """Stop waiting for the tasks that are still running, and return them."""
         tasks, self.interruptible = self.interruptible | self._active, set()
         self._active = set()
         return {task for task in tasks if not task.done()}
@@ -167,6 +170,7 @@ class Branches:
         self._reconsider()
 
     def _reconsider(self) -> None:
+        """After every change: start the count-down to suspension anew, or call it off."""
         if self._run.outcome is not None:
             self._run.wind_down()
             return

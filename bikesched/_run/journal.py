@@ -65,7 +65,7 @@ class Journal:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.steps: dict[str, Step] = {}
-        self.reached: set[str] = set()
+        self.reached: set[str] = set()  # in this run
         self._sequence = 0
         self._playback: Playback | None = None
 
@@ -101,6 +101,7 @@ class Journal:
         return step
 
     def misuse(self, error: BikeschedError) -> NoReturn:
+        """Raise the error, and fail the job even if the handler catches it."""
         try:
             raise permanent(error)
         except BikeschedError:  # raised first, so that what is stored has a traceback

@@ -24,7 +24,7 @@ class Playback:
         self._places = dict(zip(settled, count()))
         self._end = len(settled)  # the place of all steps that have yet to run
         self._next = 0
-        self._held: list[tuple[int, int, bool, asyncio.Future[None]]] = []
+        self._held: list[tuple[int, int, bool, asyncio.Future[None]]] = []  # a heap of place, arrival, succeeded, turn
         self._arrivals = count()
         self._releaser: asyncio.Task[None] | None = None
 
@@ -44,15 +44,15 @@ class Playback:
 
     async def _release_all(self) -> None:
         """Between two outcomes, the handler gets the loop turns that it needs to act on the first."""
-        idle, smooth = 0, False
+        idle, last_succeeded = 0, False
         try:
             while self._held and self._run.outcome is None:
                 waiting = len(self._held)
                 await asyncio.sleep(0)
                 idle = idle + 1 if len(self._held) == waiting else 0
                 is_next = self._held[0][0] == self._next < self._end
-                if idle >= (LOOP_TURNS if smooth and is_next else LOOP_TURNS_WITH_BRANCHES):
-                    idle, smooth = 0, self._release()
+                if idle >= (LOOP_TURNS if last_succeeded and is_next else LOOP_TURNS_WITH_BRANCHES):
+                    idle, last_succeeded = 0, self._release()
         finally:
             self._releaser = None
             self._run.branches.end_write()

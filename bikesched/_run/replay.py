@@ -29,7 +29,12 @@ _OVER = Outcome("suspended")
 
 @dataclass(slots=True)
 class Search:
-    """The plans of the wanted steps that the handler still reaches, and what may have kept it from the others."""
+    """The plans of the wanted steps that the handler still reaches, and what may have kept it from the others.
+
+    Attributes:
+        in_order: Recorded outcomes are given one at a time, as in every replay but the first.
+        withheld: The steps whose outcomes are not given at all.
+    """
 
     wanted: set[str]
     found: dict[str, Plan] = field(default_factory=dict)

@@ -27,7 +27,7 @@ from bikesched._store.steps import StepWrite
 if TYPE_CHECKING:
     from bikesched._run.run import Run
 
-NOTHING: Any = object()
+NOTHING: Any = object()  # an attempt has no value to hand on; the step's record says what came of it
 
 
 @dataclass(slots=True)
@@ -86,6 +86,7 @@ class Plan:
         return value if step.result == draft.result else NOTHING
 
     def success(self, step: Step, value: object) -> tuple[StepWrite, Any]:
+        """The write that records the value, and the value as a replay will load it."""
         text = None
         if self.codec is not None:
             text, value = self.codec.round_trip(value, f"the result of step {self.name!r}")

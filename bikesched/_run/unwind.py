@@ -124,13 +124,13 @@ class Unwinding(Run):
         except SerializationError as error:
             return undo(_refuse, (str(error),))
         timeout = plan.timeout or self.run_timeout
-        return undo(plan.compensate, (result,), retry=self._persistent(plan.retry), timeout=timeout)
+        return undo(plan.compensate, (result,), retry=self._with_least_attempts(plan.retry), timeout=timeout)
 
     async def _call_failure_handler(self, job: Job[Any], error: ErrorInfo) -> None:
         """Not a step in the usual way, because it may have steps and waits of its own."""
         if (fn := self.host.failure_handler(self.handler.job.name)) is None:
             return
-        journal, retry = self.journal, self._persistent(None)
+        journal, retry = self.journal, self._with_least_attempts(None)
         step = await journal.reach(ON_FAILURE, "failure_handler")
         while step.state not in ("succeeded", "failed"):
             if step.state == "waiting":
@@ -156,7 +156,7 @@ class Unwinding(Run):
             if self.outcome is not None:
                 await self.branches.refuse()
 
-    def _persistent(self, retry: Retry | None) -> Retry:
+    def _with_least_attempts(self, retry: Retry | None) -> Retry:
         retry = retry or replace(self.handler.job.retry, attempts=self.max_attempts)
         return replace(retry, attempts=max(retry.attempts, LEAST_ATTEMPTS))
 

@@ -1,4 +1,4 @@
-"""Rows as the arrays that the SQL functions take. asyncpg spends about half a microsecond on each element."""
+"""Rows as the arrays that the SQL functions take. Each element costs asyncpg time, so few are sent."""
 
 from __future__ import annotations
 

@@ -35,6 +35,7 @@ class JobStore:
         self.callers = callers
         self.history = history
         self.recurrences = RecurrenceStore(pool, callers, timeout)
+        # A working node replaces these two.
         self.after_write: Callable[[], None] = lambda: None
         self.insert_and_claim: Callable[[Session, NewJobs], Awaitable[Holders] | None] = lambda session, jobs: None
         self._pool = pool

@@ -120,7 +120,7 @@ CREATE TABLE bikesched_steps (
     event_id    uuid,                         -- the event that it took
     label       text,                         -- and which of `events` that was
     seen        uuid[],                       -- the events that have cut a poll's pause short
-    children    jsonb,                        -- {step, parallelism, tolerant, owned}
+    children    jsonb,                        -- {step, count, parallelism, tolerant, owned}
     PRIMARY KEY (job_id, name)
 );
 
@@ -158,7 +158,7 @@ CREATE TABLE bikesched_waits (
 -- Things to look at after a commit. Both sides of a race append here and lock nothing, so neither can miss the other.
 CREATE TABLE bikesched_inbox (
     id     bigint GENERATED ALWAYS AS IDENTITY (CACHE 100) PRIMARY KEY,
-    kind   text NOT NULL,
+    kind   text NOT NULL,  -- event, job, child, orphans, group, unique or occurrence: see bikesched_match
     digest bytea,
     job_id uuid,
     name   text

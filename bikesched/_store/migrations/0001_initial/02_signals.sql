@@ -1,5 +1,5 @@
--- The clock, and the ways in which one transaction tells others to look. Tables hold all state: a lost notification
--- costs time only.
+-- What all later files use: the clock, digests, lanes, locks, the history, and the ways in which one transaction tells
+-- others to look. Tables hold all state: a lost notification costs time only.
 
 -- The test harness replaces this function to shift time. now() would lag by the transaction's age.
 CREATE FUNCTION bikesched_now() RETURNS timestamptz RETURN clock_timestamp();

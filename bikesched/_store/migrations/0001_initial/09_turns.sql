@@ -1,4 +1,5 @@
--- Jobs that take turns in a group. All of this runs under the lock 'turns', so that no turn is given twice.
+-- Jobs that take turns in a group, and the declared limits that decide how many turns there are.
+-- All of this runs under the lock 'turns', so that no turn is given twice.
 -- A live job of a group that is at no gate holds a turn, through its waits and retries too.
 
 -- Opens the gate for the next due jobs of these groups. Returns the groups that have more to open than one batch.

@@ -1,4 +1,4 @@
--- What people do to jobs: cancel, retry, watch and delete.
+-- What people do to jobs: cancel, retry, watch and delete them, and pause their queues.
 
 -- Returns the ids that had not yet ended. None of them will succeed.
 CREATE FUNCTION bikesched_cancel(ids uuid[], reason text, undo boolean) RETURNS uuid[] LANGUAGE plpgsql AS $$

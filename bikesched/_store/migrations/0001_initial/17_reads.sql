@@ -8,8 +8,8 @@ CREATE FUNCTION bikesched_load_steps(ids uuid[]) RETURNS TABLE (
 BEGIN
     RETURN QUERY
     SELECT s.job_id, s.name COLLATE "default", s.kind, s.state, s.revision, s.sequence, s.attempts,
-           s.generation, s.result,
-           s.error::text, s.label, s.deadline <= bikesched_now(), s.compensable, (s.children->'count')::integer
+           s.generation, s.result, s.error::text, s.label, s.deadline <= bikesched_now(), s.compensable,
+           (s.children->'count')::integer
     FROM bikesched_steps s WHERE s.job_id = ANY (ids) ORDER BY s.ended_at, s.sequence;
 END $$;
 
