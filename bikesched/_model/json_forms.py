@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from types import NoneType
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -17,6 +19,8 @@ T = TypeVar("T")
 
 _CACHE_SIZE = 4096
 _ERRORS_SHOWN = 5
+_MANY_DIGITS = re.compile(r"[0-9.]{16}")  # a float holds any number that is shorter
+_STRING_OR_FRACTION = re.compile(r'"(?:[^"\\]++|\\.)*+"|(-?[0-9]++[.eE][-+0-9eE]++)|[0-9]++')
 _HOW_TO_TYPE = "Only plain JSON needs no type: annotate the function, pass returns=, or use a TypedJob or TypedEvent"
 
 
@@ -93,6 +97,7 @@ class _Typed:
         self._is_record = isinstance(annotation, type) and layout_of(annotation) is not None
         parts = list(_parts_of(adapter.core_schema))
         self._may_have_notes = any(part["type"] in ("datetime", "time", "default") for part in parts)
+        self._has_decimals = any(part["type"] == "decimal" for part in parts)
         self._reorders_keys = not self._is_record and any(part["type"] == "typed-dict" for part in parts)
         # Some models read only their aliases: those with an __init__ or a validator that looks at the raw keys.
         self._other_ways: list[dict[str, Any]] = [{"by_alias": False}, {"by_alias": True}]
@@ -133,6 +138,8 @@ class _Typed:
         if text.startswith(MARK):
             text, notes = unwrap(text)
             return restored(self.load(text), notes)
+        if self._has_decimals and _MANY_DIGITS.search(text):
+            text = _STRING_OR_FRACTION.sub(_quoted_if_inexact, text)
         value = self._parse(text, by_alias=True, by_name=True)
         if self._reorders_keys:
             _order_keys(value, from_json(text))
@@ -148,6 +155,12 @@ class _Typed:
         if fault := difference(value, arrived):
             raise fault
         return text, arrived
+
+
+def _quoted_if_inexact(found: re.Match[str]) -> str:
+    """pydantic reads a bare number through a float, which would round a `numeric` from SQL on its way to a Decimal."""
+    number = found[1]
+    return f'"{number}"' if number and Decimal(repr(float(number))) != Decimal(number) else found[0]
 
 
 def _parts_of(schema: object) -> Iterator[dict[str, Any]]:

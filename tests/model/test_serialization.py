@@ -366,3 +366,10 @@ def test_a_users_serializer_is_held_to_the_same_promise():
         codec.dump(0, "payload")
     with pytest.raises(WrongType, match="serializer"):
         Codecs(Lossy, 100)
+
+
+def test_a_bare_number_reaches_a_decimal_with_all_its_digits():
+    """As `to_json` writes a numeric column, and as people type one."""
+    text = '[-1.000000000000000001, 0.33333333333333333333, "\\" 1.00000000000000000001"]'
+    loaded = JsonSerializer().load(text, tuple[Decimal, float, str])
+    assert loaded == (Decimal("-1.000000000000000001"), 1 / 3, '" 1.00000000000000000001')
