@@ -17,7 +17,8 @@ from bikesched._run.unwind import Unwinding
 
 
 class Slots:
-    """
+    """Keeps count, so that a node never runs more than it may, in all or of one name.
+
     Attributes:
         runs: From the claim until the outcome is stored. A slot is free sooner: when the outcome is decided.
     """

@@ -153,7 +153,9 @@ BEGIN
                 start_by = NULL, history = coalesce(keep_history * interval '1 second', j.history)
             WHERE j.ctid = ANY (chosen)
             RETURNING j.id, j.run,
-                      array_position(lanes, bikesched_lane(j.name, j.queue, j.priority, j.run - 1, j.crashes)) AS n,
+                      CASE WHEN cardinality(lanes) = 1 THEN 1 ELSE
+                          array_position(lanes, bikesched_lane(j.name, j.queue, j.priority, j.run - 1, j.crashes))
+                      END AS n,
                       j.payload, j.attempt, j.max_attempts, j.run_timeout, j.reference, j.group_key, j.metadata,
                       j.occurrence, j.priority, j.run_at, j.created_at, CASE WHEN j.ending IS NOT NULL THEN
                           json_build_object('ending', j.ending, 'error', j.error, 'compensate', j.compensate)
