@@ -5,14 +5,21 @@ import resource
 import time
 from datetime import UTC, datetime, timedelta
 
+from benchmarks.process import call_in_process
 from benchmarks.solo.figures import Figure
 from benchmarks.solo.load import PLAIN, Tally, resident_mb, settled, store, transactions_per_second, until_counted
 from benchmarks.systems.base import increment
 from benchmarks.systems.bikesched import Payload, payload
 from benchmarks.trial import call_each
-from bikesched import Bikesched, FixedRate, Job
+from bikesched import Bikesched, FixedRate, Job, TypedJob
 
 IDLE_SECONDS = 30
+
+
+async def _store_waits(dsn: str, jobs: int, reference: str | None) -> None:
+    """In a process of its own, so that the producer's memory is not counted as the node's."""
+    async with Bikesched(dsn, work=False) as producer:
+        await store(producer, TypedJob("waits", Payload), jobs, reference=reference)
 
 
 async def waiting(dsn: str, scale: float) -> list[Figure]:
@@ -23,16 +30,16 @@ async def waiting(dsn: str, scale: float) -> list[Figure]:
         await job.wait_for_event("wait", "event", job.reference or job.id)
         tally.add()
 
-    async with node, Bikesched(dsn, work=False) as producer:
-        await store(producer, waits, on_one_event, reference="shared")
+    async with node:
+        await call_in_process(_store_waits, dsn, on_one_event, "shared")
         await until_counted(dsn, "waiting", on_one_event, every=0.1)
         before = resident_mb()
-        await store(producer, waits, jobs)
+        await call_in_process(_store_waits, dsn, jobs, None)
         await until_counted(dsn, "waiting", on_one_event + jobs, every=0.5)
         grown = resident_mb() - before
         await settled(dsn)
         began = time.monotonic()
-        await producer.publish("event", "shared")
+        await node.publish("event", "shared")
         await tally.reaches(on_one_event)
         woken = on_one_event / (await until_counted(dsn, "succeeded", on_one_event) - began)
     return [
