@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from bikesched import Bikesched, InvalidArgument, JsonSerializer
-from bikesched._cli.seam import payload_type_of
+from bikesched import Bikesched, InvalidArgument
+from bikesched._cli.seam import load_written, payload_type_of
 from bikesched._cli.target import Target
 
 
@@ -32,7 +32,7 @@ class Producer:
 
     def payload(self, text: str) -> object:
         parse(text)
-        return text.strip() if self._verbatim else JsonSerializer().load(text, self._type)
+        return text.strip() if self._verbatim else load_written(text, self._type)
 
 
 def parse(text: str) -> Any:

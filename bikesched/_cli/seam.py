@@ -12,6 +12,7 @@ from bikesched._app.admin.records import without_notes
 from bikesched._model.arguments import key_of
 from bikesched._model.drafts import EVENT_TTL
 from bikesched._model.settings import Settings, schema_of
+from bikesched._model.written_json import load_written
 from bikesched._node.node import Node
 from bikesched._store.admin import Action
 from bikesched._store.connector import Connector
@@ -19,7 +20,7 @@ from bikesched._store.dsn import parse_dsn
 from bikesched._store.schema import migration_script, migrations
 from bikesched._store.session import Connection, quoted
 
-__all__ = ["ACTS_ON", "EVENT_TTL", "Action", "Connection", "key_of", "without_notes"]
+__all__ = ["ACTS_ON", "EVENT_TTL", "Action", "Connection", "key_of", "load_written", "without_notes"]
 
 
 def override(bikesched: Bikesched, dsn: str | None, listen_dsn: str | None, settings: Mapping[str, Any]) -> None:

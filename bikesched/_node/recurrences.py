@@ -22,8 +22,9 @@ from bikesched._node.duty import Duty
 from bikesched._node.timers import LONGEST_SLEEP
 from bikesched._run.host import Host
 from bikesched._store.batcher import MAX_WEIGHT
+from bikesched._store.held import StillHeld, when_free
 from bikesched._store.pool import FOREVER
-from bikesched._store.recurrences import RecurrenceHeld, set_recurrences, when_free
+from bikesched._store.recurrences import set_recurrences
 
 logger = logging.getLogger("bikesched")
 
@@ -58,7 +59,7 @@ class Recurrences(Duty):
         ]
         if not new:
             return True
-        with suppress(RecurrenceHeld):
+        with suppress(StillHeld):
             await when_free(
                 lambda: self._pool.run(lambda session: set_recurrences(session, new, self._node_id), deadline),
                 patience,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -202,4 +202,6 @@ def _observations(effect: Effect) -> list[Observation]:
 
 
 def as_json(value: datetime | ErrorInfo) -> object:
-    return value.isoformat() if isinstance(value, datetime) else asdict(value)
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return {"type": value.type, "message": value.message, "traceback": value.traceback}

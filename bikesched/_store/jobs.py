@@ -18,9 +18,10 @@ from bikesched._model.drafts import NewEvent, NewJobs
 from bikesched._model.info import JobInfo
 from bikesched._store.batcher import Batcher
 from bikesched._store.callers import Callers
+from bikesched._store.held import when_free
 from bikesched._store.inserts import Holders, insert_events, insert_jobs
-from bikesched._store.pool import LONGEST_PAUSE, KeyBusy, Pool
-from bikesched._store.recurrences import RecurrenceStore, when_free
+from bikesched._store.pool import KeyBusy, Pool
+from bikesched._store.recurrences import RecurrenceStore
 from bikesched._store.session import Session
 
 T = TypeVar("T")
@@ -97,21 +98,13 @@ class JobStore:
         return None if text is None else job_info(text)
 
     async def _wait_for_key(self, send: Callable[[Session, list[T]], Awaitable[Sequence[R]]], item: T) -> R:
-        """Apart from the batches, and holding no connection in between, so that nobody else waits too."""
+        """Apart from the batches, so that it holds up no other caller."""
 
         def resend(session: Session) -> Awaitable[Sequence[R]]:
             session.resent = True
             return send(session, [item])
 
-        deadline, pause = time.monotonic() + self._timeout, 0.005
-        while True:
-            await asyncio.sleep(pause)
-            try:
-                return (await self._pool.run(resend, deadline))[0]
-            except KeyBusy:
-                if time.monotonic() > deadline:
-                    raise
-            pause = min(pause * 2, LONGEST_PAUSE)
+        return (await when_free(lambda: self.run(resend), self._timeout, "the idempotency_key"))[0]
 
     async def _insert_jobs(self, session: Session, groups: list[NewJobs]) -> list[Holders]:
         if len(groups) == 1 and (shortcut := self.insert_and_claim(session, groups[0])) is not None:

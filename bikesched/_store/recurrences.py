@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,21 +13,17 @@ from uuid import UUID, uuid4
 
 from pydantic import TypeAdapter
 
-from bikesched._model.errors import DatabaseError
 from bikesched._model.recurring import NewRecurrence, RecurringInfo, upcoming
 from bikesched._model.ticks import next_due
 from bikesched._store.batcher import Batcher
 from bikesched._store.callers import Callers
-from bikesched._store.pool import LONGEST_PAUSE, KeyBusy, Pool
+from bikesched._store.held import when_free
+from bikesched._store.pool import Pool
 from bikesched._store.session import Session
 
 T = TypeVar("T")
 
 Action = Literal["pause", "resume", "run_now", "delete"]
-
-
-class RecurrenceHeld(DatabaseError):
-    """A recurrence was set in a transaction that is still open."""
 
 
 class RecurrenceStore:
@@ -72,19 +67,6 @@ async def set_recurrences(session: Session, batch: Sequence[NewRecurrence], node
     definitions = json.dumps(list(rows.values()), default=datetime.isoformat, ensure_ascii=False)
     await session.call("set_recurrences", session.shared, definitions, node_id)
     return [None] * len(batch)
-
-
-async def when_free(write: Callable[[], Awaitable[T]], timeout: float) -> T:
-    """Wait for a row that somebody holds, with no connection in between, so that nobody else waits too."""
-    deadline, pause = time.monotonic() + timeout, 0.005
-    while True:
-        try:
-            return await write()
-        except KeyBusy:
-            if time.monotonic() > deadline:
-                raise RecurrenceHeld("the recurrence is held by another transaction that is still open") from None
-        await asyncio.sleep(pause)
-        pause = min(pause * 2, LONGEST_PAUSE)
 
 
 def _info(text: str, rule: str, remaining: int | None) -> RecurringInfo:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from bikesched import InvalidArgument, JobFilter, JsonSerializer
+from bikesched import InvalidArgument, JobFilter
+from bikesched.web._seam import load_written
 
 
 def job_filter(query: Mapping[str, str], *others: str) -> dict[str, Any]:
@@ -50,6 +51,6 @@ def required(fields: Mapping[str, str], name: str) -> str:
 def payload(fields: Mapping[str, str], annotation: object = Any) -> object:
     text = fields.get("payload", "").removeprefix("\ufeff").strip()
     try:
-        return JsonSerializer().load(text or "null", annotation)
+        return load_written(text or "null", annotation)
     except InvalidArgument as error:
         raise InvalidArgument(f"payload must be JSON that the job or event takes: {error}") from None

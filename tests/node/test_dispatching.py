@@ -102,3 +102,16 @@ async def test_each_call_waits_its_own_statement_timeout_however_many_wait(proxy
         calls = [node.admin.counts, lambda: node.schedule("job")] * 20
         waits = await asyncio.gather(*(time_to_fail(n / 30, call) for n, call in enumerate(calls)))
     assert 1.2 < min(waits) <= max(waits) < 6
+
+
+async def test_a_due_job_that_plain_sql_moves_to_another_queue_runs_there(make_node, db):
+    node = make_node(queues=["served"])
+
+    @node.handler("job")
+    async def job(job):
+        return job.queue
+
+    await node.start()
+    handle = await node.schedule(job, queue="neglected")
+    await db.execute("UPDATE bikesched_jobs SET queue = 'served', priority = 5")
+    assert await handle.result(20) == "served"

@@ -1,4 +1,4 @@
--- Recording steps, and deciding waits.
+-- What a run writes on its way: steps, the waits among them, and progress.
 
 -- Stores steps for the runs that still own their jobs, and settles those that wait. Sending a stored revision again
 -- changes nothing, and so asks how that step stands. A row comes back for each step of which there is more to say
