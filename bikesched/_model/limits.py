@@ -33,3 +33,6 @@ class Limits:
         for name in ("rate", "group_rate"):
             if not isinstance(rate := getattr(self, name), Rate | None):
                 raise wrong_type(name, "a Rate, such as Rate(100, per=60)", rate)
+
+
+NO_LIMITS = Limits()

@@ -53,8 +53,8 @@ class RunEnded:
     """A run of `run_time` seconds is over.
 
     Attributes:
-        outcome: `released` is a job handed back by a stopping node, `unwound` the end of its compensations and
-            failure handler, and `lost` a run whose job had gone to another node.
+        outcome: `released` is a job handed back by a node that stops or has no slot for it, `unwound` the end of its
+            compensations and failure handler, and `lost` a run whose job had gone to another node.
         exception: What failed the attempt. A suspension is no failure, and has none.
     """
 

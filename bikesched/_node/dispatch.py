@@ -13,12 +13,12 @@ from uuid import UUID
 import asyncpg
 
 from bikesched._model.drafts import NewJobs
-from bikesched._model.limits import Limits
+from bikesched._model.limits import NO_LIMITS
 from bikesched._model.settings import Settings
 from bikesched._node.heartbeat import Heartbeat
 from bikesched._node.lanes import Lane, Lanes, Request
 from bikesched._node.reports import Reports
-from bikesched._node.slots import Slots
+from bikesched._node.slots import MAX_BATCH, Slots
 from bikesched._run.host import Host
 from bikesched._run.run import Run
 from bikesched._store.batcher import MAX_WEIGHT
@@ -29,8 +29,6 @@ from bikesched._store.session import Session
 logger = logging.getLogger("bikesched")
 
 WIDTH = 2  # exchanges at once, so that Python runs one batch while PostgreSQL works on the other
-MAX_BATCH = 500
-NO_LIMITS = Limits()
 
 
 class Dispatcher:
@@ -60,7 +58,7 @@ class Dispatcher:
         self._idle = asyncio.Event()
 
     def wake(self) -> None:
-        if not self._waking and len(self.exchanges) < WIDTH:
+        if not self._waking and self._may_exchange():
             self._waking = True
             self._loop.call_soon(self._dispatch)
 
@@ -129,7 +127,7 @@ class Dispatcher:
     def _dispatch(self) -> None:
         self._waking = False
         now = time.monotonic()  # once: a hold that ended between two readings would be neither asked for nor waited for
-        while len(self.exchanges) < WIDTH and not self._closed:
+        while self._may_exchange():
             finished, request = self._take_finished(), self._request(now)
             if not finished and request is None:
                 self._wait_for_held_lanes(now)
@@ -164,6 +162,10 @@ class Dispatcher:
                 break
         finished, self._finished = self._finished[:count], self._finished[count:]
         return finished
+
+    def _may_exchange(self) -> bool:
+        """Claims on trust do not share out the slots, so a third gets as many, and covers the others' commits."""
+        return len(self.exchanges) < WIDTH + self.slots.quick and not self._closed
 
     def _may_claim(self) -> bool:
         return not self._host.stopping and self._heartbeat.lease_holds()

@@ -43,6 +43,7 @@ class Request:
     rooms: dict[str, int] = field(default_factory=dict)  # reserved of the names that have `slots`
     news: dict[str, bytes] = field(default_factory=dict)
     holds_outdated: bool = False
+    on_trust: bool = False  # it has reserved no slots
 
     def claim(self, passing_turns: list[UUID]) -> Claim:
         keys, rooms = [lane.key for lane in self.lanes], [self.rooms.get(lane.name) for lane in self.lanes]

@@ -10,14 +10,22 @@ from uuid import UUID
 
 import asyncpg
 
+from bikesched._model.limits import NO_LIMITS
 from bikesched._node.lanes import Lane, Request
 from bikesched._run.host import Host
 from bikesched._run.run import Run
 from bikesched._run.unwind import Unwinding
 
+LARGE = 16
+MAX_BATCH = 500
+
 
 class Slots:
     """Keeps count, so that a node never runs more than it may, in all or of one name.
+
+    A claim usually reserves its slots. But handlers that end sooner than a claim is answered would leave them empty
+    most of the time. So while that lasts, claims are made on trust, each for all of the slots. If the slots turn out
+    to be taken after all, the jobs that find none are handed back unstarted.
 
     Attributes:
         runs: From the claim until the outcome is stored. A slot is free sooner: when the outcome is decided.
@@ -25,6 +33,8 @@ class Slots:
 
     def __init__(self, host: Host, count: int, on_outcome: Callable[[Run], None]) -> None:
         self.free = count
+        self._count = count
+        self.quick = False  # the last claim was large, and found that all handlers before it had ended
         self.runs: dict[UUID, Run] = {}
         self._host = host
         self._on_outcome = on_outcome
@@ -42,6 +52,9 @@ class Slots:
         return limits.slots is None or self._by_name[lane.name] < limits.slots
 
     def reserve(self, request: Request) -> None:
+        if self.quick and self.free == self._count and all(map(self._unlimited, request.lanes)):
+            request.on_trust, request.wanted = True, max(request.wanted, min(self._count, MAX_BATCH))
+            return
         self.free -= request.wanted
         for lane in request.lanes:
             if lane.suspect:
@@ -52,7 +65,8 @@ class Slots:
 
     def fill(self, request: Request, claims: Sequence[asyncpg.Record]) -> list[Run]:
         """Start what the request has brought, and give back the rest of what it had reserved."""
-        self.free += request.wanted - len(claims)
+        self.quick = len(claims) == request.wanted >= LARGE and not self._tasks
+        self.free += (0 if request.on_trust else request.wanted) - len(claims)
         if request.rooms:
             self._by_name.subtract(request.rooms)
         if self._suspect is request:
@@ -70,6 +84,8 @@ class Slots:
             if lane.suspect:
                 self._suspect = run
             started.append(run)
+        for run in started[len(started) + min(self.free, 0) :]:
+            run.hand_back()
         return started
 
     def forget(self, stored: list[Run]) -> None:
@@ -87,6 +103,9 @@ class Slots:
     def abandon_all(self) -> None:
         for run in list(self._tasks):
             run.abandon()
+
+    def _unlimited(self, lane: Lane) -> bool:
+        return not lane.suspect and self._host.handlers[lane.name].limits == NO_LIMITS
 
     def _vacate(self, run: Run) -> None:
         del self._tasks[run]
