@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 import time
+from contextlib import suppress
 
-from bikesched import DatabaseError
+from bikesched import DatabaseError, JobFailed
 from bikesched._store.dsn import parse_dsn
 from tests.stress.servers import CONNECTION_ERRORS
 
@@ -58,7 +59,8 @@ class Traffic:
             self._ledger.note("cancelled", handle.id)
 
     async def _awaited(self):
-        await self.result(await self.schedule("slow"))
+        with suppress(JobFailed):  # the checker judges how it ended
+            await self.result(await self.schedule("slow"))
 
     async def _keyed(self):
         key = next(self._numbers)

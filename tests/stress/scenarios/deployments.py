@@ -29,7 +29,7 @@ async def _through_pgbouncer(trial, direct_listen, round_trip):
         async with trial.stage(dsn=pooler.dsn("app"), listen_dsn=listen_dsn, node_timeout=5) as stage:
             await _cancel_a_running_job(stage)
             await _pause_a_queue(stage)
-            times = [await stage.round_trip(node) for node in stage.nodes * trial.scaled(7 if direct_listen else 3)]
+            times = [await stage.round_trip(node) for node in stage.nodes * trial.scaled(30 if direct_listen else 3)]
             trial.report.measure(ROUND_TRIP, statistics.median(times), at_most=round_trip)
             stage.nodes[0].kill()
             await stage.nodes[0].start()
