@@ -36,6 +36,7 @@ async def backlog(dsn: str, scale: float) -> list[Figure]:
             if options != stored_with:
                 async with connected(dsn) as database:
                     await database.execute("TRUNCATE bikesched_jobs")
+                await work_off_rate(dsn, 100, prepare)  # so that the limit is declared before the backlog comes
                 await store(producer, HELD, held, **options)
                 stored_with = options
             await (producer.queue("held").pause() if cause == "a pause" else producer.queue("held").resume())
