@@ -24,6 +24,8 @@ PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ.get('PATH', '')}{os.pat
 class Server:
     """A program with a private folder and a port. Under root it runs as an unprivileged user."""
 
+    AT_ONCE = signal.SIGQUIT
+
     def __init__(self, password):
         self.password = password
         self.folder = Path(tempfile.mkdtemp(prefix="bikesched-stress-"))
@@ -46,7 +48,7 @@ class Server:
         return self
 
     async def __aexit__(self, *_):
-        await self.stop(signal.SIGQUIT)
+        await self.stop(self.AT_ONCE)
         shutil.rmtree(self.folder)
 
     def _write(self, name, text):
@@ -139,6 +141,8 @@ class Postgres(Server):
 
 
 class PgBouncer(Server):
+    AT_ONCE = signal.SIGKILL  # it has no handler for SIGQUIT, which a shell's background job ignores
+
     @classmethod
     @asynccontextmanager
     async def before(cls, postgres):
