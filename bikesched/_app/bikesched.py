@@ -338,3 +338,9 @@ class Bikesched(Handlers):
         life = self._life
         if life is not None and not life.over and life.node is not None and life.node.worker is not None:
             life.loop.call_soon_threadsafe(life.node.worker.wake)
+
+
+def payload_type_of(bikesched: Bikesched, name: str) -> object:
+    """For the faces that take a job's name and its payload as text."""
+    job = bikesched._typed_job(name)
+    return Any if job is None else job.payload_type

@@ -9,6 +9,7 @@ from typing import Any
 from bikesched import Bikesched, InvalidArgument
 from bikesched._app.admin.admin import ACTS_ON
 from bikesched._app.admin.records import without_notes
+from bikesched._app.bikesched import payload_type_of
 from bikesched._model.arguments import key_of
 from bikesched._model.drafts import EVENT_TTL
 from bikesched._model.settings import Settings, schema_of
@@ -20,7 +21,7 @@ from bikesched._store.dsn import parse_dsn
 from bikesched._store.schema import migration_script, migrations
 from bikesched._store.session import Connection, quoted
 
-__all__ = ["ACTS_ON", "EVENT_TTL", "Action", "Connection", "key_of", "load_written", "without_notes"]
+__all__ = ["ACTS_ON", "EVENT_TTL", "Action", "Connection", "key_of", "load_written", "payload_type_of", "without_notes"]
 
 
 def override(bikesched: Bikesched, dsn: str | None, listen_dsn: str | None, settings: Mapping[str, Any]) -> None:
@@ -41,11 +42,6 @@ def settings_of(bikesched: Bikesched) -> Settings:
 
 def node_of(bikesched: Bikesched) -> Node:
     return bikesched._node()
-
-
-def payload_type_of(bikesched: Bikesched, name: str) -> object:
-    job = bikesched._typed_job(name)
-    return Any if job is None else job.payload_type
 
 
 def schema_version() -> int:

@@ -18,7 +18,7 @@ from bikesched._model.observations import Observers
 from bikesched._model.settings import Settings
 from bikesched._node.listen import Listener
 from bikesched._node.results import Results
-from bikesched._node.worker import FAST_POLL, LAST_WORDS, Worker
+from bikesched._node.worker import LAST_WORDS, Worker, poll_interval
 from bikesched._run.host import Host, Middleware
 from bikesched._run.registry import FailureHandler, Handler
 from bikesched._run.run import Run
@@ -118,7 +118,7 @@ class Node:
         await self.listener.run()
 
     def _poll_interval(self) -> float:
-        return self.settings.poll_interval if self.listener.hearing else min(self.settings.poll_interval, FAST_POLL)
+        return poll_interval(self.settings, self.listener.hearing)
 
     def _hear(self, word: str, arguments: list[str]) -> None:
         if word == "ended":

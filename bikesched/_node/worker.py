@@ -32,6 +32,10 @@ DECLARING_PATIENCE = 1.0  # seconds that start() waits for a recurrence that som
 LAST_WORDS = 2.0  # seconds, each for cancelled handlers to end and for the database to hear that the node is gone
 
 
+def poll_interval(settings: Settings, hearing: bool) -> float:
+    return settings.poll_interval if hearing else min(settings.poll_interval, FAST_POLL)
+
+
 class Worker(Duty):
     """Its own work is the poll, which finds whatever a notification should have told."""
 
@@ -136,7 +140,7 @@ class Worker(Duty):
             self.timers.wake(found["next_timer"])
         if found["next_tick"] is not None:
             recurrences.wake(found["next_tick"])
-        return self._settings.poll_interval if self._hearing() else min(self._settings.poll_interval, FAST_POLL)
+        return poll_interval(self._settings, self._hearing())
 
     def _on_beat(self, next_death: float) -> None:
         self.recovery.expect_death(next_death)

@@ -15,7 +15,7 @@ from bikesched._run.journal import Step
 from bikesched._run.outcome import permanent
 from bikesched._run.steps import NOTHING, Plan
 from bikesched._store.pool import LONGEST_PAUSE, Pool
-from bikesched._store.session import Session
+from bikesched._store.session import Session, milliseconds
 
 if TYPE_CHECKING:
     from bikesched._run.host import Host
@@ -46,7 +46,7 @@ class TransactionPlan(Plan):
                     draft, _ = self.success(step, value)
                 except SerializationError as error:
                     run.journal.misuse(error)
-                await session.fetch("limit_idling", run.host.node_timeout)
+                await session.fetch("limit_idling", milliseconds(run.host.node_timeout))
                 [answer] = await run.host.steps.record(session, [draft])
                 if answer is not None and (answer["lost"] or answer["repeated"]):
                     run.journal.apply(step, draft, answer)
