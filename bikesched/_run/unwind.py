@@ -16,6 +16,7 @@ from bikesched._model.info import StepState
 from bikesched._model.retry import Retry
 from bikesched._run.compensable import cut_short
 from bikesched._run.job import Job
+from bikesched._run.job.steps import PlanT
 from bikesched._run.journal import UNDO, UNWINDING, Step
 from bikesched._run.outcome import Outcome, judge
 from bikesched._run.replay import Search, find_plans
@@ -26,7 +27,7 @@ from bikesched._run.waits import wait
 logger = logging.getLogger("bikesched")
 
 ON_FAILURE = UNWINDING + "on-failure"
-LEAST_ATTEMPTS = 3  # a step that must not be retried may still need several tries to undo
+LEAST_ATTEMPTS = 3  # work that must not be retried may still need several tries to undo or report
 
 
 class Unwinding(Run):
@@ -37,7 +38,7 @@ class Unwinding(Run):
     async def execute(self) -> Outcome:
         # After a manual retry the failure handler's steps have new names, and so new keys and children of their own.
         past = sum(step.kind == "failure_handler" and step.name != ON_FAILURE for step in self.journal.steps.values())
-        job: Job[Any] = Job(self, self._best_payload(), f"{ON_FAILURE}-{past + 1}:" if past else f"{ON_FAILURE}:")
+        job = _FailedJob(self, self._best_payload(), f"{ON_FAILURE}-{past + 1}:" if past else f"{ON_FAILURE}:")
         outcome: Outcome | None = None
 
         async def unwind(job: Job[Any]) -> None:
@@ -124,13 +125,13 @@ class Unwinding(Run):
         except SerializationError as error:
             return undo(_refuse, (str(error),))
         timeout = plan.timeout or self.run_timeout
-        return undo(plan.compensate, (result,), retry=self._with_least_attempts(plan.retry), timeout=timeout)
+        return undo(plan.compensate, (result,), retry=_with_least_attempts(self, plan.retry), timeout=timeout)
 
     async def _call_failure_handler(self, job: Job[Any], error: ErrorInfo) -> None:
         """Not a step in the usual way, because it may have steps and waits of its own."""
         if (fn := self.host.failure_handler(self.handler.job.name)) is None:
             return
-        journal, retry = self.journal, self._with_least_attempts(None)
+        journal, retry = self.journal, _with_least_attempts(self)
         step = await journal.reach(ON_FAILURE, "failure_handler")
         while step.state not in ("succeeded", "failed"):
             if step.state == "waiting":
@@ -156,10 +157,6 @@ class Unwinding(Run):
             if self.outcome is not None:
                 await self.branches.refuse()
 
-    def _with_least_attempts(self, retry: Retry | None) -> Retry:
-        retry = retry or replace(self.handler.job.retry, attempts=self.max_attempts)
-        return replace(retry, attempts=max(retry.attempts, LEAST_ATTEMPTS))
-
     def _best_payload(self) -> object:
         """A payload that does not fit its type may be why the job failed, and a dead-letter table still wants it."""
         with suppress(SerializationError):
@@ -167,6 +164,22 @@ class Unwinding(Run):
         with suppress(SerializationError):
             return self.host.drafter.codecs.of(Any).load(self.claim["payload"], "the payload")
         return self.claim["payload"]
+
+
+class _FailedJob(Job[Any]):
+    """What a failure handler is given. Its steps are retried as it is, unless they have a policy of their own."""
+
+    __slots__ = ()
+
+    def _plan(self, plan_class: type[PlanT], *args: Any, **options: Any) -> PlanT:
+        plan = super()._plan(plan_class, *args, **options)
+        plan.retry = plan.retry or _with_least_attempts(self._run)
+        return plan
+
+
+def _with_least_attempts(run: Run, retry: Retry | None = None) -> Retry:
+    retry = retry or replace(run.handler.job.retry, attempts=run.max_attempts)
+    return replace(retry, attempts=max(retry.attempts, LEAST_ATTEMPTS))
 
 
 async def _refuse(reason: str) -> None:

@@ -41,7 +41,7 @@ async def file_letter(connection: asyncpg.Connection, job: Job, error: ErrorInfo
 
 @bikesched.on_failure()  # for every job that has no failure handler of its own
 async def dead_letter(job: Job, error: ErrorInfo) -> None:
-    await job.transaction("file", file_letter, job, error, retry=Retry())  # the job's own may allow just one attempt
+    await job.transaction("file", file_letter, job, error)
     print(f"filed {job.name}: {error}")
 
 

@@ -2,7 +2,9 @@
 
 import asyncio
 
-from bikesched import Job, TypedJob, current_step
+import pytest
+
+from bikesched import Job, Retry, TypedJob, current_step
 from tests.steps.helpers import declare, error_of, note, refuse, start
 from tests.support.nodes import reaches
 from tests.support.waiting import until
@@ -62,6 +64,26 @@ async def test_one_that_raises_or_hangs_is_retried_and_the_job_still_ends_with_i
 
     assert (await error_of(await start(node, handler, run_timeout=0.5))).message == "the cause"
     assert len(calls) == 3
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, [1, 2, 3]), (Retry(attempts=1), [1])])
+async def test_its_steps_are_retried_though_the_job_has_one_attempt(node, own, expected):
+    attempts = []
+
+    async def handler(job):
+        raise OSError
+
+    async def file_letter():
+        attempts.append(current_step().attempt)
+        raise ConnectionError
+
+    @node.on_failure()
+    async def dead_letter(job, error):
+        assert job.max_attempts == 1
+        await job.step("file", file_letter, retry=own)
+
+    await error_of(await node.schedule(declare(node, handler), attempts=1))
+    assert attempts == expected
 
 
 async def test_after_a_manual_retry_it_has_new_keys_and_new_children(node):
