@@ -81,8 +81,32 @@ async def test_setting_again(node):
     await recurring.set("tick", FixedRate(0.01), "new", limit=1)
     assert (await recurring.info()).state == "finished"
     await recurring.set("tick", FixedRate(0.01), "newer", limit=2)
-    await rested(recurring, 3)
-    assert [job.payload for job in jobs] == ["new", "newer", "newer"]
+    assert (await rested(recurring, 2)).state == "finished"
+    assert [job.payload for job in jobs] == ["new", "newer"]
+
+
+@pytest.mark.parametrize(
+    ("ticks", "change", "left"),
+    [
+        (2, {"payload": "new price"}, 1),
+        (2, {"recurrence": FixedRate(2 * HOUR)}, 1),
+        (2, {"first_at": None}, 1),
+        (2, {"limit": 4}, 2),
+        (2, {"limit": 1}, 0),
+        (2, {"first_at": LATER}, 3),
+        (3, {"priority": 1}, 0),
+        (3, {"recurrence": FixedRate(2 * HOUR)}, 3),
+    ],
+)
+async def test_ticks_count_against_the_limit_through_a_change_unless_a_series_begins(node, clock, ticks, change, left):
+    recorder(node)
+    recurring, first = node.recurring("r"), await clock.now() - (ticks - 0.5) * HOUR
+    declared = {"recurrence": HOURLY, "first_at": first, "missed": "all", "limit": 3}
+    await recurring.set("tick", **declared)
+    await rested(recurring, ticks)
+    await recurring.set("tick", **declared | change)
+    info = await recurring.info()
+    assert (len(info.upcoming), info.state) == (left, "active" if left else "finished")
 
 
 async def test_a_new_rule_does_not_go_back_to_a_first_at_that_has_run(node, clock):

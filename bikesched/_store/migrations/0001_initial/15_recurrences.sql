@@ -28,7 +28,7 @@ CREATE TABLE bikesched_recurrences (
 
     -- Where it stands.
     next_at      timestamptz,                     -- NULL once it is finished
-    remaining    integer,                         -- of max_count
+    remaining    integer,                         -- of max_count; negative if that was lowered too late
     requested_at timestamptz,                     -- of an extra occurrence
     requests     uuid[] NOT NULL DEFAULT '{}',    -- the latest calls: one that is sent twice counts once
     paused       boolean NOT NULL DEFAULT false,
@@ -54,6 +54,14 @@ RETURN declared_by IS NOT NULL AND NOT EXISTS (
 
 CREATE FUNCTION bikesched_unless_after(moment timestamptz, until timestamptz) RETURNS timestamptz
 IMMUTABLE RETURN CASE WHEN moment > until THEN NULL ELSE moment END;
+
+-- The ticks that have run count against a changed recurrence's limit too, or a new price would add instalments.
+-- A new `first_at` begins another series, and so does a new rule for one that has finished.
+CREATE FUNCTION bikesched_ticks_left(known bikesched_recurrences, given bikesched_recurrences) RETURNS integer
+IMMUTABLE RETURN given.max_count - CASE
+    WHEN known.deleted OR known.max_count IS NULL OR known.next_at IS NULL AND given.rule <> known.rule
+      OR given.first_at IS NOT NULL AND given.first_at IS DISTINCT FROM known.first_at THEN 0
+    ELSE known.max_count - known.remaining END;
 
 -- Takes a JSON array of rows with different ids, in which `next_at` is the rule's first time from now.
 CREATE FUNCTION bikesched_set_recurrences(shared boolean, definitions text, node uuid)
@@ -82,11 +90,14 @@ BEGIN
             max_count = excluded.max_count, name = excluded.name, payload = excluded.payload, queue = excluded.queue,
             priority = excluded.priority, attempts = excluded.attempts, run_timeout = excluded.run_timeout,
             reference = excluded.reference, group_key = excluded.group_key, start_within = excluded.start_within,
-            metadata = excluded.metadata, remaining = excluded.remaining, deleted = false, error = NULL,
-            -- With the same rule it keeps its rhythm, or a payload that changes often would put it off for ever.
-            next_at = CASE
-                WHEN r.next_at IS NULL OR (r.rule, r.first_at) IS DISTINCT FROM (excluded.rule, excluded.first_at)
-                THEN excluded.next_at ELSE bikesched_unless_after(r.next_at, excluded.until) END
+            metadata = excluded.metadata, deleted = false, error = NULL, (remaining, next_at) = (
+                SELECT ticks_left, CASE
+                    WHEN ticks_left <= 0 THEN NULL
+                    WHEN r.next_at IS NULL OR (r.rule, r.first_at) IS DISTINCT FROM (excluded.rule, excluded.first_at)
+                    THEN excluded.next_at
+                    -- It keeps its rhythm, or a payload that changes often would put it off for ever.
+                    ELSE bikesched_unless_after(r.next_at, excluded.until) END
+                FROM bikesched_ticks_left(r, excluded) AS ticks_left)
         WHERE bikesched_definition(r) <> bikesched_definition(excluded)
         RETURNING r.due_at
     )
