@@ -29,7 +29,7 @@ class JobState(StrEnum):
     CANCELLED = "cancelled"
     COMPENSATION_FAILED = "compensation_failed"
 
-    # The same members under their values, for those who spell them that way.
+    # Aliases, so that a state can be spelled as it is in SQL, in the UI and on the command line.
     scheduled = SCHEDULED
     running = RUNNING
     waiting = WAITING
