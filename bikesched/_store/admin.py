@@ -1,4 +1,4 @@
-"""Acting on all the jobs that match a filter, a batch at a time."""
+"""What operators ask of the store: reads, and actions on all the jobs that match a filter, a batch at a time."""
 
 from __future__ import annotations
 
@@ -56,6 +56,7 @@ class Sweep:
     _done: int = 0
     _busy: list[UUID] = field(default_factory=list)
     _unwinding: list[UUID] = field(default_factory=list)
+    _spared: list[UUID] = field(default_factory=list)
 
     async def run(self, patience: float) -> int:
         """Returns how many jobs it changed. `patience` is for jobs that another transaction holds."""
@@ -68,6 +69,7 @@ class Sweep:
             if past_time is None:
                 break
         await self._finish_the_rest(patience)
+        await self._delete_orphans(patience)
         return self._done
 
     async def _act(self, ids: list[UUID], batch: int) -> None:
@@ -78,6 +80,7 @@ class Sweep:
             self._done += row["done"]
             self._busy += row["busy"]
             self._unwinding += row["unwinding"]
+            self._spared += row["spared"]
 
     async def _finish_the_rest(self, patience: float) -> None:
         started, pause = time.monotonic(), 0.01
@@ -99,3 +102,12 @@ class Sweep:
                 len(self._unwinding),
                 self._unwinding[0],
             )
+            self._unwinding = []
+
+    async def _delete_orphans(self, patience: float) -> None:
+        """A child was spared for its parent's sake, and this call may since have deleted that parent."""
+        done_before = 0
+        while self._spared and self._done > done_before:
+            done_before, spared, self._spared = self._done, self._spared, []
+            await self._act(spared, LOCKED_AT_ONCE)
+            await self._finish_the_rest(patience)

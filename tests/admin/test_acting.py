@@ -1,8 +1,9 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 
-from bikesched import DatabaseError, InvalidArgument, JobNotFound, PermanentError, Retry
+from bikesched import DatabaseError, InvalidArgument, JobFailed, JobNotFound, PermanentError, Retry
 from bikesched._store import admin as store
 from tests.admin.filling import fill
 from tests.support.nodes import reaches
@@ -164,3 +165,46 @@ async def test_deleting_by_filter_spares_the_children_that_a_live_parent_needs(n
     await node.publish("go", 2, "b")
     assert await handle.result(20) == ["a", "b"]
     assert await node.admin.delete(parent=handle.id) == 2
+
+
+async def test_a_failed_parent_can_be_retried_after_deleting_by_filter(node):
+    broken = {2}
+
+    @node.handler("child")
+    async def child(job):
+        if job.payload in broken:
+            raise PermanentError("not yet")
+        return job.payload
+
+    @node.handler("parent")
+    async def parent(job):
+        return await job.map("both", "child", [1, 2], parallelism=1)
+
+    await reaches(handle := await node.schedule("parent"), "failed")
+    assert await node.admin.delete(state="succeeded") == await node.admin.delete(name="child") == 0
+    broken.clear()
+    await handle.retry()
+    assert await handle.result(20) == [1, 2]
+
+
+@pytest.mark.parametrize("state", ["failed", "waiting"])
+async def test_a_whole_family_is_deleted_in_one_call(node, monkeypatch, state):
+    monkeypatch.setattr(store, "UNWINDING_PATIENCE", 20)
+
+    @node.handler("generation")
+    async def generation(job):
+        if job.payload < 3:
+            with suppress(JobFailed):
+                await job.call("next", "generation", job.payload + 1)
+        if job.payload == 0 and state == "waiting":
+            await job.sleep("rest", 3600)
+        raise PermanentError("no")
+
+    handle = await node.schedule("generation", 0)
+
+    async def children_have_failed():
+        return (await node.admin.counts())["failed"] >= 3
+
+    await until(children_have_failed)
+    await reaches(handle, state)
+    assert await node.admin.delete(name="generation") == 4

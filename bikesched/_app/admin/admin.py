@@ -205,7 +205,8 @@ class Admin:
         """Delete jobs with their steps, and free their idempotency keys.
 
         A live job is first cancelled and undone. If that takes more than a few seconds, or a compensation fails, it
-        stays and is not counted. So does an ended child that its live parent still needs, unless `id` names it.
+        stays and is not counted. So does an ended child whose parent may yet run or be retried,
+        unless `id` names it.
         """
         return await self._sweep("delete", filters, all, actor, "it is being deleted")
 

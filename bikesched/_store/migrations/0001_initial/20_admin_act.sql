@@ -33,33 +33,33 @@ BEGIN
     RETURN delayed || paused;
 END $$;
 
--- Deletes those of these locked jobs that have ended. The others are `unwinding`, and worth asking about again.
+-- Deletes those of these locked jobs that have ended. The others are `unwinding`, or children that are `spared`.
 CREATE FUNCTION bikesched_delete_ended(
-    ids uuid[], began timestamptz, spare_children boolean, OUT deleted integer, OUT unwinding uuid[]
+    ids uuid[], began timestamptz, spare_children boolean, OUT deleted integer, OUT unwinding uuid[], OUT spared uuid[]
 ) LANGUAGE plpgsql AS $$
 BEGIN
     WITH judged AS (
         SELECT j.id, j.ended_at IS NULL AS live,
-               -- Its parent has yet to read its outcome. NULL if there is no such parent.
-               (SELECT p.ending IS NOT NULL FROM bikesched_jobs p
-                WHERE p.id = j.parent_id AND p.ended_at IS NULL AND spare_children AND j.ended_at <= began
-               ) AS parent_ends
+               -- As in retention: a parent needs its children for as long as it can run, or be retried.
+               (SELECT p.state <> 'succeeded' FROM bikesched_jobs p
+                WHERE p.id = j.parent_id AND spare_children AND j.ended_at <= began) IS TRUE AS needed
         FROM bikesched_jobs j
         -- Whoever asked has not seen that failure.
         WHERE j.id = ANY (ids) AND (j.state = 'compensation_failed' AND j.ended_at > began) IS NOT TRUE
     ), gone AS (
-        DELETE FROM bikesched_jobs j
-        WHERE j.id = ANY (ARRAY(SELECT id FROM judged WHERE NOT live AND parent_ends IS NULL))
+        DELETE FROM bikesched_jobs j WHERE j.id = ANY (ARRAY(SELECT id FROM judged WHERE NOT live AND NOT needed))
         RETURNING 1
     )
-    SELECT (SELECT count(*) FROM gone), ARRAY(SELECT id FROM judged WHERE live OR parent_ends) INTO deleted, unwinding;
+    SELECT (SELECT count(*) FROM gone),
+           ARRAY(SELECT id FROM judged WHERE live), ARRAY(SELECT id FROM judged WHERE needed)
+    INTO deleted, unwinding, spared;
 END $$;
 
 -- One batch of a call that `began` earlier. It waits for no lock: jobs that others hold come back as `busy`.
 -- The filter is checked again under the lock. `named` says that the caller chose the jobs by id.
 CREATE FUNCTION bikesched_act(
     verb text, filter text, ids uuid[], named boolean, call uuid, began timestamptz, who text, why text, undo boolean,
-    OUT done integer, OUT busy uuid[], OUT unwinding uuid[]
+    OUT done integer, OUT busy uuid[], OUT unwinding uuid[], OUT spared uuid[]
 ) LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
 DECLARE
     f bikesched_filter := jsonb_populate_record(NULL::bikesched_filter, filter::jsonb);
@@ -69,6 +69,8 @@ DECLARE
     chosen uuid[];
     changed uuid[];
 BEGIN
+    unwinding := '{}';
+    spared := '{}';
     locked := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) FOR UPDATE SKIP LOCKED);
     busy := ARRAY(SELECT j.id FROM bikesched_jobs j
                   WHERE j.id = ANY (ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(locked))));
@@ -84,15 +86,13 @@ BEGIN
                          ELSE bikesched_cancel(chosen, why, undo) END;
     INSERT INTO bikesched_actions SELECT unnest(changed), call, moment, verb, who, why;
     IF verb = 'delete' THEN
-        SELECT * INTO done, unwinding FROM bikesched_delete_ended(chosen || earlier, began, NOT named);
+        SELECT * INTO done, unwinding, spared FROM bikesched_delete_ended(chosen || earlier, began, NOT named);
     ELSE
         done := cardinality(changed || earlier);
-        unwinding := '{}';
     END IF;
 EXCEPTION WHEN lock_not_available THEN  -- on a child or a recurrence
     done := 0;
     busy := ids;
-    unwinding := '{}';
 END $$;
 
 CREATE FUNCTION bikesched_job_history(job uuid) RETURNS TABLE (
