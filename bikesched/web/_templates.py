@@ -16,9 +16,13 @@ LONGEST_VALUE = 20_000
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 
-# Where the errors of pydantic, SQLAlchemy, PostgreSQL and asyncpg repeat the data that they were given.
-_QUOTED_DATA = re.compile(
-    r"(input_value=|\[parameters: |Failing row contains |Key \([^=\n]{0,500}\)=|for query argument \$\d+: ).*"
+# Where errors repeat the data that they were given. pydantic, SQLAlchemy and asyncpg keep it on one line.
+_DATA_IN_A_LINE = re.compile(r"(input_value=|\[parameters: |for query argument \$\d+: ).*")
+# PostgreSQL keeps its line breaks, so it may reach up to SQLAlchemy's statement or the next exception.
+_DATA_IN_LINES = re.compile(
+    r"(Failing row contains |Key \([^=\n]{0,500}\)=|invalid input (?:syntax for type|value for enum) [^:\n]{0,200}: )"
+    r".*?(?=\n\[SQL: |\n\nThe above exception |\n\nDuring handling |\Z)",
+    re.DOTALL,
 )
 
 
@@ -56,15 +60,24 @@ def pretty(text: str) -> str:
     if len(text) > LONGEST_VALUE:
         return f"{text[:LONGEST_VALUE]}\n… and {len(text) - LONGEST_VALUE:,} more characters"
     with suppress(ValueError, RecursionError):  # a serializer of the user's own need not write JSON
-        indented = json.dumps(json.loads(text), indent=2, ensure_ascii=False)
+        indented = json.dumps(json.loads(text, parse_float=_exact_float), indent=2, ensure_ascii=False)
         indented.encode()  # refuses a lone surrogate, which then stays escaped
         return indented
     return text
 
 
+def _exact_float(digits: str) -> float:
+    """Indenting must not change a number, such as an amount with more digits than a float holds."""
+    if repr(value := float(digits)) != digits:
+        raise ValueError(digits)
+    return value
+
+
 def discreet(error: object, show_payloads: bool) -> str:
     """An error's text, which must not give away a payload that is hidden."""
-    return str(error) if show_payloads else _QUOTED_DATA.sub(r"\1(hidden)", str(error))
+    if show_payloads:
+        return str(error)
+    return _DATA_IN_A_LINE.sub(r"\1(hidden)", _DATA_IN_LINES.sub(r"\1(hidden)", str(error)))
 
 
 def words(identifier: str) -> str:

@@ -76,11 +76,14 @@ async def test_an_error_does_not_give_away_a_hidden_payload(node, db, connect):
         card, cents = job.payload
         if cents == 0:
             Order.model_validate({"placed": card})
+        if cents == 2:
+            await db.execute("SELECT $1::text::uuid", card)
         await db.execute("INSERT INTO cards VALUES ($1, $2), ($1, $2)", card, cents)
 
     pages = ["jobs", "failures"]
-    for cents in (0, -1, 1, "secret-card"):
-        pages.append(f"jobs/{(await reaches(await node.schedule(charge, ['secret-card', cents]), 'failed')).id}")
+    for cents in (0, -1, 1, 2, "secret-card"):
+        handle = await node.schedule(charge, ["secret-card\n\nsecret-card", cents])
+        pages.append(f"jobs/{(await reaches(handle, 'failed')).id}")
     for path in pages:
         assert "secret-card" not in (await connect().get(path)).text
         assert "secret-card" in (await connect(show_payloads=True).get(path)).text
@@ -182,6 +185,13 @@ async def test_a_number_that_a_float_would_round_is_refused_in_a_form(node, clie
     assert (refused.status_code, "would be rounded" in refused.text) == (400, True)
     await client.submit("publish", name="paid", key="1", payload='{"amount": 0.10}')
     assert len(list(await node.admin.events(key=1))) == 1
+
+
+@pytest.mark.parametrize("stored", ["[1.000000000000000001]", "[1e999]", '["\\ud800"]', "not JSON"])
+async def test_a_payload_that_indenting_would_change_is_shown_as_it_is_stored(node, db, connect, stored):
+    handle = await node.schedule("pay")
+    await db.execute("UPDATE bikesched_jobs SET payload = $1", stored)
+    assert stored in html.unescape((await connect(show_payloads=True).get(f"jobs/{handle.id}")).text)
 
 
 async def test_a_job_that_is_never_due_has_a_page(node, client):

@@ -9,10 +9,13 @@ CREATE TYPE bikesched_filter AS (
 CREATE FUNCTION bikesched_error_line(error jsonb) RETURNS text
 IMMUTABLE RETURN (error->>'type') || coalesce(': ' || nullif(error->>'message', ''), '');
 
--- What errors of one kind have in common: their start, less the numbers, the ids and the value that asyncpg quotes.
+-- What errors of one kind have in common: their start, less the numbers, the ids and the value that asyncpg or
+-- PostgreSQL quotes. A regular expression for those cuts would take half as long again.
 CREATE FUNCTION bikesched_error_group(line text) RETURNS text
-IMMUTABLE RETURN regexp_replace(split_part(split_part(left(line, 120) COLLATE "C", E'\n', 1), ' argument $', 1),
-                                '\m[0-9a-f]*[0-9][-0-9a-f]*|(?<=_)\w*[0-9]\w*', '#', 'g');
+IMMUTABLE RETURN regexp_replace(
+    split_part(split_part(split_part(split_part(left(line, 120) COLLATE "C",
+        E'\n', 1), ' argument $', 1), ' syntax for type ', 1), ' value for enum ', 1),
+    '\m[0-9a-f]*[0-9][-0-9a-f]*|(?<=_)\w*[0-9]\w*', '#', 'g');
 
 -- All but `ids`, which are looked up: to search a long list for each job would take quadratic time.
 CREATE FUNCTION bikesched_matches(j bikesched_jobs, f bikesched_filter) RETURNS boolean
