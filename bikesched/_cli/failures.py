@@ -1,6 +1,5 @@
 """How a command ends when it does not succeed: one message, and an exit code that says what kind of trouble it was."""
 
-import re
 import sys
 import traceback
 from enum import IntEnum
@@ -8,15 +7,9 @@ from enum import IntEnum
 import asyncpg
 import typer
 
-from bikesched import BikeschedError, DatabaseError, InvalidArgument, JobNotFound, MissingExtra, UsageError
+from bikesched import BikeschedError, DatabaseError, InvalidArgument, JobNotFound, MissingExtra, SchemaError, UsageError
 from bikesched._cli.output import printable
-
-# Usage errors quote their arguments, and a DSN in the wrong place is one of those.
-_PASSWORDS = re.compile(
-    r"""(://[^\s:/]*:) (?: .*(?=@) | (?!\d+\b)[^\s']+ )  # up to the @, unless the quote was cut short before it
-      | (password\s*=\s*) (?: '[^']*' | [^\s&]+ )""",
-    re.IGNORECASE | re.VERBOSE,
-)
+from bikesched._cli.seam import without_passwords
 
 
 class ExitCode(IntEnum):
@@ -44,8 +37,11 @@ _CODES: dict[tuple[type[Exception], ...], ExitCode] = {
 def report(error: Exception) -> ExitCode:
     """Say what went wrong on stderr. Only a fault in the code, the user's or ours, gets a traceback."""
     message, code = _explain(error)
-    without_passwords = _PASSWORDS.sub(lambda found: f"{found[1] or found[2]}***", message)
-    print(printable(without_passwords, lines=True), file=sys.stderr)
+    # Errors quote their arguments, and a DSN in the wrong place is one. Those from connecting are clean already, and
+    # what lies between two of their addresses would pass for a password.
+    if isinstance(error, SchemaError) or not isinstance(error, DatabaseError):
+        message = without_passwords(message)
+    print(printable(message, lines=True), file=sys.stderr)
     return code
 
 

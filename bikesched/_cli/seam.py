@@ -18,10 +18,21 @@ from bikesched._node.node import Node
 from bikesched._store.admin import Action
 from bikesched._store.connector import Connector
 from bikesched._store.dsn import parse_dsn
+from bikesched._store.dsn_syntax import without_passwords
 from bikesched._store.schema import migration_script, migrations
 from bikesched._store.session import Connection, quoted
 
-__all__ = ["ACTS_ON", "EVENT_TTL", "Action", "Connection", "key_of", "load_written", "payload_type_of", "without_notes"]
+__all__ = [
+    "ACTS_ON",
+    "EVENT_TTL",
+    "Action",
+    "Connection",
+    "key_of",
+    "load_written",
+    "payload_type_of",
+    "without_notes",
+    "without_passwords",
+]
 
 
 def override(bikesched: Bikesched, dsn: str | None, listen_dsn: str | None, settings: Mapping[str, Any]) -> None:

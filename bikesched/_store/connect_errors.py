@@ -14,6 +14,7 @@ from typing import TypeVar
 import asyncpg
 
 from bikesched._model.errors import BikeschedError, DatabaseError, DatabaseUnavailable
+from bikesched._store.dsn_syntax import without_passwords
 
 T = TypeVar("T")
 
@@ -21,7 +22,6 @@ T = TypeVar("T")
 _PASSING_STATES = ("08", "53", "57")
 # PgBouncer reports every refusal as 08P01, so only its words tell the lasting ones apart.
 _POOLER_REFUSAL = re.compile("authentication failed|no such (database|user)|unsupported startup|SSL required")
-_PASSWORD = re.compile(r"(?<=://)\S+(?=@)|(?<=password=)('(\\.|[^'])*'|\S+)", re.IGNORECASE)
 
 
 async def explain_connect(connect: Callable[[], Awaitable[T]], where: str, *, timeout: float | None = None) -> T:
@@ -33,7 +33,7 @@ async def explain_connect(connect: Callable[[], Awaitable[T]], where: str, *, ti
         raise
     except Exception as error:
         kind = DatabaseUnavailable if _may_pass(error) else DatabaseError
-        failure = kind(f"cannot connect to {where}: {_PASSWORD.sub('***', _cause(error))}")
+        failure = kind(f"cannot connect to {where}: {without_passwords(_cause(error))}")
     # Raised out here so that it has no context: the driver's frames hold the password.
     raise failure
 

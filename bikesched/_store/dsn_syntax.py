@@ -17,6 +17,11 @@ _MAY_HOLD_AT = frozenset(
     {"application_name", "dbname", "host", "options", "passfile", "password", "user"}
     | {"sslcert", "sslcrl", "sslkey", "sslpassword", "sslrootcert"}
 )
+_PASSWORD = re.compile(
+    r"""(://[^\s:/]*:) (?: .*(?=@) | (?!\d+\b)[^\s']+ )  # up to the @, unless the text was cut short before it
+      | (password\s*=\s*) (?: '(?:[^'\\]|\\.)*' | \S+ )""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 class MalformedDsn(Exception):
@@ -37,6 +42,11 @@ def read_keywords(text: str) -> dict[str, str]:
     if any("\0" in value for value in keywords.values()):
         raise MalformedDsn("it contains a NUL character")
     return {key: value for key, value in keywords.items() if value}
+
+
+def without_passwords(message: str) -> str:
+    """For a message that may quote a DSN, in either notation."""
+    return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", message)
 
 
 def _read_pairs(text: str) -> dict[str, str]:

@@ -3,6 +3,7 @@ import shlex
 import pytest
 
 from tests.support.databases import dsn_with
+from tests.support.proxy import Proxy
 
 REFUSED = {
     "jobs show nope": "must be a UUID, not 'nope'",
@@ -48,6 +49,8 @@ async def test_no_error_shows_a_password(cli, proxy):
         (2, "migrate", "--dsn", dsn.replace("postgresql", "mysql")),
         (2, "migrate", dsn),
         (2, "migrate", "user=shop password=hunter2"),
+        (2, "migrate", "user=shop password=a&hunter2"),
+        (2, "migrate", r"user=shop password='a\' hunter2'"),
         (2, "worker", dsn),
         (2, dsn),
         (2, "jobs", "list", "postgresql://shop@azure:hunter2@host/shop"),
@@ -55,6 +58,15 @@ async def test_no_error_shows_a_password(cli, proxy):
     ]:
         result = await cli(*arguments)
         assert result.code == code and "hunter2" not in result.out + result.err
+
+
+async def test_each_host_that_is_down_is_named(cli, dsn, proxy):
+    with Proxy(dsn) as other:
+        proxy.cut()
+        other.cut()
+        hosts = [f"127.0.0.1:{each.port}" for each in (proxy, other)]
+        result = await cli("nodes", "--dsn", f"postgresql://ann:hunter2@{','.join(hosts)}/shop")
+    assert result.code == 3 and all(host in result.err for host in hosts) and "hunter2" not in result.err
 
 
 async def test_a_database_without_tables_is_taken_for_a_mistake(cli, db):
