@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
-from bikesched import ErrorInfo, HistoryEntry, JobDetail, StepInfo
+from bikesched import ErrorInfo, HistoryEntry, JobDetail, Progress, StepInfo
 from bikesched._cli.output import cell, console, print_fields, printable, shortened, status, table
 
 _OBSTACLES = {
@@ -38,7 +38,7 @@ def print_job(detail: JobDetail, history: Sequence[HistoryEntry]) -> None:
 
 
 def _facts(detail: JobDetail) -> Mapping[str, object]:
-    job, progress = detail.info, detail.info.progress
+    job = detail.info
     return {
         "Id": job.id,
         "Name": job.name,
@@ -49,7 +49,7 @@ def _facts(detail: JobDetail) -> Mapping[str, object]:
         "Priority": job.priority or None,
         "Attempt": f"{job.attempt} of {detail.max_attempts}" if detail.max_attempts else job.attempt,
         "Node": detail.node,
-        "Progress": progress and f"{progress.done:g} of {progress.total or '?'} {progress.message or ''}",
+        "Progress": job.progress and _progress(job.progress),
         "Reference": job.reference,
         "Idempotency key": job.idempotency_key,
         "Group": job.group,
@@ -63,6 +63,11 @@ def _facts(detail: JobDetail) -> Mapping[str, object]:
         "Payload": detail.payload,
         "Result": detail.result,
     }
+
+
+def _progress(progress: Progress) -> str:
+    total = "?" if progress.total is None else f"{progress.total:,.15g}"
+    return f"{progress.done:,.15g} of {total} {progress.message or ''}"
 
 
 def _note(step: StepInfo) -> str:

@@ -49,7 +49,7 @@ def _moment(text: str, direction: int) -> datetime:
     if not text.strip().isdigit() and (length := _duration(text)) is not None:
         return datetime.now(UTC) + direction * length
     try:
-        moment = datetime.fromisoformat(text.strip().upper().removesuffix("UTC").rstrip() + "Z" * text.endswith("UTC"))
+        moment = datetime.fromisoformat(re.sub(" *UTC$", "Z", text.strip().upper()))
     except ValueError:
         raise typer.BadParameter(
             f"{text!r} is neither a time such as 2027-01-31T09:00Z, nor a duration such as 15m"

@@ -1,3 +1,4 @@
+import asyncio
 import getpass
 import uuid
 
@@ -46,6 +47,20 @@ async def test_show_says_why_a_job_is_stuck(cli, node):
     assert "for paid with key pi_1" in shown and "secret" not in shown
     assert (await cli("jobs", "show", waiting.id, "--payloads", "--json")).json["payload"] == '"secret"'
     assert "no live node handles" in (await cli("jobs", "show", unhandled.id)).out
+
+
+async def test_show_gives_progress_in_full(cli, node):
+    @node.handler("import")
+    async def import_rows(job: Job[None]) -> None:
+        await job.progress(1_234_567, 2_000_000, "rows")
+        await asyncio.Event().wait()
+
+    handle = await node.schedule(import_rows)
+    async for info in handle.watch():
+        if info.progress:
+            break
+    assert "1,234,567 of 2,000,000 rows" in (await cli("jobs", "show", handle.id)).out
+    await handle.cancel()
 
 
 async def test_stored_text_is_neither_markup_nor_escapes(cli, node, failed):

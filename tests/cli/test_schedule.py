@@ -30,10 +30,10 @@ async def test_a_job_is_stored_with_its_options(cli, node):
 
 
 async def test_spellings_of_a_time(cli, db):
-    for time in ("2099-01-31T09:00Z", "2099-01-31 10:00:00+01:00", "2099-01-31 09:00:00 UTC"):
+    for time in ("2099-01-31T09:00Z", "2099-01-31 10:00:00+01:00", "2099-01-31 09:00:00 UTC", "2099-01-31 09:00 utc "):
         assert (await cli("schedule", "mail", "--at", time)).code == 0
     stored = await db.fetchval("SELECT array_agg(run_at) FROM bikesched_jobs")
-    assert stored == [datetime(2099, 1, 31, 9, tzinfo=UTC)] * 3
+    assert stored == [datetime(2099, 1, 31, 9, tzinfo=UTC)] * 4
 
 
 async def test_json_is_stored_as_it_was_typed(cli, db):
