@@ -11,12 +11,13 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import cache
+from urllib.parse import quote, urlencode
 
 import anyio.to_thread
 import asyncpg
 
 from bikesched import Bikesched, Embedded
-from bikesched.testing._seam import dsn_of, execute
+from bikesched.testing._seam import parse_dsn
 
 EMPTY = "template0"
 
@@ -28,6 +29,27 @@ def server() -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory(prefix="bikesched-tests-") as folder, Embedded(folder).running_sync() as dsn:
         yield dsn
+
+
+def dsn_of(server: str, database: str) -> str:
+    """Another database of the same server, as a URL that asyncpg takes too."""
+    dsn = parse_dsn(server, "BIKESCHED_TEST_DSN")
+    (host, port), address = dsn.hosts[0], ""
+    options: dict[str, object] = {"host": host, "port": port}
+    if host and not host.startswith("/"):
+        address, options = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else ""), {}
+    login = quote(dsn.user or "", safe="") + (f":{quote(dsn.password, safe='')}" if dsn.password else "")
+    query = urlencode({key: value for key, value in (options | dsn.options).items() if value}, quote_via=quote)
+    return f"postgresql://{login}@{address}/{database}?{query}".removesuffix("?")
+
+
+async def execute(dsn: str, *statements: str) -> None:
+    connection = await parse_dsn(dsn, "BIKESCHED_TEST_DSN").connect()
+    try:
+        for statement in statements:
+            await connection.execute(statement)
+    finally:
+        await connection.close()
 
 
 async def create(server_dsn: str, template: str) -> str:

@@ -1,19 +1,11 @@
-"""All that the harness knows of bikesched's private parts, with the queries in `sql/`."""
+"""All that the harness knows of bikesched's private parts."""
 
 from __future__ import annotations
 
-import asyncio
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
-from functools import cache
-from importlib.resources import files
-from typing import Any, NoReturn, Self
-from urllib.parse import quote, urlencode
-
-import asyncpg
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, NoReturn
 
 from bikesched import Bikesched, BikeschedError, Job, UsageError
 from bikesched._model import arguments as check
@@ -25,35 +17,9 @@ from bikesched._run.outcome import Outcome
 from bikesched._store.dsn import parse_dsn
 from bikesched._store.session import Connection, quoted
 
-__all__ = ["Clock", "Duration", "Nodes", "Outlook", "RunView", "check", "diverted", "dsn_of", "execute", "schema_of"]
+__all__ = ["Connection", "Duration", "Nodes", "RunView", "check", "diverted", "parse_dsn", "quoted", "schema_of"]
 
 SHUTDOWN_TIMEOUT = 1.0  # a test that has ended has no use for what its handlers would still do
-
-
-@cache
-def _sql(name: str) -> str:
-    return (files(__package__) / "sql" / f"{name}.sql").read_text("utf-8")
-
-
-def dsn_of(server: str, database: str) -> str:
-    """Another database of the same server, as a URL that asyncpg takes too."""
-    dsn = parse_dsn(server, "BIKESCHED_TEST_DSN")
-    (host, port), address = dsn.hosts[0], ""
-    options: dict[str, object] = {"host": host, "port": port}
-    if host and not host.startswith("/"):
-        address, options = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else ""), {}
-    login = quote(dsn.user or "", safe="") + (f":{quote(dsn.password, safe='')}" if dsn.password else "")
-    query = urlencode({key: value for key, value in (options | dsn.options).items() if value}, quote_via=quote)
-    return f"postgresql://{login}@{address}/{database}?{query}".removesuffix("?")
-
-
-async def execute(dsn: str, *statements: str) -> None:
-    connection = await parse_dsn(dsn, "BIKESCHED_TEST_DSN").connect()
-    try:
-        for statement in statements:
-            await connection.execute(statement)
-    finally:
-        await connection.close()
 
 
 def schema_of(bikesched: Bikesched) -> str | None:
@@ -137,76 +103,6 @@ class Nodes(list[Bikesched]):
         for node in self._live():
             if node.worker is not None:
                 node.loop.call_soon_threadsafe(node.worker.wake)
-
-
-@dataclass(frozen=True, slots=True)
-class Outlook:
-    now: datetime
-    settled: bool
-    next_deadline: datetime | None
-
-
-class Clock:
-    """The database's clock, standing still."""
-
-    def __init__(self, dsn: str, settings: dict[str, str], connection: Connection) -> None:
-        self._dsn = dsn
-        self._settings = settings
-        self._connection = connection
-        self._loop = asyncio.get_running_loop()
-        self._turn = asyncio.Lock()
-
-    @classmethod
-    async def stop(cls, bikesched: Bikesched, dsn: str) -> Self:
-        """Create the tables of a diverted instance if they are missing, and stop their clock."""
-        # One snapshot for a whole outlook, or a job could slip through it between two of its parts.
-        settings = {"default_transaction_isolation": "repeatable read", "jit": "off"}
-        if (schema := schema_of(bikesched)) is not None:
-            settings["search_path"] = quoted(schema)
-        connection = await parse_dsn(dsn).connect(server_settings=settings)
-        try:
-            if not await connection.fetchval(_sql("has_tables")):
-                await bikesched.migrate()
-            await connection.execute(_sql("stop_clock"))
-        except BaseException:
-            connection.terminate()
-            raise
-        return cls(dsn, settings, connection)
-
-    async def restore(self) -> None:
-        if self._loop.is_closed() or self._connection.is_closed():
-            self._connection = await parse_dsn(self._dsn).connect(server_settings=self._settings)
-        try:
-            if self._connection.is_in_transaction():  # a cancel scope has cut `_fetch` short
-                await self._connection.execute("ROLLBACK")
-            await self._connection.execute(_sql("restore_clock"))
-        finally:
-            self._connection.terminate()
-
-    async def set(self, moment: datetime) -> None:
-        await self._fetch("set_clock", moment)
-
-    async def outlook(self, nodes: Nodes) -> Outlook:
-        [[now, busy, next_timer, lanes, holds]] = await self._fetch("outlook")
-        holds = [hold or 0 for lane, hold in zip(lanes, holds, strict=True) if nodes.take(lane)]
-        deadlines = [now + timedelta(seconds=hold) for hold in holds if math.isfinite(hold)]
-        deadline = min(filter(None, [next_timer, *deadlines]), default=None)
-        return Outlook(now, not busy and (deadline is None or deadline > now), deadline)
-
-    async def unsettled(self, nodes: Nodes) -> list[str]:
-        rows = await self._fetch("unsettled", nodes.names)
-        return [f"job {job_id} ({name}) is {state}, after {runs} starts" for job_id, name, state, runs in rows]
-
-    async def _fetch(self, query: str, *arguments: object) -> Sequence[Any]:
-        """Asking what a limit allows also writes. That is rolled back, and a clash with a node's claim is no error."""
-        async with self._turn:
-            while True:
-                with suppress(asyncpg.SerializationError):
-                    try:
-                        await self._connection.execute("BEGIN")
-                        return await self._connection.fetch(_sql(query), *arguments)
-                    finally:
-                        await self._connection.execute("ROLLBACK")
 
 
 class RunView:

@@ -10,8 +10,9 @@ from datetime import datetime, timedelta
 from typing import ClassVar
 
 from bikesched import Bikesched, UsageError
+from bikesched.testing._clock import Clock, Outlook
 from bikesched.testing._errors import NotSettled
-from bikesched.testing._seam import Clock, Nodes, Outlook, schema_of
+from bikesched.testing._seam import Nodes, schema_of
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.02
 GLANCE = 0.05  # between looks at whether anybody waits for a result, and between reminders to the nodes
