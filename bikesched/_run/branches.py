@@ -54,6 +54,11 @@ class Branches:
     def busy(self) -> bool:
         return bool(self._writes or self.interruptible or self._protected)
 
+    @property
+    def alive(self) -> bool:
+        """Asked by a task that is not parked: whether any but the handler's own has called, and not yet ended."""
+        return bool(self._active or self._parked)
+
     def note_call(self) -> None:
         """A `job.*` call has come, so the handler is still on its way."""
         task = this_task()

@@ -47,6 +47,7 @@ class Step:
     overdue: bool | None = None
     compensable: bool | None = None
     child_count: int | None = None
+    wave: int | None = None
 
     @property
     def error_info(self) -> ErrorInfo:
@@ -74,7 +75,7 @@ class Journal:
             step = Step(*fields)
             self.steps[step.name] = step
             self._sequence = max(self._sequence, step.sequence)
-        if settled := [step.name for step in self.steps.values() if step.state not in ("waiting", "due")]:
+        if settled := [step for step in self.steps.values() if step.state not in ("waiting", "due")]:
             self._playback = Playback(self._run, settled)
 
     async def reach(self, name: str, kind: StepKind, plan: Plan | None = None) -> Step:
@@ -96,9 +97,16 @@ class Journal:
         elif step.kind != kind:
             self.misuse(UsageError(f"step {name!r} was recorded as kind {step.kind!r}, and is now {kind!r}. Rename it"))
         run.branches.note_call()
+        if self._playback is None and run.branches.alive:
+            self._playback = Playback(run, [])
         if self._playback is not None:
-            await self._playback.wait_for_turn(step)
+            await self._playback.before(step)
         return step
+
+    async def deliver(self, step: Step) -> None:
+        """The step is settled. Returns when the handler may have its outcome."""
+        if self._playback is not None:
+            await self._playback.after(step)
 
     def misuse(self, error: BikeschedError) -> NoReturn:
         """Raise the error, and fail the job even if the handler catches it."""
@@ -148,7 +156,7 @@ class Journal:
         if answer is not None and answer["lost"]:
             self._run.hand_back()
             return
-        step.revision = max(step.revision, draft.revision)
+        step.revision, step.sequence = max(step.revision, draft.revision), max(step.sequence, draft.sequence)
         if answer is None:
             step.state, step.result = draft.state, draft.result  # type: ignore[assignment]
             step.error = json.dumps(json.loads(draft.detail or "")["error"]) if draft.state == "failed" else None

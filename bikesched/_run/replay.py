@@ -162,6 +162,9 @@ class _Recollection(Journal):
     async def load(self) -> None:
         """The unwinding run has loaded them."""
 
+    async def deliver(self, step: Step) -> None:
+        """`reach` has put the outcomes in order, and nothing may be written."""
+
     async def reach(self, name: str, kind: StepKind, plan: Plan | None = None) -> Step:
         step = await super().reach(name, kind, plan)
         search, branches = self._search, self._run.branches

@@ -60,6 +60,7 @@ class Plan:
                 value = await run.branches.perform(self._attempt(step), protected=self.compensate is not None)
             if run.outcome is not None:
                 await run.branches.refuse()
+        await run.journal.deliver(step)
         if step.state == "succeeded":
             return self.recorded_value(step) if value is NOTHING else value
         raise WaitTimeout(step.name) if step.state == "timed_out" else StepFailed(step.name, step.error_info)

@@ -28,6 +28,7 @@ async def wait(run: Run, name: str, kind: StepKind, prepare: Callable[[], Effect
         await run.branches.park(name)
     if run.outcome is not None:
         await run.branches.refuse()
+    await run.journal.deliver(step)
     if step.state == "timed_out":
         raise WaitTimeout(name)
     return step
@@ -41,6 +42,7 @@ async def mark(run: Run, name: str, kind: StepKind, prepare: Callable[[], tuple[
         await run.journal.write(step, run.journal.draft(step, "succeeded", result), effect)
         if run.outcome is not None:
             await run.branches.refuse()
+    await run.journal.deliver(step)
     return step.result or ""
 
 

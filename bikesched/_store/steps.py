@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -47,6 +48,7 @@ class StepStore:
         self._writes = Batcher(pool, self.record)
         self._writes_with_effects = Batcher(pool, self._record_with_effects)
         self.loads = Batcher(pool, self._load)
+        self.waves = Batcher(pool, self._record_waves)
         self.progress = Batcher(pool, self._report_progress, width=1)
 
     def write(self, step: StepWrite, effect: Effect | None = None) -> asyncio.Future[Answer]:
@@ -57,7 +59,7 @@ class StepStore:
         return self._writes_with_effects.submit((step, effect), weight)
 
     async def close(self) -> None:
-        for batcher in (self._writes, self._writes_with_effects, self.loads, self.progress):
+        for batcher in (self._writes, self._writes_with_effects, self.loads, self.waves, self.progress):
             await batcher.close(0)
 
     async def record(self, session: Session, steps: Sequence[StepWrite]) -> list[Answer]:
@@ -87,6 +89,10 @@ class StepStore:
         for row in await session.call("load_steps", job_ids):
             steps[row["job_id"]].append(row)
         return [steps[job_id] for job_id in job_ids]
+
+    async def _record_waves(self, session: Session, waves: list[tuple[UUID, int, int, list[str]]]) -> list[None]:
+        await session.call("record_waves", self._node_id, json.dumps(waves, default=str, ensure_ascii=False))
+        return [None] * len(waves)
 
     async def _report_progress(self, session: Session, reports: list[tuple[UUID, int, str]]) -> list[None]:
         await session.call("report_progress", self._node_id, *zip(*reports, strict=True))

@@ -3,10 +3,13 @@
 import asyncio
 from functools import partial
 
+import anyio
 import pytest
 
 from bikesched import StepFailed
-from tests.steps.helpers import SIDE_BY_SIDE, anyio_group, note, refuse, result_of, task_group
+from bikesched._store.session import Session
+from tests.steps.helpers import PATIENCE, SIDE_BY_SIDE, anyio_group, note, refuse, result_of, start, task_group
+from tests.support.nodes import reaches
 
 
 @pytest.mark.parametrize("side_by_side", SIDE_BY_SIDE)
@@ -62,3 +65,79 @@ async def test_a_race_has_the_same_winner(node):
     await result_of(node, handler)
     assert winners == [["quick"]] * len(winners)
     assert len(winners) > 1
+
+
+async def test_steps_that_commit_together_have_the_same_winner(node):
+    winners = []
+
+    async def handler(job):
+        async def quote(name):
+            nonlocal winner
+            winner = await job.step(name, note, [], name)
+            group.cancel_scope.cancel()
+
+        winner = None
+        async with anyio.create_task_group() as group:
+            for name in "ab":
+                group.start_soon(quote, name)
+        winners.append(winner)
+        await job.sleep("replay", 0.2)
+
+    await result_of(node, handler)
+    assert winners == winners[:1] * 2
+
+
+async def test_an_answer_that_was_overtaken_stays_second(node, monkeypatch):
+    runs, committed, overtaken, call = [], asyncio.Event(), asyncio.Event(), Session.call
+
+    async def hold_the_first_answer(session, function, *arguments):
+        rows = await call(session, function, *arguments)
+        if function == "record" and not committed.is_set():
+            committed.set()
+            await overtaken.wait()
+        return rows
+
+    async def handler(job):
+        async def branch(name, fn):
+            await job.step(name, fn)
+            order.append(name)
+            overtaken.set()
+
+        runs.append(order := [])
+        await asyncio.gather(branch("early", int), branch("late", committed.wait))
+        await job.sleep("replay", 0.2)
+
+    monkeypatch.setattr(Session, "call", hold_the_first_answer)
+    await result_of(node, handler)
+    assert runs == [["late", "early"]] * 2
+
+
+async def test_the_handlers_own_task_does_not_get_ahead_of_a_branch(node):
+    runs = []
+
+    async def handler(job):
+        async def branch():
+            order.append(await job.step("quick", str, "branch"))
+
+        runs.append(order := [])
+        async with asyncio.TaskGroup() as group:
+            group.create_task(branch())
+            order.append(await job.wait_for_event("slow", "go", 1))
+        await job.sleep("replay", 0.2)
+
+    handle = await start(node, handler)
+    await reaches(handle, "waiting")
+    await node.publish("go", 1, "own")
+    await handle.result(PATIENCE)
+    assert runs == [["branch"], ["branch", "own"], ["branch", "own"]]
+
+
+async def test_steps_with_no_branch_beside_them_cost_no_second_write(node, db):
+    async def handler(job):
+        await job.step("before", int)
+        await asyncio.gather(job.step("a", int), job.step("b", int))
+        await job.step("after", int)
+        await job.sleep("replay", 0.2)
+
+    await result_of(node, handler)
+    assert await db.fetchval("SELECT array_agg(name ORDER BY name) FROM bikesched_steps WHERE wave > 0") == ["a", "b"]

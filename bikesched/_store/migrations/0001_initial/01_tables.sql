@@ -110,6 +110,7 @@ CREATE TABLE bikesched_steps (
     result      text,
     error       jsonb,
     compensable boolean,
+    wave        integer,                      -- when its outcome was given to the handler, if branches were running
 
     -- Of a step that waits.
     wake_at     timestamptz,

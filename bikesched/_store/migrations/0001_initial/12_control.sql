@@ -95,7 +95,7 @@ BEGIN
     )
     UPDATE bikesched_steps s
     SET state = 'due', attempts = 0, ended_at = NULL, result = NULL, error = NULL, compensable = NULL, deadline = NULL,
-        wake_at = NULL,
+        wake_at = NULL, wave = NULL,
         -- A step between two attempts keeps its key: the last one may have had its effect.
         generation = s.generation + (s.state NOT IN ('waiting', 'due'))::integer
     WHERE s.job_id = ANY (ids) AND NOT starts_with(s.name, 'bikesched:unwind:') AND s.kind <> 'failure_handler' AND (

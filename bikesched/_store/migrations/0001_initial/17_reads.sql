@@ -3,13 +3,14 @@
 -- What a replay needs, in the order in which it happened.
 CREATE FUNCTION bikesched_load_steps(ids uuid[]) RETURNS TABLE (
     job_id uuid, name text, kind text, state text, revision integer, sequence integer, attempts integer,
-    generation integer, result text, error text, label text, overdue boolean, compensable boolean, child_count integer
+    generation integer, result text, error text, label text, overdue boolean, compensable boolean,
+    child_count integer, wave integer
 ) LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY
     SELECT s.job_id, s.name COLLATE "default", s.kind, s.state, s.revision, s.sequence, s.attempts,
            s.generation, s.result, s.error::text, s.label, s.deadline <= bikesched_now(), s.compensable,
-           (s.children->'count')::integer
+           (s.children->'count')::integer, s.wave
     FROM bikesched_steps s WHERE s.job_id = ANY (ids) ORDER BY s.ended_at, s.sequence;
 END $$;
 
