@@ -6,17 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from bikesched import Job, JobCancelled, JobFailed, PermanentError, Retry
-from tests.support.nodes import QUICK, reaches
+from bikesched import Job, JobCancelled, PermanentError, Retry
+from tests.steps.helpers import error_of
+from tests.support.nodes import ONCE, QUICK, reaches
 from tests.support.waiting import until
-
-ONCE = Retry(attempts=1)
-
-
-async def error_of(handle):
-    with pytest.raises(JobFailed) as caught:
-        await handle.result(20)
-    return caught.value.error
 
 
 async def test_a_job_is_retried_until_it_succeeds_or_its_attempts_are_spent(node):

@@ -3,11 +3,9 @@
 import inspect
 import subprocess
 import sys
-from pathlib import Path
 
 import bikesched
-
-PROJECT = Path(__file__).parents[2]
+from tests.support.processes import PROJECT
 
 
 def test_all_lists_exactly_the_public_names():

@@ -31,9 +31,8 @@ def one_at_a_time(numbers):
     return [(word, number) for number in numbers for word in ("start", "end")]
 
 
-async def test_eight_nodes_released_together_keep_every_limit(spawn, dsn, db, make_node):
-    producer, priorities = make_node(work=False), random.Random(4).sample(range(-50, 50), 20)
-    await producer.start()
+async def test_eight_nodes_released_together_keep_every_limit(spawn, dsn, db, producer):
+    priorities = random.Random(4).sample(range(-50, 50), 20)
     await producer.queue("default").pause()
     fleet = await start_fleet(spawn, dsn, 4)
     handles = [
@@ -59,9 +58,7 @@ async def test_eight_nodes_released_together_keep_every_limit(spawn, dsn, db, ma
         assert min(windows) >= RATE.per
 
 
-async def test_a_killed_holder_frees_its_place(spawn, dsn, make_node):
-    producer = make_node(work=False)
-    await producer.start()
+async def test_a_killed_holder_frees_its_place(spawn, dsn, producer):
     [holder] = await start_fleet(spawn, dsn, 1, node_timeout=3)
     held = [await producer.schedule(name, ["a/0", 3600], group="a") for name in ("single", "grouped")]
     await holder.wait_for_output("start ", count=2)

@@ -10,13 +10,6 @@ from tests.support.nodes import reaches
 from tests.support.waiting import until
 
 
-@pytest.fixture
-async def producer(make_node):
-    producer = make_node(work=False)
-    await producer.start()
-    return producer
-
-
 @pytest.mark.parametrize("own_connection", [False, True])
 async def test_calls_coalesce_into_one_job_with_the_newest_payload(producer, make_node, db, own_connection):
     options = {"unique_key": "k", "connection": db if own_connection else None}

@@ -4,12 +4,10 @@ import asyncio
 
 import pytest
 
-from bikesched import DatabaseUnavailable, PermanentError, Retry
+from bikesched import DatabaseUnavailable, PermanentError
 from tests.node.worker import handlers, round_trip
-from tests.support.nodes import reaches
+from tests.support.nodes import ONCE, reaches
 from tests.support.waiting import until
-
-ONCE = Retry(attempts=1)
 
 
 async def test_a_killed_listener_is_replaced_and_misses_nothing(proxy, make_node, db):

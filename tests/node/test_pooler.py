@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import socket
 from functools import partial
 
@@ -12,10 +11,11 @@ import pytest
 from bikesched import JobCancelled
 from bikesched._store.dsn import parse_dsn
 from tests.node.worker import handlers, round_trip
+from tests.stress.servers import PGBOUNCER
 from tests.support.databases import dsn_with
+from tests.support.nodes import reaches
 from tests.support.waiting import until
 
-PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ.get('PATH')}:/usr/sbin")
 DEAF = "LISTEN delivers nothing"
 
 pytestmark = pytest.mark.skipif(PGBOUNCER is None, reason="PgBouncer is not installed")
@@ -49,11 +49,7 @@ async def test_everything_works_by_polling(pooled, make_node, caplog, through):
         worker.include(handlers)
         await asyncio.gather(*(round_trip(producer, idempotency_key=n, delay=n / 100) for n in range(20)))
         hanging = await producer.schedule("hang")
-
-        async def running():
-            return (await hanging.info()).state == "running"
-
-        await until(running)
+        await reaches(hanging, "running")
         assert await hanging.cancel()
         with pytest.raises(JobCancelled):
             await hanging.result(20)

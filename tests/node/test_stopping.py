@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from bikesched import Retry, UsageError
+from bikesched import UsageError
 from tests.node.worker import handlers, round_trip, start_worker
+from tests.support.nodes import ONCE
 from tests.support.waiting import until
 
-ONCE = Retry(attempts=1)
 JOBS = "SELECT state, attempt, error FROM bikesched_jobs ORDER BY id"
 HANDED_BACK = ("scheduled", 1, None)
 

@@ -18,12 +18,6 @@ def serve(spawn, dsn):
     return start
 
 
-@pytest.fixture
-async def producer(make_node):
-    async with make_node(work=False) as node:
-        yield node
-
-
 async def post(server, path, body):
     address = re.search(r"http://127\.0\.0\.1:\d+", await server.wait_for_output("Press CTRL+C", 60))[0]
     async with httpx.AsyncClient(trust_env=False, timeout=20) as client:

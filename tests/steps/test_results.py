@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from bikesched import Retry, StepFailed, UsageError, current_step
 from tests.steps.helpers import PATIENCE, declare, error_of, note, result_of, start
+from tests.support.nodes import reaches
 
 MOMENT = datetime(2030, 1, 2, 3, 4, 5, 6, UTC)
 
@@ -102,9 +103,7 @@ async def test_steps_are_matched_by_name_across_a_deploy(make_node):
     old, new = make_node(), make_node()
     await old.start()
     handle = await start(old, version("a", "b", "c"))
-    async for info in handle.watch():
-        if info.state == "waiting":
-            break
+    await reaches(handle, "waiting")
     await old.stop()
     declare(new, version("c", "new", "a"))
     await new.start()

@@ -8,6 +8,7 @@ from bikesched import Bikesched, Retry
 from tests.support.waiting import until
 
 QUICK = Retry(attempts=3, delay=0.01, factor=1, jitter=0)
+ONCE = Retry(attempts=1)
 
 
 @pytest.fixture
@@ -29,6 +30,14 @@ async def node(make_node):
     node = make_node()
     await node.start()
     return node
+
+
+@pytest.fixture
+async def producer(make_node):
+    """A started node that runs no jobs."""
+    producer = make_node(work=False)
+    await producer.start()
+    return producer
 
 
 async def reaches(handle, state):
