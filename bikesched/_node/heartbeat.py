@@ -114,7 +114,7 @@ class Heartbeat:
         arguments = (
             self._node_id, self._host.node_name, os.getpid(), settings.slots,
             settings.queues and sorted(settings.queues), list(self._host.handlers), settings.node_timeout,
-            now.started - now.ended, now.started - before.started,
+            settings.retention, settings.failed_retention, now.started - now.ended, now.started - before.started,
             now.succeeded - before.succeeded, now.failed - before.failed, now.queue_delay - before.queue_delay,
         )  # fmt: skip
         sent = time.monotonic()

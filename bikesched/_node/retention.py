@@ -1,4 +1,4 @@
-"""Deleting what has been kept long enough."""
+"""Deleting what has been kept long enough. How long that is, all live nodes decide: see bikesched_retention."""
 
 from __future__ import annotations
 
@@ -18,20 +18,18 @@ class Retention(Duty):
     def __init__(self, pool: Pool, settings: Settings) -> None:
         super().__init__()
         self._pool = pool
-        self._events = settings.retention
-        kept = {"succeeded": settings.retention, "cancelled": settings.retention, "failed": settings.failed_retention}
-        self._kept = {state: seconds for state, seconds in kept.items() if seconds is not None}
+        # With a short retention, rounds come sooner and each has less to do.
+        halves = [seconds / 2 for seconds in (settings.retention, settings.failed_retention) if seconds is not None]
+        self._interval = max(min([INTERVAL, *halves]), 1)
 
     async def work(self) -> float:
-        shelves = await self._pool.run(lambda s: s.fetch("old_shelves", list(self._kept), list(self._kept.values())))
-        for state, name, queue in shelves:
+        for state, name, queue, keep in await self._pool.run(lambda session: session.fetch("old_shelves")):
             since: datetime | None = datetime.min.replace(tzinfo=UTC)
             while since is not None:
-                since = await self._batch("expire_jobs", state, name, queue, self._kept[state], since)
-        while await self._batch("expire_rest", self._events):
+                since = await self._batch("expire_jobs", state, name, queue, keep, since)
+        while await self._batch("expire_rest"):
             pass
-        # With a short retention, rounds come sooner and each has less to do.
-        return min(INTERVAL, max(min(self._kept.values(), default=INTERVAL) / 2, 1))
+        return self._interval
 
     async def _batch(self, function: str, *arguments: object) -> Any:
         started = time.monotonic()

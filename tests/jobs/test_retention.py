@@ -1,5 +1,7 @@
 """What is kept, and for how long: jobs, events and history."""
 
+import pytest
+
 from bikesched import PermanentError
 from tests.support.nodes import QUICK, reaches
 from tests.support.waiting import until
@@ -15,6 +17,30 @@ async def column(db, query):
     return sorted(row[0] for row in await db.fetch(query))
 
 
+def handling(node, *names):
+    for name in names:
+        node.handler(name)(end)
+    return node
+
+
+async def leave_old_rows(node, db, *names):
+    """An event, and a job of each name, that are 40 days old."""
+    for name in names:
+        await (await node.schedule(name)).result(20)
+    await node.publish("event", 1)
+    await db.execute("""
+        UPDATE bikesched_jobs SET created_at = now() - interval '40 days', ended_at = now() - interval '40 days';
+        UPDATE bikesched_events SET published_at = now() - interval '40 days'""")
+
+
+async def a_round_leaves(node, db, names):
+    async def settled():  # the node's own round may be holding some of the rows
+        return await column(db, "SELECT name FROM bikesched_jobs UNION ALL SELECT name FROM bikesched_events") == names
+
+    await node._node().worker.retention.work()
+    await until(settled)
+
+
 async def test_ended_jobs_go_with_their_steps_and_keys_each_after_its_own_retention(make_node, db):
     async with make_node(retention=None, failed_retention=None) as node:
         node.handler("end")(end)
@@ -27,15 +53,40 @@ async def test_ended_jobs_go_with_their_steps_and_keys_each_after_its_own_retent
     await db.execute("""
         UPDATE bikesched_jobs SET created_at = created_at - interval '90 days';
         UPDATE bikesched_jobs SET ended_at = ended_at - interval '8 days' WHERE reference IS NULL""")
-    async with make_node() as node:
+    async with handling(make_node(), "end") as node:
         await until(lambda: db.fetchval("SELECT count(*) = 3 FROM bikesched_jobs"))
         left = await column(db, "SELECT coalesce(reference, state) FROM bikesched_jobs")
         assert left == ["failed", "recent", "scheduled"]
         assert await db.fetchval("SELECT count(*) FROM bikesched_steps") == 1
         assert (await node.schedule("end", idempotency_key="k")).created
-    async with make_node(retention=None, failed_retention=0):
+    async with handling(make_node(retention=None, failed_retention=0), "end"):
         await until(lambda: db.fetchval("SELECT count(*) = 0 FROM bikesched_jobs WHERE state = 'failed'"))
         assert await db.fetchval("SELECT count(*) FROM bikesched_jobs WHERE reference = 'recent'") == 1
+
+
+@pytest.mark.parametrize("longer", [None, 50 * 86400])
+async def test_the_longest_retention_among_the_live_nodes_applies(make_node, db, longer):
+    async with handling(make_node(retention=longer, failed_retention=longer), "end", "bad") as old:
+        await reaches(await old.schedule("bad", "fail"), "failed")
+        await leave_old_rows(old, db, "end")
+        await (new := handling(make_node(), "end", "bad")).start()
+        await a_round_leaves(new, db, ["bad", "end", "event"])
+    await a_round_leaves(new, db, [])
+
+
+async def test_a_name_that_no_live_node_handles_keeps_its_jobs_until_it_counts_as_retired(make_node, db):
+    async def an_hour_passes():
+        await db.execute("UPDATE bikesched_nodes SET started_at = started_at - interval '1 hour'")
+
+    async with handling(make_node(retention=None), "current", "retired") as fleet:
+        await leave_old_rows(fleet, db, "current", "retired")
+    async with make_node() as script:
+        await an_hour_passes()
+        await a_round_leaves(script, db, ["current", "event", "retired"])
+    async with handling(make_node(), "current") as successor:
+        await a_round_leaves(successor, db, ["event", "retired"])
+        await an_hour_passes()
+        await a_round_leaves(successor, db, [])
 
 
 async def test_a_live_job_keeps_its_children_and_the_events_that_it_sees(make_node, db):

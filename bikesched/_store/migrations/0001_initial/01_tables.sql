@@ -196,17 +196,19 @@ CREATE TABLE bikesched_paused_queues (
 );
 
 CREATE TABLE bikesched_nodes (
-    id         uuid PRIMARY KEY,
-    name       text NOT NULL,
-    pid        integer NOT NULL,
-    slots      integer NOT NULL,
-    running    integer NOT NULL,
-    queues     text[],
-    handlers   text[] NOT NULL,
-    started_at timestamptz NOT NULL,
-    seen_at    timestamptz NOT NULL,
-    expires_at timestamptz NOT NULL,
-    dead       boolean NOT NULL DEFAULT false
+    id               uuid PRIMARY KEY,
+    name             text NOT NULL,
+    pid              integer NOT NULL,
+    slots            integer NOT NULL,
+    running          integer NOT NULL,
+    queues           text[],
+    handlers         text[] NOT NULL,
+    started_at       timestamptz NOT NULL,
+    seen_at          timestamptz NOT NULL,
+    expires_at       timestamptz NOT NULL,
+    retention        double precision,  -- seconds; NULL: for ever
+    failed_retention double precision,
+    dead             boolean NOT NULL DEFAULT false
 );
 
 -- What each node did between two heartbeats, for charts.

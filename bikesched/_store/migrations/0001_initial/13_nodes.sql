@@ -14,8 +14,9 @@ END $$;
 -- Returns whether the node had been given up for dead, and the seconds until the next other node would be.
 CREATE FUNCTION bikesched_heartbeat(
     node uuid, node_name text, process integer, slot_count integer, queue_names text[], handler_names text[],
-    timeout double precision, running_count integer, started integer, succeeded integer, failed integer,
-    queue_delay double precision, OUT was_dead boolean, OUT next_death double precision
+    timeout double precision, keep double precision, keep_failed double precision,
+    running_count integer, started integer, succeeded integer, failed integer, queue_delay double precision,
+    OUT was_dead boolean, OUT next_death double precision
 ) LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -23,7 +24,7 @@ BEGIN
     was_dead := coalesce((SELECT n.dead FROM bikesched_nodes n WHERE n.id = node FOR UPDATE), true);
     INSERT INTO bikesched_nodes AS n
     VALUES (node, node_name, process, slot_count, running_count, queue_names, handler_names, moment, moment,
-            bikesched_after(moment, timeout))
+            bikesched_after(moment, timeout), keep, keep_failed)
     ON CONFLICT (id) DO UPDATE
     SET seen_at = excluded.seen_at, expires_at = greatest(excluded.expires_at, n.expires_at), dead = false,
         running = excluded.running,

@@ -1,5 +1,24 @@
 -- Deleting what has been kept long enough, in small batches.
 
+-- The retention in force: the longest among the live nodes, in seconds, where NULL is for ever.
+-- A declared name that none of them handles has been retired, or else its nodes are down and these are only scripts.
+-- Until a node with handlers has been up for an hour that is open, and only the jobs of `only_names` may be deleted.
+CREATE FUNCTION bikesched_retention(OUT keep double precision, OUT keep_failed double precision, OUT only_names text[])
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    established boolean;
+    handled text[];
+BEGIN
+    SELECT CASE WHEN every(n.retention IS NOT NULL) THEN max(n.retention) END,
+           CASE WHEN every(n.failed_retention IS NOT NULL) THEN max(n.failed_retention) END,
+           bool_or(n.handlers <> '{}' AND n.started_at < clock_timestamp() - interval '1 hour')
+    INTO keep, keep_failed, established FROM bikesched_nodes n WHERE NOT n.dead;
+    handled := ARRAY(SELECT DISTINCT unnest(n.handlers) FROM bikesched_nodes n WHERE NOT n.dead);
+    IF NOT established AND EXISTS (SELECT FROM bikesched_handlers h WHERE h.name <> ALL (handled)) THEN
+        only_names := handled;
+    END IF;
+END $$;
+
 -- The index on state, name, queue and age, read as shelves: each name and queue that has jobs in that state.
 CREATE FUNCTION bikesched_shelves(wanted text) RETURNS TABLE (name text, queue text, oldest timestamptz)
 LANGUAGE plpgsql STABLE AS $$
@@ -50,11 +69,12 @@ BEGIN
 END $$;
 
 -- Deletes a batch of everything but jobs. Returns whether there may be more.
-CREATE FUNCTION bikesched_expire_rest(keep_events double precision) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION bikesched_expire_rest() RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     batch CONSTANT integer := 1000;
     moment timestamptz := bikesched_now();
-    cutoff timestamptz := bikesched_after(moment, -keep_events);
+    -- An event belongs to no name, so any node that is missing may have meant to keep it.
+    cutoff timestamptz := (SELECT bikesched_after(moment, -keep) FROM bikesched_retention() WHERE only_names IS NULL);
     oldest_live timestamptz;
     deleted integer;
 BEGIN
