@@ -227,3 +227,25 @@ async def test_a_flood_that_falls_due_at_once_is_released_in_batches(node, db):
     await until(lambda: db.fetchval("SELECT count(lane) = 6000 FROM bikesched_jobs"))
     per_transaction = "SELECT count(*) FROM bikesched_jobs WHERE name = 'flood' GROUP BY xmin::text ORDER BY 1 DESC"
     assert await db.fetchval(per_transaction) <= 2000
+
+
+async def test_other_timers_overtake_floods_and_each_lane_keeps_its_order(producer, make_node, db):
+    async def release_of(reference):
+        """The transaction that put it in line."""
+        return await db.fetchval("SELECT xmin::text::bigint FROM bikesched_jobs WHERE reference = $1", reference)
+
+    async def released_up_to(transaction):
+        return await db.fetchval("SELECT count(*) FROM bikesched_jobs WHERE xmin::text::bigint <= $1", transaction)
+
+    await producer.schedule_many("flood", range(9000), delay=3600)
+    await producer.schedule_many("second flood", range(3000), delay=3600)
+    await producer.schedule("flood", delay=3600, reference="same lane")
+    await producer.schedule("flood", delay=3600, reference="urgent", priority=1)
+    await producer.schedule("other", delay=3600, reference="other name")
+    await db.execute("UPDATE bikesched_jobs SET run_at = created_at, wake_at = created_at")
+    await make_node().start()
+    await until(lambda: db.fetchval("SELECT every(lane IS NOT NULL) FROM bikesched_jobs"))
+    for reference in ("urgent", "other name"):
+        assert await released_up_to(await release_of(reference)) < 6000
+    last_of_flood = await db.fetchval("SELECT max(xmin::text::bigint) FROM bikesched_jobs WHERE name = 'flood'")
+    assert await release_of("same lane") == last_of_flood

@@ -98,20 +98,30 @@ BEGIN
                              (SELECT min(j.wake_at) FROM bikesched_jobs j WHERE j.wake_at IS NOT NULL));
 END $$;
 
--- Handles a batch of the timers that are due. Returns how many, and the seconds until the next one.
-CREATE FUNCTION bikesched_promote(OUT promoted integer, OUT next_in double precision) LANGUAGE plpgsql AS $$
+-- Handles a batch of the timers that are due, oldest first from `since`, but for those of the lanes `passed_over`.
+-- Returns how many, how far it got, the commonest lane if the batch was full, and the seconds until the next timer.
+CREATE FUNCTION bikesched_promote(
+    since timestamptz DEFAULT '-infinity', passed_over text[] DEFAULT '{}',
+    OUT promoted integer, OUT reached timestamptz, OUT crowded text, OUT next_in double precision
+) LANGUAGE plpgsql AS $$
 DECLARE
+    batch CONSTANT integer := 1000;
     moment timestamptz := bikesched_now();
     due record;
 BEGIN
-    SELECT count(*) AS count,
+    SELECT count(*) AS count, max(wake_at) AS latest, mode() WITHIN GROUP (ORDER BY bound_for) AS commonest,
            array_agg(id) FILTER (WHERE start_by <= moment) AS too_late,
            array_agg(id) FILTER (WHERE awaiting IS NOT NULL) AS waiting,
            array_agg(id) FILTER (WHERE awaiting IS NULL AND (start_by IS NULL OR start_by > moment)) AS delayed
     INTO due FROM (
-        SELECT j.id, j.start_by, j.awaiting FROM bikesched_jobs j WHERE j.wake_at <= moment
-        ORDER BY j.wake_at LIMIT 1000 FOR NO KEY UPDATE SKIP LOCKED) timers;
+        SELECT j.id, j.wake_at, j.start_by, j.awaiting, bikesched_lane(j.name, j.queue, j.priority, 0, 0) AS bound_for
+        FROM bikesched_jobs j
+        WHERE j.wake_at BETWEEN since AND moment
+          AND bikesched_lane(j.name, j.queue, j.priority, 0, 0) <> ALL (passed_over)
+        ORDER BY j.wake_at LIMIT batch FOR NO KEY UPDATE SKIP LOCKED) timers;
     promoted := due.count;
+    reached := CASE WHEN promoted = batch THEN due.latest ELSE moment END;
+    crowded := CASE WHEN promoted = batch THEN due.commonest END;
     IF promoted > 0 THEN
         PERFORM bikesched_cancel(due.too_late, 'it did not start within its start_within', true),
                 bikesched_wake(due.waiting), bikesched_enqueue(due.delayed);
