@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from decimal import Decimal
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from bikesched._model.errors import InvalidArgument
@@ -19,5 +20,7 @@ def load_written(text: str, annotation: object) -> object:
 
 
 def _refuse_rounding(number: str) -> None:
-    if Decimal(repr(float(number))) != Decimal(number):
-        raise InvalidArgument(f"the number {number:.60} would be rounded; put it in quotes")
+    with suppress(InvalidOperation):  # the exponent is too large even for a Decimal
+        if Decimal(repr(float(number))) == Decimal(number):
+            return
+    raise InvalidArgument(f"the number {number:.60} would be rounded; put it in quotes")

@@ -181,8 +181,9 @@ async def test_the_publish_form_takes_no_forgotten_payload_where_others_had_one(
 
 
 async def test_a_number_that_a_float_would_round_is_refused_in_a_form(node, client):
-    refused = await client.submit("publish", name="paid", key="1", payload='{"amount": 1.000000000000000001}')
-    assert (refused.status_code, "would be rounded" in refused.text) == (400, True)
+    for payload in ('{"amount": 1.000000000000000001}', "1e9999999999999999999999", "1e-9999999999999999999999"):
+        refused = await client.submit("publish", name="paid", key="1", payload=payload)
+        assert (refused.status_code, "would be rounded" in refused.text) == (400, True)
     await client.submit("publish", name="paid", key="1", payload='{"amount": 0.10}')
     assert len(list(await node.admin.events(key=1))) == 1
 
