@@ -106,11 +106,3 @@ class Recurring:
         found = await node.store.recurrences.control(self.id, action)
         node.store.after_write()
         return found
-
-
-async def list_recurring(
-    node: Node, limit: int = 50, after: str | None = None, name: str | None = None
-) -> list[RecurringInfo]:
-    """A page of the recurrences, of one job or of all, in the order of their ids."""
-    # No id holds a NUL, so this is the least that follows `after`.
-    return await node.store.recurrences.page("" if after is None else after + "\x01", name, limit)

@@ -7,7 +7,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from bikesched import Daily, DatabaseError, FixedRate, Handlers, InvalidArgument, Job, TypedJob, WrongType
-from bikesched._app.recurring import list_recurring
 from tests.recurring.support import recorder, rested
 from tests.support.waiting import until
 
@@ -57,7 +56,7 @@ async def test_listing_in_pages(node):
         await node.recurring(name).set("other" if name == "b" else "tick", HOURLY)
 
     async def ids(**filters):
-        return [info.id for info in await list_recurring(node._node(), **filters)]
+        return [info.id for info in await node.admin.recurring(**filters)]
 
     assert await ids(limit=2) == ["a", "aa"]
     assert await ids(after="a") == ["aa", "b", "c"]

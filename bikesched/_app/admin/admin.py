@@ -26,7 +26,6 @@ from bikesched._app.admin.records import (
     Page,
     QueueInfo,
 )
-from bikesched._app.recurring import list_recurring
 from bikesched._model import arguments as check
 from bikesched._model.arguments import Duration, Key
 from bikesched._model.errors import InvalidArgument, JobNotFound
@@ -134,11 +133,11 @@ class Admin:
         self, *, name: str | TypedJob[Any, Any] | None = None, limit: int | None = None, after: Key | None = None
     ) -> list[RecurringInfo]:
         """The recurrences in the order of their ids: all, or `limit` of those whose id comes `after` that one."""
-        return await list_recurring(
-            self._node(),
-            check.optional_integer(limit, "limit") or check.MAX_INT,
-            check.optional_key(after, "after"),
+        after = check.optional_key(after, "after")
+        return await self._node().store.recurrences.page(
+            "" if after is None else after + "\x01",  # no id holds a NUL, so this is the least that follows it
             None if name is None else name_of(name, "name"),
+            check.optional_integer(limit, "limit") or check.MAX_INT,
         )
 
     async def events(
