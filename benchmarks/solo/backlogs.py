@@ -1,6 +1,5 @@
 """What a million jobs that cannot run cost the jobs that can."""
 
-import asyncio
 import statistics
 from typing import Any
 
@@ -41,7 +40,6 @@ async def backlog(dsn: str, scale: float) -> list[Figure]:
                 stored_with = options
             await (producer.queue("held").pause() if cause == "a pause" else producer.queue("held").resume())
         rate = statistics.median([await work_off_rate(dsn, jobs, prepare) for _ in range(ROUNDS)])
-        await asyncio.sleep(0.1)
         figures += [
             Figure(f"Beside {held:,} jobs held by {cause}", rate / usual * 100, "% of that", at_least=80),
             Figure("Slowest of 50 starts there", max(await start_latency(dsn, prepare)), "ms", at_most=50),

@@ -17,6 +17,7 @@ from bikesched import Bikesched, Job, TypedJob
 
 PLAIN = TypedJob("plain", Payload)
 PATIENCE = 240
+COUNT = "SELECT count(*) FROM bikesched_jobs WHERE state = $1"
 
 
 class Tally:
@@ -42,7 +43,7 @@ class Tally:
 
 async def count(dsn: str, state: str) -> int:
     async with connected(dsn) as database:
-        return int(await database.fetchval("SELECT count(*) FROM bikesched_jobs WHERE state = $1", state))
+        return int(await database.fetchval(COUNT, state))
 
 
 async def until_counted(dsn: str, state: str, expected: int, every: float = 0.005) -> float:
@@ -50,7 +51,7 @@ async def until_counted(dsn: str, state: str, expected: int, every: float = 0.00
     async with asyncio.timeout(PATIENCE), connected(dsn) as database:
         while True:
             asked_at = time.monotonic()
-            if await database.fetchval("SELECT count(*) FROM bikesched_jobs WHERE state = $1", state) >= expected:
+            if await database.fetchval(COUNT, state) >= expected:
                 return asked_at
             await asyncio.sleep(every)
 

@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import os
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
@@ -47,11 +50,21 @@ async def _fill(dsn: str, state: str, start: int, end: int) -> None:
     await settled(dsn)
 
 
-async def _command(dsn: str, *words: str) -> None:
-    command = [sys.executable, "-m", "bikesched", *words, "--dsn", dsn]
-    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)
-    if await process.wait():
-        raise RuntimeError(f"bikesched {' '.join(words)} exited with {process.returncode}")
+@asynccontextmanager
+async def _command_line(dsn: str) -> AsyncIterator[Callable[..., Awaitable[None]]]:
+    """Yield a function that runs a command with its bytecode cached, as an installed one has, whatever is set here."""
+
+    async def command(*words: str) -> None:
+        line = [sys.executable, "-m", "bikesched", *words, "--dsn", dsn]
+        process = await asyncio.create_subprocess_exec(*line, stdout=asyncio.subprocess.DEVNULL, env=variables)
+        if await process.wait():
+            raise RuntimeError(f"bikesched {' '.join(words)} exited with {process.returncode}")
+
+    with tempfile.TemporaryDirectory() as cache:
+        variables = os.environ | {"PYTHONPYCACHEPREFIX": cache}
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)
+        await command("migrate", "--schema", "warm_up")
+        yield command
 
 
 async def large_table(dsn: str, scale: float) -> list[Figure]:
@@ -59,11 +72,11 @@ async def large_table(dsn: str, scale: float) -> list[Figure]:
     usual = statistics.median([await work_off_rate(dsn, int(30_000 * scale)) for _ in range(3)])
     await _fill(dsn, "failed", 0, failed)
     await _fill(dsn, "succeeded", failed, jobs)
-    async with Bikesched(dsn, work=False) as node:
+    async with Bikesched(dsn, work=False) as node, _command_line(dsn) as command:
         times = await _time_queries(node)
         figures = [Figure(f"With {jobs:,} jobs: {what}", ms, "ms", at_most=200) for what, ms in times.items()]
         for words in (["jobs", "list", "--json"], ["queues", "list"]):
-            took = await median_ms(partial(_command, dsn, *words))
+            took = await median_ms(partial(command, *words))
             figures.append(Figure(f"`bikesched {' '.join(words)}`, Python's start included", took, "ms"))
         began = time.monotonic()
         if await node.admin.retry(state="failed") != failed:
@@ -88,6 +101,7 @@ async def _time_queries(node: Bikesched) -> dict[str, float]:
         "`admin.jobs`, a late page": partial(admin.jobs, after=late),
         "`admin.jobs` by name and state": partial(admin.jobs, name="job-7", state="succeeded"),
         "`admin.jobs` by reference": partial(admin.jobs, reference="order-4711"),
+        "`admin.jobs` by an error that none has": partial(admin.jobs, error="absent"),
         "`admin.counts`": admin.counts,
         "`admin.queues`": admin.queues,
         "`admin.failures`": admin.failures,
@@ -134,10 +148,11 @@ async def commands(dsn: str, scale: float) -> list[Figure]:
             "schedule": ["schedule", "job"],
             f"schedule --file, {lines:,} lines": ["schedule", "job", "--file", str(path)],
         }
-        return [
-            Figure(f"`bikesched {title}`", await median_ms(partial(_command, dsn, *words), times=1), "ms")
-            for title, words in runs.items()
-        ]
+        async with _command_line(dsn) as command:
+            return [
+                Figure(f"`bikesched {title}`", await median_ms(partial(command, *words), times=1), "ms")
+                for title, words in runs.items()
+            ]
 
 
 MEASUREMENTS = [large_table, commands]

@@ -1,8 +1,11 @@
 """One thing in large numbers: waiting jobs, steps, children, callers and recurrences."""
 
 import asyncio
+import logging
+import os
 import resource
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from benchmarks.process import call_in_process
@@ -12,7 +15,7 @@ from benchmarks.solo.load import PLAIN, Tally, resident_mb, settled, store, tran
 from benchmarks.systems.base import increment
 from benchmarks.systems.bikesched import Payload, payload
 from benchmarks.trial import call_each
-from bikesched import Bikesched, FixedRate, Job, TypedJob
+from bikesched import Bikesched, FixedRate, Job, JobFailed, PermanentError, TypedJob
 
 IDLE_SECONDS = 30
 
@@ -94,6 +97,41 @@ async def children(dsn: str, scale: float) -> list[Figure]:
     ]
 
 
+async def failing_maps(dsn: str, scale: float) -> list[Figure]:
+    """Every child fails. The parent gives up at the first failure, or with `return_exceptions` collects them all."""
+    logging.basicConfig(filename=os.devnull)  # failures are logged as ever, but not shown
+    node, few, many = Bikesched(dsn), int(3_000 * scale), int(30_000 * scale)
+
+    @node.handler("child")
+    async def child(job: Job[int]) -> None:
+        raise PermanentError("every child fails")
+
+    @node.handler("gives-up")
+    async def gives_up(job: Job[int]) -> None:
+        await job.map("all", child, range(job.payload))
+
+    @node.handler("collects")
+    async def collects(job: Job[int]) -> None:
+        await job.map("all", child, range(job.payload), return_exceptions=True)
+
+    async def seconds(parent: TypedJob[int, None], size: int) -> float:
+        await settled(dsn)
+        began = time.monotonic()
+        with suppress(JobFailed):
+            await (await node.schedule(parent, size)).result()
+        return time.monotonic() - began
+
+    figures = []
+    async with node:
+        for parent, does in ((gives_up, "has stopped"), (collects, "has all errors")):
+            short, long = await seconds(parent, few), await seconds(parent, many)
+            figures += [
+                Figure(f"A map of {few:,} failing children {does} after", short, "s"),
+                Figure(f"One of {many:,}", long, "s", at_most=12 * short),
+            ]
+    return figures
+
+
 async def results(dsn: str, scale: float) -> list[Figure]:
     worker, jobs = Bikesched(dsn), int(10_000 * scale)
     worker.handler(PLAIN)(Tally().handler)
@@ -155,4 +193,4 @@ async def recurrences(dsn: str, scale: float) -> list[Figure]:
     ]
 
 
-MEASUREMENTS = [waiting, long_jobs, children, results, recurrences]
+MEASUREMENTS = [waiting, long_jobs, children, failing_maps, results, recurrences]
