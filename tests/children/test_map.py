@@ -67,6 +67,19 @@ async def test_the_first_failure_raises_and_cancels_the_rest(node, db):
     await until(all_ended)
 
 
+async def test_a_child_that_must_be_unwound_stops_the_map_before_the_rest_have_run(make_node, db):
+    async def parent(job):
+        await job.map("squares", "square", [-1, *[6] * 500])
+
+    async def dead_letter(job, error): ...
+
+    node = make_node(slots=1)
+    node.on_failure(declare(node, square))(dead_letter)
+    await node.start()
+    assert (await error_of(await start(node, parent))).type == "JobFailed"
+    assert (await states(db)).count("cancelled") > 250
+
+
 async def test_failures_can_be_put_in_the_list(node):
     async def parent(job):
         two, failure, three = await job.map("squares", "square", [2, -1, 3], return_exceptions=True, parallelism=1)

@@ -92,11 +92,14 @@ BEGIN
     END IF;
     SELECT array_agg(id) FILTER (WHERE has_children) AS parents,
            array_agg(id) FILTER (WHERE has_children OR has_work) AS unwinding,
+           -- It keeps its place in line, or a map would hear of a child's failure only after all the others had run.
+           array_agg(least(run_at, bikesched_now())) FILTER (WHERE has_children OR has_work) AS due,
            array_agg(id) FILTER (WHERE NOT (has_children OR has_work) AND ending = 'failed') AS failed,
            array_agg(id) FILTER (WHERE NOT (has_children OR has_work) AND ending = 'cancelled') AS cancelled
     INTO sorted
     FROM (
-        SELECT j.id, j.ending, j.run > 0 AND bikesched_has_children(j.id, NULL, '{live,held}') AS has_children,
+        SELECT j.id, j.ending, j.run_at,
+               j.run > 0 AND bikesched_has_children(j.id, NULL, '{live,held}') AS has_children,
                j.ending = 'failed' AND coalesce(j.id = ANY (with_failure_handler), false)
                OR j.run > 0 AND j.compensate
                   AND (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id AND s.compensable LIMIT 1) IS NOT NULL
@@ -104,8 +107,7 @@ BEGIN
         FROM bikesched_jobs j WHERE j.id = ANY (ids) OFFSET 0
     ) judged;
     PERFORM bikesched_post('orphans', NULL, sorted.parents);
-    PERFORM bikesched_enqueue(sorted.unwinding,
-                              array_fill(bikesched_now(), ARRAY[coalesce(cardinality(sorted.unwinding), 0)]));
+    PERFORM bikesched_enqueue(sorted.unwinding, sorted.due);
     PERFORM bikesched_end(sorted.failed, 'failed'), bikesched_end(sorted.cancelled, 'cancelled');
 END $$;
 
