@@ -304,13 +304,14 @@ class Bikesched(Handlers):
         node, typed = self._node, self._drafter.resolve(job)
         store = node().store
         # A payload that is refused late undoes the parts before it, which cannot be done in a caller's transaction.
-        jobs = self._drafter.jobs(typed, items, options, serialize_first=FIRST_PART if connection is None else None)
+        jobs = self._drafter.jobs(typed, items, options, prepared=FIRST_PART if connection is None else None)
         holders = await store.schedule(jobs, connection) if jobs.ids else None
         result_type = getattr(typed, "result_type", Any)
         handles: list[JobHandle[Any]] = [JobHandle(node, job_id, result_type, True) for job_id in jobs.ids]
-        for n, holder in enumerate(holders or ()):
-            if holder is not None and holder.hex != jobs.ids[n]:
-                handles[n] = JobHandle(node, holder, result_type, False)
+        if holders is not None:
+            for n, holder in enumerate(holders):
+                if holder is not None and holder.hex != jobs.ids[n]:
+                    handles[n] = JobHandle(node, holder, result_type, False)
         if self._observers:
             for handle, chosen in zip(handles, jobs.options, strict=True):
                 if handle.created:

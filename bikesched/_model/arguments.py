@@ -28,7 +28,7 @@ def wrong_type(argument: str, expected: str, value: object) -> WrongType:
 def seconds(value: object, name: str, positive: bool = False) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
-    elif isinstance(value, bool) or not isinstance(value, int | float):
+    elif isinstance(value, bool) or not isinstance(value, (int, float)):
         raise wrong_type(name, "a timedelta or a number of seconds", value)
     if not 0 <= value <= MAX_SECONDS or (positive and value == 0):
         least = "more than zero" if positive else "zero or more"
@@ -94,7 +94,7 @@ def name_of(value: object, argument: str) -> str:
 
 def key_of(value: object, argument: str) -> str:
     if not isinstance(value, str):
-        if isinstance(value, bool) or not isinstance(value, int | UUID):
+        if isinstance(value, bool) or not isinstance(value, (int, UUID)):
             raise wrong_type(argument, "a str, an int or a UUID", value)
         value = str(value)
     return _bounded(value, argument, MAX_KEY, _NOT_IN_TEXT)
@@ -122,4 +122,4 @@ def _bounded(value: object, argument: str, limit: int, forbidden: re.Pattern[str
         raise InvalidArgument(f"{argument} must have 1 to {limit} characters, not {len(value):,}")
     if not value.isprintable() and (found := forbidden.search(value)):
         raise InvalidArgument(f"{argument} must not contain the character {found.group()!a}")
-    return str.__str__(value)  # the plain text of an enum member
+    return value if type(value) is str else str.__str__(value)  # the plain text of an enum member

@@ -11,7 +11,7 @@ from uuid import UUID
 
 from bikesched._model.arguments import MAX_INT, aware, integer, key_of, name_of, optional_key, seconds, wrong_type
 from bikesched._model.errors import InvalidArgument
-from bikesched._model.ids import new_ids
+from bikesched._model.ids import new_id
 from bikesched._model.serialization import Codecs
 from bikesched._model.typed import ScheduleOptions, TypedJob, WithOptions, event_of, refuse_unknown
 
@@ -56,15 +56,29 @@ class JobOptions(NamedTuple):
 class NewJobs:
     """Jobs that are stored together or not at all. Parallel lists, as that is how they travel."""
 
+    options: list[JobOptions]
     ids: list[str]
     payloads: list[str]
-    options: list[JobOptions]
-    # Of a long list, `payloads` may hold only the first few, and this gives the text of any other.
-    serialize: Callable[[int], str] | None = None
 
-    def serialize_until(self, end: int) -> None:
-        if self.serialize is not None:
-            self.payloads += map(self.serialize, range(len(self.payloads), min(end, len(self.ids))))
+
+@dataclass(slots=True)
+class JobDrafts(NewJobs):
+    """Jobs that are given their ids and payloads as `prepare` is called, so that a long list can go part by part."""
+
+    values: list[object]
+    dump: Callable[[object, str], str]
+    what: str
+
+    def prepare(self, end: int | None = None) -> None:
+        ids, payloads, dump, what = self.ids, self.payloads, self.dump, self.what
+        try:
+            for value in self.values[len(ids) : end]:
+                payloads.append(dump(value, what))
+                ids.append(new_id())
+        except InvalidArgument as error:
+            if ids:
+                error.add_note(f"This is payloads[{len(ids)}].")
+            raise
 
 
 class NewEvent(NamedTuple):
@@ -125,9 +139,9 @@ class Drafter:
         items: Iterable[object],
         options: Mapping[str, Any],
         allowed: Any = ScheduleOptions,
-        serialize_first: int | None = None,
-    ) -> NewJobs:
-        """With `serialize_first`, the payloads after that many are left for `NewJobs.serialize_until`."""
+        prepared: int | None = None,
+    ) -> JobDrafts:
+        """With `prepared`, the jobs after that many are left for `JobDrafts.prepare`."""
         if isinstance(job, str):
             (defaults, what), dump = _basics(job, None, None), self.dumper(Any)
         else:
@@ -135,7 +149,7 @@ class Drafter:
         if self.hooks:
             hooked = {key: value for hook in self.hooks for key, value in (hook(defaults.name) or {}).items()}
             options = _overridden({"metadata": hooked or None}, options)
-        shared = _applied(defaults, options, allowed)
+        shared = _applied(defaults, options, allowed) if options else defaults
         values, chosen = [], []
         for item in items:
             if type(item) is WithOptions:
@@ -146,17 +160,8 @@ class Drafter:
             else:
                 chosen.append(shared)
             values.append(item)
-
-        def serialize(index: int) -> str:
-            try:
-                return dump(values[index], what)
-            except InvalidArgument as error:
-                if index:
-                    error.add_note(f"This is payloads[{index}].")
-                raise
-
-        jobs = NewJobs(new_ids(len(values)), [], chosen, serialize)
-        jobs.serialize_until(serialize_first or len(values))
+        jobs = JobDrafts(chosen, [], [], values, dump, what)
+        jobs.prepare(prepared)
         return jobs
 
     def event(
@@ -170,7 +175,7 @@ class Drafter:
     ) -> NewEvent:
         typed = event_of(event)
         return NewEvent(
-            new_ids(1)[0],
+            new_id(),
             typed.name,
             key_of(key, "key"),
             self.dumper(typed.payload_type)(payload, f"the payload of event {typed.name!r}"),
@@ -208,8 +213,6 @@ def _overridden(general: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[s
 
 
 def _applied(defaults: JobOptions, options: Mapping[str, Any], allowed: Any) -> JobOptions:
-    if not options:
-        return defaults
     refuse_unknown(options, allowed)
     given = {name: _CHECKS[name](value, name) for name, value in options.items() if value is not None}
     if len(timings := _TIMINGS.intersection(given)) > 1:

@@ -22,7 +22,7 @@ from bikesched._node.slots import MAX_BATCH, Slots
 from bikesched._run.host import Host
 from bikesched._run.run import Run
 from bikesched._store.batcher import MAX_WEIGHT
-from bikesched._store.exchange import PAST_ALL, Claim, Finished, exchange, insert_and_claim
+from bikesched._store.exchange import PAST_ALL, Claim, Outcomes, exchange, insert_and_claim
 from bikesched._store.inserts import Holders
 from bikesched._store.session import Session
 
@@ -92,7 +92,7 @@ class Dispatcher:
 
     def insert_and_claim(self, session: Session, jobs: NewJobs) -> Awaitable[Holders] | None:
         """An idle node takes the jobs that it schedules in the commit that stores them. None if it cannot."""
-        job, count = jobs.options[0], len(jobs.ids)
+        job, count = jobs.options[0], len(jobs.options)
         if self.exchanges or session.resent or not self._may_claim() or not self.lanes.all_held(time.monotonic()):
             return None
         if count > min(self.slots.free, len(jobs.payloads)) or jobs.options.count(job) < count:
@@ -186,7 +186,7 @@ class Dispatcher:
         passing = [run.id for run in finished if self._group_turns.pop(run, None)] if self._group_turns else []
         claim = None if request is None else request.claim(passing)
         lease = self._heartbeat.lease
-        (*claims, summary), in_doubt = await self._send([self._reports.describe(run) for run in finished], claim)
+        (*claims, summary), in_doubt = await self._send(self._reports.describe(finished) if finished else None, claim)
         # Answers often come together, from one flush of the WAL. Taking them in turn gets the first one's successor
         # on its way before the second one's handlers run.
         async with self._answering:
@@ -202,7 +202,7 @@ class Dispatcher:
                 self.after_doubt()
             await self._go_on()
 
-    async def _send(self, outcomes: list[Finished], claim: Claim | None) -> tuple[list[asyncpg.Record], bool]:
+    async def _send(self, outcomes: Outcomes | None, claim: Claim | None) -> tuple[list[asyncpg.Record], bool]:
         """Never gives up: these outcomes are work that has been done."""
         in_doubt = False
 
@@ -221,9 +221,10 @@ class Dispatcher:
 
     def _start(self, request: Request, claims: Sequence[asyncpg.Record], lease: int) -> None:
         usable = self._may_claim() and lease == self._heartbeat.lease
-        for run in self.slots.fill(request, claims):
+        runs = self.slots.fill(request, claims)
+        for run in runs:
             if run.handler.limits.group_concurrency and run.claim["group_key"]:
                 self._group_turns[run] = request.lanes[run.claim["lane"] - 1].key
             if not usable:
                 run.hand_back()
-            self._reports.started(run)
+        self._reports.started(runs)

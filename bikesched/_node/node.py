@@ -13,7 +13,7 @@ from uuid import UUID
 import anyio
 
 from bikesched._model.drafts import Drafter
-from bikesched._model.ids import new_ids
+from bikesched._model.ids import new_id
 from bikesched._model.observations import Observers
 from bikesched._model.settings import Settings
 from bikesched._node.listen import Listener
@@ -46,7 +46,7 @@ class Application:
 
 class Node:
     def __init__(self, application: Application, settings: Settings, database: Database, listen_to: Connector) -> None:
-        self.id = UUID(new_ids(1)[0])
+        self.id = UUID(new_id())
         self.loop = asyncio.get_running_loop()
         self.settings = settings
         self.database = database

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from bikesched._model.errors import DatabaseUnavailable
 from bikesched._node.dispatch import Dispatcher
 from bikesched._node.duty import Duty
 from bikesched._node.heartbeat import Heartbeat
-from bikesched._store.exchange import Finished, exchange
+from bikesched._store.exchange import Outcomes, exchange
 from bikesched._store.pool import LONGEST_PAUSE, Pool
 
 logger = logging.getLogger("bikesched")
@@ -69,13 +68,10 @@ class Recovery(Duty):
     async def _hand_back_strays(self, running: list[tuple[UUID, int, str]]) -> None:
         if running and self._dispatcher.exchanges:  # their answers may be about to bring these very jobs
             await asyncio.wait(self._dispatcher.exchanges)
-        held = {(run.id, run.claim["run"]) for run in self._dispatcher.runs.values()}
+        held = {(run.id, run.number) for run in self._dispatcher.runs.values()}
         # Most of them have simply finished since, and the fence makes this a no-op for those.
-        strays = [
-            Finished(job_id, run, name, None, json.dumps({"id": str(job_id), "run": run, **RELEASED}))
-            for job_id, run, name in running
-            if (job_id, run) not in held
-        ]
-        if strays:
-            await self._pool.run(lambda session: exchange(session, self._node_id, None, strays, None))
+        if strays := [(job_id, run, name) for job_id, run, name in running if (job_id, run) not in held]:
+            released = [{"id": str(job_id), "run": run, **RELEASED} for job_id, run, _ in strays]
+            outcomes = Outcomes({name for _, _, name in strays}, others=released)
+            await self._pool.run(lambda session: exchange(session, self._node_id, None, outcomes, None))
             self._after_write()

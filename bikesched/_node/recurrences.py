@@ -13,7 +13,7 @@ from uuid import UUID
 import asyncpg
 
 from bikesched._model.errors import MAX_MESSAGE, storable
-from bikesched._model.ids import new_ids
+from bikesched._model.ids import new_id
 from bikesched._model.observations import JobScheduled
 from bikesched._model.recurring import NewRecurrence
 from bikesched._model.stored_recurrence import load_recurrence
@@ -89,7 +89,7 @@ class Recurrences(Duty):
             await self._report(failures)
         if not plans:
             return True
-        columns = (*zip(*plans, strict=True), new_ids(len(plans)))
+        columns = (*zip(*plans, strict=True), [new_id() for _ in plans])
         ticked = await self._pool.run(lambda session: session.call("tick", self._history, *columns))
         self._after_write()
         if self._host.observers:

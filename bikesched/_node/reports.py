@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ from uuid import UUID
 
 from bikesched._model.observations import RunEnded, RunOutcome, RunStarted
 from bikesched._run.host import Host
-from bikesched._run.journal import as_json
+from bikesched._run.outcome import Outcome
 from bikesched._run.run import Run
-from bikesched._store.exchange import Finished
+from bikesched._store.exchange import Outcomes
 
 logger = logging.getLogger("bikesched")
 
@@ -33,26 +32,36 @@ class Reports:
         self.totals = Totals()
         self._host = host
 
-    def describe(self, run: Run) -> Finished:
-        outcome, name = run.outcome, run.handler.job.name
-        assert outcome is not None
-        if outcome.kind == "succeeded":
-            return Finished(run.id, run.claim["run"], name, outcome.result, None)
+    def describe(self, runs: list[Run]) -> Outcomes:
+        outcomes = Outcomes()
+        for run in runs:
+            outcome = run.outcome
+            assert outcome is not None
+            outcomes.names.add(run.handler.job.name)
+            if outcome.kind == "succeeded":
+                outcomes.succeeded.append(run.id)
+                outcomes.runs.append(run.number)
+                outcomes.results.append(outcome.result)
+            else:
+                outcomes.others.append(self._describe_other(run, outcome))
+        return outcomes
+
+    def _describe_other(self, run: Run, outcome: Outcome) -> dict[str, object]:
         fields = {
-            "id": str(run.id), "run": run.claim["run"], "kind": outcome.kind, "unwinding": run.unwinding,
+            "id": str(run.id), "run": run.number, "kind": outcome.kind, "unwinding": run.unwinding,
             "error": outcome.error, "delay": outcome.delay, "at": outcome.at, "awaiting": outcome.awaiting,
             "reason": outcome.reason, "final_state": outcome.final_state,
-            "has_failure_handler": self._host.failure_handler(name) is not None,
+            "has_failure_handler": self._host.failure_handler(run.handler.job.name) is not None,
         }  # fmt: skip
-        given = {key: value for key, value in fields.items() if value is not None}
-        text = json.dumps(given, default=as_json, ensure_ascii=False)  # an SQL_ASCII database refuses escapes
-        return Finished(run.id, run.claim["run"], name, None, text)
+        return {key: value for key, value in fields.items() if value is not None}
 
-    def started(self, run: Run) -> None:
-        self.totals.started += 1
-        self.totals.queue_delay += (delay := run.claim["queue_delay"])
+    def started(self, runs: list[Run]) -> None:
+        self.totals.started += len(runs)
+        self.totals.queue_delay += sum([run.claim["queue_delay"] for run in runs])
         if observers := self._host.observers:
-            observers.tell(RunStarted(run.id, run.handler.job.name, run.queue, run.claim["attempt"], delay))
+            for run in runs:
+                name, claim = run.handler.job.name, run.claim
+                observers.tell(RunStarted(run.id, name, run.queue, claim["attempt"], claim["queue_delay"]))
 
     def ended(self, runs: list[Run], lost: Collection[UUID], overruled: Collection[UUID], resent: bool) -> None:
         totals, observers = self.totals, self._host.observers
@@ -60,9 +69,9 @@ class Reports:
         for run in runs:
             outcome = run.outcome
             assert outcome is not None
-            kind: RunOutcome = "cancelled" if run.id in overruled else outcome.kind
+            kind: RunOutcome = "cancelled" if overruled and run.id in overruled else outcome.kind
             # Except for a success, a repeat cannot tell a job that the try before it released from one that is lost.
-            if run.id in lost and (not resent or kind == "succeeded"):
+            if lost and run.id in lost and (not resent or kind == "succeeded"):
                 kind = "lost"
             exception = None
             if kind == "succeeded":

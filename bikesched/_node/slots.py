@@ -71,13 +71,13 @@ class Slots:
             self._by_name.subtract(request.rooms)
         if self._suspect is request:
             self._suspect = None
-        host, started = self._host, []
+        host, vacate, started = self._host, self._vacate, []
         for claim in claims:
             lane = request.lanes[claim["lane"] - 1]
-            run = (Unwinding if claim["fate"] else Run)(host, host.handlers[lane.name], claim, lane.queue, self._vacate)
-            if (earlier := self.runs.get(run.id)) is not None:
+            run = (Unwinding if claim["fate"] else Run)(host, host.handlers[lane.name], claim, lane.queue, vacate)
+            if (earlier := self.runs.setdefault(run.id, run)) is not run:
                 earlier.hand_back()
-            self.runs[run.id] = run
+                self.runs[run.id] = run
             self._tasks[run] = self._loop.create_task(run.main())
             if request.rooms and lane.name in request.rooms:
                 self._by_name[lane.name] += 1

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from uuid import UUID
 
-from bikesched._model.drafts import NewJobs, many
+from bikesched._model.drafts import JobDrafts, many
 from bikesched._model.errors import BikeschedError, ErrorInfo, InvalidArgument, JobCancelled, JobFailed, UsageError
 from bikesched._model.info import StepKind
 from bikesched._model.typed import ChildOptions, TypedJob
@@ -35,7 +35,7 @@ class Brood:
         self._options = options
 
     async def spawn(self, payload: object, detach: bool) -> ChildJob[Any]:
-        def prepare() -> tuple[str, NewJobs]:
+        def prepare() -> tuple[str, JobDrafts]:
             # A failure handler's children outlast the failure that cancels the others.
             jobs = self._draft([payload], "detached" if detach or self._run.unwinding else "attached")
             return jobs.ids[0], jobs
@@ -64,7 +64,7 @@ class Brood:
 
     def _draft(
         self, payloads: Sequence[object], tie: Literal["attached", "detached"], parallelism: int | None = None
-    ) -> NewJobs:
+    ) -> JobDrafts:
         run = self._run
         inherited = {"reference": run.claim["reference"]} if self._options.get("reference") is None else {}
         with checked(self._step):

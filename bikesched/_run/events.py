@@ -53,7 +53,7 @@ def _taken(run: Run, name: str, step: Step, choices: Choices) -> tuple[str, Any]
 async def _fail_until_retried(run: Run, name: str, kind: StepKind, error: SerializationError) -> NoReturn:
     step = await run.journal.reach(name, kind)
     if step.state == "new":
-        await run.journal.write(step, run.journal.draft(step, "failed", error=ErrorInfo.of(error)))
+        await run.journal.write(step, run.journal.draft(step, "failed", detail={"error": ErrorInfo.of(error)}))
     run.journal.misuse(error)
 
 

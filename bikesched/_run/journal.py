@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import json
 from dataclasses import dataclass
-from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Literal, NoReturn
 from uuid import UUID
+
+from pydantic_core import to_json
 
 from bikesched._model.arguments import name_of
 from bikesched._model.drafts import NewEvent
@@ -96,8 +97,9 @@ class Journal:
             step = self.steps[name] = Step(name, kind)
         elif step.kind != kind:
             self.misuse(UsageError(f"step {name!r} was recorded as kind {step.kind!r}, and is now {kind!r}. Rename it"))
-        run.branches.note_call()
-        if self._playback is None and run.branches.alive:
+        branches = run.branches
+        branches.note_call()
+        if self._playback is None and branches.alive:
             self._playback = Playback(run, [])
         if self._playback is not None:
             await self._playback.before(step)
@@ -117,7 +119,12 @@ class Journal:
             raise
 
     def draft(
-        self, step: Step, state: StepState, result: str | None = None, duration: float = 0, **detail: Any
+        self,
+        step: Step,
+        state: StepState,
+        result: str | None = None,
+        duration: float = 0,
+        detail: dict[str, object] | None = None,
     ) -> StepWrite:
         """The step's next revision. `detail` is what `bikesched_record` reads from its JSON."""
         self._sequence += 1
@@ -125,7 +132,7 @@ class Journal:
         given = detail and {key: value for key, value in detail.items() if value is not None}
         return StepWrite(
             run.id,
-            run.claim["run"],
+            run.number,
             step.name,
             step.kind,
             state,
@@ -134,7 +141,7 @@ class Journal:
             step.attempts,
             result,
             duration,
-            json.dumps(given, default=as_json, ensure_ascii=False) if given else None,
+            to_json(given).decode() if given else None,
         )
 
     async def write(self, step: Step, draft: StepWrite, effect: Effect | None = None) -> None:
@@ -156,7 +163,8 @@ class Journal:
         if answer is not None and answer["lost"]:
             self._run.hand_back()
             return
-        step.revision, step.sequence = max(step.revision, draft.revision), max(step.sequence, draft.sequence)
+        if draft.revision > step.revision:
+            step.revision, step.sequence = draft.revision, draft.sequence
         if answer is None:
             step.state, step.result = draft.state, draft.result  # type: ignore[assignment]
             step.error = json.dumps(json.loads(draft.detail or "")["error"]) if draft.state == "failed" else None
@@ -171,7 +179,7 @@ class Journal:
         run = self._run
         asked = [(self.steps[name], self.steps[name].revision) for name in names]
         drafts = [
-            StepWrite(run.id, run.claim["run"], step.name, step.kind, "waiting", 0, 0, 0, None, 0, None)
+            StepWrite(run.id, run.number, step.name, step.kind, "waiting", 0, 0, 0, None, 0, None)
             for step, _ in asked
         ]
         run.branches.begin_write()
@@ -207,9 +215,3 @@ def _observations(effect: Effect) -> list[Observation]:
     if isinstance(effect, NewEvent):
         return [EventPublished(UUID(effect.id), effect.name, effect.key)]
     return [JobScheduled(UUID(id), job.name, job.queue) for id, job in zip(effect.ids, effect.options, strict=True)]
-
-
-def as_json(value: datetime | ErrorInfo) -> object:
-    if isinstance(value, datetime):
-        return value.isoformat()
-    return {"type": value.type, "message": value.message, "traceback": value.traceback}

@@ -122,6 +122,6 @@ class Playback:
     async def _record(self, steps: list[Step]) -> None:
         run = self._run
         self._last_recorded += 1
-        await run.host.steps.waves.submit((run.id, run.claim["run"], self._last_recorded, [s.name for s in steps]))
+        await run.host.steps.waves.submit((run.id, run.number, self._last_recorded, [s.name for s in steps]))
         for step in steps:
             step.wave = self._last_recorded

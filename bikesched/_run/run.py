@@ -37,17 +37,13 @@ _abandoned: set[asyncio.Task[Any]] = set()
 
 
 class Run:
-    # Class defaults, because most runs never touch these, and a run is made for every job.
-    outcome: Outcome | None = None
-    task: asyncio.Task[None] | None = None  # the handler's, while it runs
+    # One is made for every job and read at every step, and Python finds slots soonest.
+    __slots__ = (
+        "_branches", "_grace", "_journal", "_report", "_timeout", "claim", "ended", "handler", "host", "id", "number",
+        "outcome", "queue", "reported", "started", "step_wrappers", "task",
+    )  # fmt: skip
+
     unwinding = False
-    reported = False
-    ended = 0.0
-    step_wrappers: tuple[StepWrapper, ...] = ()
-    _branches: Branches | None = None
-    _journal: Journal | None = None
-    _timeout: asyncio.TimerHandle | None = None
-    _grace: asyncio.TimerHandle | None = None
 
     def __init__(
         self, host: Host, handler: Handler, claim: asyncpg.Record, queue: str, report: Callable[[Run], None]
@@ -57,8 +53,17 @@ class Run:
         self.claim = claim
         self.queue = queue
         self.id: UUID = claim["id"]
-        self.started = time.monotonic()
+        self.number: int = claim["run"]  # the fence: a write counts only if it names the job's latest run
+        self.started = self.ended = time.monotonic()
+        self.outcome: Outcome | None = None
+        self.task: asyncio.Task[None] | None = None  # the handler's, while it runs
+        self.reported = False
+        self.step_wrappers: tuple[StepWrapper, ...] = ()
         self._report = report
+        self._branches: Branches | None = None
+        self._journal: Journal | None = None
+        self._timeout: asyncio.TimerHandle | None = None
+        self._grace: asyncio.TimerHandle | None = None
 
     @property
     def branches(self) -> Branches:
@@ -87,7 +92,7 @@ class Run:
             return
         self.task = asyncio.current_task()
         try:
-            if self.claim["run"] > 1:
+            if self.number > 1:
                 await self.journal.load()
             outcome = await self.execute()
         except BaseException as error:

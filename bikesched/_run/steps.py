@@ -75,7 +75,7 @@ class Plan:
 
     def call(self, step: Step) -> Awaitable[Any]:
         """One call of the function. A plan that records the step itself returns NOTHING."""
-        return self.invoke(self.fn, *self.args)
+        return self.invoke(self.fn, self.args)
 
     async def succeed(self, step: Step, value: object) -> Any:
         try:
@@ -96,9 +96,9 @@ class Plan:
         return self.draft(step, "succeeded", text, compensable=True), value
 
     def draft(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
-        return self.run.journal.draft(step, state, result, time.monotonic() - self.started, **detail)
+        return self.run.journal.draft(step, state, result, time.monotonic() - self.started, detail)
 
-    def invoke(self, fn: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+    def invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Awaitable[Any]:
         return self._invoke(fn, args) if self.timeout is None else self._invoke_in_time(fn, args)
 
     async def _invoke_in_time(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -161,7 +161,7 @@ class Plan:
         undone = True
         token = stepping.set(CurrentStep(self.run.id, UNDO + step.name, 1, step.generation))
         try:
-            await self.invoke(self.compensate, value)
+            await self.invoke(self.compensate, (value,))
         except Exception as failure:
             undone = False
             self.run.log_failure(judge(failure, Retry(), 1, 1), f"the compensation of step {step.name!r}")
@@ -177,7 +177,7 @@ class Plan:
         fails_the_job = run.outcome is not None and run.outcome.exception is exception
         if verdict.kind == "failed" and self.fallback is not None and not fails_the_job:
             try:
-                value = await self.invoke(self.fallback, verdict.error)
+                value = await self.invoke(self.fallback, (verdict.error,))
             except BaseException as error:
                 if current_step()._postponed:
                     return NOTHING

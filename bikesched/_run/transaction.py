@@ -35,7 +35,7 @@ class TransactionPlan(Plan):
         run = self.run
         with suppress(_Rollback):
             async with self._transaction() as (argument, session):
-                value = await self.invoke(self.fn, argument, *self.args)
+                value = await self.invoke(self.fn, (argument, *self.args))
                 if current_step()._postponed:
                     raise _Rollback
                 if not session.connection.is_in_transaction():
@@ -58,7 +58,7 @@ class TransactionPlan(Plan):
     async def _transaction(self) -> AsyncIterator[tuple[object, Session]]:
         """Gives what the function is passed, and the same transaction for our own statements."""
         host = self.run.host
-        tag = f"bikesched {self.run.id.hex} {self.run.claim['run']} {token_hex(4)}"
+        tag = f"bikesched {self.run.id.hex} {self.run.number} {token_hex(4)}"
         set_tag = f"SET LOCAL application_name = '{tag}'"
         session = None
 

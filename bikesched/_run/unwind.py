@@ -150,9 +150,8 @@ class Unwinding(Run):
                 verdict = judge(exception, retry, step.attempts, retry.attempts)
                 self.log_failure(verdict, f"the failure handler, attempt {step.attempts}")
                 state: StepState = "failed" if verdict.kind == "failed" else "waiting"
-                draft = journal.draft(
-                    step, state, None, time.monotonic() - started, error=verdict.error, pause=verdict.delay
-                )
+                detail: dict[str, object] = {"error": verdict.error, "pause": verdict.delay}
+                draft = journal.draft(step, state, None, time.monotonic() - started, detail)
             await journal.write(step, draft)
             if self.outcome is not None:
                 await self.branches.refuse()

@@ -23,7 +23,8 @@ async def wait(run: Run, name: str, kind: StepKind, prepare: Callable[[], Effect
         effect = prepare() if prepare and step.state == "new" else None
         if children := detail.get("children"):
             step.child_count = children["count"] = step.child_count or children["count"]
-        await run.journal.write(step, run.journal.draft(step, "waiting", creates=effect and True, **detail), effect)
+        detail["creates"] = effect and True
+        await run.journal.write(step, run.journal.draft(step, "waiting", detail=detail), effect)
     while step.state == "waiting":
         await run.branches.park(name)
     if run.outcome is not None:

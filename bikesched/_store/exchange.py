@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from uuid import UUID
 
 import asyncpg
+from pydantic_core import to_json
 
 from bikesched._model.drafts import NewJobs
 from bikesched._store.columns import folded
@@ -15,12 +18,15 @@ from bikesched._store.session import Session
 PAST_ALL = b"\xff" * 29  # a place after every job's
 
 
-class Finished(NamedTuple):
-    job_id: UUID
-    run: int
-    name: str
-    result: str | None  # of a success
-    other: str | None  # any other outcome, as a JSON object for `bikesched_finish`
+@dataclass(slots=True)
+class Outcomes:
+    """How some runs ended, as `bikesched_finish` takes it."""
+
+    names: set[str] = field(default_factory=set)
+    succeeded: list[UUID] = field(default_factory=list)
+    runs: list[int] = field(default_factory=list)
+    results: list[str | None] = field(default_factory=list)
+    others: list[dict[str, object]] = field(default_factory=list)
 
 
 class Claim(NamedTuple):
@@ -34,20 +40,23 @@ class Claim(NamedTuple):
     passing_turns: list[UUID] | None = None  # for `bikesched_pass_turns`
 
 
-async def exchange(
-    session: Session, node_id: UUID, history: float | None, outcomes: list[Finished], claim: Claim | None
-) -> list[asyncpg.Record]:
-    """A row for each job that was claimed, and a last one with `heads`, `holds`, `lost` and `overruled`."""
-    succeeded = [outcome for outcome in outcomes if outcome.other is None]
-    ids, runs, _, results, _ = zip(*succeeded, strict=True) if succeeded else (None,) * 5
-    others = ",".join(outcome.other for outcome in outcomes if outcome.other is not None)
-    names = list({outcome.name for outcome in outcomes}) or None
-    finish = names, ids, folded(runs), folded(results), f"[{others}]" if others else None
-    return await session.fetch("exchange", node_id, *finish, history, *(claim or Claim(0)))
+def exchange(
+    session: Session, node_id: UUID, history: float | None, outcomes: Outcomes | None, claim: Claim | None
+) -> Awaitable[list[asyncpg.Record]]:
+    """A row for each job that was claimed, and a last one with `heads` and `holds`.
+
+    With outcomes, that one also has `lost` and `overruled`.
+    """
+    *claiming, passing_turns = claim or Claim(0)
+    if outcomes is None:
+        return session.call("claim", node_id, history, *claiming)
+    others = to_json(outcomes.others).decode() if outcomes.others else None
+    finish = list(outcomes.names), outcomes.succeeded, folded(outcomes.runs), folded(outcomes.results), others
+    return session.fetch("exchange", node_id, *finish, history, *claiming, passing_turns)
 
 
-async def insert_and_claim(
+def insert_and_claim(
     session: Session, node_id: UUID, history: float | None, jobs: NewJobs
-) -> list[asyncpg.Record]:
+) -> Awaitable[list[asyncpg.Record]]:
     """For jobs that are due and share a lane. The rows are as those of `exchange`, and each has `holders`."""
-    return await session.fetch("insert_and_claim", *insert_arguments(session, jobs, history), node_id, PAST_ALL)
+    return session.fetch("insert_and_claim", *insert_arguments(session, jobs, history), node_id, PAST_ALL)

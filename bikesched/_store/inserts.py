@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain
+from collections.abc import Awaitable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 from uuid import UUID
 
-from bikesched._model.drafts import JobOptions, NewEvent, NewJobs
+import asyncpg
+
+from bikesched._model.drafts import JobDrafts, JobOptions, NewEvent, NewJobs
 from bikesched._store.batcher import MAX_WEIGHT
 from bikesched._store.columns import columns, folded
 from bikesched._store.session import Session
 
 MAX_ROWS = 5000  # in one statement, so that each stays short
-FIRST_PART = 200  # a list that is longer is serialized part by part, while PostgreSQL stores the part before
+FIRST_PART = 128  # a list that is longer is serialized part by part, while PostgreSQL stores the part before
 
 # For each new job: None if it was created, else the job that stands for it. None as a whole if all were created.
 Holders = Sequence[UUID | None] | None
 
 
-async def insert_jobs(session: Session, groups: Sequence[NewJobs], history: float | None) -> list[Holders]:
+async def insert_jobs(session: Session, groups: Sequence[JobDrafts], history: float | None) -> list[Holders]:
     """Store all of the groups or none of them."""
     jobs = groups[0] if len(groups) == 1 else _joined(groups)
-    parts = _parts(jobs)
-    if (first := next(parts)) is jobs:
-        holders = await _insert(session, jobs, history)
+    holders: Holders
+    if len(jobs.ids) == len(jobs.options) and _fits_a_statement(jobs.payloads):
+        [[holders]] = await _insert(session, jobs, history)
     else:
         async with session.atomic():
-            holders = await _insert_overlapping(session, chain([first], parts), history)
+            holders = await _insert_overlapping(session, _parts(jobs), history)
     if holders is None:
         return [None] * len(groups)
     ends = list(accumulate(len(group.ids) for group in groups))
@@ -45,51 +47,50 @@ def insert_arguments(session: Session, jobs: NewJobs, history: float | None) -> 
     return session.shared, session.resent, history, jobs.ids, jobs.payloads, *_option_columns(jobs.options)
 
 
-async def _insert(session: Session, jobs: NewJobs, history: float | None) -> Holders:
-    [answer] = await session.call("insert_jobs", *insert_arguments(session, jobs, history))
-    holders: Holders = answer[0]
-    return holders
+def _insert(session: Session, jobs: NewJobs, history: float | None) -> Awaitable[list[asyncpg.Record]]:
+    return session.call("insert_jobs", *insert_arguments(session, jobs, history))
 
 
 async def _insert_overlapping(session: Session, parts: Iterator[NewJobs], history: float | None) -> Holders:
     holders: list[UUID | None] = []
     part = next(parts, None)
     while part is not None:
-        count, sending = len(part.ids), asyncio.create_task(_insert(session, part, history))
+        count, sending = len(part.ids), asyncio.ensure_future(_insert(session, part, history))
         try:
             await asyncio.sleep(0)  # now it is on its way
             part = next(parts, None)
         except BaseException:
             sending.cancel()
             raise
-        holders += await sending or [None] * count
+        holders += (await sending)[0][0] or [None] * count
     return holders if any(holders) else None
 
 
-def _joined(groups: Sequence[NewJobs]) -> NewJobs:
+def _joined(groups: Sequence[JobDrafts]) -> NewJobs:
     joined = NewJobs([], [], [])
     for group in groups:
-        if len(group.payloads) < len(group.ids):
-            group.serialize_until(len(group.ids))
+        if len(group.ids) < len(group.options):
+            group.prepare()
+        joined.options += group.options
         joined.ids += group.ids
         joined.payloads += group.payloads
-        joined.options += group.options
     return joined
 
 
+def _fits_a_statement(payloads: list[str]) -> bool:
+    return len(payloads) == 1 or (len(payloads) <= MAX_ROWS and sum(map(len, payloads)) <= 4 * MAX_WEIGHT)
+
+
 def _parts(jobs: NewJobs) -> Iterator[NewJobs]:
-    """Yields `jobs` itself if one statement will do."""
-    start, count, total = 0, FIRST_PART, len(jobs.ids)
-    while start < total:
-        if len(jobs.payloads) == total and not start:
-            count = MAX_ROWS
-        jobs.serialize_until(start + count)
-        while count > 1 and sum(map(len, jobs.payloads[start : start + count])) > 4 * MAX_WEIGHT:
+    start, count = 0, min(len(jobs.ids), MAX_ROWS)
+    while start < len(jobs.options):
+        if isinstance(jobs, JobDrafts):
+            jobs.prepare(start + count)
+        while not _fits_a_statement(jobs.payloads[start : start + count]):
             count //= 2
         part = slice(start, start := start + count)
-        whole = part.start == 0 and count >= total
-        yield jobs if whole else NewJobs(jobs.ids[part], jobs.payloads[part], jobs.options[part])
-        count = min(count * 3 // 2 + 1, MAX_ROWS)  # serializing is about that much faster than storing
+        yield NewJobs(jobs.options[part], jobs.ids[part], jobs.payloads[part])
+        count = min(count * 9 // 4, MAX_ROWS)  # serializing is about that much faster than storing
 
 
 def _option_columns(options: list[JobOptions]) -> list[Any]:

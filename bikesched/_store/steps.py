@@ -11,7 +11,7 @@ from uuid import UUID
 
 import asyncpg
 
-from bikesched._model.drafts import NewEvent, NewJobs
+from bikesched._model.drafts import NewEvent, JobDrafts
 from bikesched._store.batcher import Batcher
 from bikesched._store.columns import columns, folded
 from bikesched._store.inserts import insert_events, insert_jobs
@@ -20,7 +20,7 @@ from bikesched._store.session import Session
 
 # None: stored as it was sent. Otherwise a row of bikesched_record.
 Answer = asyncpg.Record | None
-Effect = NewJobs | NewEvent
+Effect = JobDrafts | NewEvent
 
 
 class StepWrite(NamedTuple):
@@ -47,7 +47,7 @@ class StepStore:
         self._history = history
         self._writes = Batcher(pool, self.record)
         self._writes_with_effects = Batcher(pool, self._record_with_effects)
-        self.loads = Batcher(pool, self._load)
+        self.loads = Batcher(pool, self._load, width=1)
         self.waves = Batcher(pool, self._record_waves)
         self.progress = Batcher(pool, self._report_progress, width=1)
 
@@ -55,7 +55,7 @@ class StepStore:
         """An effect, which is children or an event, is stored with the step, and so exactly once."""
         if effect is None:
             return self._writes.submit(step, len(step.result or ""))
-        weight = sum(map(len, effect.payloads)) if isinstance(effect, NewJobs) else len(effect.payload)
+        weight = sum(map(len, effect.payloads)) if isinstance(effect, JobDrafts) else len(effect.payload)
         return self._writes_with_effects.submit((step, effect), weight)
 
     async def close(self) -> None:
@@ -78,7 +78,7 @@ class StepStore:
                 for (_, effect), answer in zip(items, answers, strict=True)
                 if answer is None or not (answer["lost"] or answer["repeated"])
             ]
-            if children := [effect for effect in effects if isinstance(effect, NewJobs)]:
+            if children := [effect for effect in effects if isinstance(effect, JobDrafts)]:
                 await insert_jobs(session, children, self._history)
             if events := [effect for effect in effects if isinstance(effect, NewEvent)]:
                 await insert_events(session, events)

@@ -23,7 +23,7 @@ class Entry:
 
 
 def run_number():
-    return running.get().claim["run"]
+    return running.get().number
 
 
 class Workload:

@@ -115,7 +115,7 @@ class JobBasics:
             report["total"] = None if total is None else check.number(total, "total")
         run = self._run
         if run.outcome is None:
-            await run.host.steps.progress.submit((run.id, run.claim["run"], json.dumps(report)))
+            await run.host.steps.progress.submit((run.id, run.number, json.dumps(report)))
 
     def _name(self, name: object) -> str:
         return self._prefix + step_name(name)

@@ -54,7 +54,11 @@ DECLARE
     patience text;
     group_digests bytea[];
     unique_digests bytea[];
-    announced integer;
+    -- Mostly all are due at once and in one lane, which then need not be worked out for each.
+    only_lane text := CASE
+        WHEN num_nonnulls(names[2], delays, ats, debounces, start_withins, groups, unique_keys, array_position(ties, 'held')) = 0
+         AND cardinality(queues) = 1 AND cardinality(priorities) = 1
+        THEN bikesched_lane(names[1], queues[1], priorities[1], 0, 0) END;
 BEGIN
     IF cardinality(ids) > 1 THEN
         names := bikesched_unfolded(names, cardinality(ids));
@@ -90,45 +94,46 @@ BEGIN
         unique_digests := ARRAY(SELECT bikesched_digest(unnest(names), unnest(unique_keys)));
     END IF;
 
-    WITH inserted AS (
-        INSERT INTO bikesched_jobs (
-            id, created_at, run_at, priority, state, name, queue, payload, gate, lane, wake_at, start_by,
-            max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
-            debounced, parent_id, parent_step, position, detached, recurrence_id, occurrence, metadata, history)
-        SELECT id, moment, due, priority, 'scheduled', name, queue, payload, gate,
-               CASE WHEN gate IS NULL AND due <= moment THEN bikesched_lane(name, queue, priority, 0, 0) END,
-               CASE WHEN due > moment THEN due ELSE bikesched_after(moment, start_within) END,
-               bikesched_after(greatest(due, moment), start_within),
-               max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
-               debounce > 0, parent_id, parent_step, position, tie = 'detached', recurrence_id, occurrence::jsonb,
-               metadata, keep_history * interval '1 second'
+    INSERT INTO bikesched_jobs (
+        id, created_at, run_at, priority, state, name, queue, payload, gate, lane, wake_at, start_by,
+        max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
+        debounced, parent_id, parent_step, position, detached, recurrence_id, occurrence, metadata, history)
+    SELECT id, moment, due, priority, 'scheduled', name, queue, payload, gate,
+           coalesce(only_lane,
+                    CASE WHEN gate IS NULL AND due <= moment THEN bikesched_lane(name, queue, priority, 0, 0) END),
+           CASE WHEN due > moment THEN due ELSE bikesched_after(moment, start_within) END,
+           bikesched_after(greatest(due, moment), start_within),
+           max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
+           debounce > 0, parent_id, parent_step, position, tie = 'detached', recurrence_id, occurrence::jsonb,
+           metadata, keep_history * interval '1 second'
+    FROM (
+        SELECT *, coalesce(at, bikesched_after(moment, coalesce(delay, debounce)), moment) AS due,
+               CASE WHEN tie = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'
+                    WHEN group_digest IS NOT NULL THEN 'group' END AS gate
         FROM (
-            SELECT *, coalesce(at, bikesched_after(moment, coalesce(delay, debounce)), moment) AS due,
-                   CASE WHEN tie = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'
-                        WHEN group_digest IS NOT NULL THEN 'group' END AS gate
-            FROM (
-                SELECT unnest(ids) AS id, unnest(payloads) AS payload, unnest(names) AS name,
-                       unnest(queues) AS queue, unnest(priorities) AS priority, unnest(delays) AS delay,
-                       unnest(ats) AS at, unnest(attempts) AS max_attempts, unnest(run_timeouts) AS run_timeout,
-                       unnest(idempotency_keys) AS idempotency_key, unnest(refs) AS reference,
-                       unnest(groups) AS group_key, unnest(group_digests) AS group_digest,
-                       unnest(unique_digests) AS unique_digest, unnest(debounces) AS debounce,
-                       unnest(start_withins) AS start_within, unnest(metadatas) AS metadata,
-                       unnest(parent_ids) AS parent_id, unnest(parent_steps) AS parent_step,
-                       unnest(positions) AS position, unnest(ties) AS tie, unnest(recurrence_ids) AS recurrence_id,
-                       unnest(occurrences) AS occurrence, unnest(skipped) AS skip
-            ) given
-            WHERE skip IS NOT TRUE
-        ) draft
-        RETURNING lane, priority, run_at, wake_at, gate, group_digest
-    )
-    SELECT count(told) INTO announced FROM (
+            SELECT unnest(ids) AS id, unnest(payloads) AS payload, unnest(names) AS name,
+                   unnest(queues) AS queue, unnest(priorities) AS priority, unnest(delays) AS delay,
+                   unnest(ats) AS at, unnest(attempts) AS max_attempts, unnest(run_timeouts) AS run_timeout,
+                   unnest(idempotency_keys) AS idempotency_key, unnest(refs) AS reference,
+                   unnest(groups) AS group_key, unnest(group_digests) AS group_digest,
+                   unnest(unique_digests) AS unique_digest, unnest(debounces) AS debounce,
+                   unnest(start_withins) AS start_within, unnest(metadatas) AS metadata,
+                   unnest(parent_ids) AS parent_id, unnest(parent_steps) AS parent_step,
+                   unnest(positions) AS position, unnest(ties) AS tie, unnest(recurrence_ids) AS recurrence_id,
+                   unnest(occurrences) AS occurrence, unnest(skipped) AS skip
+        ) given
+        WHERE skip IS NOT TRUE
+    ) draft;
+
+    IF only_lane IS NULL THEN
         -- Nodes count a timer's seconds from the commit. A caller's may come at any time, so then they look at once.
-        SELECT bikesched_announce(lane, max(priority), min(run_at),
-                                  CASE WHEN shared OR min(wake_at) IS NULL THEN min(wake_at) ELSE moment END,
-                                  array_agg(group_digest) FILTER (WHERE gate = 'group')) AS told
-        FROM inserted GROUP BY lane
-    ) lanes;
+        PERFORM bikesched_announce(j.lane, max(j.priority), min(j.run_at),
+                                   CASE WHEN shared OR min(j.wake_at) IS NULL THEN min(j.wake_at) ELSE moment END,
+                                   array_agg(j.group_digest) FILTER (WHERE j.gate = 'group'))
+        FROM bikesched_jobs j WHERE j.id = ANY (ids) GROUP BY j.lane;
+    ELSIF FOUND THEN
+        PERFORM bikesched_notify_lane(only_lane, priorities[1], moment);
+    END IF;
 
     IF unique_digests IS NOT NULL THEN
         RETURN bikesched_join_unique(ids, unique_digests, holders, shared);

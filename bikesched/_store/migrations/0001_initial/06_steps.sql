@@ -13,6 +13,8 @@ CREATE FUNCTION bikesched_record(
 DECLARE
     moment timestamptz := bikesched_now();
     count integer := cardinality(job_ids);
+    fence record;
+    stored record;
     sorted record;
 BEGIN
     runs := bikesched_unfolded(runs, count);
@@ -22,33 +24,36 @@ BEGIN
     revisions := bikesched_unfolded(revisions, count);
     sequences := bikesched_unfolded(sequences, count);
     attempt_counts := bikesched_unfolded(attempt_counts, count);
-    WITH given AS (
-        SELECT generate_series(1, count) AS n, unnest(job_ids) AS job_id, unnest(runs) AS run,
-               unnest(names) AS name, unnest(kinds) AS kind, unnest(states) AS state, unnest(revisions) AS revision,
-               unnest(sequences) AS sequence, unnest(attempt_counts) AS attempts, unnest(results) AS result,
-               unnest(durations) AS duration, unnest(details)::jsonb AS detail
-        ORDER BY 2  -- jobs are locked in this order
-    ), fenced AS MATERIALIZED (
-        SELECT given.*, job.crashes, job.ending,
-               coalesce((detail->>'until')::timestamptz,
-                        bikesched_after(moment, (detail->'timeout')::float8)) AS deadline
-        FROM given LEFT JOIN LATERAL (
-            SELECT j.crashes, j.ending FROM bikesched_jobs j
-            WHERE j.id = given.job_id AND j.node_id = node AND j.run = given.run FOR NO KEY UPDATE
-        ) job ON true
-    ), stored AS (
+    SELECT coalesce(array_agg(given.n) FILTER (WHERE job.crashes IS NULL), '{}') AS lost,
+           coalesce(array_agg(given.n) FILTER (WHERE job.ending IS NOT NULL), '{}') AS cancelled,
+           coalesce(array_agg(given.n) FILTER (WHERE job.crashes > 0), '{}') AS suspect
+    INTO fence
+    FROM (SELECT unnest(job_ids) AS job_id, unnest(runs) AS run, generate_series(1, count) AS n
+          ORDER BY 1) given  -- jobs are locked in this order
+    LEFT JOIN LATERAL (
+        SELECT j.crashes, j.ending FROM bikesched_jobs j
+        WHERE j.id = given.job_id AND j.node_id = node AND j.run = given.run FOR NO KEY UPDATE
+    ) job ON true;
+
+    WITH written AS (
         INSERT INTO bikesched_steps AS s (
             job_id, name, kind, state, revision, sequence, attempts, started_at, ended_at, result, error, compensable,
             deadline, wake_at, since, events, topics, children)
-        SELECT f.job_id, f.name, f.kind, f.state, f.revision, f.sequence, f.attempts,
-               bikesched_after(moment, -f.duration),
-               CASE WHEN f.state NOT IN ('waiting', 'due') THEN moment END,
-               CASE WHEN f.kind = 'now' THEN date_part('epoch', moment)::text ELSE f.result END,
+        SELECT g.job_id, g.name, g.kind, g.state, g.revision, g.sequence, g.attempts,
+               bikesched_after(moment, -g.duration),
+               CASE WHEN g.state NOT IN ('waiting', 'due') THEN moment END,
+               CASE WHEN g.kind = 'now' THEN date_part('epoch', moment)::text ELSE g.result END,
                detail->'error', (detail->'compensable')::boolean,
-               f.deadline, least(bikesched_after(moment, (detail->'pause')::float8), f.deadline),
+               due.deadline, least(bikesched_after(moment, (detail->'pause')::float8), due.deadline),
                (detail->>'since')::timestamptz, detail->'events',
                CASE WHEN detail ? 'events' THEN bikesched_topics(detail->'events') END, detail->'children'
-        FROM fenced f WHERE f.crashes IS NOT NULL
+        FROM (SELECT generate_series(1, count) AS n, unnest(job_ids) AS job_id, unnest(names) AS name,
+                     unnest(kinds) AS kind, unnest(states) AS state, unnest(revisions) AS revision,
+                     unnest(sequences) AS sequence, unnest(attempt_counts) AS attempts, unnest(results) AS result,
+                     unnest(durations) AS duration, unnest(details::jsonb[]) AS detail) g,
+             LATERAL (SELECT coalesce((detail->>'until')::timestamptz,
+                                      bikesched_after(moment, (detail->'timeout')::float8))) AS due (deadline)
+        WHERE g.n <> ALL (fence.lost)
         ON CONFLICT (job_id, name) DO UPDATE
         SET state = excluded.state, revision = excluded.revision, sequence = excluded.sequence,
             attempts = excluded.attempts, ended_at = excluded.ended_at,
@@ -59,24 +64,28 @@ BEGIN
             wake_at = CASE WHEN excluded.state = 'waiting' THEN least(excluded.wake_at, s.deadline) END
         WHERE s.revision < excluded.revision
         RETURNING s.job_id, s.name
-    ), judged AS (
-        SELECT f.n, f.job_id, f.name, f.kind, f.state, f.crashes, f.ending, f.detail,
-               (f.job_id, f.name COLLATE "C") IN (SELECT * FROM stored) AS fresh
-        FROM fenced f
     )
-    SELECT array_agg(x.n) FILTER (WHERE x.crashes IS NULL) AS lost,
-           array_agg(x.n) FILTER (WHERE x.crashes IS NOT NULL AND NOT x.fresh) AS repeated,
-           array_agg(x.n) FILTER (WHERE x.ending IS NOT NULL) AS ending,
-           array_agg(x.n) FILTER (WHERE x.crashes IS NULL OR NOT x.fresh OR x.ending IS NOT NULL
+    SELECT array_agg(job_id) AS job_ids, array_agg(name) AS names INTO stored FROM written;
+    IF cardinality(stored.names) = count AND fence.cancelled || fence.suspect = '{}'
+       AND 'waiting' <> ALL (states) AND 'now' <> ALL (kinds)
+    THEN
+        RETURN;
+    END IF;
+
+    SELECT array_agg(x.n) FILTER (WHERE NOT x.lost AND NOT x.fresh) AS repeated,
+           array_agg(x.n) FILTER (WHERE x.lost OR NOT x.fresh OR x.n = ANY (fence.cancelled)
                                      OR x.state = 'waiting' OR x.kind = 'now') AS reported,
-           array_agg(x.job_id) FILTER (WHERE x.fresh AND x.crashes > 0) AS cleared,
+           array_agg(x.job_id) FILTER (WHERE x.fresh AND x.n = ANY (fence.suspect)) AS cleared,
            array_agg(x.job_id) FILTER (WHERE waits) AS waiting_jobs,
            array_agg(x.name) FILTER (WHERE waits) AS waiting_steps
-    INTO sorted
+    INTO sorted FROM (
+        SELECT g.*, g.n = ANY (fence.lost) AS lost,
+               (g.job_id, g.name COLLATE "C") IN (SELECT unnest(stored.job_ids), unnest(stored.names)) AS fresh
+        FROM (SELECT generate_series(1, count) AS n, unnest(job_ids) AS job_id, unnest(names) AS name,
+                     unnest(kinds) AS kind, unnest(states) AS state, unnest(details) AS detail) g OFFSET 0) x,
     -- Children are created after the step that waits for them, in the same transaction.
-    FROM judged x, LATERAL (SELECT x.crashes IS NOT NULL AND x.state = 'waiting'
-                                   AND NOT (x.fresh AND x.kind IN ('call', 'map') AND x.detail ? 'creates')
-    ) AS w (waits);
+    LATERAL (SELECT NOT x.lost AND x.state = 'waiting'
+                    AND NOT (x.fresh AND x.kind IN ('call', 'map') AND x.detail::jsonb ? 'creates')) AS w (waits);
 
     IF sorted.cleared IS NOT NULL THEN
         UPDATE bikesched_jobs j SET crashes = 0 WHERE j.id = ANY (sorted.cleared);
@@ -89,8 +98,7 @@ BEGIN
     END IF;
     IF sorted.reported IS NOT NULL THEN
         RETURN QUERY
-        SELECT i, coalesce(i = ANY (sorted.lost), false), coalesce(i = ANY (sorted.repeated), false),
-               coalesce(i = ANY (sorted.ending), false),
+        SELECT i, i = ANY (fence.lost), coalesce(i = ANY (sorted.repeated), false), i = ANY (fence.cancelled),
                s.state, s.attempts, s.result, s.error::text, s.label, s.deadline <= moment
         FROM unnest(sorted.reported) i
         LEFT JOIN LATERAL (SELECT * FROM bikesched_steps s
