@@ -54,8 +54,8 @@ class Node:
         self.results = Results(database.for_engine, self._poll_interval)
         self.host = Host(
             settings.node_name or socket.gethostname(), settings.node_timeout, database,
-            StepStore(database.for_engine, self.id, settings.history), application.drafter, application.handlers,
-            application.failure_handlers, application.middleware, application.observers,
+            StepStore(database.for_engine, self.id, settings.history, settings.slots), application.drafter,
+            application.handlers, application.failure_handlers, application.middleware, application.observers,
         )  # fmt: skip
         channels = [f"{database.channel}_ended", *([database.channel] if settings.work else [])]
         self.listener = Listener(listen_to, database, channels, settings.node_timeout, self._hear, self._look_again)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -19,7 +20,9 @@ Entry = tuple[T, asyncio.Future[R], int, float]  # an item, its answer, its weig
 
 MAX_ITEMS = 1000
 MAX_WEIGHT = 8 * 2**20
-SPLIT_FROM = 24  # a larger batch is shared between two connections, so that Python and PostgreSQL work at once
+# From this many, the connections get equal shares of the items. Python works on one share while PostgreSQL has the
+# other, and a larger share would keep each waiting in turn.
+SPLIT_FROM = 24
 
 
 class Batcher(Generic[T, R]):
@@ -31,14 +34,17 @@ class Batcher(Generic[T, R]):
         send: Callable[[Session, list[T]], Awaitable[Sequence[R]]],
         give_up_after: float = FOREVER,
         width: int = 2,
+        split_from: int = SPLIT_FROM,
     ) -> None:
         self._pool = pool
         self._send = send
         self._give_up_after = give_up_after
         self._width = width
+        self._split_from = max(split_from, SPLIT_FROM)
         self._loop = asyncio.get_running_loop()
         self._queue: deque[Entry[T, R]] = deque()
         self._senders: set[asyncio.Task[None]] = set()
+        self._under_way = 0  # items
         self._starting = False
         self._delivering = asyncio.Lock()
 
@@ -72,15 +78,17 @@ class Batcher(Generic[T, R]):
         try:
             while self._queue:
                 batch, resent = self._take(), False
+                self._under_way += (count := len(batch))
                 while batch := await self._flush(batch, resent):
                     resent = True
+                self._under_way -= count
         finally:
             self._senders.discard(asyncio.current_task())
 
     def _take(self) -> list[Entry[T, R]]:
         count = len(self._queue)
-        if count >= SPLIT_FROM and len(self._senders) < self._width:
-            count -= count // 2
+        if count >= self._split_from:
+            count = min(count, math.ceil((count + self._under_way) / self._width))
         batch, total = [], 0
         for _ in range(min(count, MAX_ITEMS)):
             batch.append(entry := self._queue.popleft())

@@ -42,10 +42,11 @@ class StepWrite(NamedTuple):
 class StepStore:
     """These never give up: a run waits for the database for as long as it is allowed to go on."""
 
-    def __init__(self, pool: Pool, node_id: UUID, history: float | None) -> None:
+    def __init__(self, pool: Pool, node_id: UUID, history: float | None, slots: int) -> None:
         self._node_id = node_id
         self._history = history
-        self._writes = Batcher(pool, self.record)
+        # Jobs are claimed for half of the slots at a time. Kept together, they also end in one exchange.
+        self._writes = Batcher(pool, self.record, split_from=slots * 3 // 5)
         self._writes_with_effects = Batcher(pool, self._record_with_effects)
         self.loads = Batcher(pool, self._load, width=1)
         self.waves = Batcher(pool, self._record_waves)
