@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import logging
-import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from uuid import UUID
 
 import asyncpg
 
 from bikesched._model.drafts import NewJobs
-from bikesched._model.limits import NO_LIMITS
+from bikesched._model.limits import NO_LIMITS, Limits
 from bikesched._model.settings import Settings
 from bikesched._node.heartbeat import Heartbeat
 from bikesched._node.lanes import Lane, Lanes, Request
 from bikesched._node.reports import Reports
-from bikesched._node.slots import MAX_BATCH, Slots
+from bikesched._node.slots import MAX_BATCH, WIDTH, Slots
 from bikesched._run.host import Host
 from bikesched._run.run import Run
 from bikesched._store.batcher import MAX_WEIGHT
@@ -28,27 +26,22 @@ from bikesched._store.session import Session
 
 logger = logging.getLogger("bikesched")
 
-WIDTH = 2  # exchanges at once, so that Python runs one batch while PostgreSQL works on the other
-
 
 class Dispatcher:
     def __init__(self, host: Host, settings: Settings, node_id: UUID, heartbeat: Heartbeat, reports: Reports) -> None:
-        self.lanes = Lanes(
-            lambda name, queue: name in host.handlers and (not settings.queues or queue in settings.queues)
-        )
+        self.lanes = Lanes(self._limits_of)
         self.slots = Slots(host, settings.slots, self._collect)
         self.runs = self.slots.runs
-        self.exchanges: set[asyncio.Task[None]] = set()  # each from before it is sent until its runs exist
+        self.exchanges: set[asyncio.Future[None]] = set()  # each from before it is sent until its runs exist
         self.after_outcomes: Callable[[list[Run]], None] = lambda runs: None
         self.after_doubt: Callable[[], None] = lambda: None
         self._host = host
+        self._queues = settings.queues
         self._history = settings.history
         self._node_id = node_id
         self._heartbeat = heartbeat
         self._reports = reports
         self._loop = asyncio.get_running_loop()
-        self._context = contextvars.copy_context()  # the node's, whoever wakes it; the handlers inherit it
-        self._batch = min(math.ceil(settings.slots / WIDTH), MAX_BATCH)
         self._finished: list[Run] = []
         self._group_turns: dict[Run, str] = {}  # the lane of each run that holds one
         self._answering = asyncio.Lock()
@@ -99,30 +92,28 @@ class Dispatcher:
             return None
         if job.delay or job.at or job.group or job.unique_key or job.queue is None:
             return None
-        if not self.lanes.works_on(job.name, job.queue) or self._host.handlers[job.name].limits != NO_LIMITS:
+        if self._limits_of(job.name, job.queue) != NO_LIMITS:
             return None
-        lane = Lane("", job.name, job.queue, False, PAST_ALL)
+        lane = Lane("", job.name, job.queue, NO_LIMITS, False, False, PAST_ALL)
         return self._insert_and_claim(session, jobs, Request(count, [lane], [], PAST_ALL))
 
     async def _insert_and_claim(self, session: Session, jobs: NewJobs, request: Request) -> Holders:
-        async def start() -> None:
-            await answered.wait()
-            self._start(request, rows[:-1], lease)
-            await self._go_on()
-
-        rows: list[asyncpg.Record] = []
-        lease, answered = self._heartbeat.lease, asyncio.Event()
+        claims: list[asyncpg.Record] = []
+        lease, under_way = self._heartbeat.lease, self._loop.create_future()
         self.slots.reserve(request)
-        self._launch(start())
+        self.exchanges.add(under_way)
         try:
-            rows = await insert_and_claim(session, self._node_id, self._history, jobs)
-            holders: Holders = rows[-1]["holders"]
+            *claims, summary = await insert_and_claim(session, self._node_id, self._history, jobs)
+            holders: Holders = summary["holders"]
             return holders
         except BaseException:
             self.after_doubt()
             raise
         finally:
-            answered.set()
+            self._start(request, claims, lease)
+            self.exchanges.discard(under_way)
+            under_way.cancel()
+            self.wake()
 
     def _dispatch(self) -> None:
         self._waking = False
@@ -132,19 +123,15 @@ class Dispatcher:
             if not finished and request is None:
                 self._wait_for_held_lanes(now)
                 break
-            self._launch(self._exchange(finished, request))
+            task = self._loop.create_task(self._exchange(finished, request), context=self._host.context.copy())
+            task.add_done_callback(self.exchanges.discard)
+            self.exchanges.add(task)
         if not self.exchanges:
             self._idle.set()
 
-    def _launch(self, work: Coroutine[None, None, None]) -> None:
-        self.exchanges.add(task := self._loop.create_task(work, context=self._context.copy()))
-        task.add_done_callback(self.exchanges.discard)
-
-    async def _go_on(self) -> None:
-        """The last act of an exchange."""
-        await asyncio.sleep(0)  # quick handlers finish, and go in one batch
-        self.exchanges.discard(asyncio.current_task())
-        self._dispatch()
+    def _limits_of(self, name: str, queue: str) -> Limits | None:
+        handler = self._host.handlers.get(name)
+        return handler.limits if handler and (not self._queues or queue in self._queues) else None
 
     def _collect(self, run: Run) -> None:
         self._finished.append(run)
@@ -152,7 +139,7 @@ class Dispatcher:
 
     def _take_finished(self) -> list[Run]:
         count = weight = 0
-        for run in self._finished[: MAX_BATCH if self.exchanges else self._batch]:
+        for run in self._finished[: MAX_BATCH if self.exchanges else self.slots.batch(0)]:
             count += 1
             if run.handler.limits.concurrency:  # the room that it leaves can be claimed in the same commit
                 self.lanes.release([run.handler.job.name])
@@ -164,15 +151,14 @@ class Dispatcher:
         return finished
 
     def _may_exchange(self) -> bool:
-        """Claims on trust do not share out the slots, so a third gets as many, and covers the others' commits."""
-        return len(self.exchanges) < WIDTH + self.slots.quick and not self._closed
+        return len(self.exchanges) < WIDTH and not self._closed
 
     def _may_claim(self) -> bool:
         return not self._host.stopping and self._heartbeat.lease_holds()
 
     def _request(self, now: float) -> Request | None:
-        wanted = min(self.slots.free, self._batch) if self._may_claim() else 0
-        if (request := self.lanes.request(wanted, now, self.slots.have_room_for)) is not None:
+        request = self.lanes.request(self.slots.want, now, self.slots.have_room_for) if self._may_claim() else None
+        if request is not None:
             self.slots.reserve(request)
         return request
 
@@ -200,7 +186,11 @@ class Dispatcher:
                 self.lanes.answer(request, summary["heads"], summary["holds"], served, len(claims), time.monotonic())
             if in_doubt:
                 self.after_doubt()
-            await self._go_on()
+            collected = -1
+            while collected < (collected := len(self._finished)):  # quick handlers finish, and go in one batch
+                await asyncio.sleep(0)
+            self.exchanges.discard(asyncio.current_task())
+            self._dispatch()
 
     async def _send(self, outcomes: Outcomes | None, claim: Claim | None) -> tuple[list[asyncpg.Record], bool]:
         """Never gives up: these outcomes are work that has been done."""

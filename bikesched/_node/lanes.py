@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from uuid import UUID
 
+from bikesched._model.limits import NO_LIMITS, Limits
 from bikesched._store.exchange import PAST_ALL, Claim
 
 MAX_SPAN = 500
@@ -24,7 +25,9 @@ class Lane:
     key: str
     name: str
     queue: str
+    limits: Limits
     suspect: bool
+    limited: bool  # by either of those two
     head: bytes
     held_until: float = 0
     pause: float = 0  # not 0 while a lock, and not a limit, is what holds it
@@ -40,10 +43,10 @@ class Request:
     lanes: list[Lane]
     heads: list[bytes]
     cutoff: bytes
+    ahead: bool = False  # it reserves no slots
     rooms: dict[str, int] = field(default_factory=dict)  # reserved of the names that have `slots`
     news: dict[str, bytes] = field(default_factory=dict)
     holds_outdated: bool = False
-    on_trust: bool = False  # it has reserved no slots
 
     def claim(self, passing_turns: list[UUID]) -> Claim:
         keys, rooms = [lane.key for lane in self.lanes], [self.rooms.get(lane.name) for lane in self.lanes]
@@ -51,8 +54,9 @@ class Request:
 
 
 class Lanes:
-    def __init__(self, works_on: Callable[[str, str], bool]) -> None:
-        self.works_on = works_on
+    def __init__(self, limits_of: Callable[[str, str], Limits | None]) -> None:
+        """`limits_of(name, queue)` is None for the jobs that the node does not work on."""
+        self.limits_of = limits_of
         self._lanes: dict[str, Lane] = {}
         self._requests: list[Request] = []
         self._span = MAX_SPAN  # how many lanes a claim looks into; each costs it up to a batch of rows
@@ -61,9 +65,10 @@ class Lanes:
         """A job at or after that place has become claimable. Returns whether that concerns this node."""
         if (lane := self._lanes.get(key)) is None:
             name, queue, _, kind = key.split("\t")
-            if not self.works_on(name, queue):
+            if (limits := self.limits_of(name, queue)) is None:
                 return False
-            lane = self._lanes[key] = Lane(key, name, queue, kind == "suspect", place)
+            suspect = kind == "suspect"
+            lane = self._lanes[key] = Lane(key, name, queue, limits, suspect, suspect or limits != NO_LIMITS, place)
         lane.head, lane.asked = min(lane.head, place), False
         if lane.pause:
             lane.held_until = 0
@@ -88,18 +93,21 @@ class Lanes:
         for request in self._requests:
             request.holds_outdated = True
 
-    def request(self, wanted: int, now: float, has_room: Callable[[Lane], bool]) -> Request | None:
-        """The lanes that can hold the best `wanted` jobs."""
-        if wanted <= 0:
-            return None
+    def request(
+        self, want: Callable[[list[Lane], float], tuple[int, bool]], now: float, has_room: Callable[[Lane], bool]
+    ) -> Request | None:
+        """The lanes that can hold the best jobs, as many as are wanted."""
         open_lanes = [lane for lane in self._lanes.values() if lane.held_until <= now and has_room(lane)]
         if all(lane.asked and not lane.plenty for lane in open_lanes):
+            return None
+        wanted, ahead = want(open_lanes, now)
+        if wanted <= 0:
             return None
         best = heapq.nsmallest(min(wanted, self._span) + 1, open_lanes, key=attrgetter("head"))
         second_suspect = [n for n, lane in enumerate(best) if lane.suspect][1:]
         count = min([wanted, self._span, *second_suspect])
         cutoff = best[count].head if count < len(best) else PAST_ALL
-        request = Request(wanted, best[:count], [lane.head for lane in best[:count]], cutoff)
+        request = Request(wanted, best[:count], [lane.head for lane in best[:count]], cutoff, ahead)
         for lane in request.lanes:
             lane.asked = True
         self._requests.append(request)

@@ -78,6 +78,7 @@ class Worker(Duty):
 
     async def drain(self) -> None:
         self._host.stopping = True
+        self.dispatcher.slots.hand_back_waiting()
         if not await self.dispatcher.drained(self._settings.shutdown_timeout):
             self.dispatcher.slots.hand_back_all()
             if not await self.dispatcher.drained(LAST_WORDS):
@@ -112,7 +113,8 @@ class Worker(Duty):
                 dispatcher.wake()
             case "cancel", [job_id]:
                 dispatcher.cancel(UUID(job_id))
-            case "poll", _:
+            case "poll", _:  # a pause or a limit has changed
+                dispatcher.slots.hand_back_waiting()
                 self.wake()
 
     def after_write(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class Host:
     observers: Observers
     resources: object = None
     stopping: bool = False
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)  # each handler gets a copy
     # Slots already bound the threads. anyio's default limiter is the web framework's, and must not be used up.
     threads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(math.inf))
 

@@ -90,7 +90,7 @@ class Run:
         running.set(self)
         if self.outcome is not None:  # interrupted before it began
             return
-        self.task = asyncio.current_task()
+        self.task, self.started = asyncio.current_task(), time.monotonic()
         try:
             if self.number > 1:
                 await self.journal.load()

@@ -74,6 +74,7 @@ class Connector:
             limit = milliseconds(self._statement_timeout)
             await connection.execute(
                 f"SET statement_timeout = {limit}; SET tcp_user_timeout = {limit}; SET lock_timeout = 0;"
-                f"SET default_transaction_isolation = 'read committed'; {_END_WITH_CLIENT}"
+                f"SET default_transaction_isolation = 'read committed'; SET plan_cache_mode = force_generic_plan;"
+                f"{_END_WITH_CLIENT}"
             )
         return False

@@ -63,8 +63,10 @@ CREATE TABLE bikesched_jobs (
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's place in its lane: highest priority, then due time, then id, as one value that sorts bytewise.
--- Timestamps are signed and count from 2000, hence the floor.
-CREATE FUNCTION bikesched_place(priority integer, run_at timestamptz, id uuid) RETURNS bytea
+-- Timestamps are signed and count from 2000, hence the floor. With no id, it is the first place of that priority and time.
+CREATE FUNCTION bikesched_place(
+    priority integer, run_at timestamptz, id uuid DEFAULT '00000000-0000-0000-0000-000000000000'
+) RETURNS bytea
 IMMUTABLE RETURN int4send(priority # 2147483647)
     || timestamptz_send(greatest(run_at, timestamptz '2000-01-01 00:00Z')) || uuid_send(id);
 

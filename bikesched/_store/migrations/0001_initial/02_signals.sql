@@ -39,10 +39,9 @@ RETURN pg_advisory_xact_lock_shared('bikesched_jobs'::regclass::oid::integer, ha
 -- A message is a word and its arguments, a line each.
 CREATE FUNCTION bikesched_notify(message text) RETURNS void RETURN pg_notify(bikesched_channel(), message);
 
--- A lane has a new job, no earlier in it than one of this priority and due time.
-CREATE FUNCTION bikesched_notify_lane(lane text, priority integer, run_at timestamptz) RETURNS void
-RETURN bikesched_notify(E'lane\n' || lane || E'\n'
-    || encode(bikesched_place(priority, run_at, '00000000-0000-0000-0000-000000000000'), 'hex'));
+-- A lane has a new job, at that place or later.
+CREATE FUNCTION bikesched_notify_lane(lane text, head bytea) RETURNS void
+RETURN bikesched_notify(E'lane\n' || lane || E'\n' || encode(head, 'hex'));
 
 -- Nodes look at the timers more often than once a minute, so a later one needs no message.
 CREATE FUNCTION bikesched_notify_timer(word text, due timestamptz) RETURNS void LANGUAGE plpgsql AS $$
@@ -69,7 +68,7 @@ CREATE FUNCTION bikesched_announce(lane text, priority integer, run_at timestamp
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF lane IS NOT NULL THEN
-        PERFORM bikesched_notify_lane(lane, priority, run_at);
+        PERFORM bikesched_notify_lane(lane, bikesched_place(priority, run_at));
     END IF;
     IF wake_at IS NOT NULL THEN
         PERFORM bikesched_notify_timer('timer', wake_at);

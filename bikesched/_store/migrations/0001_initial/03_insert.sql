@@ -45,7 +45,8 @@ CREATE FUNCTION bikesched_insert_jobs(
     groups text[] DEFAULT NULL, unique_keys text[] DEFAULT NULL, debounces double precision[] DEFAULT NULL,
     start_withins double precision[] DEFAULT NULL, metadatas text[] DEFAULT NULL, parent_ids uuid[] DEFAULT NULL,
     parent_steps text[] DEFAULT NULL, positions integer[] DEFAULT NULL, ties text[] DEFAULT NULL,
-    recurrence_ids text[] DEFAULT NULL, occurrences text[] DEFAULT NULL
+    recurrence_ids text[] DEFAULT NULL, occurrences text[] DEFAULT NULL,
+    quiet boolean DEFAULT false  -- the caller is about to claim them, and announces any that it leaves
 ) RETURNS uuid[] LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := bikesched_now();
@@ -131,8 +132,8 @@ BEGIN
                                    CASE WHEN shared OR min(j.wake_at) IS NULL THEN min(j.wake_at) ELSE moment END,
                                    array_agg(j.group_digest) FILTER (WHERE j.gate = 'group'))
         FROM bikesched_jobs j WHERE j.id = ANY (ids) GROUP BY j.lane;
-    ELSIF FOUND THEN
-        PERFORM bikesched_notify_lane(only_lane, priorities[1], moment);
+    ELSIF FOUND AND NOT quiet THEN
+        PERFORM bikesched_notify_lane(only_lane, bikesched_place(priorities[1], moment));
     END IF;
 
     IF unique_digests IS NOT NULL THEN
