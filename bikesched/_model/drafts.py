@@ -51,6 +51,9 @@ class JobOptions(NamedTuple):
     recurrence_id: str | None = None
     occurrence: str | None = None
 
+    def as_child(self, parent_id: UUID, step: str, position: int, tie: str) -> JobOptions:
+        return JobOptions._make((*self[:-6], parent_id, step, position, tie, None, None))  # _replace is far slower
+
 
 @dataclass(slots=True)
 class NewJobs:

@@ -151,7 +151,7 @@ class Dispatcher:
         return finished
 
     def _may_exchange(self) -> bool:
-        return len(self.exchanges) < WIDTH and not self._closed
+        return len(self.exchanges) < WIDTH and not self.slots.stocked and not self._closed
 
     def _may_claim(self) -> bool:
         return not self._host.stopping and self._heartbeat.lease_holds()

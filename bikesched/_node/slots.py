@@ -50,6 +50,11 @@ class Slots:
     def batch(self, ahead: int) -> int:
         return min(math.ceil((self._count + ahead) / WIDTH), MAX_BATCH)
 
+    @property
+    def stocked(self) -> bool:
+        """Whether so many jobs wait for a slot that the next exchange can wait for more outcomes."""
+        return len(self._waiting) > self._pace.ahead // 2
+
     def have_room_for(self, lane: Lane) -> bool:
         if not lane.limited:
             return True
@@ -62,8 +67,8 @@ class Slots:
 
     def want(self, lanes: list[Lane], now: float) -> tuple[int, bool]:
         """How many jobs to claim from these lanes, and whether ahead. What a limit has let in must start at once."""
-        ahead = self._pace.ahead(now)
-        if not ahead or any(lane.limited for lane in lanes):
+        self._pace.measure(now)
+        if not (ahead := self._pace.ahead) or any(lane.limited for lane in lanes):
             return min(self.free, self.batch(0)), False
         return min(self.free + ahead - self._asked_ahead - len(self._waiting), self.batch(ahead)), True
 

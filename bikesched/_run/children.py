@@ -15,7 +15,7 @@ from bikesched._model.typed import ChildOptions, TypedJob
 from bikesched._run.arguments import When, checked
 from bikesched._run.journal import RESERVED, UNWINDING, Step
 from bikesched._run.outcome import permanent
-from bikesched._run.waits import loaded, mark, optional_deadline, wait
+from bikesched._run.waits import mark, optional_deadline, wait
 
 if TYPE_CHECKING:
     from bikesched._run.run import Run
@@ -71,7 +71,7 @@ class Brood:
             jobs = run.host.drafter.jobs(self._job, payloads, {**self._options, **inherited}, ChildOptions)
         starting = len(payloads) if parallelism is None else parallelism
         jobs.options = [
-            options._replace(parent_id=run.id, parent_step=self._step, position=n, tie=tie if n < starting else "held")
+            options.as_child(run.id, self._step, n, tie if n < starting else "held")
             for n, options in enumerate(jobs.options)
         ]
         return jobs
@@ -80,15 +80,16 @@ class Brood:
         if step.result is None:
             raise permanent(UsageError(f"step {self._step!r}: {step.error_info.message}"))
         result_type = self._job.result_type if isinstance(self._job, TypedJob) else Any
-        what = f"a child's result in step {self._step!r}"
+        codec, what = self._run.host.drafter.codecs.of(result_type), f"a child's result in step {self._step!r}"
         results: list[Any] = [JobCancelled(UUID(int=0), "it was deleted")] * (step.child_count or 0)
-        for position, job_id, state, result, error, reason in json.loads(step.result):
-            if state == "succeeded":
-                results[position] = loaded(self._run, result_type, result, what)
-            else:
-                results[position] = unsuccessful(UUID(job_id), state, error, reason)
-                if not tolerant:
-                    raise self._to_raise(results[position])
+        for outcome in json.loads(step.result):
+            if len(outcome) == 2:
+                results[outcome[0]] = self._run.journal.recall(codec, outcome[1], what)
+                continue
+            position, job_id, state, error, reason = outcome
+            results[position] = unsuccessful(UUID(job_id), state, error, reason)
+            if not tolerant:
+                raise self._to_raise(results[position])
         if not tolerant and (deleted := next((r for r in results if isinstance(r, JobCancelled)), None)):
             raise self._to_raise(deleted)
         return results

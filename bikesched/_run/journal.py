@@ -6,16 +6,17 @@ import asyncio
 import json
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from uuid import UUID
 
 from pydantic_core import to_json
 
 from bikesched._model.arguments import name_of
 from bikesched._model.drafts import NewEvent
-from bikesched._model.errors import BikeschedError, ErrorInfo, InvalidArgument, UsageError
+from bikesched._model.errors import BikeschedError, ErrorInfo, InvalidArgument, SerializationError, UsageError
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.observations import EventPublished, JobScheduled, Observation
+from bikesched._model.serialization import Codec
 from bikesched._run.context import stepping
 from bikesched._run.outcome import permanent
 from bikesched._run.playback import Playback
@@ -109,6 +110,13 @@ class Journal:
         """The step is settled. Returns when the handler may have its outcome."""
         if self._playback is not None:
             await self._playback.after(step)
+
+    def recall(self, codec: Codec, text: str, what: str) -> Any:
+        """A stored value that no longer fits its type would not fit on any replay, so it fails the job."""
+        try:
+            return codec.load(text, what)
+        except SerializationError as error:
+            self.misuse(error)
 
     def misuse(self, error: BikeschedError) -> NoReturn:
         """Raise the error, and fail the job even if the handler catches it."""

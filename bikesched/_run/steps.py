@@ -68,10 +68,7 @@ class Plan:
     def recorded_value(self, step: Step) -> Any:
         if self.codec is None or step.result is None:
             return None
-        try:
-            return self.codec.load(step.result, f"the recorded result of step {self.name!r}")
-        except SerializationError as error:
-            self.run.journal.misuse(error)
+        return self.run.journal.recall(self.codec, step.result, f"the recorded result of step {self.name!r}")
 
     def call(self, step: Step) -> Awaitable[Any]:
         """One call of the function. A plan that records the step itself returns NOTHING."""

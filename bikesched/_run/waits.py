@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from bikesched._model.errors import SerializationError, WaitTimeout
+from bikesched._model.errors import WaitTimeout
 from bikesched._model.info import StepKind
 from bikesched._run.arguments import when
 from bikesched._run.journal import Step
@@ -55,11 +55,3 @@ def deadline(limit: object, argument: str) -> dict[str, Any]:
 
 def optional_deadline(timeout: object) -> dict[str, Any]:
     return {} if timeout is None else deadline(timeout, "timeout")
-
-
-def loaded(run: Run, annotation: object, text: str | None, what: str) -> Any:
-    """A stored value that no longer fits its type would not fit on any replay, so it fails the job."""
-    try:
-        return run.host.drafter.codecs.of(annotation).load(text or "", what)
-    except SerializationError as error:
-        run.journal.misuse(error)

@@ -18,6 +18,8 @@ from bikesched._store.session import Session
 MAX_ROWS = 5000  # in one statement, so that each stays short
 FIRST_PART = 128  # a list that is longer is serialized part by part, while PostgreSQL stores the part before
 
+_FOLDS = [name in ("name", "queue", "priority", "parent_id", "parent_step", "tie") for name in JobOptions._fields]
+
 # For each new job: None if it was created, else the job that stands for it. None as a whole if all were created.
 Holders = Sequence[UUID | None] | None
 
@@ -96,7 +98,5 @@ def _parts(jobs: NewJobs) -> Iterator[NewJobs]:
 def _option_columns(options: list[JobOptions]) -> list[Any]:
     first, count = options[0], len(options)
     if options.count(first) == count:
-        chosen = [None if value is None else [value] * count for value in first]
-    else:
-        chosen = columns(options)
-    return [*map(folded, chosen[:3]), *chosen[3:]] if count > 1 else chosen  # name, queue and priority
+        return [value if value is None else [value] * (1 if folds else count) for value, folds in zip(first, _FOLDS, strict=True)]
+    return [folded(column) if folds else column for column, folds in zip(columns(options), _FOLDS, strict=True)]

@@ -57,14 +57,19 @@ DECLARE
     unique_digests bytea[];
     -- Mostly all are due at once and in one lane, which then need not be worked out for each.
     only_lane text := CASE
-        WHEN num_nonnulls(names[2], delays, ats, debounces, start_withins, groups, unique_keys, array_position(ties, 'held')) = 0
-         AND cardinality(queues) = 1 AND cardinality(priorities) = 1
+        WHEN num_nonnulls(delays, ats, debounces, start_withins, groups, unique_keys, array_position(ties, 'held')) = 0
+         AND cardinality(names) + cardinality(queues) + cardinality(priorities) = 3
         THEN bikesched_lane(names[1], queues[1], priorities[1], 0, 0) END;
 BEGIN
     IF cardinality(ids) > 1 THEN
         names := bikesched_unfolded(names, cardinality(ids));
         queues := bikesched_unfolded(queues, cardinality(ids));
         priorities := bikesched_unfolded(priorities, cardinality(ids));
+        IF parent_ids IS NOT NULL THEN
+            parent_ids := bikesched_unfolded(parent_ids, cardinality(ids));
+            parent_steps := bikesched_unfolded(parent_steps, cardinality(ids));
+            ties := bikesched_unfolded(ties, cardinality(ids));
+        END IF;
     END IF;
     IF idempotency_keys IS NOT NULL THEN
         patience := current_setting('lock_timeout');

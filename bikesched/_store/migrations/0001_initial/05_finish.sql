@@ -32,6 +32,12 @@ BEGIN
     ) lanes;
 END $$;
 
+-- What may be waiting for a job to end.
+CREATE TYPE bikesched_ties AS (
+    id uuid, watched boolean, parent_id uuid, parent_step text, group_digest bytea, unique_digest bytea,
+    recurrence_id text
+);
+
 -- The one way in which a job ends, so that nothing that waits for it can be forgotten. With `node`, it ends only
 -- those that are still that node's run and have not been cancelled. Returns the ids that it ended.
 CREATE FUNCTION bikesched_end(
@@ -40,7 +46,7 @@ CREATE FUNCTION bikesched_end(
 DECLARE
     moment timestamptz := bikesched_now();
     ended uuid[];
-    entangled uuid[];
+    entangled bikesched_ties[];
 BEGIN
     IF coalesce(cardinality(ids), 0) = 0 THEN
         RETURN '{}';
@@ -53,22 +59,25 @@ BEGIN
         FROM (SELECT unnest(ids) AS id, unnest(results) AS result, unnest(runs) AS run) given
         WHERE j.id = ANY (ARRAY[given.id])
           AND (node IS NULL OR j.node_id = node AND j.run = given.run AND j.ending IS NULL)
-        RETURNING j.id, num_nonnulls(j.watched, j.parent_id, j.group_digest, j.unique_digest, j.recurrence_id) AS ties
+        RETURNING j.id, CASE
+            WHEN num_nonnulls(j.watched, j.parent_id, j.group_digest, j.unique_digest, j.recurrence_id) > 0
+            THEN (j.id, j.watched, j.parent_id, j.parent_step, j.group_digest, j.unique_digest,
+                  j.recurrence_id)::bikesched_ties END AS ties
     )
-    SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE changed.ties > 0)
+    SELECT coalesce(array_agg(id), '{}'), array_agg(ties) FILTER (WHERE (ties).id IS NOT NULL)
     INTO ended, entangled FROM changed;
     IF entangled IS NOT NULL THEN
-        PERFORM bikesched_tell_of_end(ARRAY(SELECT j FROM bikesched_jobs j WHERE j.id = ANY (entangled)));
+        PERFORM bikesched_tell_of_end(entangled);
     END IF;
     RETURN ended;
 END $$;
 
 -- Wakes whatever waited for these jobs, which have just ended or been deleted.
-CREATE FUNCTION bikesched_tell_of_end(jobs bikesched_jobs[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION bikesched_tell_of_end(jobs bikesched_ties[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO bikesched_inbox (kind, digest, job_id, name)
     SELECT DISTINCT entry.* FROM unnest(jobs) j CROSS JOIN LATERAL (
-        VALUES ('child', NULL, j.parent_id, j.parent_step COLLATE "default"), ('group', j.group_digest, NULL, NULL),
+        VALUES ('child', NULL, j.parent_id, j.parent_step), ('group', j.group_digest, NULL, NULL),
                ('unique', j.unique_digest, NULL, NULL), ('occurrence', NULL, j.id, j.recurrence_id)
     ) AS entry (kind, digest, job_id, name)
     WHERE entry.digest IS NOT NULL OR entry.name IS NOT NULL;

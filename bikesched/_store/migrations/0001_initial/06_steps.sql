@@ -133,14 +133,15 @@ BEGIN
     WHILE contested LOOP
         WITH offer AS (
             SELECT s.job_id, s.name, s.kind, s.topics, s.events->(event.n::integer - 1)->>0 AS label,
-                   event.id, event.payload,
+                   event.id, event.payload, event.untaken,
                    row_number() OVER (PARTITION BY s.job_id, event.id, s.kind = 'poll' ORDER BY s.sequence) AS rank
             FROM bikesched_pending(job_ids, names) s
             CROSS JOIN LATERAL (SELECT j.created_at FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
             CROSS JOIN LATERAL (
                 SELECT e.*, wanted.n FROM unnest(s.topics) WITH ORDINALITY AS wanted (topic, n)
                 CROSS JOIN LATERAL (
-                    SELECT e.id, e.payload, e.published_at FROM bikesched_events e
+                    SELECT e.id, e.payload, e.published_at, CASE WHEN e.taken_at IS NULL THEN e.ctid END AS untaken
+                    FROM bikesched_events e
                     WHERE e.topic = wanted.topic AND (e.expires_at > moment) IS TRUE
                       AND e.published_at BETWEEN coalesce(s.since, job.created_at - interval '5 minutes')
                                              AND coalesce(s.deadline, 'infinity')
@@ -169,7 +170,7 @@ BEGIN
             -- Whoever holds an event's lock is marking it too.
             UPDATE bikesched_events e SET taken_at = moment WHERE e.ctid = ANY (ARRAY(
                 SELECT e.ctid FROM bikesched_events e
-                WHERE e.id = ANY (ARRAY(SELECT id FROM won WHERE kind <> 'poll')) AND e.taken_at IS NULL
+                WHERE e.ctid = ANY (ARRAY(SELECT untaken FROM won WHERE kind <> 'poll')) AND e.taken_at IS NULL
                 FOR NO KEY UPDATE SKIP LOCKED))
         ), forgotten AS (
             DELETE FROM bikesched_waits w USING won

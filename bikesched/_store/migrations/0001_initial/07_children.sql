@@ -50,7 +50,7 @@ BEGIN
 END $$;
 
 -- Decides a wait for children. Their outcomes are copied to the step, so that every replay sees the same:
--- [[position, id, state, result, error, cancel_reason], ...].
+-- a JSON array of [position, result], or for a child that did not succeed [position, id, state, error, cancel_reason].
 CREATE FUNCTION bikesched_settle_children(wait bikesched_steps, moment timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     step text := wait.children->>'step';
@@ -77,11 +77,12 @@ BEGIN
         END IF;
         IF problem IS NULL THEN
             SELECT coalesce(json_agg(outcome), '[]') INTO outcomes FROM (
-                SELECT CASE WHEN c.position < 1000 OR verdict = 'failed' OR c.state = 'succeeded'
-                    THEN json_build_array(c.position, c.id, c.state, c.result, c.error, c.cancel_reason)
+                SELECT CASE WHEN c.state = 'succeeded' THEN json_build_array(c.position, c.result)
+                    WHEN c.position < 1000 OR verdict = 'failed'
+                    THEN json_build_array(c.position, c.id, c.state, c.error, c.cancel_reason)
                     -- In full, the errors of a large map could pass the 1 GB that a value can hold.
                     ELSE json_build_array(
-                        c.position, c.id, c.state, NULL,
+                        c.position, c.id, c.state,
                         jsonb_set(c.error - 'traceback', '{message}', to_jsonb(left(c.error->>'message', share))),
                         left(c.cancel_reason, share)) END AS outcome
                 FROM bikesched_jobs c
@@ -97,7 +98,7 @@ BEGIN
     UPDATE bikesched_steps s
     SET state = verdict, ended_at = moment, wake_at = NULL, result = outcomes,
         error = CASE WHEN problem IS NOT NULL THEN jsonb_build_object('type', 'UsageError', 'message', problem)
-                     WHEN verdict = 'failed' THEN nullif(outcomes::jsonb->0->4, 'null') END
+                     WHEN verdict = 'failed' THEN nullif(outcomes::jsonb->0->3, 'null') END
     WHERE s.job_id = wait.job_id AND s.name = wait.name;
     IF verdict = 'failed' AND wait.children ? 'owned' THEN
         PERFORM bikesched_post('orphans', NULL, ARRAY[wait.job_id], ARRAY[step]);

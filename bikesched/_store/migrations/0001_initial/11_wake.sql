@@ -74,19 +74,17 @@ BEGIN
     IF sorted.jobs IS NOT NULL OR sorted.topics IS NOT NULL THEN
         -- A job that is not waiting now will come through the inbox itself when it next suspends.
         candidates := ARRAY(
-            SELECT id FROM (
-                SELECT unnest(sorted.jobs)
-                UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (sorted.topics)
-            ) AS concerned (id)
-            WHERE (SELECT j.awaiting IS NOT NULL FROM bikesched_jobs j WHERE j.id = concerned.id));
+            SELECT unnest(sorted.jobs) UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (sorted.topics));
         locked := ARRAY(
-            SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (candidates[:batch]) FOR NO KEY UPDATE SKIP LOCKED);
+            SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (candidates[:batch]) AND j.awaiting IS NOT NULL
+            FOR NO KEY UPDATE SKIP LOCKED);
         PERFORM bikesched_wake(locked);
         IF cardinality(locked) < cardinality(candidates) THEN
             INSERT INTO bikesched_inbox (kind, job_id)
-            SELECT 'job', id FROM (SELECT unnest(candidates) EXCEPT SELECT unnest(locked)) AS left_over (id);
-            more := more OR cardinality(candidates) > batch;
-            blocked := true;
+            SELECT 'job', id FROM (SELECT unnest(candidates) EXCEPT SELECT unnest(locked)) AS left_over (id)
+            WHERE (SELECT j.awaiting IS NOT NULL FROM bikesched_jobs j WHERE j.id = left_over.id);
+            more := more OR FOUND AND cardinality(candidates) > batch;
+            blocked := blocked OR FOUND;
         END IF;
     END IF;
     RETURN CASE WHEN more THEN 'more' WHEN blocked THEN 'blocked' ELSE 'done' END;

@@ -141,7 +141,9 @@ BEGIN
            array_agg(bikesched_digest(name, idempotency_key)) FILTER (WHERE idempotency_key IS NOT NULL) AS keys,
            array_agg(id) FILTER (WHERE ended_at IS NULL AND run > 0) AS interrupted,
            array_agg(DISTINCT name) FILTER (WHERE node_id IS NOT NULL) AS running_names,
-           array_agg(deleted::bikesched_jobs) FILTER (WHERE ended_at IS NULL AND stand_in IS NOT TRUE) AS live
+           array_agg(id) FILTER (WHERE node_id IS NOT NULL) AS running,
+           array_agg((id, watched, parent_id, parent_step, group_digest, unique_digest, recurrence_id)::bikesched_ties)
+               FILTER (WHERE ended_at IS NULL AND stand_in IS NOT TRUE) AS live
     INTO gone FROM deleted;
     WITH steps AS (
         DELETE FROM bikesched_steps s WHERE s.job_id = ANY (gone.started) RETURNING s.job_id, s.name, s.topics
@@ -155,7 +157,7 @@ BEGIN
     IF gone.live IS NOT NULL THEN
         PERFORM bikesched_tell_of_end(gone.live), bikesched_tell_of_room(gone.running_names),
                 bikesched_post('orphans', NULL, gone.interrupted);
-        PERFORM bikesched_notify(E'cancel\n' || j.id) FROM unnest(gone.live) j WHERE j.node_id IS NOT NULL;
+        PERFORM bikesched_notify(E'cancel\n' || id) FROM unnest(gone.running) id;
     END IF;
     RETURN NULL;
 END $$;

@@ -12,7 +12,9 @@ BEGIN
           -- These are only called by the others, and often enough for the settings to cost something.
           AND p.proname NOT IN ('bikesched_announce', 'bikesched_post', 'bikesched_notify_timer', 'bikesched_end',
                                 'bikesched_allowance', 'bikesched_tell_of_room', 'bikesched_topics',
-                                'bikesched_has_children', 'bikesched_give_way')
+                                'bikesched_has_children', 'bikesched_give_way', 'bikesched_tell_of_end',
+                                'bikesched_enqueue', 'bikesched_settle', 'bikesched_take_events', 'bikesched_wake',
+                                'bikesched_share_out', 'bikesched_reserve_keys')
     LOOP
         EXECUTE format('ALTER FUNCTION %s SET search_path FROM CURRENT SET plan_cache_mode = force_generic_plan '
                        'SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off', routine);
