@@ -187,8 +187,7 @@ class Journal:
         run = self._run
         asked = [(self.steps[name], self.steps[name].revision) for name in names]
         drafts = [
-            StepWrite(run.id, run.number, step.name, step.kind, "waiting", 0, 0, 0, None, 0, None)
-            for step, _ in asked
+            StepWrite(run.id, run.number, step.name, step.kind, "waiting", 0, 0, 0, None, 0, None) for step, _ in asked
         ]
         run.branches.begin_write()
         answers = asyncio.gather(*map(run.host.steps.write, drafts), return_exceptions=True)

@@ -98,5 +98,8 @@ def _parts(jobs: NewJobs) -> Iterator[NewJobs]:
 def _option_columns(options: list[JobOptions]) -> list[Any]:
     first, count = options[0], len(options)
     if options.count(first) == count:
-        return [value if value is None else [value] * (1 if folds else count) for value, folds in zip(first, _FOLDS, strict=True)]
+        return [
+            value if value is None else [value] * (1 if folds else count)
+            for value, folds in zip(first, _FOLDS, strict=True)
+        ]
     return [folded(column) if folds else column for column, folds in zip(columns(options), _FOLDS, strict=True)]

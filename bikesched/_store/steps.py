@@ -11,7 +11,7 @@ from uuid import UUID
 
 import asyncpg
 
-from bikesched._model.drafts import NewEvent, JobDrafts
+from bikesched._model.drafts import JobDrafts, NewEvent
 from bikesched._store.batcher import Batcher
 from bikesched._store.columns import columns, folded
 from bikesched._store.inserts import insert_events, insert_jobs
