@@ -8,9 +8,9 @@ WORTHWHILE = 32  # jobs
 
 class Pace:
     def __init__(self, slots: int) -> None:
-        self.ended = 0  # handlers, in the present stretch of time
+        self.ended = 0  # short handlers, in the present stretch of time
         self.ahead = 0  # how many jobs to claim beyond the free slots: as many as will get one within the horizon
-        self._most = 2 * slots
+        self._most = 4 * slots
         self._since = 0.0
         self._expected = 0
 

@@ -21,7 +21,7 @@ INTERVAL = 30.0
 # After an outage every node looks dead. This long lets the others reconnect, and keep the work that they have done.
 BENEFIT_OF_DOUBT = 1.0
 # If the job has failed, the run that was lost may have been the one for its failure handler.
-RELEASED = {"kind": "released", "has_failure_handler": True}
+RELEASED = {"kind": "released", "unstarted": True, "has_failure_handler": True}
 
 
 class Recovery(Duty):

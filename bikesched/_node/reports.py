@@ -50,7 +50,7 @@ class Reports:
         fields = {
             "id": str(run.id), "run": run.number, "kind": outcome.kind, "unwinding": run.unwinding,
             "error": outcome.error, "delay": outcome.delay, "at": outcome.at, "awaiting": outcome.awaiting,
-            "reason": outcome.reason, "final_state": outcome.final_state,
+            "reason": outcome.reason, "final_state": outcome.final_state, "unstarted": run.started is None,
             "has_failure_handler": self._host.failure_handler(run.handler.job.name) is not None,
         }  # fmt: skip
         return {key: value for key, value in fields.items() if value is not None}
@@ -85,5 +85,5 @@ class Reports:
                     "job %s (%s) is no longer this node's; its run does not count", run.id, run.handler.job.name
                 )
             if observers:
-                name, attempt, took = run.handler.job.name, run.claim["attempt"], run.ended - run.started
-                observers.tell(RunEnded(run.id, name, run.queue, attempt, kind, took, exception))
+                name, attempt = run.handler.job.name, run.claim["attempt"]
+                observers.tell(RunEnded(run.id, name, run.queue, attempt, kind, run.took, exception))

@@ -146,18 +146,17 @@ class Slots:
         self._timer = None
         if not self._waiting:
             return
-        if (left := self._waiting[0].started + PATIENCE - time.monotonic()) > 0:
+        if (left := self._waiting[0].claimed + PATIENCE - time.monotonic()) > 0:
             self._timer = self._loop.call_later(left, self._hand_back_impatient)
         else:
             self.hand_back_waiting()
 
     def _vacate(self, run: Run) -> None:
-        run.ended = time.monotonic()
         if self._tasks.pop(run, None) is None:
             self._waiting.remove(run)
         else:
             self.free += 1
-            self._pace.ended += 1
+            self._pace.ended += run.took < PATIENCE / 2  # slow ones that end together promise nothing
             self._seat()
         if run.handler.limits.slots is not None:
             self._by_name[run.handler.job.name] -= 1

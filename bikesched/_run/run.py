@@ -39,8 +39,8 @@ _abandoned: set[asyncio.Task[Any]] = set()
 class Run:
     # One is made for every job and read at every step, and Python finds slots soonest.
     __slots__ = (
-        "_branches", "_grace", "_journal", "_report", "_timeout", "claim", "ended", "handler", "host", "id", "number",
-        "outcome", "queue", "reported", "started", "step_wrappers", "task",
+        "_branches", "_grace", "_journal", "_report", "_timeout", "claim", "claimed", "handler", "host", "id",
+        "number", "outcome", "queue", "reported", "started", "step_wrappers", "task", "took",
     )  # fmt: skip
 
     unwinding = False
@@ -54,7 +54,9 @@ class Run:
         self.queue = queue
         self.id: UUID = claim["id"]
         self.number: int = claim["run"]  # the fence: a write counts only if it names the job's latest run
-        self.started = self.ended = time.monotonic()
+        self.claimed = time.monotonic()
+        self.started: float | None = None  # not until it has a slot
+        self.took = 0.0
         self.outcome: Outcome | None = None
         self.task: asyncio.Task[None] | None = None  # the handler's, while it runs
         self.reported = False
@@ -172,7 +174,7 @@ class Run:
             if self._grace is None:
                 self._grace = asyncio.get_running_loop().call_later(GRACE, self.abandon)
         elif branches is None or not branches.busy:
-            self.reported = True
+            self.reported, self.took = True, self._running_for()
             if self._grace is not None:
                 self._grace.cancel()
             self._report(self)
@@ -210,9 +212,10 @@ class Run:
             logger.error("%s failed for good: %s\n%s", subject, verdict.error, verdict.error.traceback)
 
     def _time_out(self) -> None:
-        self.seal(
-            self.failure(TimeoutError(f"the run passed its run_timeout after {time.monotonic() - self.started:.1f} s"))
-        )
+        self.seal(self.failure(TimeoutError(f"the run passed its run_timeout after {self._running_for():.1f} s")))
+
+    def _running_for(self) -> float:
+        return 0 if self.started is None else time.monotonic() - self.started
 
 
 def _awaiting_frames(coroutine: Any) -> list[Any]:

@@ -41,7 +41,7 @@ CREATE TABLE bikesched_jobs (
 
     max_attempts    integer,                     -- NULL: the handler's
     run_timeout     double precision,            -- NULL: the handler's
-    start_by        timestamptz,
+    start_by        timestamptz,                 -- until a run is over that may have begun the handler
     idempotency_key text,
     reference       text COLLATE "C",
     group_key       text,

@@ -150,7 +150,7 @@ BEGIN
         WITH claimed AS (
             UPDATE bikesched_jobs j
             SET state = 'running', node_id = node, run = j.run + 1, started_at = moment, lane = NULL, wake_at = NULL,
-                start_by = NULL, history = coalesce(keep_history * interval '1 second', j.history)
+                history = coalesce(keep_history * interval '1 second', j.history)
             WHERE j.ctid = ANY (chosen)
             RETURNING j.id, j.run,
                       CASE WHEN cardinality(lanes) = 1 THEN 1 ELSE

@@ -173,12 +173,13 @@ BEGIN
         WITH given AS (
             SELECT * FROM jsonb_to_recordset(outcomes) AS o (
                 id uuid, run integer, kind text, unwinding boolean, error jsonb, delay double precision, at timestamptz,
-                awaiting text[], reason text, has_failure_handler boolean, final_state text)
+                awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean)
         ), owned AS (
             UPDATE bikesched_jobs j
             SET attempt = j.attempt + (o.kind = 'retrying' AND j.ending IS NULL)::integer,
                 crashes = CASE WHEN o.kind = 'released' THEN j.crashes ELSE 0 END,
                 error = coalesce(o.error, j.error), awaiting = o.awaiting,
+                start_by = CASE WHEN o.unstarted THEN j.start_by END,
                 cancel_reason = CASE WHEN j.ending IS NULL THEN o.reason ELSE j.cancel_reason END,
                 ending = coalesce(j.ending, CASE WHEN o.kind IN ('failed', 'cancelled') THEN o.kind END)
             FROM given o WHERE j.id = ANY (ARRAY[o.id]) AND j.node_id = node AND j.run = o.run
