@@ -92,7 +92,7 @@ def _parts(jobs: NewJobs) -> Iterator[NewJobs]:
             count //= 2
         part = slice(start, start := start + count)
         yield NewJobs(jobs.options[part], jobs.ids[part], jobs.payloads[part])
-        count = min(count * 9 // 4, MAX_ROWS)  # serializing is about that much faster than storing
+        count = min(count * 3 // 2 + 1, MAX_ROWS)  # serializing is about that much faster than storing
 
 
 def _option_columns(options: list[JobOptions]) -> list[Any]:
