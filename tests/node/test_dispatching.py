@@ -117,23 +117,18 @@ async def test_a_due_job_that_plain_sql_moves_to_another_queue_runs_there(make_n
     assert await handle.result(20) == "served"
 
 
-async def test_slots_hold_when_slow_handlers_follow_quick_ones(make_node):
-    node, go_on = make_node(slots=40), asyncio.Event()
-    started, inside, outcomes = [], set(), []
-    node.observe(lambda record: outcomes.append(getattr(record, "outcome", None)))
+async def test_a_job_that_its_own_node_stores_and_may_not_claim_is_announced(make_node, db):
+    node, go_on = make_node(), asyncio.Event()
 
     @node.handler("job")
     async def job(job):
-        started.append((job.payload, job.attempt))
-        if job.payload >= 1000:
-            inside.add(job.payload)
-            await go_on.wait()
+        await go_on.wait()
 
-    async with make_node(work=False) as producer:
-        handles = await producer.schedule_many("job", range(1300))
     await node.start()
-    await until(lambda: "released" in outcomes and len(inside) >= 40 and not node._node().worker.dispatcher.exchanges)
-    assert len(inside) == 40
+    first = await node.schedule(job)
+    await reaches(first, "running")
+    await db.execute("UPDATE bikesched_handlers SET concurrency = 1")  # as a later node would declare it
+    second = await node.schedule(job)
+    assert (await second.info()).state == "scheduled"
     go_on.set()
-    await asyncio.gather(*(node.job(handle.id).result(20) for handle in handles))
-    assert sorted(started) == [(number, 1) for number in range(1300)]
+    await reaches(second, "succeeded")
