@@ -13,6 +13,7 @@ import asyncpg
 from bikesched._app.embedded import Embedded
 from bikesched._model.errors import InvalidArgument, UsageError, WrongType
 from bikesched._model.settings import Settings
+from bikesched._model.tasks import spawn
 from bikesched._node.node import Application, Node
 from bikesched._run.context import running, stepping
 from bikesched._store.connector import ConnectFunction, Connector
@@ -68,7 +69,7 @@ class Life:
         context = contextvars.copy_context()
         context.run(running.set, None)
         context.run(stepping.set, None)
-        self._task = self.loop.create_task(self._live(application, settings, source, listen_dsn), context=context)
+        self._task = spawn(self._live(application, settings, source, listen_dsn), context)
         self._task.add_done_callback(lambda _: self._started.set())
 
     @property

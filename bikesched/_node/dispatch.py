@@ -13,6 +13,7 @@ import asyncpg
 from bikesched._model.drafts import NewJobs
 from bikesched._model.limits import NO_LIMITS, Limits
 from bikesched._model.settings import Settings
+from bikesched._model.tasks import spawn
 from bikesched._node.heartbeat import Heartbeat
 from bikesched._node.lanes import Lane, Lanes, Request
 from bikesched._node.reports import Reports
@@ -112,7 +113,7 @@ class Dispatcher:
         finally:
             self._start(request, claims, lease)
             self.exchanges.discard(under_way)
-            under_way.cancel()
+            under_way.cancel()  # which, unlike a result, does not mind if `close` came first
             self.wake()
 
     def _dispatch(self) -> None:
@@ -123,7 +124,7 @@ class Dispatcher:
             if not finished and request is None:
                 self._wait_for_held_lanes(now)
                 break
-            task = self._loop.create_task(self._exchange(finished, request), context=self._host.context.copy())
+            task = spawn(self._exchange(finished, request), self._host.context.copy())
             task.add_done_callback(self.exchanges.discard)
             self.exchanges.add(task)
         if not self.exchanges:
@@ -154,7 +155,7 @@ class Dispatcher:
         return len(self.exchanges) < WIDTH and not self.slots.stocked and not self._closed
 
     def _may_claim(self) -> bool:
-        return not self._host.stopping and self._heartbeat.lease_holds()
+        return not (self._host.stopping or self._closed) and self._heartbeat.lease_holds()
 
     def _request(self, now: float) -> Request | None:
         request = self.lanes.request(self.slots.want, now, self.slots.have_room_for) if self._may_claim() else None
@@ -186,11 +187,16 @@ class Dispatcher:
                 self.lanes.answer(request, summary["heads"], summary["holds"], served, len(claims), time.monotonic())
             if in_doubt:
                 self.after_doubt()
-            collected = -1
-            while collected < (collected := len(self._finished)):  # quick handlers finish, and go in one batch
-                await asyncio.sleep(0)
+            await self._let_quick_handlers_end()
             self.exchanges.discard(asyncio.current_task())
             self._dispatch()
+
+    async def _let_quick_handlers_end(self) -> None:
+        """So that their outcomes go in one batch. Each turn of the loop may seat more of them."""
+        collected = None
+        while collected != len(self._finished):
+            collected = len(self._finished)
+            await asyncio.sleep(0)
 
     async def _send(self, outcomes: Outcomes | None, claim: Claim | None) -> tuple[list[asyncpg.Record], bool]:
         """Never gives up: these outcomes are work that has been done."""

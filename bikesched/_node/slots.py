@@ -11,6 +11,7 @@ from uuid import UUID
 
 import asyncpg
 
+from bikesched._model.tasks import spawn
 from bikesched._node.lanes import Lane, Request
 from bikesched._node.pace import Pace
 from bikesched._run.host import Host
@@ -140,7 +141,7 @@ class Slots:
         while self._waiting and self.free:
             run = self._waiting.popleft()
             self.free -= 1
-            self._tasks[run] = self._loop.create_task(run.main(), context=self._host.context.copy())
+            self._tasks[run] = spawn(run.main(), self._host.context.copy())
 
     def _hand_back_impatient(self) -> None:
         self._timer = None

@@ -11,6 +11,7 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from bikesched._model.errors import Suspended
+from bikesched._model.tasks import spawn
 from bikesched._run.outcome import Outcome
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ class Branches:
     async def perform(self, attempt: Coroutine[Any, Any, T], protected: bool) -> T:
         """Run a step's attempt, during which the run does not suspend."""
         if protected:
-            task = self._loop.create_task(attempt)
+            task = spawn(attempt)
             self._protected.add(task)
             task.add_done_callback(self._protected_ended)
             return await asyncio.shield(task)

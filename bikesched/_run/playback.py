@@ -13,6 +13,7 @@ import math
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
+from bikesched._model.tasks import spawn
 from bikesched._run.branches import LOOP_TURNS, LOOP_TURNS_WITH_BRANCHES, this_task
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Playback:
     def _hold(self, step: Step, wave: float) -> asyncio.Future[None]:
         if self._releaser is None:
             self._run.branches.begin_write()  # so that the run does not suspend meanwhile
-            self._releaser = asyncio.create_task(self._release_all())
+            self._releaser = spawn(self._release_all())
         release = asyncio.get_running_loop().create_future()
         heapq.heappush(self._held, _Held(wave, step.sequence, next(self._arrivals), step, release))
         return release

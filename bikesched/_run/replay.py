@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from bikesched._model.errors import ErrorInfo
 from bikesched._model.info import StepKind
+from bikesched._model.tasks import spawn
 from bikesched._run.context import stepping
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal, Step
@@ -84,9 +85,8 @@ class _Replay(Run):
     @asynccontextmanager
     async def at_rest(self) -> AsyncIterator[_Replay]:
         """Enters once the handler has ended, or goes no further."""
-        loop = asyncio.get_running_loop()
-        limit = loop.call_later(self.run_timeout or PATIENCE, self.rest)
-        task = loop.create_task(self.main())
+        limit = asyncio.get_running_loop().call_later(self.run_timeout or PATIENCE, self.rest)
+        task = spawn(self.main())
         try:
             await self._resting.wait()
             yield self

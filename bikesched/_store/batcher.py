@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from bikesched._model.errors import DatabaseUnavailable, UsageError
+from bikesched._model.tasks import spawn
 from bikesched._store.pool import FOREVER, LONGEST_PAUSE, Pool
 from bikesched._store.session import Session
 
@@ -71,7 +72,7 @@ class Batcher(Generic[T, R]):
     def _add_sender(self) -> None:
         self._starting = True
         # A context of its own: it serves everyone, not the caller who happened to come first.
-        self._senders.add(self._loop.create_task(self._keep_sending(), context=contextvars.Context()))
+        self._senders.add(spawn(self._keep_sending(), contextvars.Context()))
 
     async def _keep_sending(self) -> None:
         self._starting = False

@@ -18,6 +18,7 @@ from bikesched._store.session import Session
 MAX_ROWS = 5000  # in one statement, so that each stays short
 FIRST_PART = 128  # a list that is longer is serialized part by part, while PostgreSQL stores the part before
 
+# The columns that bikesched_insert_jobs unfolds.
 _FOLDS = [name in ("name", "queue", "priority", "parent_id", "parent_step", "tie") for name in JobOptions._fields]
 
 # For each new job: None if it was created, else the job that stands for it. None as a whole if all were created.
@@ -98,8 +99,6 @@ def _parts(jobs: NewJobs) -> Iterator[NewJobs]:
 def _option_columns(options: list[JobOptions]) -> list[Any]:
     first, count = options[0], len(options)
     if options.count(first) == count:
-        return [
-            value if value is None else [value] * (1 if folds else count)
-            for value, folds in zip(first, _FOLDS, strict=True)
-        ]
+        pairs = zip(first, _FOLDS, strict=True)
+        return [None if value is None else [value] * (1 if folds else count) for value, folds in pairs]
     return [folded(column) if folds else column for column, folds in zip(columns(options), _FOLDS, strict=True)]

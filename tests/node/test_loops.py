@@ -7,7 +7,7 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from bikesched import Bikesched, UsageError
+from bikesched import Bikesched, JobCancelled, UsageError
 from tests.node.worker import handlers, round_trip
 
 bikesched = Bikesched()
@@ -15,7 +15,7 @@ bikesched.include(handlers)
 
 FORKING = """
 import asyncio, multiprocessing
-from bikesched import Bikesched
+from bikesched import JobCancelled, Bikesched
 from tests.node.worker import handlers, round_trip
 
 bikesched = Bikesched(poll_interval=3600)
@@ -78,3 +78,28 @@ async def test_forked_children_start_their_own_nodes_and_leave_the_parents_alone
     process = spawn("-W", "ignore::DeprecationWarning", "-c", FORKING)
     assert (await process.wait(60), process.output) == (0, "")
     assert await db.fetchval("SELECT count(*) FROM bikesched_jobs WHERE state = 'succeeded'") == 4
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
+async def test_it_works_on_a_loop_with_eager_tasks(make_node):
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    node, undone = make_node(), []
+
+    async def same(value: int) -> int:
+        return value
+
+    @node.handler("job")
+    async def job(job):
+        if job.payload % 2:
+            await asyncio.gather(*(job.step(name, same, job.payload, compensate=undone.append) for name in "ab"))
+            await job.sleep("replay", 0.01)
+        if job.payload == 1:
+            await job.cancel()
+        return job.payload
+
+    await node.start()
+    handles = await node.schedule_many(job, range(200))
+    results = await asyncio.gather(*(handle.result(20) for handle in handles), return_exceptions=True)
+    assert isinstance(results.pop(1), JobCancelled)
+    assert results == [0, *range(2, 200)]
+    assert undone == [1, 1]

@@ -1,0 +1,15 @@
+"""Starting the engine's own tasks."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from contextvars import Context
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def spawn(work: Coroutine[Any, Any, T], context: Context | None = None) -> asyncio.Task[T]:
+    """Not through the loop's task factory: an eager one would run the task before the caller has taken note of it."""
+    return asyncio.Task(work, loop=asyncio.get_running_loop(), context=context)
