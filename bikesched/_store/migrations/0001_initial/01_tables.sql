@@ -9,7 +9,8 @@
 --
 -- Joins to these tables are written `id = ANY (ARRAY[x])`. With `id = x` the planner may walk a whole index while a
 -- table is tiny, and keep that plan after it has grown. For the same reason a lookup by id tests `node_id`,
--- `awaiting` or `ended_at`, which no index holds, and not `state`.
+-- `awaiting` or `ended_at`, which no index holds, and not `state`. An index's second column is joined with
+-- `BETWEEN x AND x`, since before PostgreSQL 17 `= ANY` may there be tested row by row.
 
 CREATE TABLE bikesched_jobs (
     id              uuid PRIMARY KEY,
@@ -141,7 +142,7 @@ CREATE TABLE bikesched_events (
     reference          text COLLATE "C",
     idempotency_key    text,
     idempotency_digest bytea
-);
+) WITH (fillfactor = 50);                     -- with room on its page, setting taken_at touches no index
 
 CREATE INDEX bikesched_events_topics ON bikesched_events (topic, published_at);
 CREATE INDEX bikesched_events_expiry ON bikesched_events (expires_at);

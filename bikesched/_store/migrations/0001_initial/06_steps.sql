@@ -141,14 +141,14 @@ END $$;
 CREATE FUNCTION bikesched_record_waves(node uuid, waves text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WITH fenced AS MATERIALIZED (
-        SELECT job.id, (entry->2)::integer AS number, ARRAY(SELECT jsonb_array_elements_text(entry->3)) AS names
+        SELECT job.id, (entry->2)::integer AS number, jsonb_array_elements_text(entry->3) AS name
         FROM (SELECT entry, (entry->>0)::uuid AS job_id FROM jsonb_array_elements(waves::jsonb) entry ORDER BY 2) given
         CROSS JOIN LATERAL (
             SELECT j.id FROM bikesched_jobs j
             WHERE j.id = given.job_id AND j.node_id = node AND j.run = (entry->1)::integer FOR NO KEY UPDATE) job
     )
     UPDATE bikesched_steps s SET wave = f.number
-    FROM fenced f WHERE s.job_id = ANY (ARRAY[f.id]) AND s.name = ANY (f.names);
+    FROM fenced f WHERE s.job_id = ANY (ARRAY[f.id]) AND s.name BETWEEN f.name AND f.name;
 END $$;
 
 CREATE FUNCTION bikesched_report_progress(node uuid, job_ids uuid[], runs integer[], reports text[])

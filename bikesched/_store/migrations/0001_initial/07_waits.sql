@@ -54,12 +54,14 @@ BEGIN
             UPDATE bikesched_steps s
             SET state = 'succeeded', ended_at = moment, wake_at = NULL,
                 result = won.payload, label = won.label, event_id = won.id
-            FROM won WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name = ANY (ARRAY[won.name]) AND won.kind <> 'poll'
+            FROM won
+            WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name BETWEEN won.name AND won.name AND won.kind <> 'poll'
         ), woken AS (
             UPDATE bikesched_steps s
             SET state = 'due', wake_at = NULL,
                 seen = ARRAY(SELECT e.id FROM bikesched_events e WHERE e.topic = s.topics[1])
-            FROM won WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name = ANY (ARRAY[won.name]) AND won.kind = 'poll'
+            FROM won
+            WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name BETWEEN won.name AND won.name AND won.kind = 'poll'
         ), marked AS (
             -- Whoever holds an event's lock is marking it too.
             UPDATE bikesched_events e SET taken_at = moment WHERE e.ctid = ANY (ARRAY(
@@ -68,7 +70,8 @@ BEGIN
                 FOR NO KEY UPDATE SKIP LOCKED))
         ), forgotten AS (
             DELETE FROM bikesched_waits w USING won
-            WHERE w.topic = ANY (won.topics) AND w.job_id = ANY (ARRAY[won.job_id]) AND w.step = ANY (ARRAY[won.name])
+            WHERE w.topic = ANY (won.topics) AND w.job_id BETWEEN won.job_id AND won.job_id
+              AND w.step = ANY (ARRAY[won.name])
         )
         SELECT coalesce(bool_or(rank > 1), false) INTO contested FROM offer;
     END LOOP;
@@ -98,11 +101,11 @@ BEGIN
                 WHEN p.kind = 'sleep' THEN 'succeeded'
                 WHEN p.kind IN ('event', 'any_event') OR p.children IS NOT NULL THEN 'timed_out'
                 ELSE 'due' END) AS next (state)
-            WHERE s.job_id = ANY (ARRAY[p.job_id]) AND s.name = ANY (ARRAY[p.name]) AND p.wake_at <= moment
+            WHERE s.job_id = ANY (ARRAY[p.job_id]) AND s.name BETWEEN p.name AND p.name AND p.wake_at <= moment
             RETURNING s.job_id, s.name, s.topics, s.children
         ), forgotten AS (
             DELETE FROM bikesched_waits w USING expired x
-            WHERE w.topic = ANY (x.topics) AND w.job_id = ANY (ARRAY[x.job_id]) AND w.step = ANY (ARRAY[x.name])
+            WHERE w.topic = ANY (x.topics) AND w.job_id BETWEEN x.job_id AND x.job_id AND w.step = ANY (ARRAY[x.name])
         )
         SELECT array_agg(job_id) AS parents, array_agg(name) AS steps INTO needs FROM expired WHERE children ? 'owned';
         PERFORM bikesched_post('orphans', NULL, needs.parents, needs.steps);

@@ -150,7 +150,7 @@ BEGIN
     )
     DELETE FROM bikesched_waits w USING steps s
     WHERE s.topics IS NOT NULL AND w.topic = ANY (s.topics)
-      AND w.job_id = ANY (ARRAY[s.job_id]) AND w.step = ANY (ARRAY[s.name]);
+      AND w.job_id BETWEEN s.job_id AND s.job_id AND w.step = ANY (ARRAY[s.name]);
     DELETE FROM bikesched_idempotency_keys k WHERE k.digest = ANY (gone.keys)
       AND (SELECT true FROM bikesched_jobs j WHERE j.id = k.job_id) IS NULL;
     DELETE FROM bikesched_actions a WHERE a.job_id = ANY (ARRAY(SELECT id FROM deleted));
