@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import math
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -156,7 +157,7 @@ class _Recollection(Journal):
         self.last_released: str | None = None
         self._replay = replay
         self._search = search
-        self._held: list[tuple[int, str, asyncio.Future[None]]] = []
+        self._held: list[tuple[float, int, str, asyncio.Future[None]]] = []
         self._postponements = 0
 
     async def load(self) -> None:
@@ -182,7 +183,8 @@ class _Recollection(Journal):
             await branches.park(None)
         elif search.in_order or step.state != "succeeded":
             turn = asyncio.get_running_loop().create_future()
-            heapq.heappush(self._held, (step.sequence, name, turn))
+            # By wave, since a wait's sequence tells when it began, and not when its outcome came.
+            heapq.heappush(self._held, (step.wave or math.inf, step.sequence, name, turn))
             branches.hasty = search.in_order
             await branches.park(None, turn)
         return step
@@ -199,7 +201,7 @@ class _Recollection(Journal):
 
     def release_next(self) -> bool:
         while self._held:
-            _, name, turn = heapq.heappop(self._held)
+            _, _, name, turn = heapq.heappop(self._held)
             if not turn.done():
                 self.last_released = name
                 self._run.branches.hasty = self._search.in_order and bool(self._held)

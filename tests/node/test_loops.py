@@ -15,7 +15,7 @@ bikesched.include(handlers)
 
 FORKING = """
 import asyncio, multiprocessing
-from bikesched import JobCancelled, Bikesched
+from bikesched import Bikesched
 from tests.node.worker import handlers, round_trip
 
 bikesched = Bikesched(poll_interval=3600)

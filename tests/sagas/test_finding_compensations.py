@@ -1,8 +1,10 @@
 """The replay that finds a job's compensations, and what they can do."""
 
+import asyncio
 import time
 from contextlib import asynccontextmanager
 
+from bikesched import PermanentError
 from tests.steps.helpers import declare, error_of, note, refuse, start
 from tests.support.nodes import reaches
 
@@ -93,3 +95,21 @@ async def test_each_replay_and_the_failure_handler_get_the_payload_as_it_was_sen
 
     await error_of(await node.schedule(order, ["a", "b"]))
     assert log == ["a", "b", ["a", "b"]]
+
+
+async def test_the_winner_of_a_race_is_undone(node):
+    log = []
+
+    async def handler(job):
+        timeout = asyncio.create_task(job.sleep("timeout", 0.3))
+        quote = asyncio.create_task(job.step("quote", int))
+        done, _ = await asyncio.wait([timeout, quote], return_when=asyncio.FIRST_COMPLETED)
+        if timeout in done:
+            return await job.step("apologize", str, "sorry")
+        await job.step("charge", note, log, "charged", compensate=lambda _: log.append("refunded"))
+        await timeout
+        raise PermanentError("out of stock")
+
+    handle = await start(node, handler)
+    await error_of(handle)
+    assert ((await handle.info()).state, log) == ("failed", ["charged", "refunded"])
