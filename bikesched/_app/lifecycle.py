@@ -22,10 +22,6 @@ from bikesched._store.dsn import Dsn, parse_dsn
 
 Source = Dsn | ConnectFunction | Embedded | None
 
-_forks: list[None] = []  # one more in each forked child; asking for the process id would cost every call a system call
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _forks.append(None))
-
 
 def source_of(database: object) -> Source:
     if isinstance(database, str):
@@ -63,7 +59,7 @@ class Life:
     def __init__(self, application: Application, settings: Settings, source: Source, listen_dsn: Dsn | None) -> None:
         self.node: Node | None = None
         self.loop = asyncio.get_running_loop()
-        self._forks = len(_forks)
+        self._pid = os.getpid()  # and no fork hook, since uWSGI calls none
         self._started = asyncio.Event()
         self._stop = asyncio.Event()
         context = contextvars.copy_context()
@@ -75,7 +71,7 @@ class Life:
     @property
     def over(self) -> bool:
         """Also in a forked child, and after its loop was closed: there it cannot be stopped, only left behind."""
-        return self._task.done() or self.loop.is_closed() or self._forks != len(_forks)
+        return self._task.done() or self.loop.is_closed() or self._pid != os.getpid()
 
     async def started(self) -> None:
         try:

@@ -18,6 +18,7 @@ class _Source:
         self._prefix = ""
         self._count = 0
         self._noise: list[str] = []
+        self._pid = os.getpid()
 
     def new_id(self) -> str:
         """Ascending, and as hex text, which is several times cheaper to make than a `UUID`."""
@@ -26,6 +27,8 @@ class _Source:
             if time.time() * 1000 >= self._millisecond + 1 or self._count == len(_COUNTS):
                 self._millisecond = max(int(time.time() * 1000), self._millisecond + 1)
                 self._prefix, self._count = f"{self._millisecond:012x}", 0
+                if self._pid != os.getpid():  # uWSGI forks without calling the hook below
+                    self._pid, self._noise = os.getpid(), []
             if not self._noise:
                 self._noise = os.urandom(8 * 256).hex(" ", 8).split()
             return f"{self._prefix}{_COUNTS[self._count]}{self._noise.pop()[1:]}"

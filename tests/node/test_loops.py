@@ -103,3 +103,25 @@ async def test_it_works_on_a_loop_with_eager_tasks(make_node):
     assert isinstance(results.pop(1), JobCancelled)
     assert results == [0, *range(2, 200)]
     assert undone == [1, 1]
+
+
+RAW_FORKING = """
+import ctypes, os, signal, time
+from bikesched import Bikesched
+
+bikesched = Bikesched(work=False)
+bikesched.sync.schedule("before")
+time.sleep(0.3)  # for its thread to fall idle, holding no lock
+for _ in range(2):
+    if not ctypes.PyDLL(None).fork():
+        signal.alarm(20)
+        os.write(1, f"{bikesched.sync.schedule('after').id}\\n".encode())
+        os._exit(0)
+os.wait(), os.wait()
+"""
+
+
+async def test_a_fork_that_calls_no_hook_as_in_uwsgi_schedules_with_ids_of_its_own(spawn):
+    process = spawn("-c", RAW_FORKING)
+    await process.wait(60)
+    assert len({line[-12:] for line in process.output.split()}) == 2, process.output
