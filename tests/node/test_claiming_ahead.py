@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from bikesched import RunEnded
+from bikesched import Rate, RunEnded
 from tests.support.nodes import reaches
 from tests.support.waiting import until
 
@@ -23,7 +23,8 @@ class Backlog:
     async def start(self, producer, **limits):
         self.node.handler("job", **limits)(self._handle)
         self.handles = await producer.schedule_many("job", range(QUICK_JOBS))
-        self.handles += await producer.schedule_many("job", range(QUICK_JOBS, QUICK_JOBS + SLOW_JOBS), start_within=600)
+        slow = range(QUICK_JOBS, QUICK_JOBS + SLOW_JOBS)
+        self.handles += await producer.schedule_many("job", slow, start_within=600, group="slow")
         await self.node.start()
         await until(lambda: len(self.inside) >= SLOTS)
 
@@ -105,3 +106,22 @@ async def test_slow_handlers_that_end_together_are_no_reason_to_claim_ahead(back
     await backlog.node.start()
     await asyncio.gather(*(handle.result(20) for handle in handles))
     assert not backlog.released
+
+
+@pytest.mark.parametrize("limit", [{"rate": Rate(5, per=600)}, {"group_rate": Rate(5, per=600)}])
+async def test_a_new_limit_holds_for_jobs_that_were_handed_back_unstarted(backlog, make_node, producer, db, limit):
+    await backlog.start(producer)
+    await until(lambda: len(backlog.released) > 5)
+    await backlog.node.stop()
+    successor, first_starts = make_node(), []
+
+    @successor.handler("job", **limit)
+    async def job(job):
+        if job.payload not in backlog.inside:
+            first_starts.append(job.payload)
+
+    await successor.start()
+    await until(lambda: len(first_starts) >= 5)
+    await until(lambda: not successor._node().worker.dispatcher.exchanges)
+    await until(partial(has_running, db, 0))
+    assert len(first_starts) == 5

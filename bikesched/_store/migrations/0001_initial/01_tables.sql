@@ -21,6 +21,7 @@ CREATE TABLE bikesched_jobs (
     priority        integer NOT NULL,
     attempt         integer NOT NULL DEFAULT 1,
     run             integer NOT NULL DEFAULT 0,  -- counts claims: only the run that knows it may write
+    begun           integer NOT NULL DEFAULT 0,  -- of the runs that are over, those that were not handed back unstarted
     crashes         integer NOT NULL DEFAULT 0,  -- nodes that died under it since it last made progress
     node_id         uuid,                        -- set exactly while it is running
     state           text COLLATE "C" NOT NULL,

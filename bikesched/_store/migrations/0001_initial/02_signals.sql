@@ -22,9 +22,9 @@ STABLE RETURN substr(sha256(convert_to(name || E'\t' || key, 'UTF8')), 1, 16);
 -- First starts queue apart because only they count against a rate, and repeat suspects because they run one at a time.
 -- Priorities do too, or each urgent job would send claims back over the dead index entries of all the others;
 -- but only 201 of them, so that a priority of its own for every job does not make a lane for every job.
-CREATE FUNCTION bikesched_lane(name text, queue text, priority integer, run integer, crashes integer) RETURNS text
+CREATE FUNCTION bikesched_lane(name text, queue text, priority integer, begun integer, crashes integer) RETURNS text
 IMMUTABLE RETURN name || E'\t' || queue || E'\t' || least(greatest(priority, -100), 100)::text
-    || CASE WHEN run = 0 THEN E'\tfirst' WHEN crashes >= 2 THEN E'\tsuspect' ELSE E'\tagain' END;
+    || CASE WHEN begun = 0 THEN E'\tfirst' WHEN crashes >= 2 THEN E'\tsuspect' ELSE E'\tagain' END;
 
 -- Channels and advisory locks belong to the whole database, so ours are named after this schema's table.
 CREATE FUNCTION bikesched_channel() RETURNS text

@@ -29,7 +29,7 @@ BEGIN
         FROM bikesched_handlers h
         CROSS JOIN LATERAL (SELECT j.group_digest FROM bikesched_jobs j
                             WHERE j.state = 'running' AND j.name = h.name
-                              AND j.node_id = node AND j.started_at = moment AND j.run = 1 OFFSET 0) job
+                              AND j.node_id = node AND j.started_at = moment AND j.begun = 0 OFFSET 0) job
         CROSS JOIN LATERAL (VALUES (bikesched_digest(h.name, ''), h.rate_per, false),
                                    (job.group_digest, h.group_rate_per, true)) AS rated (digest, per, of_group)
         WHERE h.name = ANY (names) AND rated.digest IS NOT NULL AND rated.per IS NOT NULL
@@ -154,7 +154,7 @@ BEGIN
             WHERE j.ctid = ANY (chosen)
             RETURNING j.id, j.run,
                       CASE WHEN cardinality(lanes) = 1 THEN 1 ELSE
-                          array_position(lanes, bikesched_lane(j.name, j.queue, j.priority, j.run - 1, j.crashes))
+                          array_position(lanes, bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes))
                       END AS n,
                       j.payload, j.attempt, j.max_attempts, j.run_timeout, j.reference, j.group_key, j.metadata,
                       j.occurrence, j.priority, j.run_at, j.created_at, CASE WHEN j.ending IS NOT NULL THEN

@@ -15,7 +15,7 @@ BEGIN
         SET state = 'scheduled', node_id = NULL, awaiting = NULL, (run_at, gate, lane, wake_at) = (
             SELECT at, next_gate,
                    CASE WHEN next_gate IS NULL AND at <= moment
-                        THEN bikesched_lane(j.name, j.queue, j.priority, j.run, j.crashes) END,
+                        THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes) END,
                    least(CASE WHEN at > moment THEN at END, j.start_by)
             FROM coalesce(given.at, j.run_at, moment) AS at,
                  LATERAL (SELECT CASE WHEN j.gate IS DISTINCT FROM opened THEN j.gate
@@ -179,6 +179,7 @@ BEGIN
             SET attempt = j.attempt + (o.kind = 'retrying' AND j.ending IS NULL)::integer,
                 crashes = CASE WHEN o.kind = 'released' THEN j.crashes ELSE 0 END,
                 error = coalesce(o.error, j.error), awaiting = o.awaiting,
+                begun = j.begun + (o.unstarted IS NOT TRUE)::integer,
                 start_by = CASE WHEN o.unstarted THEN j.start_by END,
                 cancel_reason = CASE WHEN j.ending IS NULL THEN o.reason ELSE j.cancel_reason END,
                 ending = coalesce(j.ending, CASE WHEN o.kind IN ('failed', 'cancelled') THEN o.kind END)

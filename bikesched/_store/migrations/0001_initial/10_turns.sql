@@ -26,7 +26,7 @@ BEGIN
         CROSS JOIN LATERAL (SELECT count(*) AS turns FROM (
             SELECT FROM bikesched_with_turn(digest) LIMIT coalesce(h.group_concurrency, 0)) counted) held
         CROSS JOIN LATERAL (SELECT count(*) AS turns FROM (
-            SELECT FROM bikesched_with_turn(digest) j WHERE j.run_at <= moment AND j.run = 0
+            SELECT FROM bikesched_with_turn(digest) j WHERE j.run_at <= moment AND j.unused
             LIMIT coalesce(h.group_rate_count, 0)) counted) unused
         LEFT JOIN LATERAL (SELECT * FROM bikesched_rate_room(digest, h.group_rate_count, h.group_rate_per, moment)
                            WHERE h.group_rate_count IS NOT NULL OFFSET 0) rate ON true
@@ -68,9 +68,10 @@ LANGUAGE sql STABLE AS $$
     ORDER BY j.run_at, j.created_at, j.id
 $$;
 
-CREATE FUNCTION bikesched_with_turn(digest bytea) RETURNS TABLE (run integer, run_at timestamptz)
+CREATE FUNCTION bikesched_with_turn(digest bytea) RETURNS TABLE (unused boolean, run_at timestamptz)
 LANGUAGE sql STABLE AS $$
-    SELECT j.run, j.run_at FROM bikesched_jobs j WHERE j.group_digest = digest AND j.ended_at IS NULL AND j.gate IS NULL
+    SELECT j.begun = 0 AND j.node_id IS NULL, j.run_at FROM bikesched_jobs j
+    WHERE j.group_digest = digest AND j.ended_at IS NULL AND j.gate IS NULL
 $$;
 
 -- Names whose group limits have changed, and how far their scheduled jobs have been gone through since.
@@ -94,13 +95,14 @@ BEGIN
                max(queue) AS queue, (array_agg(created_at ORDER BY queue DESC, created_at DESC))[1] AS created_at
         INTO found_jobs FROM (
             SELECT j.id, j.queue, j.created_at, j.gate, j.group_digest,
-                   j.group_digest IS NOT NULL AND j.gate IS NULL AND j.run = 0 AS unused_turn
+                   j.group_digest IS NOT NULL AND j.gate IS NULL AND j.begun = 0 AS unused_turn
             FROM bikesched_jobs j
             WHERE j.state = 'scheduled' AND j.name = task.name
               AND (j.queue, j.created_at) > (task.queue, task.created_at)
             ORDER BY j.queue, j.created_at FETCH FIRST (budget) ROWS WITH TIES) batch;
         UPDATE bikesched_jobs j SET gate = 'group', lane = NULL WHERE j.id = ANY (ARRAY(
-            SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (found_jobs.revoked) AND j.run = 0 AND j.ended_at IS NULL
+            SELECT j.id FROM bikesched_jobs j
+            WHERE j.id = ANY (found_jobs.revoked) AND j.begun = 0 AND j.node_id IS NULL AND j.ended_at IS NULL
             ORDER BY j.id FOR NO KEY UPDATE));
         PERFORM bikesched_post('group', found_jobs.groups);
         budget := budget - found_jobs.count;

@@ -49,7 +49,7 @@ BEGIN
             gate = CASE WHEN j.unique_digest IS NOT NULL THEN 'unique' WHEN j.group_digest IS NOT NULL THEN 'group' END,
             -- Those with no gate go straight to their lane, as writing each row twice would nearly double the cost.
             state = 'scheduled', lane = CASE WHEN j.unique_digest IS NULL AND j.group_digest IS NULL
-                                             THEN bikesched_lane(j.name, j.queue, j.priority, j.run, 0) END,
+                                             THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, 0) END,
             (ending, cancel_reason, attempt, compensate) = (
                 SELECT j.ending, j.cancel_reason, j.attempt, true WHERE j.state = 'compensation_failed'
                 UNION ALL SELECT NULL, NULL, 1, true WHERE j.state <> 'compensation_failed')

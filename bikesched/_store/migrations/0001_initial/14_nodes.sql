@@ -76,7 +76,7 @@ BEGIN
     ), charged AS (
         UPDATE bikesched_jobs j
         SET crashes = CASE WHEN o.guilty THEN 2 ELSE j.crashes + 1 END,  -- its unwinding is suspect too
-            start_by = NULL,
+            begun = j.begun + 1, start_by = NULL,
             ending = coalesce(j.ending, CASE WHEN o.guilty THEN 'failed' END),
             error = CASE WHEN NOT o.guilty THEN j.error ELSE jsonb_build_object('type', 'ProcessCrashed', 'message',
                 'the job keeps killing its process: its node crashed three times while it was the only suspect there')
