@@ -109,7 +109,7 @@ async def test_first_use_runs_no_jobs_and_leaves_the_app_free_to_start(alone, db
 
     with ThreadPoolExecutor(8) as threads:
         handles = list(threads.map(lambda n: alone.sync.schedule(double, n), range(8)))
-    assert await db.fetchval("SELECT count(*) FROM bikesched_nodes") == 0
+    assert await db.fetchval("SELECT count(*) FROM bikesched_nodes WHERE NOT stopped") == 0
     async with alone:
         assert await asyncio.to_thread(handles[3].result, 20) == 6
     assert handles[3].info().state == "succeeded"

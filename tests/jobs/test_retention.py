@@ -76,7 +76,9 @@ async def test_the_longest_retention_among_the_live_nodes_applies(make_node, db,
 
 async def test_a_name_that_no_live_node_handles_keeps_its_jobs_until_it_counts_as_retired(make_node, db):
     async def an_hour_passes():
-        await db.execute("UPDATE bikesched_nodes SET started_at = started_at - interval '1 hour'")
+        await db.execute("""
+            UPDATE bikesched_nodes SET started_at = started_at - interval '1 hour';
+            UPDATE bikesched_nodes SET expires_at = expires_at - interval '1 hour' WHERE dead""")
 
     async with handling(make_node(retention=None), "current", "retired") as fleet:
         await leave_old_rows(fleet, db, "current", "retired")
@@ -160,3 +162,13 @@ async def test_history_has_every_change_of_state_until_it_expires(make_node, db)
     await db.execute("UPDATE bikesched_history SET expires_at = expires_at - interval '1 hour' WHERE attempt = 1")
     async with make_node():
         await until(lambda: db.fetchval("SELECT count(*) = 3 FROM bikesched_history"))
+
+
+async def test_a_restart_does_not_let_a_shorter_retention_in(make_node, db):
+    async with handling(make_node(), "mail") as mailer:
+        await db.execute("UPDATE bikesched_nodes SET started_at = started_at - interval '1 hour'")
+        async with handling(make_node(retention=None), "pay") as payer:
+            await until(lambda: db.fetchval("SELECT count(*) = 2 FROM bikesched_nodes"))
+            await leave_old_rows(payer, db, "pay")
+        await mailer._node().worker.retention.work()  # the payer is being deployed
+    assert await db.fetchval("SELECT count(*) FROM bikesched_jobs") == 1

@@ -102,7 +102,7 @@ async def test_it_leaves_no_task_thread_connection_or_row(make_node, db):
     async with node:
         await round_trip(node)
     assert asyncio.all_tasks() == tasks
-    assert await db.fetchval("SELECT count(*) FROM bikesched_nodes") == 0
+    assert await db.fetchval("SELECT count(*) FROM bikesched_nodes WHERE NOT stopped") == 0
     await until(lambda: all(thread.name != "bikesched-heartbeat" for thread in threading.enumerate()))
     await until(lambda: db.fetchval("SELECT count(*) = 1 FROM pg_stat_activity WHERE datname = current_database()"))
 

@@ -212,7 +212,8 @@ CREATE TABLE bikesched_nodes (
     expires_at       timestamptz NOT NULL,
     retention        double precision,  -- seconds; NULL: for ever
     failed_retention double precision,
-    dead             boolean NOT NULL DEFAULT false
+    dead             boolean NOT NULL DEFAULT false,
+    stopped          boolean NOT NULL DEFAULT false  -- it left in good order, and is kept only for its retention
 );
 
 -- What each node did between two heartbeats, for charts.

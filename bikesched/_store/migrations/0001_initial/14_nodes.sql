@@ -109,7 +109,7 @@ BEGIN
     PERFORM bikesched_finish(node, array_agg(DISTINCT j.name), '{}', '{}', '{}', jsonb_agg(jsonb_build_object(
         'id', j.id, 'run', j.run, 'kind', 'released', 'has_failure_handler', true))::text)
     FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = node;
-    DELETE FROM bikesched_nodes n WHERE n.id = node;
+    UPDATE bikesched_nodes n SET dead = true, stopped = true, expires_at = clock_timestamp() WHERE n.id = node;
 END $$;
 
 -- The poll: all that notifications would have said, in one transaction.

@@ -3,6 +3,7 @@
 -- The retention in force: the longest among the live nodes, in seconds, where NULL is for ever.
 -- A declared name that none of them handles has been retired, or else its nodes are down and these are only scripts.
 -- Until a node with handlers has been up for an hour that is open, and only the jobs of `only_names` may be deleted.
+-- It is also open for an hour after a node that kept such a name longer has gone, since that may be a restart.
 CREATE FUNCTION bikesched_retention(OUT keep double precision, OUT keep_failed double precision, OUT only_names text[])
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -14,7 +15,11 @@ BEGIN
            bool_or(n.handlers <> '{}' AND n.started_at < clock_timestamp() - interval '1 hour')
     INTO keep, keep_failed, established FROM bikesched_nodes n WHERE NOT n.dead;
     handled := ARRAY(SELECT DISTINCT unnest(n.handlers) FROM bikesched_nodes n WHERE NOT n.dead);
-    IF NOT established AND EXISTS (SELECT FROM bikesched_handlers h WHERE h.name <> ALL (handled)) THEN
+    IF NOT established AND EXISTS (SELECT FROM bikesched_handlers h WHERE h.name <> ALL (handled)) OR EXISTS (
+        SELECT FROM bikesched_nodes n
+        WHERE n.dead AND n.expires_at > clock_timestamp() - interval '1 hour' AND NOT n.handlers <@ handled
+          AND (coalesce(n.retention, 'Infinity') > keep OR coalesce(n.failed_retention, 'Infinity') > keep_failed)
+    ) THEN
         only_names := handled;
     END IF;
 END $$;

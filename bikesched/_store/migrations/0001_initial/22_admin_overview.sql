@@ -9,7 +9,7 @@ BEGIN
     RETURN QUERY
     SELECT n.id, n.name, n.pid, n.slots, n.running, n.queues, n.handlers, n.started_at, n.seen_at,
            NOT n.dead AND n.expires_at > clock_timestamp()
-    FROM bikesched_nodes n ORDER BY 10 DESC, n.name, n.started_at;
+    FROM bikesched_nodes n WHERE NOT n.stopped ORDER BY 10 DESC, n.name, n.started_at;
 END $$;
 
 CREATE FUNCTION bikesched_is_handled(job_name text, job_queue text) RETURNS boolean LANGUAGE plpgsql AS $$
