@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _CACHE_SIZE = 4096
 _ERRORS_SHOWN = 5
-_SHORT = 4000  # bytes; an int with more digits might not be read back
+_SHORT = 4000  # digits; an int with more might not be read back
 _MANY_DIGITS = re.compile(r"[0-9.]{16}")  # a float holds any number that is shorter
 _STRING_OR_FRACTION = re.compile(r'"(?:[^"\\]++|\\.)*+"|(-?[0-9]++[.eE][-+0-9eE]++)|[0-9]++')
 _HOW_TO_TYPE = "Only plain JSON needs no type: annotate the function, pass returns=, or use a TypedJob or TypedEvent"
@@ -111,8 +111,11 @@ class _Typed:
         self._serializer = SchemaSerializer(adapter.core_schema, {"ser_json_inf_nan": "constants"})
 
     def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
-        if self._is_verbatim and type(value) is self._annotation and len(data := to_json(value)) <= _SHORT <= limit:
-            return data.decode(), value  # JSON holds it exactly, so there is nothing to prove
+        if self._is_verbatim and type(value) is self._annotation:
+            if len(data := to_json(value)) > limit:
+                raise TooLarge(len(data), limit)
+            if type(value) is str or len(data) <= _SHORT:
+                return data.decode(), value  # JSON holds it exactly, so there is nothing to prove
         if not (type(value) is self._annotation and self._is_record):
             given, value = value, self._validate(value, by_alias=True, by_name=True)
             if fault := difference(given, value):

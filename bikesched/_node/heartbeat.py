@@ -111,10 +111,11 @@ class Heartbeat:
 
     async def _beat(self, pool: Pool) -> None:
         settings, now, before = self._settings, replace(self._totals), self._reported
+        busy_slots = min(now.started - now.ended, settings.slots)  # the others were claimed ahead
         arguments = (
             self._node_id, self._host.node_name, os.getpid(), settings.slots,
             settings.queues and sorted(settings.queues), list(self._host.handlers), settings.node_timeout,
-            settings.retention, settings.failed_retention, now.started - now.ended, now.started - before.started,
+            settings.retention, settings.failed_retention, busy_slots, now.started - before.started,
             now.succeeded - before.succeeded, now.failed - before.failed, now.queue_delay - before.queue_delay,
         )  # fmt: skip
         sent = time.monotonic()
