@@ -34,6 +34,11 @@ class Lane:
     plenty: bool = False  # the last claim left some, so two claims at once will both get work
     asked: bool = False
 
+    @property
+    def family(self) -> tuple[str, str, str]:
+        """Lanes that differ only in priority are held by the same limits and pauses."""
+        return self.name, self.queue, self.key.rpartition("\t")[2]
+
 
 @dataclass(slots=True, eq=False)
 class Request:
@@ -97,7 +102,7 @@ class Lanes:
         self, want: Callable[[list[Lane], float], tuple[int, bool]], now: float, has_room: Callable[[Lane], bool]
     ) -> Request | None:
         """The lanes that can hold the best jobs, as many as are wanted."""
-        open_lanes = [lane for lane in self._lanes.values() if lane.held_until <= now and has_room(lane)]
+        open_lanes = self._open(now, has_room)
         if all(lane.asked and not lane.plenty for lane in open_lanes):
             return None
         wanted, ahead = want(open_lanes, now)
@@ -112,6 +117,18 @@ class Lanes:
             lane.asked = True
         self._requests.append(request)
         return request
+
+    def _open(self, now: float, has_room: Callable[[Lane], bool]) -> list[Lane]:
+        """Not those behind a lane that a limit has closed: if it lifts meanwhile, they would overtake that one."""
+        open_lanes, closed = [], dict[tuple[str, str, str], bytes]()
+        for lane in self._lanes.values():
+            if lane.held_until <= now and has_room(lane):
+                open_lanes.append(lane)
+            elif lane.limited and not lane.pause:
+                closed[lane.family] = min(lane.head, closed.get(lane.family, PAST_ALL))
+        if not closed:
+            return open_lanes
+        return [lane for lane in open_lanes if lane.head < closed.get(lane.family, PAST_ALL)]
 
     def answer(
         self,

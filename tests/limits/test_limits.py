@@ -234,3 +234,26 @@ async def test_a_backlog_delays_nothing_and_keeps_no_node_busy(make_node, monkey
 def test_a_wrong_limit_is_refused_by_name(option, value):
     with pytest.raises((InvalidArgument, WrongType), match=option):
         Handlers().handler("job", **{option: value})
+
+
+async def test_a_job_does_not_overtake_a_more_urgent_one_while_the_news_of_room_is_on_its_way(make_node, producer, db):
+    node, started = make_node(), []
+
+    @node.handler("single", concurrency=1)
+    async def single(job):
+        started.append(job.payload)
+
+    @node.handler("witness")
+    async def witness(job): ...
+
+    await node.start()
+    await db.execute("UPDATE bikesched_handlers SET concurrency = 0 WHERE name = 'single'")
+    urgent = await producer.schedule("single", "urgent", priority=10)
+    await until(lambda: db.fetchval("SELECT count(*) FROM bikesched_rivals"))
+    await until(lambda: not node._node().worker.dispatcher.exchanges)
+    await db.execute("UPDATE bikesched_handlers SET concurrency = 1 WHERE name = 'single'")  # room, and no news of it
+    plain = await producer.schedule("single", "plain")
+    await (await producer.schedule("witness")).result(20)
+    await producer.queue("default").resume()
+    await asyncio.gather(urgent.result(20), plain.result(20))
+    assert started == ["urgent", "plain"]
