@@ -46,6 +46,7 @@ class Dispatcher:
         self._finished: list[Run] = []
         self._group_turns: dict[Run, str] = {}  # the lane of each run that holds one
         self._answering = asyncio.Lock()
+        self._surveyed = False
         self._waking = False
         self._closed = False
         self._timer: asyncio.TimerHandle | None = None
@@ -55,6 +56,14 @@ class Dispatcher:
         if not self._waking and self._may_exchange():
             self._waking = True
             self._loop.call_soon(self._dispatch)
+
+    def surveyed(self, lanes: list[str], heads: list[bytes]) -> None:
+        """These are all the lanes that have jobs. Before that is known, news of a job could let it jump the line."""
+        for lane, head in zip(lanes, heads, strict=True):
+            self.lanes.hear(lane, head)
+        self.lanes.release()
+        self._surveyed = True
+        self.wake()
 
     def cancel(self, job_id: UUID) -> None:
         def interrupt(_: object = None) -> None:
@@ -155,7 +164,7 @@ class Dispatcher:
         return len(self.exchanges) < WIDTH and not self.slots.stocked and not self._closed
 
     def _may_claim(self) -> bool:
-        return not (self._host.stopping or self._closed) and self._heartbeat.lease_holds()
+        return self._surveyed and not (self._host.stopping or self._closed) and self._heartbeat.lease_holds()
 
     def _request(self, now: float) -> Request | None:
         request = self.lanes.request(self.slots.want, now, self.slots.have_room_for) if self._may_claim() else None

@@ -130,10 +130,7 @@ class Worker(Duty):
         [found] = await self._pool.run(
             lambda session: session.fetch("poll", list(running), recurrences.declared, list(recurrences.skipped))
         )
-        for lane, head in zip(found["lanes"], found["heads"], strict=True):
-            dispatcher.lanes.hear(lane, head)
-        dispatcher.lanes.release()
-        dispatcher.wake()
+        dispatcher.surveyed(found["lanes"], found["heads"])
         for job_id in found["cancelled"]:
             running[job_id].cancel()
         if found["inbox"]:

@@ -132,3 +132,17 @@ async def test_a_job_that_its_own_node_stores_and_may_not_claim_is_announced(mak
     assert (await second.info()).state == "scheduled"
     go_on.set()
     await reaches(second, "succeeded")
+
+
+async def test_a_node_that_has_just_started_keeps_the_order(make_node, producer):
+    node, started = make_node(slots=1), []
+
+    @node.handler("job")
+    async def job(job):
+        started.append(job.payload)
+
+    first = await producer.schedule("job", "first")
+    second = await producer.schedule("job", "second", group="g")  # its turn is announced while the node starts
+    await node.start()
+    await asyncio.gather(first.result(20), second.result(20))
+    assert started == ["first", "second"]
