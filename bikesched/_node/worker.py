@@ -24,6 +24,7 @@ from bikesched._node.retention import Retention
 from bikesched._node.timers import Timers
 from bikesched._run.host import Host
 from bikesched._run.registry import Handler
+from bikesched._store.pool import FOREVER
 
 logger = logging.getLogger("bikesched")
 
@@ -61,7 +62,7 @@ class Worker(Duty):
         self.dispatcher.after_doubt = self.recovery.doubt
 
     async def start(self) -> None:
-        """Raises if the database will not have this node. Nothing is claimed until the duties run."""
+        """Raises if the database will not have this node. Nothing is claimed before its last step, the poll."""
         deadline = time.monotonic() + self._settings.statement_timeout
         await self._declare_handlers(deadline)
         # What piled up while no node ran comes before the first claim: a job may have a newer payload waiting,
@@ -70,6 +71,7 @@ class Worker(Duty):
         await self._pool.run(lambda session: session.call("promote"), deadline)
         await self.heartbeat.start()
         await self.recurrences.declare(deadline, DECLARING_PATIENCE)
+        await self._poll(deadline)
         self.wake()
         self.timers.wake()
         self.recurrences.wake()
@@ -125,10 +127,15 @@ class Worker(Duty):
     async def work(self) -> float:
         await self._declare_handlers()
         await self._declare_recurrences()
+        await self._poll()
+        return poll_interval(self._settings, self._hearing())
+
+    async def _poll(self, deadline: float = FOREVER) -> None:
         dispatcher, recurrences = self.dispatcher, self.recurrences
         running = dict(dispatcher.runs)
         [found] = await self._pool.run(
-            lambda session: session.fetch("poll", list(running), recurrences.declared, list(recurrences.skipped))
+            lambda session: session.fetch("poll", list(running), recurrences.declared, list(recurrences.skipped)),
+            deadline,
         )
         dispatcher.surveyed(found["lanes"], found["heads"])
         for job_id in found["cancelled"]:
@@ -139,13 +146,12 @@ class Worker(Duty):
             self.timers.wake(found["next_timer"])
         if found["next_tick"] is not None:
             recurrences.wake(found["next_tick"])
-        return poll_interval(self._settings, self._hearing())
 
     def _on_beat(self, next_death: float) -> None:
         self.recovery.expect_death(next_death)
         self.dispatcher.wake()  # in case the lease had lapsed
 
-    async def _declare_handlers(self, deadline: float = float("inf")) -> None:
+    async def _declare_handlers(self, deadline: float = FOREVER) -> None:
         if new := [handler for name, handler in self._host.handlers.items() if name not in self._declared]:
             declared = json.dumps([_declaration(handler) for handler in new], ensure_ascii=False)
             await self._pool.run(lambda session: session.call("declare_handlers", declared), deadline)
