@@ -20,9 +20,6 @@ _END_WITH_CLIENT = (
     "EXCEPTION WHEN invalid_parameter_value OR undefined_object THEN END $$"
 )
 
-# asyncpg asks the server about each type of array when it first meets one. This way it asks once, and no job waits.
-_MEET_ARRAYS = "SELECT NULL::uuid[], NULL::int4[], NULL::float8[], NULL::bytea[], NULL::timestamptz[]"
-
 
 class Connector:
     def __init__(self, source: Dsn | ConnectFunction, statement_timeout: float) -> None:
@@ -80,5 +77,4 @@ class Connector:
                 f"SET default_transaction_isolation = 'read committed'; SET plan_cache_mode = force_generic_plan;"
                 f"{_END_WITH_CLIENT}"
             )
-            await connection.fetch(_MEET_ARRAYS)
         return False
