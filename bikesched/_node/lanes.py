@@ -61,7 +61,7 @@ class Request:
 class Lanes:
     def __init__(self, limits_of: Callable[[str, str], Limits | None]) -> None:
         """`limits_of(name, queue)` is None for the jobs that the node does not work on."""
-        self.limits_of = limits_of
+        self._limits_of = limits_of
         self._lanes: dict[str, Lane] = {}
         self._requests: list[Request] = []
         self._span = MAX_SPAN  # how many lanes a claim looks into; each costs it up to a batch of rows
@@ -70,7 +70,7 @@ class Lanes:
         """A job at or after that place has become claimable. Returns whether that concerns this node."""
         if (lane := self._lanes.get(key)) is None:
             name, queue, _, kind = key.split("\t")
-            if (limits := self.limits_of(name, queue)) is None:
+            if (limits := self._limits_of(name, queue)) is None:
                 return False
             suspect = kind == "suspect"
             lane = self._lanes[key] = Lane(key, name, queue, limits, suspect, suspect or limits != NO_LIMITS, place)
