@@ -28,12 +28,11 @@ from bikesched._app.admin import (
 )
 from bikesched._app.bikesched import Bikesched
 from bikesched._app.blocking import Blocking, BlockingAdmin, BlockingHandle, BlockingQueue, BlockingRecurring
-from bikesched._app.embedded import Embedded
 from bikesched._app.handle import JobHandle
 from bikesched._app.health import Health
 from bikesched._app.queue import Queue
 from bikesched._app.recurring import Recurring
-from bikesched._model.errors import (
+from bikesched._base.errors import (
     BikeschedError,
     DatabaseError,
     DatabaseUnavailable,
@@ -52,14 +51,15 @@ from bikesched._model.errors import (
     WaitTimeout,
     WrongType,
 )
+from bikesched._codec.serialization import JsonSerializer, Serializer
+from bikesched._embedded import Embedded
 from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepInfo
 from bikesched._model.limits import Rate
 from bikesched._model.observations import EventPublished, JobScheduled, Observation, RunEnded, RunStarted, StepEnded
-from bikesched._model.recurrence import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
 from bikesched._model.recurring import RecurringInfo
 from bikesched._model.retry import Retry
-from bikesched._model.serialization import JsonSerializer, Serializer
 from bikesched._model.typed import TypedEvent, TypedJob
+from bikesched._recurrence.rules import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
 from bikesched._run.children import ChildJob
 from bikesched._run.context import CurrentStep, LogFilter, current_step
 from bikesched._run.job import Job

@@ -15,22 +15,22 @@ from pydantic import JsonValue
 
 from bikesched._app.admin import Admin
 from bikesched._app.blocking import Blocking
-from bikesched._app.embedded import Embedded
 from bikesched._app.handle import JobHandle
 from bikesched._app.health import Health, check_health
 from bikesched._app.lifecycle import Life, opened, source_of
 from bikesched._app.queue import Queue
 from bikesched._app.recurring import Recurring
-from bikesched._model import arguments as check
-from bikesched._model.arguments import Duration, Key
-from bikesched._model.drafts import EVENT_TTL, Drafter, Payloads, ScheduleHook, many
-from bikesched._model.errors import UsageError
+from bikesched._base import arguments as check
+from bikesched._base.arguments import Duration, Key
+from bikesched._base.errors import UsageError
+from bikesched._codec.serialization import Codecs, Serializer
+from bikesched._embedded import Embedded
+from bikesched._model.new_jobs import EVENT_TTL, JobBuilder, Payloads, ScheduleHook, many
 from bikesched._model.observations import EventPublished, JobScheduled, Observer, Observers
-from bikesched._model.serialization import Codecs, Serializer
 from bikesched._model.settings import MAX_PAYLOAD_CEILING, Settings, queues_of, schema_of
 from bikesched._model.typed import ScheduleOptions, TypedEvent, TypedJob
 from bikesched._node.node import Application, Node, Resources
-from bikesched._run.host import Middleware
+from bikesched._run.node_context import Middleware
 from bikesched._run.registry import Handlers, check_function
 from bikesched._store.callers import CallersConnection
 from bikesched._store.connector import ConnectFunction
@@ -115,11 +115,11 @@ class Bikesched(Handlers):
         if resources is not None and not callable(resources):
             raise check.wrong_type("resources", "a function that returns an async context manager", resources)
         codecs = Codecs(serializer, check.integer(max_payload, "max_payload", 1, MAX_PAYLOAD_CEILING))
-        self._drafter = Drafter(codecs, self._typed_job)
+        self._builder = JobBuilder(codecs, self._typed_job)
         self._middleware: list[Middleware] = []
         self._observers = Observers()
         self._application = Application(
-            self._drafter, self._handlers, self._failure_handlers, self._middleware, self._observers, resources
+            self._builder, self._handlers, self._failure_handlers, self._middleware, self._observers, resources
         )
         self._life: Life | None = None
 
@@ -216,7 +216,7 @@ class Bikesched(Handlers):
     def job(self, job_id: UUID | str, job: str | None = None) -> JobHandle[JsonValue]: ...
     def job(self, job_id: UUID | str, job: object = None) -> JobHandle[Any]:
         """A handle on a job that any process scheduled. With its `TypedJob`, the result is typed."""
-        typed = None if job is None else self._drafter.resolve(job)
+        typed = None if job is None else self._builder.resolve(job)
         return JobHandle(self._node, check.job_id_of(job_id), getattr(typed, "result_type", Any), False)
 
     @overload
@@ -247,7 +247,7 @@ class Bikesched(Handlers):
             connection: Make this part of that connection's transaction.
         """
         store = self._node().store
-        draft = self._drafter.event(event, key, payload, idempotency_key, reference, ttl)
+        draft = self._builder.event(event, key, payload, idempotency_key, reference, ttl)
         event_id, holder = UUID(draft.id), await store.publish(draft, connection)
         if holder is not None and holder != event_id:
             return check.job_id_of(holder)
@@ -295,16 +295,16 @@ class Bikesched(Handlers):
         """Call `hook(job_name)` wherever jobs are scheduled, children too. It returns metadata for them, or None."""
         if not callable(hook):
             raise check.wrong_type("hook", "a function", hook)
-        self._drafter.hooks.append(hook)
+        self._builder.hooks.append(hook)
         return hook
 
     async def _schedule(
         self, job: object, items: Iterable[object], connection: object, options: Mapping[str, Any]
     ) -> list[JobHandle[Any]]:
-        node, typed = self._node, self._drafter.resolve(job)
+        node, typed = self._node, self._builder.resolve(job)
         store = node().store
         # A payload that is refused late undoes the parts before it, which cannot be done in a caller's transaction.
-        jobs = self._drafter.jobs(typed, items, options, prepared=FIRST_PART if connection is None else None)
+        jobs = self._builder.jobs(typed, items, options, prepared=FIRST_PART if connection is None else None)
         holders = await store.schedule(jobs, connection) if jobs.ids else None
         result_type = getattr(typed, "result_type", Any)
         handles: list[JobHandle[Any]] = [JobHandle(node, job_id, result_type, True) for job_id in jobs.ids]

@@ -15,12 +15,12 @@ from bikesched._app.handle import JobHandle
 from bikesched._app.health import PATIENCE, Health
 from bikesched._app.queue import Queue
 from bikesched._app.recurring import Recurring
-from bikesched._model.arguments import Duration, Key
-from bikesched._model.drafts import many
-from bikesched._model.errors import BikeschedError, WrongType
+from bikesched._base.arguments import Duration, Key
+from bikesched._base.errors import BikeschedError, WrongType
 from bikesched._model.info import JobInfo
-from bikesched._model.recurrence import Recurrence
+from bikesched._model.new_jobs import many
 from bikesched._model.typed import RecurringOptions, ScheduleOptions, TypedEvent, TypedJob, WithOptions
+from bikesched._recurrence.rules import Recurrence
 
 if TYPE_CHECKING:
     from bikesched._app.bikesched import Bikesched

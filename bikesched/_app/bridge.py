@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from bikesched._app.lifecycle import Life
-from bikesched._model.errors import UsageError
+from bikesched._base.errors import UsageError
 
 if TYPE_CHECKING:
     from bikesched._app.bikesched import Bikesched

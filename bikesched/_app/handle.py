@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Generic, TypeVar
 from uuid import UUID
 
-from bikesched._model.arguments import Duration, flag, optional_seconds, reason_of
-from bikesched._model.errors import JobNotFound, UsageError
+from bikesched._base.arguments import Duration, flag, optional_seconds, reason_of
+from bikesched._base.errors import JobNotFound, UsageError
 from bikesched._model.info import JobInfo, JobState
 from bikesched._node.node import Node
 from bikesched._run.children import unsuccessful
@@ -56,7 +56,7 @@ class JobHandle(Generic[R]):
             TimeoutError: It has not ended in time. It goes on regardless.
         """
         seconds, node = optional_seconds(timeout, "timeout"), self._node()
-        if (run := running.get()) is not None and not run.reported and run.host is node.host:
+        if (run := running.get()) is not None and not run.reported and run.node is node.context:
             raise permanent(
                 UsageError(
                     "handle.result() inside a handler would hold a slot while it waits. "
@@ -67,7 +67,7 @@ class JobHandle(Generic[R]):
         row = await node.results.wait(self.id, seconds)
         if row["state"] != "succeeded":
             raise unsuccessful(self.id, row["state"], json.loads(row["error"] or "null"), row["cancel_reason"])
-        result: R = node.host.drafter.codecs.of(self._result_type).load(row["result"], "the job's result")
+        result: R = node.context.builder.codecs.of(self._result_type).load(row["result"], "the job's result")
         return result
 
     async def info(self) -> JobInfo:

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bikesched._model.errors import BikeschedError
+from bikesched._base.errors import BikeschedError
 from bikesched._node.node import Node
 
 PATIENCE = 2.0  # seconds: a probe must get its answer, also while the database gives none
@@ -55,7 +55,7 @@ async def _database_trouble(node: Node) -> str | None:
 
 
 def _worker_trouble(node: Node) -> str | None:
-    if node.host.stopping:
+    if node.context.stopping:
         return "the node is stopping"
     if node.worker is not None and not node.worker.heartbeat.lease_holds():
         return "no heartbeat has reached the database for too long, so the node claims nothing"

@@ -10,10 +10,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import asyncpg
 
-from bikesched._app.embedded import Embedded
-from bikesched._model.errors import InvalidArgument, UsageError, WrongType
+from bikesched._base.errors import InvalidArgument, UsageError, WrongType
+from bikesched._base.tasks import spawn
+from bikesched._embedded import Embedded
 from bikesched._model.settings import Settings
-from bikesched._model.tasks import spawn
 from bikesched._node.node import Application, Node
 from bikesched._run.context import running, stepping
 from bikesched._store.connector import ConnectFunction, Connector

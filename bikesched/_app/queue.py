@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from datetime import datetime
 
-from bikesched._model.arguments import Duration, name_of, seconds_or_moment
+from bikesched._base.arguments import Duration, name_of, seconds_or_moment
 from bikesched._node.node import Node
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
 
-from bikesched._model.arguments import Key, key_of
-from bikesched._model.recurrence import Recurrence
+from bikesched._base.arguments import Key, key_of
 from bikesched._model.recurring import NewRecurrence, RecurringInfo, Timing
 from bikesched._model.typed import RecurringOptions, TypedJob, refuse_unknown
 from bikesched._node.node import Node
+from bikesched._recurrence.rules import Recurrence
 from bikesched._store.callers import CallersConnection
 from bikesched._store.recurrences import Action
 
@@ -76,7 +76,7 @@ class Recurring:
         """
         refuse_unknown(options, RecurringOptions)
         node, timing = self._node(), Timing.take(recurrence, options)
-        new = NewRecurrence.draft(node.host.drafter, self.id, timing, job, payload, options)
+        new = NewRecurrence.build(node.context.builder, self.id, timing, job, payload, options)
         await node.store.recurrences.set(new, connection)
         node.store.after_write()
 

@@ -14,15 +14,18 @@ from bikesched._cli.target import Target
 async def migrate(
     target: Target,
     sql: Annotated[bool, typer.Option("--sql", help="Print the SQL for an empty schema. Needs no database.")] = False,
+    upgrade: Annotated[bool, typer.Option("--upgrade", help="With --sql: for a schema of any version.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Change nothing; exit with 1 unless up to date.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Create or upgrade the tables."""
     if sql:
         if check or as_json or target.app:
-            raise InvalidArgument("--sql goes with --schema only")
-        print(schema_script(target.schema))
+            raise InvalidArgument("--sql goes with --schema and --upgrade only")
+        print(schema_script(target.schema, upgrade))
         return
+    if upgrade:
+        raise InvalidArgument("--upgrade goes with --sql. Without either, the tables are upgraded too")
     try:
         async with target.bikesched(work=False, migrate=not check) as bikesched:
             schema, version = node_of(bikesched).database.schema, schema_version()

@@ -10,17 +10,18 @@ from bikesched import Bikesched, InvalidArgument
 from bikesched._app.admin.admin import ACTS_ON
 from bikesched._app.admin.records import without_notes
 from bikesched._app.bikesched import payload_type_of
-from bikesched._model.arguments import key_of
-from bikesched._model.drafts import EVENT_TTL
+from bikesched._base.arguments import key_of
+from bikesched._codec.written_json import load_written
+from bikesched._model.new_jobs import EVENT_TTL
 from bikesched._model.settings import Settings, schema_of
-from bikesched._model.written_json import load_written
 from bikesched._node.node import Node
 from bikesched._store.admin import Action
 from bikesched._store.connector import Connector
 from bikesched._store.dsn import parse_dsn
 from bikesched._store.dsn_syntax import without_passwords
-from bikesched._store.schema import migration_script, migrations
-from bikesched._store.session import Connection, quoted
+from bikesched._store.release import release
+from bikesched._store.scripts import install_script, upgrade_statement
+from bikesched._store.session import Connection
 
 __all__ = [
     "ACTS_ON",
@@ -56,12 +57,12 @@ def node_of(bikesched: Bikesched) -> Node:
 
 
 def schema_version() -> int:
-    return len(migrations())
+    return release().version
 
 
-def schema_script(schema: str | None) -> str:
-    create = "" if schema is None else f"CREATE SCHEMA IF NOT EXISTS {quoted(schema_of(schema))};\n"
-    return f"BEGIN;\n{create}{migration_script(schema)}COMMIT;"
+def schema_script(schema: str | None, upgrade: bool) -> str:
+    schema = None if schema is None else schema_of(schema)
+    return f"{upgrade_statement(schema)};" if upgrade else f"BEGIN;\n{install_script(schema)}COMMIT;"
 
 
 @asynccontextmanager

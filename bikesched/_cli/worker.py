@@ -127,7 +127,7 @@ async def _fail_if_node_ends(bikesched: Bikesched) -> None:
 
 
 def _announce(bikesched: Bikesched) -> None:
-    settings, host = settings_of(bikesched), node_of(bikesched).host
+    settings, host = settings_of(bikesched), node_of(bikesched).context
     queues = "all queues" if settings.queues is None else f"queues {', '.join(sorted(settings.queues))}"
     names = ", ".join(sorted(host.handlers)) or "none; import the modules that declare them"
     logger.info("node %r is ready, with %d slots for %s. Handlers: %s", host.node_name, settings.slots, queues, names)

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Literal
 from uuid import UUID
 
-from bikesched._model.errors import ErrorInfo
+from bikesched._base.errors import ErrorInfo
 
 StepKind = Literal[
     "step", "transaction", "poll", "now", "sleep", "event", "any_event", "publish",

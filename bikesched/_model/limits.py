@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bikesched._model.arguments import Duration, integer, optional_integer, seconds, wrong_type
+from bikesched._base.arguments import Duration, integer, optional_integer, seconds, wrong_type
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 from uuid import UUID
 
-from bikesched._model.arguments import wrong_type
+from bikesched._base.arguments import wrong_type
 from bikesched._model.info import StepKind
 
 logger = logging.getLogger("bikesched")

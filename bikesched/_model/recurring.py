@@ -9,13 +9,13 @@ from functools import lru_cache
 from typing import Any, Literal, get_args
 from uuid import UUID
 
-from bikesched._model.arguments import aware, optional_integer
-from bikesched._model.drafts import Drafter, JobOptions
-from bikesched._model.errors import MAX_MESSAGE, InvalidArgument, storable
-from bikesched._model.recurrence import FixedDelay, Recurrence
-from bikesched._model.stored_recurrence import dump_recurrence, load_recurrence
-from bikesched._model.ticks import Missed, next_due
+from bikesched._base.arguments import aware, optional_integer
+from bikesched._base.errors import MAX_MESSAGE, InvalidArgument, storable
+from bikesched._model.new_jobs import JobBuilder, JobOptions
 from bikesched._model.typed import OccurrenceOptions
+from bikesched._recurrence.rules import FixedDelay, Recurrence
+from bikesched._recurrence.stored import dump_recurrence, load_recurrence
+from bikesched._recurrence.ticks import Missed, next_due
 
 RecurringState = Literal["active", "paused", "finished", "dormant"]
 
@@ -96,11 +96,13 @@ class NewRecurrence:
     options: JobOptions
 
     @classmethod
-    def draft(
-        cls, drafter: Drafter, id: str, timing: Timing, job: object, payload: object, options: Mapping[str, Any]
+    def build(
+        cls, builder: JobBuilder, id: str, timing: Timing, job: object, payload: object, options: Mapping[str, Any]
     ) -> NewRecurrence:
         # Without the hooks: what they know of the present request says nothing of a job next month.
-        jobs = Drafter(drafter.codecs, lambda _: None).jobs(drafter.resolve(job), [payload], options, OccurrenceOptions)
+        jobs = JobBuilder(builder.codecs, lambda _: None).jobs(
+            builder.resolve(job), [payload], options, OccurrenceOptions
+        )
         return cls(id, timing, jobs.payloads[0], jobs.options[0])
 
     def row(self, next_at: datetime | None) -> dict[str, object]:

@@ -6,8 +6,9 @@ import math
 import random
 from dataclasses import dataclass
 
-from bikesched._model.arguments import Duration, integer, seconds, wrong_type
-from bikesched._model.errors import InvalidArgument
+from bikesched._base.arguments import Duration, integer, seconds, wrong_type
+from bikesched._base.backoff import grown
+from bikesched._base.errors import InvalidArgument
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,15 +48,8 @@ class Retry:
     def pause_after(self, attempt: int) -> float:
         """Seconds to wait after that attempt has failed."""
         longest = seconds(self.max_delay, "max_delay")
-        pause = backoff(seconds(self.delay, "delay"), self.factor, attempt - 1, longest)
+        pause = grown(seconds(self.delay, "delay"), self.factor, attempt - 1, longest)
         return min(pause * (1 + random.uniform(-self.jitter, self.jitter)), longest)
-
-
-def backoff(first: float, factor: float, times: int, longest: float) -> float:
-    try:
-        return min(first * float(factor) ** times, longest)
-    except OverflowError:
-        return longest if first else 0
 
 
 def policy_of(value: object) -> Retry:

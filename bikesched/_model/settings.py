@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from bikesched._model.arguments import name_of, wrong_type
-from bikesched._model.errors import InvalidArgument
+from bikesched._base.arguments import name_of, wrong_type
+from bikesched._base.errors import InvalidArgument
 
 MAX_PAYLOAD_CEILING = 256 * 2**20  # PostgreSQL takes no message over 1 GB, and text may grow in it
 

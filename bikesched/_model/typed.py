@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
-from bikesched._model.arguments import MAX_INT, Duration, Key, integer, name_of, optional_seconds
-from bikesched._model.errors import UsageError, WrongType
+from bikesched._base.arguments import MAX_INT, Duration, Key, integer, name_of, optional_seconds
+from bikesched._base.errors import UsageError, WrongType
 from bikesched._model.limits import Rate
-from bikesched._model.recurrence import Recurrence
 from bikesched._model.retry import Retry, policy_of
-from bikesched._model.ticks import Missed
+from bikesched._recurrence.rules import Recurrence
+from bikesched._recurrence.ticks import Missed
 
 P = TypeVar("P")
 R = TypeVar("R")

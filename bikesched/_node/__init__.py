@@ -1,1 +1,1 @@
-"""One node, a module per duty."""
+"""One node, a module per service."""

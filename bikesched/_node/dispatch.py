@@ -10,18 +10,18 @@ from uuid import UUID
 
 import asyncpg
 
-from bikesched._model.drafts import NewJobs
+from bikesched._base.tasks import spawn
 from bikesched._model.limits import NO_LIMITS, Limits
+from bikesched._model.new_jobs import NewJobs
 from bikesched._model.settings import Settings
-from bikesched._model.tasks import spawn
 from bikesched._node.heartbeat import Heartbeat
 from bikesched._node.lanes import Lane, Lanes, Request
 from bikesched._node.reports import Reports
 from bikesched._node.slots import MAX_BATCH, WIDTH, Slots
-from bikesched._run.host import Host
+from bikesched._run.node_context import NodeContext
 from bikesched._run.run import Run
 from bikesched._store.batcher import MAX_WEIGHT
-from bikesched._store.exchange import PAST_ALL, Claim, Outcomes, exchange, insert_and_claim
+from bikesched._store.dispatch import PAST_ALL, Claim, Outcomes, exchange, insert_and_claim
 from bikesched._store.inserts import Holders
 from bikesched._store.session import Session
 
@@ -29,14 +29,16 @@ logger = logging.getLogger("bikesched")
 
 
 class Dispatcher:
-    def __init__(self, host: Host, settings: Settings, node_id: UUID, heartbeat: Heartbeat, reports: Reports) -> None:
+    def __init__(
+        self, context: NodeContext, settings: Settings, node_id: UUID, heartbeat: Heartbeat, reports: Reports
+    ) -> None:
         self.lanes = Lanes(self._limits_of)
-        self.slots = Slots(host, settings.slots, self._collect)
+        self.slots = Slots(context, settings.slots, self._collect)
         self.runs = self.slots.runs
         self.exchanges: set[asyncio.Future[None]] = set()  # each from before it is sent until its runs exist
         self.after_outcomes: Callable[[list[Run]], None] = lambda runs: None
         self.after_doubt: Callable[[], None] = lambda: None
-        self._host = host
+        self._context = context
         self._queues = settings.queues
         self._history = settings.history
         self._node_id = node_id
@@ -57,9 +59,9 @@ class Dispatcher:
             self._waking = True
             self._loop.call_soon(self._dispatch)
 
-    def surveyed(self, lanes: list[str], heads: list[bytes]) -> None:
+    def surveyed(self, lanes: list[str], cursors: list[bytes]) -> None:
         """These are all the lanes that have jobs. Before that is known, news of a job could let it jump the line."""
-        for lane, head in zip(lanes, heads, strict=True):
+        for lane, head in zip(lanes, cursors, strict=True):
             self.lanes.hear(lane, head)
         self.lanes.release()
         self._surveyed = True
@@ -133,14 +135,14 @@ class Dispatcher:
             if not finished and request is None:
                 self._wait_for_held_lanes(now)
                 break
-            task = spawn(self._exchange(finished, request), self._host.context.copy())
+            task = spawn(self._exchange(finished, request), self._context.variables.copy())
             task.add_done_callback(self.exchanges.discard)
             self.exchanges.add(task)
         if not self.exchanges:
             self._idle.set()
 
     def _limits_of(self, name: str, queue: str) -> Limits | None:
-        handler = self._host.handlers.get(name)
+        handler = self._context.handlers.get(name)
         return handler.limits if handler and (not self._queues or queue in self._queues) else None
 
     def _collect(self, run: Run) -> None:
@@ -164,7 +166,7 @@ class Dispatcher:
         return len(self.exchanges) < WIDTH and not self.slots.stocked and not self._closed
 
     def _may_claim(self) -> bool:
-        return self._surveyed and not (self._host.stopping or self._closed) and self._heartbeat.lease_holds()
+        return self._surveyed and not (self._context.stopping or self._closed) and self._heartbeat.lease_holds()
 
     def _request(self, now: float) -> Request | None:
         request = self.lanes.request(self.slots.want, now, self.slots.have_room_for) if self._may_claim() else None
@@ -193,7 +195,7 @@ class Dispatcher:
             if request is not None:
                 self._start(request, claims, lease)
                 served = {claim["lane"] - 1 for claim in claims}
-                self.lanes.answer(request, summary["heads"], summary["holds"], served, len(claims), time.monotonic())
+                self.lanes.answer(request, summary["cursors"], summary["holds"], served, len(claims), time.monotonic())
             if in_doubt:
                 self.after_doubt()
             await self._let_quick_handlers_end()
@@ -218,7 +220,7 @@ class Dispatcher:
 
         while True:
             try:
-                return await self._host.database.for_engine.run(send), in_doubt
+                return await self._context.database.for_engine.run(send), in_doubt
             except Exception as error:
                 logger.error("cannot store outcomes or claim jobs, and will try again: %s", error)
                 in_doubt = True

@@ -15,12 +15,13 @@ from dataclasses import replace
 from typing import TypeVar
 from uuid import UUID
 
-from bikesched._model.errors import DatabaseUnavailable
+from bikesched._base.errors import DatabaseUnavailable
 from bikesched._model.settings import Settings
 from bikesched._node.reports import Totals
 from bikesched._node.stalls import StallWatch
-from bikesched._run.host import Host
+from bikesched._run.node_context import NodeContext
 from bikesched._store.pool import LONGEST_PAUSE, Pool
+from bikesched._store.release import release
 from bikesched._store.session import Session
 
 T = TypeVar("T")
@@ -34,12 +35,12 @@ LEASE_SHARE = 0.9  # of node_timeout: the rest is for the handlers to stop befor
 class Heartbeat:
     """The callbacks run on the node's loop."""
 
-    def __init__(self, host: Host, settings: Settings, node_id: UUID, totals: Totals) -> None:
+    def __init__(self, context: NodeContext, settings: Settings, node_id: UUID, totals: Totals) -> None:
         self.on_beat: Callable[[float], None] = lambda next_death: None
         self.on_lapse: Callable[[], None] = lambda: None
         self.lease = 0  # changes when the node was taken for dead: what it claimed before then is not its own
         self.steady_since = math.inf  # when the present series of successful beats began
-        self._host = host
+        self._context = context
         self._settings = settings
         self._node_id = node_id
         self._totals = totals
@@ -81,7 +82,7 @@ class Heartbeat:
             self._stopped.set_result(None)
 
     async def _until_stopped(self) -> None:
-        database, patience = self._host.database, self._settings.node_timeout / 4
+        database, patience = self._context.database, self._settings.node_timeout / 4
         pool = Pool(database.connector, database.schema, 1, patience, self._settings.statement_timeout)
         # The watch also ends when the node's loop is closed without stop(): its jobs must not stay held.
         tasks = [asyncio.create_task(self._keep_beating(pool)), asyncio.create_task(self._stalls.watch())]
@@ -104,7 +105,7 @@ class Heartbeat:
                 if self.steady_since < math.inf:
                     self.steady_since = math.inf
                     logger.warning("a heartbeat failed: %s", str(error) or type(error).__name__)
-                    self._tell(self._host.database.drop_idle)
+                    self._tell(self._context.database.drop_idle)
                 await asyncio.sleep(min(interval, LONGEST_PAUSE) / 2)
             else:
                 await asyncio.sleep(interval)
@@ -113,10 +114,11 @@ class Heartbeat:
         settings, now, before = self._settings, replace(self._totals), self._reported
         busy_slots = min(now.started - now.ended, settings.slots)  # the others were claimed ahead
         arguments = (
-            self._node_id, self._host.node_name, os.getpid(), settings.slots,
-            settings.queues and sorted(settings.queues), list(self._host.handlers), settings.node_timeout,
+            self._node_id, self._context.node_name, os.getpid(), settings.slots,
+            settings.queues and sorted(settings.queues), list(self._context.handlers), settings.node_timeout,
             settings.retention, settings.failed_retention, busy_slots, now.started - before.started,
             now.succeeded - before.succeeded, now.failed - before.failed, now.queue_delay - before.queue_delay,
+            release().version,
         )  # fmt: skip
         sent = time.monotonic()
         [[was_dead, next_death]] = await self._send(pool, lambda session: session.call("heartbeat", *arguments))
@@ -131,7 +133,7 @@ class Heartbeat:
             self._first_beat.set_result(None)
 
     async def _send(self, pool: Pool, beat: Callable[[Session], Awaitable[T]]) -> T:
-        database = self._host.database
+        database = self._context.database
         deadline = 0 if self._first_beat.done() else time.monotonic() + min(self._settings.statement_timeout, 5)
         if not database.connector.calls_user:
             return await pool.run(beat, deadline)
@@ -166,5 +168,7 @@ class Heartbeat:
             self._lapse("has been cut off from the database for too long")
 
     def _lapse(self, how: str) -> None:
-        logger.error("node %r %s, and cancels its handlers: other nodes may take their jobs", self._host.node_name, how)
+        logger.error(
+            "node %r %s, and cancels its handlers: other nodes may take their jobs", self._context.node_name, how
+        )
         self.on_lapse()

@@ -1,7 +1,7 @@
 """What a node knows of where the claimable jobs are.
 
 A lane is the due jobs of one name, queue, priority and kind, in order. For each lane that may have work, the node
-keeps a *head*: a place that is no later than the lane's first job. Claims move heads on, and news moves them back.
+keeps a *head*: a place that is no later than the lane's first job. Claims move cursors on, and news moves them back.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from operator import attrgetter
 from uuid import UUID
 
 from bikesched._model.limits import NO_LIMITS, Limits
-from bikesched._store.exchange import PAST_ALL, Claim
+from bikesched._store.dispatch import PAST_ALL, Claim
 
 MAX_SPAN = 500
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # for a lane whose first job somebody else has locked
@@ -46,7 +46,7 @@ class Request:
 
     wanted: int
     lanes: list[Lane]
-    heads: list[bytes]
+    cursors: list[bytes]
     cutoff: bytes
     ahead: bool = False  # it reserves no slots
     rooms: dict[str, int] = field(default_factory=dict)  # reserved of the names that have `slots`
@@ -55,7 +55,7 @@ class Request:
 
     def claim(self, passing_turns: list[UUID]) -> Claim:
         keys, rooms = [lane.key for lane in self.lanes], [self.rooms.get(lane.name) for lane in self.lanes]
-        return Claim(self.wanted, keys, self.heads, self.cutoff, rooms, passing_turns or None)
+        return Claim(self.wanted, keys, self.cursors, self.cutoff, rooms, passing_turns or None)
 
 
 class Lanes:
@@ -133,24 +133,24 @@ class Lanes:
     def answer(
         self,
         request: Request,
-        heads: Sequence[bytes | None] | None,
+        cursors: Sequence[bytes | None] | None,
         holds: Sequence[float | None],
         served: set[int],
         claimed: int,
         now: float,
     ) -> None:
-        """With no `heads`, the claim was not made."""
+        """With no `cursors`, the claim was not made."""
         self._requests.remove(request)
-        if heads is None:
+        if cursors is None:
             for lane in request.lanes:
                 lane.asked = False
             return
         self._span = 2 * len(served) - 1 if claimed == request.wanted else min(4 * self._span, MAX_SPAN)
-        for n, (lane, head, hold) in enumerate(zip(request.lanes, heads, holds, strict=True)):
+        for n, (lane, head, hold) in enumerate(zip(request.lanes, cursors, holds, strict=True)):
             if self._lanes.get(lane.key) is not lane:  # the other claim found it empty
                 continue
             news = request.news.get(lane.key)
-            stuck = head == request.heads[n] and n not in served and n == 0 and hold is None and news is None
+            stuck = head == request.cursors[n] and n not in served and n == 0 and hold is None and news is None
             lane.pause = min(lane.pause * 2 or FIRST_PAUSE, LONGEST_PAUSE) if stuck else 0
             lane.held_until = (
                 now + (lane.pause if hold is None or request.holds_outdated else hold) if stuck or hold else 0

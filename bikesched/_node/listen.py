@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
-from bikesched._model.errors import BikeschedError, DatabaseUnavailable
+from bikesched._base.errors import BikeschedError, DatabaseUnavailable
 from bikesched._store.connector import Connector
 from bikesched._store.database import Database
 from bikesched._store.pool import LONGEST_PAUSE

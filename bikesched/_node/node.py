@@ -12,14 +12,14 @@ from uuid import UUID
 
 import anyio
 
-from bikesched._model.drafts import Drafter
 from bikesched._model.ids import new_id
+from bikesched._model.new_jobs import JobBuilder
 from bikesched._model.observations import Observers
 from bikesched._model.settings import Settings
 from bikesched._node.listen import Listener
 from bikesched._node.results import Results
 from bikesched._node.worker import LAST_WORDS, Worker, poll_interval
-from bikesched._run.host import Host, Middleware
+from bikesched._run.node_context import Middleware, NodeContext
 from bikesched._run.registry import FailureHandler, Handler
 from bikesched._run.run import Run
 from bikesched._store.connector import Connector
@@ -36,7 +36,7 @@ Resources = Callable[[], AbstractAsyncContextManager[object]]
 class Application:
     """What the user has declared. It outlasts any one node, and may grow while one runs."""
 
-    drafter: Drafter
+    builder: JobBuilder
     handlers: Mapping[str, Handler]
     failure_handlers: Mapping[str | None, FailureHandler]
     middleware: Sequence[Middleware]
@@ -52,14 +52,14 @@ class Node:
         self.database = database
         self.store = JobStore(database.for_callers, database.callers, settings.statement_timeout, settings.history)
         self.results = Results(database.for_engine, self._poll_interval)
-        self.host = Host(
+        self.context = NodeContext(
             settings.node_name or socket.gethostname(), settings.node_timeout, database,
-            StepStore(database.for_engine, self.id, settings.history, settings.slots), application.drafter,
+            StepStore(database.for_engine, self.id, settings.history, settings.slots), application.builder,
             application.handlers, application.failure_handlers, application.middleware, application.observers,
         )  # fmt: skip
         channels = [f"{database.channel}_ended", *([database.channel] if settings.work else [])]
         self.listener = Listener(listen_to, database, channels, settings.node_timeout, self._hear, self._look_again)
-        self.worker = Worker(self.host, settings, self.id, lambda: self.listener.hearing) if settings.work else None
+        self.worker = Worker(self.context, settings, self.id, lambda: self.listener.hearing) if settings.work else None
         self._resources = application.resources
         self._needs_listener = asyncio.Event()
         if self.worker is not None:
@@ -74,21 +74,21 @@ class Node:
             # First in and last out, since opening and closing the resources may wait for a result.
             await stack.enter_async_context(self.results.serving())
             stack.callback(self.listener.close)
-            stack.push_async_callback(self.host.steps.close)
+            stack.push_async_callback(self.context.steps.close)
             stack.push_async_callback(self.store.close, LAST_WORDS)
             if (worker := self.worker) is not None:
                 if self._resources is not None:
                     resources = AsyncExitStack()
-                    self.host.resources = await resources.enter_async_context(self._resources())
+                    self.context.resources = await resources.enter_async_context(self._resources())
                     stack.push_async_callback(self._close_in_time, resources)
                 await self.listener.connect()
                 self.listen()
                 stack.push_async_callback(worker.leave)
                 await worker.start()
-            async with anyio.create_task_group() as duties:
-                duties.start_soon(self._listen_when_needed)
-                for duty in worker.duties if worker else ():
-                    duties.start_soon(duty.run, name=f"bikesched {type(duty).__name__}")
+            async with anyio.create_task_group() as services:
+                services.start_soon(self._listen_when_needed)
+                for service in worker.services if worker else ():
+                    services.start_soon(service.run, name=f"bikesched {type(service).__name__}")
                 try:
                     yield
                     if worker is not None:
@@ -97,7 +97,7 @@ class Node:
                     # A loop that ends cancels every task. Handlers that this fails must not be charged an attempt.
                     if worker is not None:
                         worker.dispatcher.close()
-                duties.cancel_scope.cancel()
+                services.cancel_scope.cancel()
 
     def listen(self) -> None:
         """A node that only schedules does not listen: every notification costs each listener a transaction."""

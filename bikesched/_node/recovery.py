@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from uuid import UUID
 
-from bikesched._model.errors import DatabaseUnavailable
+from bikesched._base.errors import DatabaseUnavailable
 from bikesched._node.dispatch import Dispatcher
-from bikesched._node.duty import Duty
 from bikesched._node.heartbeat import Heartbeat
-from bikesched._store.exchange import Outcomes, exchange
+from bikesched._node.service import Service
+from bikesched._store.dispatch import Outcomes, exchange
 from bikesched._store.pool import LONGEST_PAUSE, Pool
 
 logger = logging.getLogger("bikesched")
@@ -24,7 +24,7 @@ BENEFIT_OF_DOUBT = 1.0
 RELEASED = {"kind": "released", "unstarted": True, "has_failure_handler": True}
 
 
-class Recovery(Duty):
+class Recovery(Service):
     def __init__(
         self, pool: Pool, node_id: UUID, heartbeat: Heartbeat, dispatcher: Dispatcher, after_write: Callable[[], None]
     ) -> None:

@@ -12,15 +12,15 @@ from uuid import UUID
 
 import asyncpg
 
-from bikesched._model.errors import MAX_MESSAGE, storable
+from bikesched._base.errors import MAX_MESSAGE, storable
 from bikesched._model.ids import new_id
 from bikesched._model.observations import JobScheduled
 from bikesched._model.recurring import NewRecurrence
-from bikesched._model.stored_recurrence import load_recurrence
-from bikesched._model.ticks import Missed, Tick, plan_tick
-from bikesched._node.duty import Duty
+from bikesched._node.service import Service
 from bikesched._node.timers import LONGEST_SLEEP
-from bikesched._run.host import Host
+from bikesched._recurrence.stored import load_recurrence
+from bikesched._recurrence.ticks import Missed, Tick, plan_tick
+from bikesched._run.node_context import NodeContext
 from bikesched._store.batcher import MAX_WEIGHT
 from bikesched._store.held import StillHeld, when_free
 from bikesched._store.pool import FOREVER
@@ -31,7 +31,7 @@ logger = logging.getLogger("bikesched")
 SKIP_FOR = 60.0  # seconds, after which a rule that failed is tried again: its module may have been imported since
 
 
-class Recurrences(Duty):
+class Recurrences(Service):
     """Stores the recurrences on this node's handlers, and ticks those and the ones set at run time.
 
     Attributes:
@@ -39,12 +39,14 @@ class Recurrences(Duty):
         skipped: The revisions that this node cannot plan, each with the time of its next try.
     """
 
-    def __init__(self, host: Host, node_id: UUID, history: float | None, after_write: Callable[[], None]) -> None:
+    def __init__(
+        self, context: NodeContext, node_id: UUID, history: float | None, after_write: Callable[[], None]
+    ) -> None:
         super().__init__()
         self.declared: list[str] = []
         self.skipped: dict[UUID, float] = {}
-        self._host = host
-        self._pool = host.database.for_engine
+        self._context = context
+        self._pool = context.database.for_engine
         self._node_id = node_id
         self._history = history
         self._after_write = after_write
@@ -53,8 +55,8 @@ class Recurrences(Duty):
         """Store the recurrences of new handlers. Returns False if one was held for longer than `patience`."""
         known = set(self.declared)
         new = [
-            NewRecurrence.draft(self._host.drafter, name, handler.timing, handler.job, handler.payload, {})
-            for name, handler in self._host.handlers.items()
+            NewRecurrence.build(self._context.builder, name, handler.timing, handler.job, handler.payload, {})
+            for name, handler in self._context.handlers.items()
             if handler.timing is not None and name not in known
         ]
         if not new:
@@ -92,10 +94,10 @@ class Recurrences(Duty):
         columns = (*zip(*plans, strict=True), [new_id() for _ in plans])
         ticked = await self._pool.run(lambda session: session.call("tick", self._history, *columns))
         self._after_write()
-        if self._host.observers:
+        if self._context.observers:
             for job_id, name, queue in ticked:
                 if job_id is not None:
-                    self._host.observers.tell(JobScheduled(UUID(int=job_id.int), name, queue))
+                    self._context.observers.tell(JobScheduled(UUID(int=job_id.int), name, queue))
         return bool(ticked)
 
     async def _report(self, failures: list[tuple[str, UUID, str]]) -> None:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from bikesched._model.observations import RunEnded, RunOutcome, RunStarted
-from bikesched._run.host import Host
+from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import Outcome
 from bikesched._run.run import Run
-from bikesched._store.exchange import Outcomes
+from bikesched._store.dispatch import Outcomes
 
 logger = logging.getLogger("bikesched")
 
@@ -28,9 +28,9 @@ class Totals:
 
 
 class Reports:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, context: NodeContext) -> None:
         self.totals = Totals()
-        self._host = host
+        self._context = context
 
     def describe(self, runs: list[Run]) -> Outcomes:
         outcomes = Outcomes()
@@ -51,20 +51,20 @@ class Reports:
             "id": str(run.id), "run": run.number, "kind": outcome.kind, "unwinding": run.unwinding,
             "error": outcome.error, "delay": outcome.delay, "at": outcome.at, "awaiting": outcome.awaiting,
             "reason": outcome.reason, "final_state": outcome.final_state, "unstarted": run.started is None,
-            "has_failure_handler": self._host.failure_handler(run.handler.job.name) is not None,
+            "has_failure_handler": self._context.failure_handler(run.handler.job.name) is not None,
         }  # fmt: skip
         return {key: value for key, value in fields.items() if value is not None}
 
     def started(self, runs: list[Run]) -> None:
         self.totals.started += len(runs)
         self.totals.queue_delay += sum([run.claim["queue_delay"] for run in runs])
-        if observers := self._host.observers:
+        if observers := self._context.observers:
             for run in runs:
                 name, claim = run.handler.job.name, run.claim
                 observers.tell(RunStarted(run.id, name, run.queue, claim["attempt"], claim["queue_delay"]))
 
     def ended(self, runs: list[Run], lost: Collection[UUID], overruled: Collection[UUID], resent: bool) -> None:
-        totals, observers = self.totals, self._host.observers
+        totals, observers = self.totals, self._context.observers
         totals.ended += len(runs)
         for run in runs:
             outcome = run.outcome

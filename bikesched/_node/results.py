@@ -10,9 +10,9 @@ from uuid import UUID
 
 import asyncpg
 
-from bikesched._model.errors import BikeschedError, JobNotFound, UsageError
+from bikesched._base.errors import BikeschedError, JobNotFound, UsageError
 from bikesched._model.info import JobState
-from bikesched._node.duty import Duty
+from bikesched._node.service import Service
 from bikesched._store.pool import Pool
 
 BATCH = 1000
@@ -26,7 +26,7 @@ class _Watch:
     callers: int = 0
 
 
-class Results(Duty):
+class Results(Service):
     def __init__(self, pool: Pool, poll_interval: Callable[[], float]) -> None:
         super().__init__()
         self.watches: dict[UUID, _Watch] = {}

@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from bikesched._model.settings import Settings
-from bikesched._node.duty import Duty
+from bikesched._node.service import Service
 from bikesched._store.pool import Pool
 
 INTERVAL = 30.0
 
 
-class Retention(Duty):
+class Retention(Service):
     def __init__(self, pool: Pool, settings: Settings) -> None:
         super().__init__()
         self._pool = pool
@@ -23,7 +23,7 @@ class Retention(Duty):
         self._interval = max(min([INTERVAL, *halves]), 1)
 
     async def work(self) -> float:
-        for state, name, queue, keep in await self._pool.run(lambda session: session.fetch("old_shelves")):
+        for state, name, queue, keep in await self._pool.run(lambda session: session.fetch("expired_buckets")):
             since: datetime | None = datetime.min.replace(tzinfo=UTC)
             while since is not None:
                 since = await self._batch("expire_jobs", state, name, queue, keep, since)

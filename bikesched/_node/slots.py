@@ -11,10 +11,10 @@ from uuid import UUID
 
 import asyncpg
 
-from bikesched._model.tasks import spawn
+from bikesched._base.tasks import spawn
 from bikesched._node.lanes import Lane, Request
 from bikesched._node.pace import Pace
-from bikesched._run.host import Host
+from bikesched._run.node_context import NodeContext
 from bikesched._run.run import Run
 from bikesched._run.unwind import Unwinding
 
@@ -33,11 +33,11 @@ class Slots:
         runs: From the claim until the outcome is stored. A slot is free sooner: when the outcome is decided.
     """
 
-    def __init__(self, host: Host, count: int, on_outcome: Callable[[Run], None]) -> None:
+    def __init__(self, context: NodeContext, count: int, on_outcome: Callable[[Run], None]) -> None:
         self.free = count
         self.runs: dict[UUID, Run] = {}
         self._count = count
-        self._host = host
+        self._context = context
         self._on_outcome = on_outcome
         self._loop = asyncio.get_running_loop()
         self._pace = Pace(count)
@@ -91,10 +91,10 @@ class Slots:
             self._by_name.subtract(request.rooms)
         if self._suspect is request:
             self._suspect = None
-        host, vacate, runs, superseded = self._host, self._vacate, [], []
+        context, vacate, runs, superseded = self._context, self._vacate, [], []
         for claim in claims:
             lane = request.lanes[claim["lane"] - 1]
-            run = (Unwinding if claim["fate"] else Run)(host, host.handlers[lane.name], claim, lane.queue, vacate)
+            run = (Unwinding if claim["fate"] else Run)(context, context.handlers[lane.name], claim, lane.queue, vacate)
             if (earlier := self.runs.setdefault(run.id, run)) is not run:
                 superseded.append(earlier)
                 self.runs[run.id] = run
@@ -141,7 +141,7 @@ class Slots:
         while self._waiting and self.free:
             run = self._waiting.popleft()
             self.free -= 1
-            self._tasks[run] = spawn(run.main(), self._host.context.copy())
+            self._tasks[run] = spawn(run.main(), self._context.variables.copy())
 
     def _hand_back_impatient(self) -> None:
         self._timer = None

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from datetime import datetime
 
-from bikesched._node.duty import Duty
+from bikesched._node.service import Service
 from bikesched._store.pool import Pool
 
 LONGEST_SLEEP = 50.0  # no notification is sent for a timer that is more than a minute away
 
 
-class Timers(Duty):
+class Timers(Service):
     def __init__(self, pool: Pool, after_write: Callable[[], None]) -> None:
         super().__init__()
         self._pool = pool
@@ -20,7 +20,7 @@ class Timers(Duty):
         self._crowded_lanes: list[str] = []
 
     async def work(self) -> float | None:
-        [[promoted, reached, crowded, next_in]] = await self._pool.run(lambda session: session.call("promote"))
+        [[promoted, reached, crowded, next_in]] = await self._pool.run(lambda session: session.call("promote_timers"))
         if crowded is None:
             self._crowded_lanes = []
         else:
@@ -40,7 +40,7 @@ class Timers(Duty):
         flood ends, or that lane's later timers would overtake its earlier ones.
         """
         [[_, self._looked_ahead_to, crowded, _]] = await self._pool.run(
-            lambda session: session.call("promote", self._looked_ahead_to, self._crowded_lanes)
+            lambda session: session.call("promote_timers", self._looked_ahead_to, self._crowded_lanes)
         )
         if crowded is not None:
             self._crowded_lanes.append(crowded)

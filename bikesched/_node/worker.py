@@ -1,4 +1,4 @@
-"""The half of a node that runs jobs: its duties, what wakes each, and the order in which they start and stop."""
+"""The half of a node that runs jobs: its services, what wakes each, and the order in which they start and stop."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ import time
 from collections.abc import Callable
 from uuid import UUID
 
-from bikesched._model.arguments import seconds
-from bikesched._model.errors import BikeschedError
+from bikesched._base.arguments import seconds
+from bikesched._base.errors import BikeschedError
 from bikesched._model.limits import Rate
 from bikesched._model.settings import Settings
 from bikesched._node.dispatch import Dispatcher
-from bikesched._node.duty import Duty
 from bikesched._node.heartbeat import Heartbeat
 from bikesched._node.matcher import Matcher
 from bikesched._node.recovery import Recovery
 from bikesched._node.recurrences import Recurrences
 from bikesched._node.reports import Reports
 from bikesched._node.retention import Retention
+from bikesched._node.service import Service
 from bikesched._node.timers import Timers
-from bikesched._run.host import Host
+from bikesched._run.node_context import NodeContext
 from bikesched._run.registry import Handler
 from bikesched._store.pool import FOREVER
 
@@ -37,26 +37,33 @@ def poll_interval(settings: Settings, hearing: bool) -> float:
     return settings.poll_interval if hearing else min(settings.poll_interval, FAST_POLL)
 
 
-class Worker(Duty):
+class Worker(Service):
     """Its own work is the poll, which finds whatever a notification should have told."""
 
-    def __init__(self, host: Host, settings: Settings, node_id: UUID, hearing: Callable[[], bool]) -> None:
+    def __init__(self, context: NodeContext, settings: Settings, node_id: UUID, hearing: Callable[[], bool]) -> None:
         super().__init__()
-        self._host = host
+        self._context = context
         self._settings = settings
         self._node_id = node_id
         self._hearing = hearing
-        self._pool = pool = host.database.for_engine
+        self._pool = pool = context.database.for_engine
         self._declared: set[str] = set()
-        reports = Reports(host)
-        self.heartbeat = Heartbeat(host, settings, node_id, reports.totals)
-        self.dispatcher = Dispatcher(host, settings, node_id, self.heartbeat, reports)
+        reports = Reports(context)
+        self.heartbeat = Heartbeat(context, settings, node_id, reports.totals)
+        self.dispatcher = Dispatcher(context, settings, node_id, self.heartbeat, reports)
         self.matcher = Matcher(pool, self.after_write)
         self.timers = Timers(pool, self.after_write)
         self.recovery = Recovery(pool, node_id, self.heartbeat, self.dispatcher, self.after_write)
         self.retention = Retention(pool, settings)
-        self.recurrences = Recurrences(host, node_id, settings.history, self.after_write)
-        self.duties: list[Duty] = [self, self.matcher, self.timers, self.recovery, self.retention, self.recurrences]
+        self.recurrences = Recurrences(context, node_id, settings.history, self.after_write)
+        self.services: list[Service] = [
+            self,
+            self.matcher,
+            self.timers,
+            self.recovery,
+            self.retention,
+            self.recurrences,
+        ]
         self.heartbeat.on_beat = self._on_beat
         self.heartbeat.on_lapse = self.dispatcher.slots.hand_back_all
         self.dispatcher.after_doubt = self.recovery.doubt
@@ -67,8 +74,8 @@ class Worker(Duty):
         await self._declare_handlers(deadline)
         # What piled up while no node ran comes before the first claim: a job may have a newer payload waiting,
         # and one whose time has come may be the most urgent.
-        await self._pool.run(lambda session: session.call("match"), deadline)
-        await self._pool.run(lambda session: session.call("promote"), deadline)
+        await self._pool.run(lambda session: session.call("process_inbox"), deadline)
+        await self._pool.run(lambda session: session.call("promote_timers"), deadline)
         await self.heartbeat.start()
         await self.recurrences.declare(deadline, DECLARING_PATIENCE)
         await self._poll(deadline)
@@ -79,7 +86,7 @@ class Worker(Duty):
         self.retention.wake(1)
 
     async def drain(self) -> None:
-        self._host.stopping = True
+        self._context.stopping = True
         self.dispatcher.slots.hand_back_waiting()
         if not await self.dispatcher.drained(self._settings.shutdown_timeout):
             self.dispatcher.slots.hand_back_all()
@@ -88,7 +95,7 @@ class Worker(Duty):
                 await self.dispatcher.drained(LAST_WORDS / 2)
 
     async def leave(self) -> None:
-        self._host.stopping = True
+        self._context.stopping = True
         self.dispatcher.close()
         await self.heartbeat.stop()
         self.recovery.expect_death(None)
@@ -137,7 +144,7 @@ class Worker(Duty):
             lambda session: session.fetch("poll", list(running), recurrences.declared, list(recurrences.skipped)),
             deadline,
         )
-        dispatcher.surveyed(found["lanes"], found["heads"])
+        dispatcher.surveyed(found["lanes"], found["cursors"])
         for job_id in found["cancelled"]:
             running[job_id].cancel()
         if found["inbox"]:
@@ -152,7 +159,7 @@ class Worker(Duty):
         self.dispatcher.wake()  # in case the lease had lapsed
 
     async def _declare_handlers(self, deadline: float = FOREVER) -> None:
-        if new := [handler for name, handler in self._host.handlers.items() if name not in self._declared]:
+        if new := [handler for name, handler in self._context.handlers.items() if name not in self._declared]:
             declared = json.dumps([_declaration(handler) for handler in new], ensure_ascii=False)
             await self._pool.run(lambda session: session.call("declare_handlers", declared), deadline)
             self._declared.update(handler.job.name for handler in new)

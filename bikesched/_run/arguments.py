@@ -7,8 +7,8 @@ from datetime import datetime, timedelta
 from types import TracebackType
 from typing import Any
 
-from bikesched._model.arguments import Duration, seconds_or_moment, wrong_type
-from bikesched._model.errors import InvalidArgument, WrongType
+from bikesched._base.arguments import Duration, seconds_or_moment, wrong_type
+from bikesched._base.errors import InvalidArgument, WrongType
 from bikesched._run.outcome import permanent
 
 When = Duration | datetime

@@ -10,8 +10,8 @@ import asyncio
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from bikesched._model.errors import Suspended
-from bikesched._model.tasks import spawn
+from bikesched._base.errors import Suspended
+from bikesched._base.tasks import spawn
 from bikesched._run.outcome import Outcome
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from uuid import UUID
 
-from bikesched._model.drafts import JobDrafts, many
-from bikesched._model.errors import BikeschedError, ErrorInfo, InvalidArgument, JobCancelled, JobFailed, UsageError
+from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, JobCancelled, JobFailed, UsageError
 from bikesched._model.info import StepKind
+from bikesched._model.new_jobs import JobBatch, many
 from bikesched._model.typed import ChildOptions, TypedJob
 from bikesched._run.arguments import When, checked
 from bikesched._run.journal import RESERVED, UNWINDING, Step
@@ -31,11 +31,11 @@ class Brood:
     def __init__(self, run: Run, step: str, job: object, options: Mapping[str, Any]) -> None:
         self._run = run
         self._step = step
-        self._job = run.host.drafter.resolve(job)
+        self._job = run.node.builder.resolve(job)
         self._options = options
 
     async def spawn(self, payload: object, detach: bool) -> ChildJob[Any]:
-        def prepare() -> tuple[str, JobDrafts]:
+        def prepare() -> tuple[str, JobBatch]:
             # A failure handler's children outlast the failure that cancels the others.
             jobs = self._draft([payload], "detached" if detach or self._run.unwinding else "attached")
             return jobs.ids[0], jobs
@@ -64,11 +64,11 @@ class Brood:
 
     def _draft(
         self, payloads: Sequence[object], tie: Literal["attached", "detached"], parallelism: int | None = None
-    ) -> JobDrafts:
+    ) -> JobBatch:
         run = self._run
         inherited = {"reference": run.claim["reference"]} if self._options.get("reference") is None else {}
         with checked(self._step):
-            jobs = run.host.drafter.jobs(self._job, payloads, {**self._options, **inherited}, ChildOptions)
+            jobs = run.node.builder.jobs(self._job, payloads, {**self._options, **inherited}, ChildOptions)
         starting = len(payloads) if parallelism is None else parallelism
         jobs.options = [
             options.as_child(run.id, self._step, n, tie if n < starting else "held")
@@ -80,7 +80,7 @@ class Brood:
         if step.result is None:
             raise permanent(UsageError(f"step {self._step!r}: {step.error_info.message}"))
         result_type = self._job.result_type if isinstance(self._job, TypedJob) else Any
-        codec, what = self._run.host.drafter.codecs.of(result_type), f"a child's result in step {self._step!r}"
+        codec, what = self._run.node.builder.codecs.of(result_type), f"a child's result in step {self._step!r}"
         results: list[Any] = [JobCancelled(UUID(int=0), "it was deleted")] * (step.child_count or 0)
         for outcome in json.loads(step.result):
             if len(outcome) == 2:

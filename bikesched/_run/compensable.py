@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from bikesched._model.errors import Suspended
+from bikesched._base.errors import Suspended
 from bikesched._model.info import StepState
 from bikesched._run.branches import this_task
 from bikesched._run.journal import Step

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 from uuid import UUID, uuid5
 
-from bikesched._model.errors import UsageError
+from bikesched._base.errors import UsageError
 
 if TYPE_CHECKING:
     from bikesched._run.run import Run
@@ -60,7 +60,7 @@ class LogFilter(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         run, step = running.get(), stepping.get()
         fields = record.__dict__
-        fields.setdefault("node", run and run.host.node_name)
+        fields.setdefault("node", run and run.node.node_name)
         fields.setdefault("job_id", run and str(run.id))
         fields.setdefault("job_name", run and run.handler.job.name)
         fields.setdefault("job_attempt", run and run.claim["attempt"])

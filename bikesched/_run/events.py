@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 from uuid import UUID
 
-from bikesched._model.arguments import aware, key_of, name_of, wrong_type
-from bikesched._model.drafts import NewEvent
-from bikesched._model.errors import ErrorInfo, InvalidArgument, SerializationError, UsageError
+from bikesched._base.arguments import aware, key_of, name_of, wrong_type
+from bikesched._base.errors import ErrorInfo, InvalidArgument, SerializationError, UsageError
 from bikesched._model.info import StepKind
+from bikesched._model.new_jobs import NewEvent
 from bikesched._model.typed import TypedEvent, event_of
 from bikesched._run.arguments import checked
 from bikesched._run.journal import RESERVED, UNWINDING, Step
@@ -46,7 +46,7 @@ def _taken(run: Run, name: str, step: Step, choices: Choices) -> tuple[str, Any]
     if step.label is None or step.label not in choices:
         run.journal.misuse(UsageError(f"step {name!r} took the event {step.label!r}, which it no longer waits for"))
     event = choices[step.label][0]
-    codec = run.host.drafter.codecs.of(event.payload_type)
+    codec = run.node.builder.codecs.of(event.payload_type)
     return step.label, codec.load(step.result or "", f"the event {event.name!r} in step {name!r}")
 
 
@@ -60,7 +60,7 @@ async def _fail_until_retried(run: Run, name: str, kind: StepKind, error: Serial
 async def publish_once(run: Run, name: str, event: object, key: object, payload: object) -> UUID:
     def prepare() -> tuple[str, NewEvent]:
         with checked(name):
-            draft = run.host.drafter.event(event, key, payload, reference=run.claim["reference"])
+            draft = run.node.builder.event(event, key, payload, reference=run.claim["reference"])
         return draft.id, draft
 
     return UUID(await mark(run, name, "publish", prepare))

@@ -11,12 +11,12 @@ from uuid import UUID
 
 from pydantic_core import to_json
 
-from bikesched._model.arguments import name_of
-from bikesched._model.drafts import NewEvent
-from bikesched._model.errors import BikeschedError, ErrorInfo, InvalidArgument, SerializationError, UsageError
+from bikesched._base.arguments import name_of
+from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, SerializationError, UsageError
+from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind, StepState
+from bikesched._model.new_jobs import NewEvent
 from bikesched._model.observations import EventPublished, JobScheduled, Observation
-from bikesched._model.serialization import Codec
 from bikesched._run.context import stepping
 from bikesched._run.outcome import permanent
 from bikesched._run.playback import Playback
@@ -73,7 +73,7 @@ class Journal:
         self._playback: Playback | None = None
 
     async def load(self) -> None:
-        for _, *fields in await self._run.host.steps.loads.submit(self._run.id):
+        for _, *fields in await self._run.node.steps.loads.submit(self._run.id):
             step = Step(*fields)
             self.steps[step.name] = step
             self._sequence = max(self._sequence, step.sequence)
@@ -134,7 +134,7 @@ class Journal:
         duration: float = 0,
         detail: dict[str, object] | None = None,
     ) -> StepWrite:
-        """The step's next revision. `detail` is what `bikesched_record` reads from its JSON."""
+        """The step's next revision. `detail` is what `bikesched_record_steps` reads from its JSON."""
         self._sequence += 1
         run = self._run
         given = detail and {key: value for key, value in detail.items() if value is not None}
@@ -154,7 +154,7 @@ class Journal:
 
     async def write(self, step: Step, draft: StepWrite, effect: Effect | None = None) -> None:
         """Returns after the commit. Cancelling the caller does not stop the write."""
-        branches, store = self._run.branches, self._run.host.steps
+        branches, store = self._run.branches, self._run.node.steps
         branches.begin_write()
         try:
             self._stored(step, draft, effect, await store.write(draft, effect))
@@ -190,7 +190,7 @@ class Journal:
             StepWrite(run.id, run.number, step.name, step.kind, "waiting", 0, 0, 0, None, 0, None) for step, _ in asked
         ]
         run.branches.begin_write()
-        answers = asyncio.gather(*map(run.host.steps.write, drafts), return_exceptions=True)
+        answers = asyncio.gather(*map(run.node.steps.write, drafts), return_exceptions=True)
         answers.add_done_callback(partial(self._checked, asked, drafts))
 
     def _checked(
@@ -208,7 +208,7 @@ class Journal:
 
     def _stored(self, step: Step, draft: StepWrite, effect: Effect | None, answer: Answer) -> None:
         self.apply(step, draft, answer)
-        if effect is not None and (observers := self._run.host.observers) and not (answer and answer["lost"]):
+        if effect is not None and (observers := self._run.node.observers) and not (answer and answer["lost"]):
             for observation in _observations(effect):
                 observers.tell(observation)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TypeVar
 
-from bikesched._model.errors import BikeschedError, ErrorInfo, PermanentError, StepFailed, WaitTimeout
+from bikesched._base.errors import BikeschedError, ErrorInfo, PermanentError, StepFailed, WaitTimeout
 from bikesched._model.observations import RunOutcome
 from bikesched._model.retry import Retry
 

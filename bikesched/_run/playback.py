@@ -13,7 +13,7 @@ import math
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
-from bikesched._model.tasks import spawn
+from bikesched._base.tasks import spawn
 from bikesched._run.branches import LOOP_TURNS, LOOP_TURNS_WITH_BRANCHES, this_task
 
 if TYPE_CHECKING:
@@ -123,6 +123,6 @@ class Playback:
     async def _record(self, steps: list[Step]) -> None:
         run = self._run
         self._last_recorded += 1
-        await run.host.steps.waves.submit((run.id, run.number, self._last_recorded, [s.name for s in steps]))
+        await run.node.steps.waves.submit((run.id, run.number, self._last_recorded, [s.name for s in steps]))
         for step in steps:
             step.wave = self._last_recorded

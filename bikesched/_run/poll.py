@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from bikesched._model.arguments import optional_seconds, seconds
-from bikesched._model.errors import InvalidArgument
+from bikesched._base.arguments import optional_seconds, seconds
+from bikesched._base.backoff import grown
+from bikesched._base.errors import InvalidArgument
 from bikesched._model.info import StepState
-from bikesched._model.retry import backoff
 from bikesched._model.typed import PollOptions, refuse_unknown
 from bikesched._run.arguments import when
 from bikesched._run.events import event_and_key
@@ -45,7 +45,7 @@ class PollPlan(Plan):
         if value is not None and value is not False:
             return await Plan.succeed(self, step, value)
         step.attempts = 0
-        pause = backoff(self.every, 2, step.revision, self.max_every)
+        pause = grown(self.every, 2, step.revision, self.max_every)
         await self.run.journal.write(step, self.draft(step, "waiting", pause=pause))
         return NOTHING
 

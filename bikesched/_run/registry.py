@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, fields
 from typing import Any, Never, Protocol, TypeVar, Unpack, get_args, get_origin, overload
 
-from bikesched._model.annotations import first_parameter_annotation, is_async, result_annotation
-from bikesched._model.arguments import name_of, wrong_type
-from bikesched._model.errors import BikeschedError, ErrorInfo, InvalidArgument, WrongType
+from bikesched._base.arguments import name_of, wrong_type
+from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, WrongType
+from bikesched._codec.annotations import first_parameter_annotation, is_async, result_annotation
+from bikesched._codec.serialization import Codecs
 from bikesched._model.limits import Limits
 from bikesched._model.recurring import Timing
-from bikesched._model.serialization import Codecs
 from bikesched._model.settings import MAX_PAYLOAD_CEILING
 from bikesched._model.typed import (
     HandlerOptions,

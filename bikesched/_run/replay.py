@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any, NoReturn
 
-from bikesched._model.errors import ErrorInfo
+from bikesched._base.errors import ErrorInfo
+from bikesched._base.tasks import spawn
 from bikesched._model.info import StepKind
-from bikesched._model.tasks import spawn
 from bikesched._run.context import stepping
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal, Step
@@ -73,7 +73,7 @@ async def find_plans(unwinding: Run, payload: Callable[[], object], wanted: set[
 
 class _Replay(Run):
     def __init__(self, unwinding: Run, payload: object, search: Search) -> None:
-        super().__init__(unwinding.host, unwinding.handler, unwinding.claim, unwinding.queue, self._note_end)
+        super().__init__(unwinding.node, unwinding.handler, unwinding.claim, unwinding.queue, self._note_end)
         self._recollection = _Recollection(self, unwinding.journal.steps, search)
         self._job = _ReplayedJob(self, Job(unwinding, payload))
         self._search = search
@@ -197,7 +197,7 @@ class _Recollection(Journal):
     def _gives_nothing(self, kind: StepKind, plan: Plan | None) -> bool:
         if plan is None:
             return kind in ("sleep", "no_return")
-        return any(plan.codec is self._run.host.drafter.codecs.of(nothing) for nothing in (None, NoneType))
+        return any(plan.codec is self._run.node.builder.codecs.of(nothing) for nothing in (None, NoneType))
 
     def release_next(self) -> bool:
         while self._held:

@@ -17,7 +17,7 @@ from uuid import UUID
 
 import asyncpg
 
-from bikesched._model.errors import SerializationError, Suspended
+from bikesched._base.errors import SerializationError, Suspended
 from bikesched._run.branches import Branches
 from bikesched._run.context import StepWrapper, running
 from bikesched._run.job import Job
@@ -25,7 +25,7 @@ from bikesched._run.journal import Journal
 from bikesched._run.outcome import Outcome, judge, permanent
 
 if TYPE_CHECKING:
-    from bikesched._run.host import Host
+    from bikesched._run.node_context import NodeContext
     from bikesched._run.registry import Handler
 
 logger = logging.getLogger("bikesched")
@@ -39,16 +39,32 @@ _abandoned: set[asyncio.Task[Any]] = set()
 class Run:
     # One is made for every job and read at every step, and Python finds slots soonest.
     __slots__ = (
-        "_branches", "_grace", "_journal", "_report", "_timeout", "claim", "claimed", "handler", "host", "id",
-        "number", "outcome", "queue", "reported", "started", "step_wrappers", "task", "took",
+        "_branches",
+        "_grace",
+        "_journal",
+        "_report",
+        "_timeout",
+        "claim",
+        "claimed",
+        "handler",
+        "id",
+        "node",
+        "number",
+        "outcome",
+        "queue",
+        "reported",
+        "started",
+        "step_wrappers",
+        "task",
+        "took",
     )  # fmt: skip
 
     unwinding = False
 
     def __init__(
-        self, host: Host, handler: Handler, claim: asyncpg.Record, queue: str, report: Callable[[Run], None]
+        self, node: NodeContext, handler: Handler, claim: asyncpg.Record, queue: str, report: Callable[[Run], None]
     ) -> None:
-        self.host = host
+        self.node = node
         self.handler = handler
         self.claim = claim
         self.queue = queue
@@ -103,19 +119,19 @@ class Run:
         self.seal(outcome)
 
     async def execute(self) -> Outcome:
-        handler, drafter = self.handler, self.host.drafter
+        handler, builder = self.handler, self.node.builder
         if timeout := self.run_timeout:
             self._timeout = asyncio.get_running_loop().call_later(timeout, self._time_out)
         job = Job(self, self.load_payload())
-        value = await (self.through_middleware(job, handler.fn) if self.host.middleware else handler.fn(job))
+        value = await (self.through_middleware(job, handler.fn) if self.node.middleware else handler.fn(job))
         try:
-            return Outcome("succeeded", drafter.dumper(handler.result_type)(value, "the job's result"))
+            return Outcome("succeeded", builder.dumper(handler.result_type)(value, "the job's result"))
         except SerializationError as error:
             raise permanent(error) from None
 
     def load_payload(self) -> Any:
         try:
-            return self.host.drafter.codecs.of(self.handler.payload_type).load(self.claim["payload"], "the payload")
+            return self.node.builder.codecs.of(self.handler.payload_type).load(self.claim["payload"], "the payload")
         except SerializationError as error:
             raise permanent(error) from None
 
@@ -129,7 +145,7 @@ class Run:
                     raise Suspended from None
 
         call_next: Callable[[], Awaitable[object]] = innermost
-        for middleware in reversed(self.host.middleware):
+        for middleware in reversed(self.node.middleware):
             call_next = partial(middleware, job, call_next)
         return call_next()
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import anyio.to_thread
 
-from bikesched._model.annotations import is_async
-from bikesched._model.errors import ErrorInfo, SerializationError, StepFailed, Suspended, UsageError, WaitTimeout
+from bikesched._base.errors import ErrorInfo, SerializationError, StepFailed, Suspended, UsageError, WaitTimeout
+from bikesched._codec.annotations import is_async
+from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.observations import StepEnded
 from bikesched._model.retry import Retry
-from bikesched._model.serialization import Codec
 from bikesched._run.branches import this_task
 from bikesched._run.context import CurrentStep, current_step, stepping
 from bikesched._run.journal import UNDO, Step
@@ -54,7 +54,7 @@ class Plan:
         while step.state in ("new", "due", "waiting"):
             if step.state == "waiting":
                 await run.branches.park(step.name)
-            elif run.host.stopping or run.branches.leaving:
+            elif run.node.stopping or run.branches.leaving:
                 await run.branches.leave(Outcome("released"))
             else:
                 value = await run.branches.perform(self._attempt(step), protected=self.compensate is not None)
@@ -111,7 +111,7 @@ class Plan:
         return fn(*args) if is_async(fn) else self._invoke_in_thread(fn, args)
 
     async def _invoke_in_thread(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        value = await anyio.to_thread.run_sync(fn, *args, abandon_on_cancel=True, limiter=self.run.host.threads)
+        value = await anyio.to_thread.run_sync(fn, *args, abandon_on_cancel=True, limiter=self.run.node.threads)
         return await value if inspect.isawaitable(value) else value
 
     async def _attempt(self, step: Step) -> Any:
@@ -137,9 +137,9 @@ class Plan:
                 value = await self.succeed(step, value)
         finally:
             stepping.reset(token)
-        if run.host.observers:
+        if run.node.observers:
             took = time.monotonic() - self.started
-            run.host.observers.tell(
+            run.node.observers.tell(
                 StepEnded(run.id, run.handler.job.name, step.name, step.kind, current.attempt, took, exception)
             )
         return value

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any
 
-from bikesched._model.errors import BikeschedError, DatabaseUnavailable, InvalidArgument, SerializationError, UsageError
+from bikesched._base.errors import BikeschedError, DatabaseUnavailable, InvalidArgument, SerializationError, UsageError
 from bikesched._run.arguments import blame
 from bikesched._run.context import current_step
 from bikesched._run.journal import Step
@@ -18,7 +18,7 @@ from bikesched._store.pool import LONGEST_PAUSE, Pool
 from bikesched._store.session import Session, milliseconds
 
 if TYPE_CHECKING:
-    from bikesched._run.host import Host
+    from bikesched._run.node_context import NodeContext
 
 
 class _Rollback(Exception):
@@ -46,8 +46,8 @@ class TransactionPlan(Plan):
                     draft, _ = self.success(step, value)
                 except SerializationError as error:
                     run.journal.misuse(error)
-                await session.fetch("limit_idling", milliseconds(run.host.node_timeout))
-                [answer] = await run.host.steps.record(session, [draft])
+                await session.fetch("limit_idling", milliseconds(run.node.node_timeout))
+                [answer] = await run.node.steps.record(session, [draft])
                 if answer is not None and (answer["lost"] or answer["repeated"]):
                     run.journal.apply(step, draft, answer)
                     raise _Rollback
@@ -57,7 +57,7 @@ class TransactionPlan(Plan):
     @asynccontextmanager
     async def _transaction(self) -> AsyncIterator[tuple[object, Session]]:
         """Gives what the function is passed, and the same transaction for our own statements."""
-        host = self.run.host
+        node = self.run.node
         tag = f"bikesched {self.run.id.hex} {self.run.number} {token_hex(4)}"
         set_tag = f"SET LOCAL application_name = '{tag}'"
         session = None
@@ -65,26 +65,26 @@ class TransactionPlan(Plan):
         async def free_locks() -> None:
             """The server may not hear of a silent connection's end, and the next attempt would wait for its locks."""
             if session is not None and session.went_silent:
-                await _ask(host, "end_stale_transactions", tag)
+                await _ask(node, "end_stale_transactions", tag)
 
         async with AsyncExitStack() as stack:
             stack.push_async_callback(free_locks)
             if self.using is None:
-                argument, session = await stack.enter_async_context(_own_transaction(host, set_tag))
+                argument, session = await stack.enter_async_context(_own_transaction(node, set_tag))
             else:
                 try:
-                    argument, session = await stack.enter_async_context(host.database.callers.transaction(self.using))
+                    argument, session = await stack.enter_async_context(node.database.callers.transaction(self.using))
                 except InvalidArgument as error:
                     self.run.journal.misuse(blame(error, self.name))
                 await session.connection.execute(set_tag)
-            stack.callback(asyncio.create_task(_watch(host, session, tag)).cancel)
+            stack.callback(asyncio.create_task(_watch(node, session, tag)).cancel)
             yield argument, session
 
 
 @asynccontextmanager
-async def _own_transaction(host: Host, first_statement: str) -> AsyncIterator[tuple[object, Session]]:
-    pool = host.database.for_transactions
-    session = await _begin(pool, host.node_timeout / 2, first_statement)
+async def _own_transaction(node: NodeContext, first_statement: str) -> AsyncIterator[tuple[object, Session]]:
+    pool = node.database.for_transactions
+    session = await _begin(pool, node.node_timeout / 2, first_statement)
     try:
         yield session.connection, session
         await session.guard(session.connection.execute("COMMIT"))
@@ -99,7 +99,7 @@ async def _own_transaction(host: Host, first_statement: str) -> AsyncIterator[tu
         pool.release(session.connection)
 
 
-async def _watch(host: Host, session: Session, tag: str) -> None:
+async def _watch(node: NodeContext, session: Session, tag: str) -> None:
     """The function may take as long as it likes, so no timeout can tell that its connection has gone silent.
 
     It has if, on two looks in a row, the function waits for an answer and the server has no question.
@@ -108,18 +108,18 @@ async def _watch(host: Host, session: Session, tag: str) -> None:
     stalled_since = None
     with suppress(BikeschedError):
         while True:
-            await asyncio.sleep(host.node_timeout / 3)
-            await _ask(host, "end_stale_transactions")
+            await asyncio.sleep(node.node_timeout / 3)
+            await _ask(node, "end_stale_transactions")
             asking = any(_awaits_answer(task, session.connection) for task in asyncio.all_tasks())
-            idle_since = await _ask(host, "idle_since", tag) if asking else None
+            idle_since = await _ask(node, "idle_since", tag) if asking else None
             if idle_since is not None and idle_since == stalled_since:
-                await _ask(host, "end_stale_transactions", tag)
+                await _ask(node, "end_stale_transactions", tag)
                 return session.connection.terminate()
             stalled_since = idle_since
 
 
-async def _ask(host: Host, function: str, *arguments: object) -> Any:
-    return (await host.database.for_engine.run(lambda session: session.call(function, *arguments)))[0][0]
+async def _ask(node: NodeContext, function: str, *arguments: object) -> Any:
+    return (await node.database.for_engine.run(lambda session: session.call(function, *arguments)))[0][0]
 
 
 def _awaits_answer(task: asyncio.Task[Any], connection: object) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bikesched._model.errors import ErrorInfo, PermanentError, SerializationError, StepFailed
+from bikesched._base.errors import ErrorInfo, PermanentError, SerializationError, StepFailed
 from bikesched._model.info import StepState
 from bikesched._model.retry import Retry
 from bikesched._run.compensable import cut_short
@@ -129,7 +129,7 @@ class Unwinding(Run):
 
     async def _call_failure_handler(self, job: Job[Any], error: ErrorInfo) -> None:
         """Not a step in the usual way, because it may have steps and waits of its own."""
-        if (fn := self.host.failure_handler(self.handler.job.name)) is None:
+        if (fn := self.node.failure_handler(self.handler.job.name)) is None:
             return
         journal, retry = self.journal, _with_least_attempts(self)
         step = await journal.reach(ON_FAILURE, "failure_handler")
@@ -161,7 +161,7 @@ class Unwinding(Run):
         with suppress(SerializationError):
             return self.load_payload()
         with suppress(SerializationError):
-            return self.host.drafter.codecs.of(Any).load(self.claim["payload"], "the payload")
+            return self.node.builder.codecs.of(Any).load(self.claim["payload"], "the payload")
         return self.claim["payload"]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from bikesched._model.errors import WaitTimeout
+from bikesched._base.errors import WaitTimeout
 from bikesched._model.info import StepKind
 from bikesched._run.arguments import when
 from bikesched._run.journal import Step
@@ -48,7 +48,7 @@ async def mark(run: Run, name: str, kind: StepKind, prepare: Callable[[], tuple[
 
 
 def deadline(limit: object, argument: str) -> dict[str, Any]:
-    """A duration or a moment, as `bikesched_record` reads it."""
+    """A duration or a moment, as `bikesched_record_steps` reads it."""
     limit = when(limit, argument)
     return {"until" if isinstance(limit, datetime) else "timeout": limit}
 

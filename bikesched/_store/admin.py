@@ -15,7 +15,7 @@ from uuid import UUID, uuid4
 
 import asyncpg
 
-from bikesched._model.errors import DatabaseError
+from bikesched._base.errors import DatabaseError
 from bikesched._store.jobs import JobStore
 from bikesched._store.pool import LONGEST_PAUSE
 

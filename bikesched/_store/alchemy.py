@@ -10,8 +10,8 @@ import sqlalchemy
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 
-from bikesched._model.arguments import wrong_type
-from bikesched._model.errors import InvalidArgument
+from bikesched._base.arguments import wrong_type
+from bikesched._base.errors import InvalidArgument
 from bikesched._store.session import Connection
 
 

@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
-from bikesched._model.errors import DatabaseUnavailable, UsageError
-from bikesched._model.tasks import spawn
+from bikesched._base.errors import DatabaseUnavailable, UsageError
+from bikesched._base.tasks import spawn
 from bikesched._store.pool import FOREVER, LONGEST_PAUSE, Pool
 from bikesched._store.session import Session
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import asyncpg
 
-from bikesched._model.arguments import wrong_type
-from bikesched._model.errors import InvalidArgument, WrongType
+from bikesched._base.arguments import wrong_type
+from bikesched._base.errors import InvalidArgument, WrongType
 from bikesched._store.session import Connection, Session
 
 

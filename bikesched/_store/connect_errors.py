@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import asyncpg
 
-from bikesched._model.errors import BikeschedError, DatabaseError, DatabaseUnavailable
+from bikesched._base.errors import BikeschedError, DatabaseError, DatabaseUnavailable
 from bikesched._store.dsn_syntax import without_passwords
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import asyncpg
 
-from bikesched._model.errors import WrongType
+from bikesched._base.errors import WrongType
 from bikesched._store.connect_errors import explain_connect
 from bikesched._store.dsn import CONNECT_TIMEOUT, Dsn
 from bikesched._store.session import Connection, milliseconds

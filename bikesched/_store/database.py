@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import asyncpg
 
-from bikesched._model.errors import DatabaseError, DatabaseUnavailable
+from bikesched._base.errors import DatabaseError, DatabaseUnavailable
 from bikesched._model.settings import Settings
 from bikesched._store.callers import Callers, identify
 from bikesched._store.connector import Connector
@@ -31,7 +31,7 @@ class Database:
     async def open(cls, connector: Connector, settings: Settings, migrate: bool) -> Database:
         connection = await connector.open()
         try:
-            schema, channel, installation = await _inspect(connection, settings, migrate)
+            schema, channel, installation = await _inspect(connection, connector, settings, migrate)
         except BaseException:
             connection.terminate()
             raise
@@ -53,10 +53,12 @@ class Database:
             pool.close()
 
 
-async def _inspect(connection: Connection, settings: Settings, migrate: bool) -> tuple[str, str, str]:
+async def _inspect(
+    connection: Connection, connector: Connector, settings: Settings, migrate: bool
+) -> tuple[str, str, str]:
     session = Session(connection, "", settings.statement_timeout)
     try:
-        await settle_schema(session, settings.schema, migrate)
+        await settle_schema(session, connector, settings.schema, migrate)
         await _check_privileges(session)
         [[channel]] = await session.call("channel")
         return session.schema, channel, await identify(session)

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 
 import asyncpg
 
-from bikesched._model.errors import DatabaseUnavailable, InvalidArgument, WrongType
+from bikesched._base.errors import DatabaseUnavailable, InvalidArgument, WrongType
 from bikesched._store.connect_errors import explain_connect
 from bikesched._store.dsn_syntax import MalformedDsn, read_keywords
 

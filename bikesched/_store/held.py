@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from bikesched._model.errors import DatabaseError
+from bikesched._base.errors import DatabaseError
 from bikesched._store.pool import LONGEST_PAUSE, KeyBusy
 
 T = TypeVar("T")

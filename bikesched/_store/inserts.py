@@ -10,7 +10,7 @@ from uuid import UUID
 
 import asyncpg
 
-from bikesched._model.drafts import JobDrafts, JobOptions, NewEvent, NewJobs
+from bikesched._model.new_jobs import JobBatch, JobOptions, NewEvent, NewJobs
 from bikesched._store.batcher import MAX_WEIGHT
 from bikesched._store.columns import columns, folded
 from bikesched._store.session import Session
@@ -25,7 +25,7 @@ _FOLDS = [name in ("name", "queue", "priority", "parent_id", "parent_step", "tie
 Holders = Sequence[UUID | None] | None
 
 
-async def insert_jobs(session: Session, groups: Sequence[JobDrafts], history: float | None) -> list[Holders]:
+async def insert_jobs(session: Session, groups: Sequence[JobBatch], history: float | None) -> list[Holders]:
     """Store all of the groups or none of them."""
     jobs = groups[0] if len(groups) == 1 else _joined(groups)
     holders: Holders
@@ -69,7 +69,7 @@ async def _insert_overlapping(session: Session, parts: Iterator[NewJobs], histor
     return holders if any(holders) else None
 
 
-def _joined(groups: Sequence[JobDrafts]) -> NewJobs:
+def _joined(groups: Sequence[JobBatch]) -> NewJobs:
     joined = NewJobs([], [], [])
     for group in groups:
         if len(group.ids) < len(group.options):
@@ -87,7 +87,7 @@ def _fits_a_statement(payloads: list[str]) -> bool:
 def _parts(jobs: NewJobs) -> Iterator[NewJobs]:
     start, count = 0, min(len(jobs.ids), MAX_ROWS)
     while start < len(jobs.options):
-        if isinstance(jobs, JobDrafts):
+        if isinstance(jobs, JobBatch):
             jobs.prepare(start + count)
         while not _fits_a_statement(jobs.payloads[start : start + count]):
             count //= 2

@@ -14,8 +14,8 @@ from uuid import UUID
 import asyncpg
 from pydantic import TypeAdapter
 
-from bikesched._model.drafts import JobDrafts, NewEvent, NewJobs
 from bikesched._model.info import JobInfo
+from bikesched._model.new_jobs import JobBatch, NewEvent, NewJobs
 from bikesched._store.batcher import Batcher
 from bikesched._store.callers import Callers
 from bikesched._store.held import when_free
@@ -60,7 +60,7 @@ class JobStore:
         self.after_write()
         return rows
 
-    async def schedule(self, jobs: JobDrafts, connection: object) -> Holders:
+    async def schedule(self, jobs: JobBatch, connection: object) -> Holders:
         if connection is not None:
             return (await insert_jobs(await self.callers.session(connection), [jobs], self.history))[0]
         try:
@@ -106,7 +106,7 @@ class JobStore:
 
         return (await when_free(lambda: self.run(resend), self._timeout, "the idempotency_key"))[0]
 
-    async def _insert_jobs(self, session: Session, groups: list[JobDrafts]) -> list[Holders]:
+    async def _insert_jobs(self, session: Session, groups: list[JobBatch]) -> list[Holders]:
         if len(groups) == 1 and (shortcut := self.insert_and_claim(session, groups[0])) is not None:
             return [await shortcut]
         holders = await insert_jobs(session, groups, self.history)

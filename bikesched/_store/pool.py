@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import asyncpg
 
-from bikesched._model.errors import BikeschedError, DatabaseError, DatabaseUnavailable, SchemaError, UsageError
+from bikesched._base.errors import BikeschedError, DatabaseError, DatabaseUnavailable, SchemaError, UsageError
 from bikesched._store.connector import Connector
 from bikesched._store.session import Connection, Session
 
@@ -184,7 +184,8 @@ def _explain(error: BaseException, session: Session) -> BaseException:
     # The message alone: the details may quote a payload.
     state, message = str(error.sqlstate), error.args[0]
     still_running = state == "23505" and session.resent  # the try before this one has committed meanwhile
-    if state.startswith((*_OUTAGE_STATES, "40")) or still_running:
+    replanned = isinstance(error, asyncpg.InvalidCachedStatementError)  # an upgrade has added a result column
+    if state.startswith((*_OUTAGE_STATES, "40")) or still_running or replanned:
         return DatabaseUnavailable(f"the database cannot serve now: {message}")
     if state == "55P03":
         return KeyBusy("the idempotency_key is held by another transaction that is still open")

@@ -14,7 +14,7 @@ from uuid import UUID, uuid4
 from pydantic import TypeAdapter
 
 from bikesched._model.recurring import NewRecurrence, RecurringInfo, upcoming
-from bikesched._model.ticks import next_due
+from bikesched._recurrence.ticks import next_due
 from bikesched._store.batcher import Batcher
 from bikesched._store.callers import Callers
 from bikesched._store.held import when_free

@@ -1,76 +1,84 @@
-"""Creating, upgrading and verifying the tables."""
+"""Finding the schema, and seeing to it that this release can use it."""
 
 from __future__ import annotations
 
-from functools import cache
-from importlib.resources import files
+from dataclasses import dataclass
 
 import asyncpg
 
-from bikesched._model.errors import DatabaseError, SchemaError
-from bikesched._store.session import Session, quoted
+from bikesched._base.errors import DatabaseError, SchemaError
+from bikesched._store.connector import Connector
+from bikesched._store.release import release
+from bikesched._store.scripts import install_script
+from bikesched._store.session import Session
+from bikesched._store.upgrade import Upgrade, upgrade_lock
 
 OLDEST_SERVER = 14
-_MIGRATION_LOCK = 0x62696B6573636864
 
 
-@cache
-def migrations() -> list[str]:
-    """The SQL of each version, oldest first. A version is a folder, and its files run in order of their names."""
-    folders = sorted((files(__package__) / "migrations").iterdir(), key=lambda folder: folder.name)
-    return [
-        "\n".join(part.read_text("utf-8") for part in sorted(f.iterdir(), key=lambda part: part.name)) for f in folders
-    ]
+@dataclass(frozen=True, slots=True)
+class Installed:
+    """Both are 0 where there are no tables."""
+
+    version: int = 0
+    oldest_client: int = 0
 
 
-def migration_script(schema: str | None, installed: int = 0) -> str:
-    """SQL that brings a schema from version `installed` to the newest. It must run as one transaction."""
-    target = "quote_ident(current_schema())" if schema is None else _literal(quoted(schema))
-    parts = [
-        f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK});",
-        "SELECT set_config('bikesched.search_path', current_setting('search_path'), true);",
-        f"SELECT set_config('search_path', {target} || ', pg_temp', true);",
-        "CREATE TABLE IF NOT EXISTS bikesched_migrations (version integer PRIMARY KEY, at timestamptz DEFAULT now());",
-    ]
-    for version, sql in enumerate(migrations()[installed:], installed + 1):
-        parts += [f"INSERT INTO bikesched_migrations VALUES ({version});", sql]
-    return "\n".join([*parts, "SELECT set_config('search_path', current_setting('bikesched.search_path'), true);\n"])
-
-
-async def settle_schema(session: Session, wanted: str | None, migrate: bool) -> None:
-    """Find the schema, set it on the session, and see that it is this release's."""
-    server, installed = await _inspect(session, wanted)
-    if installed < len(migrations()) and migrate:
-        script = migration_script(session.schema, installed)
-        if not server["has_schema"]:
-            lock = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK});"
-            script = f"{lock} CREATE SCHEMA IF NOT EXISTS {quoted(session.schema)};\n{script}"
-        try:
-            # One message is one transaction, which the server finishes or undoes whatever becomes of this process.
-            await session.connection.execute(f"SET LOCAL statement_timeout = 0;\n{script}")
-        except (asyncpg.UniqueViolationError, asyncpg.DuplicateSchemaError, asyncpg.DuplicateTableError):
-            if (await _inspect(session, wanted))[1] == installed:  # otherwise another process came first
-                raise
-        except asyncpg.InsufficientPrivilegeError as error:
-            raise SchemaError(
-                f"cannot create bikesched's tables in schema {session.schema!r}: {error.args[0]}. Grant this role the "
-                "CREATE privilege, or run `bikesched migrate` as a role that has it"
-            ) from None
-        _, installed = await _inspect(session, wanted)
-    if installed > len(migrations()):
+async def settle_schema(session: Session, connector: Connector, wanted: str | None, migrate: bool) -> Installed:
+    """Find the schema and set it on the session. Raises `SchemaError` if this release cannot use it."""
+    installed, own = await _inspect(session, wanted), release().version
+    try:
+        if migrate and not installed.version:
+            installed = await _install(session)
+        if migrate and installed.version < own:
+            installed = await _upgrade(session, connector)
+    except asyncpg.InsufficientPrivilegeError as error:
+        verb, needed = ("upgrade", "owns them") if installed.version else ("create", "has the CREATE privilege")
         raise SchemaError(
-            f"the tables in schema {session.schema!r} are at version {installed}, from a newer release of bikesched; "
-            f"this one knows version {len(migrations())}. Upgrade bikesched"
+            f"cannot {verb} bikesched's tables in schema {session.schema!r}: {error.args[0]}. "
+            f"Run `bikesched migrate` as a role that {needed}"
+        ) from None
+    if installed.oldest_client > own:
+        raise SchemaError(
+            f"the tables in schema {session.schema!r} are at version {installed.version}, from a newer release of "
+            f"bikesched, and no longer serve this one's version {own}. Upgrade bikesched"
         )
-    if installed < len(migrations()):
-        found = f"at version {installed} of {len(migrations())}" if installed else "missing"
+    if installed.version < own:
+        found = f"at version {installed.version} of {own}" if installed.version else "missing"
         raise SchemaError(
             f"bikesched's tables in schema {session.schema!r} are {found}, and migrate=False. "
             "Run `bikesched migrate`, or await bikesched.migrate()"
         )
+    return installed
 
 
-async def _inspect(session: Session, wanted: str | None) -> tuple[asyncpg.Record, int]:
+async def installed_version(session: Session) -> Installed:
+    rows = await session.fetch("schema_version")
+    return Installed(**rows[0]) if rows else Installed()
+
+
+async def _install(session: Session) -> Installed:
+    try:
+        # One message is one transaction, which the server finishes or undoes whatever becomes of this process.
+        await session.connection.execute(f"SET LOCAL statement_timeout = 0;\n{install_script(session.schema)}")
+    except (asyncpg.UniqueViolationError, asyncpg.DuplicateSchemaError, asyncpg.DuplicateTableError):
+        if not (await _inspect(session, session.schema)).version:  # otherwise another process came first
+            raise
+    return await installed_version(session)
+
+
+async def _upgrade(session: Session, connector: Connector) -> Installed:
+    async with upgrade_lock(connector, session.schema):
+        if (installed := await installed_version(session)).version < release().version:
+            connection = await connector.open()
+            try:
+                await Upgrade(Session(connection, session.schema), connector.pooled).run(installed.version)
+            finally:
+                connection.terminate()
+    return await installed_version(session)
+
+
+async def _inspect(session: Session, wanted: str | None) -> Installed:
     [server] = await session.fetch("inspect_server", wanted)
     if server["version"] < OLDEST_SERVER * 10_000:
         raise DatabaseError(f"PostgreSQL {OLDEST_SERVER} or later is needed; this is {server['version'] // 10_000}")
@@ -87,8 +95,4 @@ async def _inspect(session: Session, wanted: str | None) -> tuple[asyncpg.Record
     if server["schema"] is None:
         raise SchemaError("the connection's search_path names no schema that this role may use: pass schema=")
     session.schema = server["schema"]
-    return server, (await session.fetch("schema_version"))[0][0] if server["has_tables"] else 0
-
-
-def _literal(text: str) -> str:
-    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
+    return await installed_version(session) if server["has_tables"] else Installed()

@@ -8,12 +8,12 @@ import re
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from functools import cache
-from importlib.resources import files
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import asyncpg
 
-from bikesched._model.errors import DatabaseUnavailable
+from bikesched._base.errors import DatabaseUnavailable
+from bikesched._store.release import read_sql
 
 T = TypeVar("T")
 
@@ -32,11 +32,14 @@ def milliseconds(seconds: float) -> int:
     return min(math.ceil(seconds * 1000), 2**31 - 1)
 
 
+def qualified(schema: str, sql: str) -> str:
+    """With the schema before each of our tables and functions, for where search_path is not ours to set."""
+    return re.sub(r"(?<![\w'])(?=bikesched_)", lambda _: quoted(schema) + ".", sql)
+
+
 @cache
 def _query(schema: str, name: str) -> str:
-    """A file from `queries/`, with our tables and functions qualified, since search_path is not ours to set."""
-    text = (files(__package__) / "queries" / f"{name}.sql").read_text("utf-8")
-    return re.sub(r"(?<![\w'])(?=bikesched_)", lambda _: quoted(schema) + ".", text)
+    return qualified(schema, read_sql(f"queries/{name}.sql"))
 
 
 @cache
@@ -73,7 +76,7 @@ class Session:
         return self.guard(self.connection.fetch(_call(self.schema, function, len(arguments)), *arguments))
 
     def fetch(self, query: str, *arguments: object) -> Awaitable[list[asyncpg.Record]]:
-        """The rows of `queries/<query>.sql`."""
+        """The rows of `sql/queries/<query>.sql`."""
         return self.guard(self.connection.fetch(_query(self.schema, query), *arguments))
 
     @asynccontextmanager
@@ -87,7 +90,7 @@ class Session:
         else:  # on an error the pool closes the connection, which rolls back
             # A process that freezes now must not keep its locks. The name is for bikesched_end_stalled_transactions.
             begin = (
-                f"BEGIN; SET LOCAL application_name = 'bikesched patience {self.patience:.3f}';"
+                f"BEGIN; SET LOCAL application_name = 'bikesched timeout {self.patience:.3f}';"
                 f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds(self.patience)}"
             )
             await self.guard(self.connection.execute(begin))

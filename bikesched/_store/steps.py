@@ -11,20 +11,20 @@ from uuid import UUID
 
 import asyncpg
 
-from bikesched._model.drafts import JobDrafts, NewEvent
+from bikesched._model.new_jobs import JobBatch, NewEvent
 from bikesched._store.batcher import Batcher
 from bikesched._store.columns import columns, folded
 from bikesched._store.inserts import insert_events, insert_jobs
 from bikesched._store.pool import Pool
 from bikesched._store.session import Session
 
-# None: stored as it was sent. Otherwise a row of bikesched_record.
+# None: stored as it was sent. Otherwise a row of bikesched_record_steps.
 Answer = asyncpg.Record | None
-Effect = JobDrafts | NewEvent
+Effect = JobBatch | NewEvent
 
 
 class StepWrite(NamedTuple):
-    """In the order of `bikesched_record`."""
+    """In the order of `bikesched_record_steps`."""
 
     job_id: UUID
     run: int
@@ -56,7 +56,7 @@ class StepStore:
         """An effect, which is children or an event, is stored with the step, and so exactly once."""
         if effect is None:
             return self._writes.submit(step, len(step.result or ""))
-        weight = sum(map(len, effect.payloads)) if isinstance(effect, JobDrafts) else len(effect.payload)
+        weight = sum(map(len, effect.payloads)) if isinstance(effect, JobBatch) else len(effect.payload)
         return self._writes_with_effects.submit((step, effect), weight)
 
     async def close(self) -> None:
@@ -67,7 +67,7 @@ class StepStore:
         answers: list[Answer] = [None] * len(steps)
         job_ids, *often_alike, results, durations, details = columns(steps)
         arguments = job_ids, *map(folded, often_alike), results, durations, details
-        for row in await session.call("record", self._node_id, *arguments):
+        for row in await session.call("record_steps", self._node_id, *arguments):
             answers[row["n"] - 1] = row
         return answers
 
@@ -79,7 +79,7 @@ class StepStore:
                 for (_, effect), answer in zip(items, answers, strict=True)
                 if answer is None or not (answer["lost"] or answer["repeated"])
             ]
-            if children := [effect for effect in effects if isinstance(effect, JobDrafts)]:
+            if children := [effect for effect in effects if isinstance(effect, JobBatch)]:
                 await insert_jobs(session, children, self._history)
             if events := [effect for effect in effects if isinstance(effect, NewEvent)]:
                 await insert_events(session, events)
@@ -92,7 +92,7 @@ class StepStore:
         return [steps[job_id] for job_id in job_ids]
 
     async def _record_waves(self, session: Session, waves: list[tuple[UUID, int, int, list[str]]]) -> list[None]:
-        await session.call("record_waves", self._node_id, json.dumps(waves, default=str, ensure_ascii=False))
+        await session.call("record_completion_order", self._node_id, json.dumps(waves, default=str, ensure_ascii=False))
         return [None] * len(waves)
 
     async def _report_progress(self, session: Session, reports: list[tuple[UUID, int, str]]) -> list[None]:

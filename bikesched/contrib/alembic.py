@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from hashlib import sha256
-
-from bikesched._model.errors import MissingExtra
+from bikesched._base.errors import MissingExtra
 from bikesched._model.settings import schema_of
-from bikesched._store.schema import migration_script, migrations
-from bikesched._store.session import quoted
+from bikesched._store.scripts import upgrade_statement
 
 try:
     from alembic import op
@@ -17,22 +14,6 @@ except ImportError:
 
 __all__ = ["include_name", "include_object", "migration_sql", "upgrade"]
 
-_UPGRADE = """
-DECLARE
-    target text := {target};
-    installed integer := 0;
-BEGIN
-    IF to_regnamespace(target) IS NULL THEN
-        EXECUTE 'CREATE SCHEMA ' || target;
-    ELSIF to_regclass(target || '.bikesched_migrations') IS NOT NULL THEN
-        EXECUTE 'SELECT coalesce(max(version), 0) FROM ' || target || '.bikesched_migrations' INTO installed;
-    END IF;
-    CASE installed
-{scripts}    ELSE NULL;
-    END CASE;
-END
-"""
-
 
 def upgrade(schema: str | None = None) -> None:
     """In a revision: create bikesched's tables, or bring them up to this release. If they are, it does nothing."""
@@ -41,14 +22,7 @@ def upgrade(schema: str | None = None) -> None:
 
 def migration_sql(schema: str | None = None) -> str:
     """What `upgrade` runs: one statement, which any driver or migration tool can send."""
-    schema = None if schema is None else schema_of(schema)
-    # One script for each version that the database may be at.
-    scripts = "".join(
-        f"    WHEN {installed} THEN EXECUTE {_dollar_quoted(migration_script(schema, installed))};\n"
-        for installed in range(len(migrations()))
-    )
-    target = "quote_ident(current_schema())" if schema is None else _dollar_quoted(quoted(schema))
-    return "DO " + _dollar_quoted(_UPGRADE.format(target=target, scripts=scripts))
+    return upgrade_statement(None if schema is None else schema_of(schema))
 
 
 def include_name(name: str | None, type_: str, parent_names: object) -> bool:
@@ -59,8 +33,3 @@ def include_name(name: str | None, type_: str, parent_names: object) -> bool:
 def include_object(item: object, name: str | None, type_: str, reflected: bool, compare_to: object) -> bool:
     """The same filter, for `context.configure(include_object=...)`."""
     return include_name(name, type_, {})
-
-
-def _dollar_quoted(text: str) -> str:
-    tag = f"$bikesched_{sha256(text.encode()).hexdigest()[:24]}$"  # no text holds its own digest
-    return tag + text + tag

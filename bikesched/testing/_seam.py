@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from bikesched import Bikesched, BikeschedError, Job, UsageError
-from bikesched._model import arguments as check
-from bikesched._model.arguments import Duration
+from bikesched._base import arguments as check
+from bikesched._base.arguments import Duration
 from bikesched._model.observations import Observer
 from bikesched._node.node import Node, Resources
-from bikesched._run.host import Middleware
+from bikesched._run.node_context import Middleware
 from bikesched._run.outcome import Outcome
 from bikesched._store.dsn import parse_dsn
 from bikesched._store.session import Connection, quoted
@@ -88,12 +88,12 @@ class Nodes(list[Bikesched]):
 
     @property
     def names(self) -> list[str]:
-        return [name for node in self._live() for name in node.host.handlers]
+        return [name for node in self._live() for name in node.context.handlers]
 
     def take(self, lane: str) -> bool:
         name, queue, *_ = lane.split("\t")
         return any(
-            name in n.host.handlers and queue in (n.settings.queues or [queue]) for n in self._live() if n.worker
+            name in n.context.handlers and queue in (n.settings.queues or [queue]) for n in self._live() if n.worker
         )
 
     def wake(self) -> None:

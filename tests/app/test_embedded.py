@@ -7,13 +7,13 @@ from pathlib import Path
 import asyncpg
 import pytest
 
-from bikesched._app.embedded import Embedded, binaries
-from bikesched._model.errors import DatabaseError, InvalidArgument, MissingExtra
+from bikesched._base.errors import DatabaseError, InvalidArgument, MissingExtra
+from bikesched._embedded import Embedded, binaries
 from tests.support.waiting import until
 
 USER = """
 import asyncio, sys, time, asyncpg
-from bikesched._app.embedded import Embedded
+from bikesched._embedded import Embedded
 
 async def drain(dsn):
     print("drained", await (await asyncpg.connect(dsn)).fetchval("SELECT 1"))

@@ -9,8 +9,8 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from bikesched._model.annotations import first_parameter_annotation, is_async, result_annotation
-from bikesched._model.errors import InvalidArgument
+from bikesched._base.errors import InvalidArgument
+from bikesched._codec.annotations import first_parameter_annotation, is_async, result_annotation
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from bikesched._model.errors import InvalidArgument, MissingExtra
-from bikesched._model.recurrence import Cron, Daily, FixedDelay, FixedRate, Weekly
+from bikesched._base.errors import InvalidArgument, MissingExtra
+from bikesched._recurrence.rules import Cron, Daily, FixedDelay, FixedRate, Weekly
 
 HOUR, QUARTER = timedelta(hours=1), timedelta(minutes=15)
 # Changes of an hour, half an hour and two hours, at midnight, backwards in summer, and of a whole day.

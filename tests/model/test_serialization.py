@@ -26,8 +26,8 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
-from bikesched._model.errors import SerializationError, WrongType
-from bikesched._model.serialization import Codecs, JsonSerializer
+from bikesched._base.errors import SerializationError, WrongType
+from bikesched._codec.serialization import Codecs, JsonSerializer
 
 T = TypeVar("T")
 BERLIN = ZoneInfo("Europe/Berlin")

@@ -8,9 +8,9 @@ from zoneinfo import ZoneInfo
 import pytest
 from pydantic import BaseModel
 
-from bikesched._model.errors import SerializationError, WrongType
-from bikesched._model.recurrence import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
-from bikesched._model.stored_recurrence import dump_recurrence, load_recurrence
+from bikesched._base.errors import SerializationError, WrongType
+from bikesched._recurrence.rules import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
+from bikesched._recurrence.stored import dump_recurrence, load_recurrence
 
 
 class Region(enum.Enum):

@@ -3,9 +3,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from bikesched._model.errors import InvalidArgument
-from bikesched._model.recurrence import Cron, Daily, FixedDelay, FixedRate, Recurrence
-from bikesched._model.ticks import plan_tick
+from bikesched._base.errors import InvalidArgument
+from bikesched._recurrence.rules import Cron, Daily, FixedDelay, FixedRate, Recurrence
+from bikesched._recurrence.ticks import plan_tick
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 DAY, YEAR = 86_400, 365 * 86_400

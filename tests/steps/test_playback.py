@@ -92,7 +92,7 @@ async def test_an_answer_that_was_overtaken_stays_second(node, monkeypatch):
 
     async def hold_the_first_answer(session, function, *arguments):
         rows = await call(session, function, *arguments)
-        if function == "record" and not committed.is_set():
+        if function == "record_steps" and not committed.is_set():
             committed.set()
             await overtaken.wait()
         return rows

@@ -3,7 +3,7 @@ import traceback
 import asyncpg
 import pytest
 
-from bikesched._model.errors import DatabaseError, DatabaseUnavailable
+from bikesched._base.errors import DatabaseError, DatabaseUnavailable
 from bikesched._store.connect_errors import explain_connect
 from bikesched._store.dsn import parse_dsn
 from tests.support.databases import dsn_with

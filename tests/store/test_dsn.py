@@ -3,7 +3,7 @@ from urllib.parse import quote
 
 import pytest
 
-from bikesched._model.errors import InvalidArgument, WrongType
+from bikesched._base.errors import InvalidArgument, WrongType
 from bikesched._store.dsn import parse_dsn
 
 

@@ -25,7 +25,7 @@ from tests.support.waiting import until
 NODE_TIMEOUT = 2
 SLACK = 2  # seconds: for a dead node's jobs after node_timeout, and for work after the database's return
 NEVER = 3600  # as a poll_interval: whatever a node fails to notice, no poll covers up
-TROUBLE = re.compile(r".*(?:duty .* failed|never retrieved|Exception in callback).*")
+TROUBLE = re.compile(r".*(?:service .* failed|never retrieved|Exception in callback).*")
 
 
 @dataclass

@@ -26,9 +26,9 @@ from bikesched._app.admin.records import (
     Page,
     QueueInfo,
 )
-from bikesched._model import arguments as check
-from bikesched._model.arguments import Duration, Key
-from bikesched._model.errors import InvalidArgument, JobNotFound
+from bikesched._base import arguments as check
+from bikesched._base.arguments import Duration, Key
+from bikesched._base.errors import InvalidArgument, JobNotFound
 from bikesched._model.info import JobInfo, JobState
 from bikesched._model.recurring import RecurringInfo
 from bikesched._model.typed import TypedEvent, TypedJob
@@ -221,7 +221,7 @@ class Admin:
         node, given = self._node(), checked(filters)
         if not check.flag(everything, "all") and not given:
             raise InvalidArgument(f"{action} needs a filter, such as id= or state=; to mean every job, pass all=True")
-        actor = node.host.node_name if actor is None else check.key_of(actor, "actor")
+        actor = node.context.node_name if actor is None else check.key_of(actor, "actor")
         began = await self.now()
         just_after = began + timedelta(microseconds=1)
         chosen = given | {

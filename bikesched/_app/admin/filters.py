@@ -8,9 +8,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict
 from uuid import UUID
 
-from bikesched._model import arguments as check
-from bikesched._model.arguments import Key
-from bikesched._model.errors import InvalidArgument, WrongType
+from bikesched._base import arguments as check
+from bikesched._base.arguments import Key
+from bikesched._base.errors import InvalidArgument, WrongType
 from bikesched._model.info import JobState
 from bikesched._model.typed import TypedEvent, TypedJob
 

@@ -11,9 +11,9 @@ from uuid import UUID
 
 from pydantic import AfterValidator
 
-from bikesched._model.errors import ErrorInfo
+from bikesched._base.errors import ErrorInfo
+from bikesched._codec.notes import unwrap
 from bikesched._model.info import JobInfo, JobState
-from bikesched._model.notes import unwrap
 
 T = TypeVar("T", covariant=True)
 
@@ -127,6 +127,7 @@ class NodeInfo:
     Attributes:
         running: How many of its `slots` were in use at its last heartbeat, `seen_at`.
         queues: None if it works on all.
+        schema_version: The version of the tables that its release was made for.
     """
 
     id: UUID
@@ -139,6 +140,7 @@ class NodeInfo:
     started_at: datetime
     seen_at: datetime
     alive: bool
+    schema_version: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,4 +46,4 @@ class Job(JobSteps, JobWaits, JobChildren, Generic[P, S]):
     @property
     def resources(self) -> S:
         """What the context manager in `Bikesched(resources=)` gave."""
-        return self._run.host.resources  # type: ignore[return-value]
+        return self._run.node.resources  # type: ignore[return-value]

@@ -11,9 +11,9 @@ from uuid import UUID
 
 from pydantic import TypeAdapter
 
-from bikesched._model import arguments as check
-from bikesched._model.arguments import Duration
-from bikesched._model.errors import Suspended, UsageError
+from bikesched._base import arguments as check
+from bikesched._base.arguments import Duration
+from bikesched._base.errors import Suspended, UsageError
 from bikesched._model.info import Occurrence
 from bikesched._run.arguments import When, checked, duration_or_until, when
 from bikesched._run.context import stepping
@@ -115,7 +115,7 @@ class JobBasics:
             report["total"] = None if total is None else check.number(total, "total")
         run = self._run
         if run.outcome is None:
-            await run.host.steps.progress.submit((run.id, run.number, json.dumps(report)))
+            await run.node.steps.progress.submit((run.id, run.number, json.dumps(report)))
 
     def _name(self, name: object) -> str:
         return self._prefix + step_name(name)

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 
 from pydantic import JsonValue
 
-from bikesched._model.arguments import flag, optional_integer
-from bikesched._model.drafts import Payloads
-from bikesched._model.errors import JobCancelled, JobFailed
+from bikesched._base.arguments import flag, optional_integer
+from bikesched._base.errors import JobCancelled, JobFailed
+from bikesched._model.new_jobs import Payloads
 from bikesched._model.typed import ChildOptions, MapOptions, TypedJob
 from bikesched._run.arguments import When, checked
 from bikesched._run.children import Brood, ChildJob, within_limit

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, overload
 
-from bikesched._model.annotations import result_annotation
-from bikesched._model.arguments import Duration, seconds
-from bikesched._model.errors import ErrorInfo, InvalidArgument, WrongType
+from bikesched._base.arguments import Duration, seconds
+from bikesched._base.errors import ErrorInfo, InvalidArgument, WrongType
+from bikesched._codec.annotations import result_annotation
 from bikesched._model.info import StepKind
 from bikesched._model.retry import policy_of
 from bikesched._model.typed import PollOptions, StepOptions
@@ -183,7 +183,7 @@ class JobSteps(JobBasics):
     ) -> PlanT:
         try:
             fn, returns = function(fn, "fn"), options.pop("returns", None)
-            codec = self._run.host.drafter.codecs.of(result_annotation(fn) if returns is None else returns)
+            codec = self._run.node.builder.codecs.of(result_annotation(fn) if returns is None else returns)
             plan = plan_class(self._run, self._name(name), kind, fn, args, codec)
             for option, value in options.items():
                 if option not in _OPTIONS:

@@ -9,7 +9,7 @@ from uuid import UUID
 
 from pydantic import JsonValue
 
-from bikesched._model.arguments import Key, key_of
+from bikesched._base.arguments import Key, key_of
 from bikesched._model.typed import TypedEvent, event_of
 from bikesched._run.arguments import When, checked, duration_or_until
 from bikesched._run.events import event_choices, publish_once, take_event

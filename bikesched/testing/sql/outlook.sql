@@ -4,5 +4,5 @@ SELECT bikesched_now() AS now,
        least((SELECT min(wake_at) FROM bikesched_jobs), bikesched_next_recurrence()) AS next_timer,
        survey.lanes,
        CASE WHEN survey.lanes = '{}' THEN '{}'
-            ELSE (bikesched_allowance(survey.lanes, survey.heads, NULL)).holds END AS holds
-FROM bikesched_survey('{}') survey
+            ELSE (bikesched_allowance(survey.lanes, survey.cursors, NULL)).holds END AS holds
+FROM bikesched_poll('{}') survey

@@ -1,0 +1,1 @@
+"""Turning payloads and results into stored text and back."""

@@ -1,0 +1,231 @@
+"""How the values of one annotation are written as JSON, and proved to come back as they were."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from types import NoneType
+from typing import Any, Generic, Protocol, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import SchemaSerializer, from_json, to_json
+
+from bikesched._codec.differences import TOO_DEEP, Fault, difference, item_step, layout_of, unwritable
+from bikesched._codec.notes import KEY, MARK, restored, unwrap, wrap
+
+T = TypeVar("T")
+
+_CACHE_SIZE = 4096
+_ERRORS_SHOWN = 5
+_SHORT = 4000  # digits; an int with more might not be read back
+_MANY_DIGITS = re.compile(r"[0-9.]{16}")  # a float holds any number that is shorter
+_STRING_OR_FRACTION = re.compile(r'"(?:[^"\\]++|\\.)*+"|(-?[0-9]++[.eE][-+0-9eE]++)|[0-9]++')
+_HOW_TO_TYPE = "Only plain JSON needs no type: annotate the function, pass returns=, or use a TypedJob or TypedEvent"
+
+
+class Form(Protocol):
+    """The stored form of one annotation. Whatever its methods raise, `explain` turns into a `Fault`."""
+
+    def round_trip(self, value: Any, limit: int) -> tuple[str, Any]: ...
+
+    def load(self, text: str) -> Any: ...
+
+
+class TooLarge(Fault):
+    def __init__(self, size: int, limit: int) -> None:
+        super().__init__(f"takes {size:,} bytes, more than max_payload ({limit:,}): store it elsewhere, send its key")
+
+
+class ByAnnotation(Generic[T]):
+    """A bounded cache. Annotations make poor dict keys: some have no hash, and `int | str` equals `str | int`."""
+
+    def __init__(self, build: Callable[[Any], T]) -> None:
+        self._build = build
+        self._by_id: dict[int, tuple[object, T]] = {}  # holding the annotation keeps its id from being reused
+        self._by_repr: dict[str, tuple[object, T]] = {}  # `list[Order]` is a new object each time it is written
+
+    def get(self, annotation: object) -> T:
+        if entry := self._by_id.get(id(annotation)):
+            return entry[1]
+        if len(self._by_id) >= _CACHE_SIZE:
+            self._by_id.clear()
+        if len(self._by_repr) >= _CACHE_SIZE:
+            self._by_repr.clear()
+        spelling = repr(annotation)
+        entry = self._by_repr.get(spelling)
+        if entry is None or entry[0] != annotation:
+            entry = self._by_repr[spelling] = (annotation, self._build(annotation))
+        self._by_id[id(annotation)] = (annotation, entry[1])
+        return entry[1]
+
+
+class _Nothing:
+    def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
+        if value is not None:
+            raise Fault(f"is of type {type(value).__name__}, but its annotation allows only None")
+        return "null", None
+
+    def load(self, text: str) -> Any:
+        return None if text == "null" else self.round_trip(from_json(text), sys.maxsize)[1]
+
+
+class _Untyped:
+    def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
+        if value is None:
+            return "null", None
+        data = to_json(value, inf_nan_mode="constants")
+        if len(data) > limit:
+            raise TooLarge(len(data), limit)
+        text = data.decode()
+        if text.startswith(MARK):
+            raise Fault("is reserved as a first key", item_step(KEY))
+        arrived = from_json(data)
+        if fault := difference(value, arrived, exact=True):
+            raise Fault(f"{fault.problem}. {_HOW_TO_TYPE}", fault.path)
+        return text, arrived
+
+    def load(self, text: str) -> Any:
+        return from_json(unwrap(text)[0])
+
+
+class _Typed:
+    def __init__(self, annotation: Any) -> None:
+        adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+        adapter.rebuild()
+        self._annotation = annotation
+        self._is_verbatim = annotation is str or annotation is int or annotation is bool
+        self._is_record = isinstance(annotation, type) and layout_of(annotation) is not None
+        parts = list(_parts_of(adapter.core_schema))
+        self._may_have_notes = any(part["type"] in ("datetime", "time", "default") for part in parts)
+        self._has_decimals = any(part["type"] == "decimal" for part in parts)
+        self._reorders_keys = not self._is_record and any(part["type"] == "typed-dict" for part in parts)
+        # Some models read only their aliases: those with an __init__ or a validator that looks at the raw keys.
+        self._other_ways: list[dict[str, Any]] = [{"by_alias": False}, {"by_alias": True}]
+        # Some refuse their own defaults, as in `count: int = None`. Leave those out, unless one might be today's date.
+        if all(part.get("default_factory", list) in (list, dict, set) for part in parts):
+            self._other_ways += [{**way, "exclude_unset": True} for way in self._other_ways]
+        self._validate = adapter.validator.validate_python
+        self._parse = adapter.validator.validate_json
+        self._serializer = SchemaSerializer(adapter.core_schema, {"ser_json_inf_nan": "constants"})
+
+    def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
+        if self._is_verbatim and type(value) is self._annotation:
+            if len(data := to_json(value)) > limit:
+                raise TooLarge(len(data), limit)
+            if type(value) is str or len(data) <= _SHORT:
+                return data.decode(), value  # JSON holds it exactly, so there is nothing to prove
+        if not (type(value) is self._annotation and self._is_record):
+            given, value = value, self._validate(value, by_alias=True, by_name=True)
+            if fault := difference(given, value):
+                raise fault
+            if self._reorders_keys:
+                _order_keys(value, given)
+        try:
+            # pydantic's warnings quote values, and the proof finds all that they would.
+            data = self._serializer.to_json(value, by_alias=False, round_trip=True, warnings=False)
+            return self._proved(value, data, limit)
+        except TooLarge:
+            raise
+        except (Fault, ValidationError) as error:
+            failure = error
+        for way in self._other_ways:
+            try:
+                # A model writes NaN and the infinities as null, but leaves them alone on the way to Python objects.
+                plain = self._serializer.to_python(value, mode="json", round_trip=True, warnings=False, **way)
+                return self._proved(value, to_json(plain, inf_nan_mode="constants"), limit)
+            except Fault as fault:
+                failure = fault if way is self._other_ways[0] else failure
+            except ValidationError:
+                continue
+        raise failure
+
+    def load(self, text: str) -> Any:
+        if text.startswith(MARK):
+            text, notes = unwrap(text)
+            return restored(self.load(text), notes)
+        if self._has_decimals and _MANY_DIGITS.search(text):
+            text = _STRING_OR_FRACTION.sub(_quoted_if_inexact, text)
+        value = self._parse(text, by_alias=True, by_name=True)
+        if self._reorders_keys:
+            _order_keys(value, from_json(text))
+        return value
+
+    def _proved(self, value: Any, data: bytes, limit: int) -> tuple[str, Any]:
+        if self._may_have_notes:
+            data = wrap(data.decode(), value).encode()
+        if len(data) > limit:
+            raise TooLarge(len(data), limit)
+        text = data.decode()
+        arrived = self.load(text)
+        if fault := difference(value, arrived):
+            raise fault
+        return text, arrived
+
+
+def _quoted_if_inexact(found: re.Match[str]) -> str:
+    """pydantic reads a bare number through a float, which would round a `numeric` from SQL on its way to a Decimal."""
+    number = found[1]
+    return f'"{number}"' if number and Decimal(repr(float(number))) != Decimal(number) else found[0]
+
+
+def _parts_of(schema: object) -> Iterator[dict[str, Any]]:
+    """A pydantic core schema, and all those within it."""
+    if isinstance(schema, dict):
+        if "type" in schema:
+            yield schema
+        schema = list(schema.values())
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            yield from _parts_of(part)
+
+
+def _order_keys(value: object, like: object) -> None:
+    """Undo pydantic's sorting of a TypedDict's keys into the order of their declaration."""
+    if value is like:
+        return
+    if isinstance(value, dict) and isinstance(like, dict):
+        if value.keys() == like.keys():
+            for key in like:
+                value[key] = value.pop(key)
+        value, like = list(value.values()), list(like.values())
+    if isinstance(value, list | tuple) and isinstance(like, list | tuple):
+        for ours, theirs in zip(value, like, strict=False):
+            _order_keys(ours, theirs)
+
+
+def _build(annotation: Any) -> Form:
+    if annotation is None or annotation is NoneType:
+        return _Nothing()
+    if annotation is Any or annotation is object:
+        return _Untyped()
+    try:
+        return _Typed(annotation)
+    except Exception as error:
+        reason = str(error).partition("\n")[0].partition(" Set `arbitrary")[0]
+        raise Fault(f"has the type {annotation!r}, which pydantic cannot store: {reason}") from None
+
+
+form_of = ByAnnotation(_build).get
+
+
+def explain(error: Exception, value: object = None) -> Fault:
+    """Say what went wrong in writing `value` or in reading a text, without quoting either."""
+    if isinstance(error, Fault):
+        return error
+    if isinstance(error, RecursionError):
+        return Fault(TOO_DEEP)
+    if not isinstance(error, ValidationError):
+        return unwritable(value) or Fault(f"could not be converted: {type(error).__name__}: {error}")
+    details = error.errors(include_url=False, include_input=False)
+    if details[0]["type"] in ("json_invalid", "recursion_loop", "string_unicode") and (fault := unwritable(value)):
+        return fault
+    shown = [f"{_path(each['loc'])}: {each['msg']}".removeprefix(": ") for each in details[:_ERRORS_SHOWN]]
+    if len(details) > _ERRORS_SHOWN:
+        shown.append(f"and {len(details) - _ERRORS_SHOWN} more")
+    return Fault(f"is not a valid {error.title}: {'; '.join(shown)}")
+
+
+def _path(location: tuple[int | str, ...]) -> str:
+    return "".join(f".{step:.60}" if isinstance(step, str) else item_step(step) for step in location).removeprefix(".")

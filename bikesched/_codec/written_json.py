@@ -1,0 +1,26 @@
+"""A payload as somebody typed it into a form or a command."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from bikesched._base.errors import InvalidArgument
+from bikesched._codec.serialization import JsonSerializer
+
+
+def load_written(text: str, annotation: object) -> object:
+    """With no type to say that it is a Decimal, a number becomes a float, and one that would be rounded is refused."""
+    value = JsonSerializer().load(text, annotation)
+    if annotation is Any:
+        json.loads(text, parse_float=_refuse_rounding)
+    return value
+
+
+def _refuse_rounding(number: str) -> None:
+    with suppress(InvalidOperation):  # the exponent is too large even for a Decimal
+        if Decimal(repr(float(number))) == Decimal(number):
+            return
+    raise InvalidArgument(f"the number {number:.60} would be rounded; put it in quotes")

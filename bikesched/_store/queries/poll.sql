@@ -1,1 +1,0 @@
-SELECT survey.*, bikesched_next_tick($2, $3) AS next_tick FROM bikesched_survey($1) survey

@@ -1,0 +1,157 @@
+-- How things stand: nodes, queues, failures and activity.
+
+CREATE OR REPLACE FUNCTION bikesched_list_nodes() RETURNS TABLE (
+    id uuid, name text, pid integer, slots integer, running integer, queues text[], handlers text[],
+    started_at timestamptz, seen_at timestamptz, alive boolean, schema_version integer
+) LANGUAGE plpgsql :settings AS $$
+BEGIN
+    -- Only another node marks one as dead, and there may be no other.
+    RETURN QUERY
+    SELECT n.id, n.name, n.pid, n.slots, n.running, n.queues, n.handlers, n.started_at, n.seen_at,
+           NOT n.dead AND n.expires_at > clock_timestamp(), coalesce(n.schema_version, 1)
+    FROM bikesched_nodes n WHERE NOT n.stopped ORDER BY 10 DESC, n.name, n.started_at;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_is_handled(job_name text, job_queue text) RETURNS boolean LANGUAGE plpgsql :settings AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM bikesched_nodes n WHERE NOT n.dead AND n.expires_at > clock_timestamp()
+                   AND job_name = ANY (n.handlers) AND (n.queues IS NULL OR job_queue = ANY (n.queues)));
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_count_lane(counted_lane text) RETURNS bigint LANGUAGE plpgsql STABLE :settings AS $$
+DECLARE
+    counted bigint := (SELECT count(*) FROM (
+        SELECT FROM bikesched_jobs j WHERE j.lane = counted_lane LIMIT bikesched_exact_up_to() + 1) some_jobs);
+BEGIN
+    RETURN CASE WHEN counted > bikesched_exact_up_to() THEN bikesched_estimate(NULL, counted_lane) ELSE counted END;
+END $$;
+
+-- The jobs that are due and have not started, and for how many seconds the oldest has been.
+CREATE OR REPLACE FUNCTION bikesched_backlog(only_unhandled boolean)
+RETURNS TABLE (name text, queue text, due bigint, oldest_due_age double precision) LANGUAGE plpgsql :settings AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+BEGIN
+    RETURN QUERY
+    -- The first job of each priority in each lane is the one that has been due for longest.
+    WITH RECURSIVE head (lane, place, since) AS (
+        SELECT '' COLLATE "C", ''::bytea, NULL::timestamptz
+        UNION ALL
+        SELECT next.* FROM head CROSS JOIN LATERAL (
+            (SELECT j.lane, bikesched_sort_key(j.priority, j.run_at, j.id), greatest(j.run_at, j.created_at)
+             FROM bikesched_jobs j
+             WHERE j.lane = head.lane
+               AND bikesched_sort_key(j.priority, j.run_at, j.id) > substr(head.place, 1, 4) || '\xff'::bytea
+             ORDER BY 2 LIMIT 1)
+            UNION ALL
+            (SELECT j.lane, bikesched_sort_key(j.priority, j.run_at, j.id), greatest(j.run_at, j.created_at)
+             FROM bikesched_jobs j WHERE j.lane > head.lane ORDER BY 1, 2 LIMIT 1)
+            LIMIT 1) next
+    ), lanes AS (
+        SELECT split_part(lane, E'\t', 1) AS name, split_part(lane, E'\t', 2) AS queue, lane, min(since) AS since
+        FROM head WHERE lane <> '' GROUP BY lane
+    ), parts AS (
+        SELECT l.name, l.queue, bikesched_count_lane(l.lane) AS due, l.since FROM lanes l
+        WHERE NOT only_unhandled OR NOT bikesched_is_handled(l.name, l.queue)
+        UNION ALL
+        -- While no node works, nobody moves jobs from their timers to their lanes.
+        SELECT t.name, t.queue, count(*), min(t.wake_at) FROM (
+            SELECT j.name, j.queue, j.wake_at FROM bikesched_jobs j WHERE j.wake_at <= moment AND j.lane IS NULL
+            ORDER BY j.wake_at LIMIT bikesched_exact_up_to() + 1) t
+        GROUP BY 1, 2 HAVING NOT only_unhandled OR NOT bikesched_is_handled(t.name, t.queue)
+        UNION ALL
+        -- Nor does a group get a turn before some node has declared its limits.
+        SELECT s.name, s.queue, gated.due, gated.since
+        FROM (SELECT * FROM bikesched_buckets('scheduled') s WHERE NOT bikesched_is_handled(s.name, s.queue) OFFSET 0) s
+        CROSS JOIN LATERAL (
+            SELECT count(*) AS due, min(t.run_at) AS since FROM (
+                SELECT j.gate, j.run_at, j.wake_at FROM bikesched_jobs j
+                WHERE (j.state, j.name, j.queue) = ('scheduled', s.name, s.queue) ORDER BY j.created_at LIMIT 1000) t
+            WHERE t.gate IN ('group', 'unique') AND t.run_at <= moment AND (t.wake_at <= moment) IS NOT TRUE) gated
+        WHERE gated.due > 0
+    )
+    SELECT p.name COLLATE "default", p.queue COLLATE "default", sum(p.due)::bigint,
+           greatest(bikesched_seconds(min(p.since), moment), 0)
+    FROM parts p GROUP BY p.name, p.queue ORDER BY p.name, p.queue;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_list_pauses() RETURNS TABLE (queue text, until timestamptz) LANGUAGE plpgsql :settings AS $$
+BEGIN
+    RETURN QUERY
+    SELECT q.queue COLLATE "default", nullif(q.until, 'infinity') FROM bikesched_paused_queues q
+    WHERE q.until > bikesched_now() ORDER BY q.queue;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_list_queues() RETURNS TABLE (
+    name text, due bigint, oldest_due_age double precision, scheduled bigint, running bigint, waiting bigint,
+    paused boolean, paused_until timestamptz, nodes bigint
+) LANGUAGE plpgsql :settings AS $$
+DECLARE
+    live bikesched_filter;
+BEGIN
+    live.states := '{scheduled,running,waiting}';
+    RETURN QUERY
+    WITH counted AS (
+        SELECT s.queue, s.state, bikesched_count_buckets(
+            jsonb_populate_record(live, jsonb_build_object('queue', s.queue)),
+            s.state, array_agg(s.name), array_agg(s.queue)) AS n
+        FROM bikesched_buckets_for(live) s GROUP BY s.queue, s.state
+    ), backlog AS (
+        SELECT b.queue, sum(b.due) AS due, max(b.oldest_due_age) AS age FROM bikesched_backlog(false) b GROUP BY b.queue
+    ), pauses AS (
+        SELECT * FROM bikesched_list_pauses()
+    ), alive AS (
+        SELECT n.queues FROM bikesched_list_nodes() n WHERE n.alive
+    ), known AS (
+        SELECT queue FROM counted UNION SELECT queue FROM pauses UNION SELECT h.queue FROM bikesched_handlers h
+        UNION SELECT unnest(queues) FROM alive
+    )
+    SELECT k.queue, coalesce(b.due, 0)::bigint, b.age, coalesce(c.scheduled, 0), coalesce(c.running, 0),
+           coalesce(c.waiting, 0), p.queue IS NOT NULL, p.until,
+           (SELECT count(*) FROM alive WHERE queues IS NULL OR k.queue = ANY (queues))
+    FROM known k LEFT JOIN backlog b USING (queue) LEFT JOIN pauses p USING (queue) LEFT JOIN (
+        SELECT queue, max(n) FILTER (WHERE state = 'scheduled') AS scheduled,
+               max(n) FILTER (WHERE state = 'running') AS running, max(n) FILTER (WHERE state = 'waiting') AS waiting
+        FROM counted GROUP BY queue) c USING (queue)
+    ORDER BY k.queue;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_list_failures(filter text) RETURNS TABLE (
+    name text, state text, error_group text, count bigint, at_least boolean, example text, example_id uuid,
+    first_at timestamptz, last_at timestamptz
+) LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY
+    WITH failure AS MATERIALIZED (
+        SELECT s.name, s.state, s.cut_short, job.*
+        FROM bikesched_ration(jsonb_populate_record(NULL::bikesched_filter, filter::jsonb), 5000) s CROSS JOIN LATERAL (
+            SELECT j.id, j.ended_at, bikesched_error_group(bikesched_error_line(j.error)) AS kind FROM bikesched_jobs j
+            WHERE (j.state, j.name, j.queue) = (s.state, s.name, s.queue) ORDER BY j.created_at DESC LIMIT s.share) job
+    ), grouped AS (
+        SELECT f.name, f.state, f.kind, count(*) AS count, bool_or(f.cut_short) AS at_least,
+               (array_agg(f.id ORDER BY f.ended_at DESC))[1] AS id,
+               min(f.ended_at) AS first_at, max(f.ended_at) AS last_at
+        FROM failure f WHERE f.kind IS NOT NULL GROUP BY 1, 2, 3 ORDER BY 4 DESC, 8 DESC LIMIT 200
+    )
+    SELECT g.name, g.state, g.kind COLLATE "default", g.count, g.at_least,
+           (SELECT bikesched_error_line(j.error) FROM bikesched_jobs j WHERE j.id = g.id), g.id, g.first_at, g.last_at
+    FROM grouped g ORDER BY g.count DESC, g.last_at DESC;
+END $$;
+
+-- The last `points` whole periods of `seconds` each. Activity is stamped with real time.
+CREATE OR REPLACE FUNCTION bikesched_list_activity(seconds double precision, points integer) RETURNS TABLE (
+    at timestamptz, started bigint, succeeded bigint, failed bigint, queue_delay double precision
+) LANGUAGE plpgsql :settings AS $$
+DECLARE
+    period interval := seconds * interval '1 second';
+    until timestamptz := date_bin(period, clock_timestamp(), 'epoch');
+BEGIN
+    RETURN QUERY
+    SELECT start, coalesce(t.started, 0), coalesce(t.succeeded, 0), coalesce(t.failed, 0),
+           t.delay / nullif(t.started, 0)
+    FROM generate_series(until - points * period, until - period, period) start CROSS JOIN LATERAL (
+        SELECT sum(a.started) AS started, sum(a.succeeded) AS succeeded, sum(a.failed) AS failed,
+               sum(a.queue_delay) AS delay
+        FROM bikesched_activity a WHERE a.at >= start AND a.at < start + period) t
+    ORDER BY start;
+END $$;

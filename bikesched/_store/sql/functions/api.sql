@@ -1,0 +1,125 @@
+-- The public SQL functions, for triggers and other languages. They check what `schedule` and `publish` check, and
+-- join the caller's transaction.
+
+CREATE OR REPLACE FUNCTION bikesched_api_require(holds boolean, complaint text) RETURNS void LANGUAGE plpgsql :settings AS $$
+BEGIN
+    IF NOT holds THEN  -- NULL passes: the argument was left out
+        RAISE invalid_parameter_value USING MESSAGE = complaint;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_api_text(argument text, value text, longest integer) RETURNS text
+LANGUAGE plpgsql STRICT :settings AS $$
+BEGIN
+    PERFORM bikesched_api_require(length(value) BETWEEN 1 AND longest,
+        format('%s must have 1 to %s characters, not %s', argument, longest, length(value)));
+    RETURN value;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_api_name(argument text, value text) RETURNS text LANGUAGE plpgsql STRICT :settings AS $$
+BEGIN
+    PERFORM bikesched_api_require(value COLLATE "C" !~ E'[\\x01-\\x1f]',
+        argument || ' must not contain a control character');
+    RETURN bikesched_api_text(argument, value, 200);
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_api_seconds(argument text, value interval, positive boolean) RETURNS double precision
+LANGUAGE plpgsql STRICT :settings AS $$
+DECLARE
+    seconds double precision := date_part('epoch', value);
+BEGIN
+    PERFORM bikesched_api_require(seconds BETWEEN 0 AND 1000 * 365 * 86400.0 AND NOT (positive AND seconds = 0),
+        format('%s must be %s and at most 1,000 years, not %s',
+               argument, CASE WHEN positive THEN 'more than zero' ELSE 'zero or more' END, value));
+    RETURN seconds;
+END $$;
+
+-- Text is taken to be JSON already. Any other value, a whole row too, is converted.
+CREATE OR REPLACE FUNCTION bikesched_api_json(argument text, value anyelement, most_bytes integer) RETURNS text
+LANGUAGE plpgsql STRICT :settings AS $$
+DECLARE
+    is_text boolean := pg_typeof(value) IN ('text'::regtype, 'varchar'::regtype, 'bpchar'::regtype);
+    encoded text := CASE WHEN is_text THEN value::text ELSE to_json(value)::text END;
+BEGIN
+    PERFORM bikesched_api_require(octet_length(encoded) <= most_bytes,
+        format('%s has %s bytes, and the limit is %s', argument, octet_length(encoded), most_bytes));
+    PERFORM encoded::json WHERE is_text;
+    RETURN encoded;
+END $$;
+
+-- A UUIDv7: 48 bits of milliseconds, the version, 12 bits within the millisecond, then a UUIDv4's second half.
+CREATE OR REPLACE FUNCTION bikesched_api_id() RETURNS uuid LANGUAGE plpgsql :settings AS $$
+DECLARE
+    micros bigint := extract(epoch FROM clock_timestamp()) * 1000000;
+BEGIN
+    RETURN encode(int8send(((micros / 1000) << 16) | (7 << 12) | (micros % 1000 * 4096 / 1000))
+                  || substr(uuid_send(gen_random_uuid()), 9), 'hex')::uuid;
+END $$;
+
+-- Returns the job's id, or that of the job which already holds its idempotency_key or unique_key.
+-- `anycompatible` takes json, jsonb and text alike, and reads a bare literal as text.
+CREATE OR REPLACE FUNCTION bikesched_schedule(
+    name text, payload anycompatible DEFAULT NULL::text, delay interval DEFAULT NULL, at timestamptz DEFAULT NULL,
+    priority integer DEFAULT NULL, queue text DEFAULT NULL, attempts integer DEFAULT NULL,
+    run_timeout interval DEFAULT NULL, idempotency_key text DEFAULT NULL, reference text DEFAULT NULL,
+    group_key text DEFAULT NULL, unique_key text DEFAULT NULL, debounce interval DEFAULT NULL,
+    start_within interval DEFAULT NULL, metadata jsonb DEFAULT NULL
+) RETURNS uuid LANGUAGE plpgsql :settings AS $$
+DECLARE
+    id uuid := bikesched_api_id();
+    holders uuid[];
+BEGIN
+    PERFORM bikesched_api_require(holds, complaint) FROM (VALUES
+        (name IS NOT NULL, 'name must not be NULL'),
+        (num_nonnulls(delay, at, debounce) <= 1, 'only one of delay, at and debounce can be given'),
+        (debounce IS NULL OR unique_key IS NOT NULL, 'debounce needs a unique_key'),
+        (at >= '0001-01-02Z' AND at < '9999-12-31Z', 'at is out of range'),
+        (priority >= -2147483647, 'priority must be from -2,147,483,647 to 2,147,483,647'),
+        (attempts >= 1, 'attempts must be 1 or more'),
+        (jsonb_typeof(metadata) = 'object', 'metadata must be a JSON object'),
+        -- Python could not read these, and they would spoil every listing that has the job.
+        (NOT metadata @? 'strict $.**{201}', 'metadata is nested more than 200 levels deep'),
+        (NOT metadata @? 'strict $.** ? (@.abs() >= 1e4000)', 'metadata has a number of more than 4,000 digits')
+    ) AS rule (holds, complaint) WHERE NOT holds;
+    holders := bikesched_insert_jobs(
+        shared => false, resent => false, keep_history => NULL, ids => ARRAY[id],
+        payloads => ARRAY[coalesce(bikesched_api_json('payload', payload, 16777216), 'null')],
+        names => ARRAY[bikesched_api_name('name', name)],
+        queues => ARRAY[bikesched_api_name('queue', queue)],
+        priorities => ARRAY[priority],
+        delays => ARRAY[bikesched_api_seconds('delay', delay, false)],
+        ats => ARRAY[at],
+        attempts => ARRAY[attempts],
+        run_timeouts => ARRAY[bikesched_api_seconds('run_timeout', run_timeout, true)],
+        -- These three cost work unless they are NULL as a whole.
+        idempotency_keys => nullif(ARRAY[bikesched_api_text('idempotency_key', idempotency_key, 500)], '{NULL}'),
+        groups => nullif(ARRAY[bikesched_api_text('group_key', group_key, 500)], '{NULL}'),
+        unique_keys => nullif(ARRAY[bikesched_api_text('unique_key', unique_key, 500)], '{NULL}'),
+        refs => ARRAY[bikesched_api_text('reference', reference, 500)],
+        debounces => ARRAY[bikesched_api_seconds('debounce', debounce, false)],
+        start_withins => ARRAY[bikesched_api_seconds('start_within', start_within, true)],
+        metadatas => ARRAY[bikesched_api_json('metadata', metadata, 65536)]);
+    RETURN coalesce(holders[1], id);
+END $$;
+
+-- Returns the event's id, or that of the event which already holds its idempotency_key.
+CREATE OR REPLACE FUNCTION bikesched_publish(
+    name text, key text, payload anycompatible DEFAULT NULL::text, idempotency_key text DEFAULT NULL,
+    reference text DEFAULT NULL, ttl interval DEFAULT NULL
+) RETURNS uuid LANGUAGE plpgsql :settings AS $$
+DECLARE
+    id uuid := bikesched_api_id();
+    holders uuid[];
+BEGIN
+    PERFORM bikesched_api_require(name IS NOT NULL, 'name must not be NULL'),
+            bikesched_api_require(key IS NOT NULL, 'key must not be NULL');
+    holders := bikesched_insert_events(
+        shared => false, ids => ARRAY[id],
+        names => ARRAY[bikesched_api_name('name', name)],
+        keys => ARRAY[bikesched_api_text('key', key, 500)],
+        payloads => ARRAY[coalesce(bikesched_api_json('payload', payload, 16777216), 'null')],
+        idempotency_keys => nullif(ARRAY[bikesched_api_text('idempotency_key', idempotency_key, 500)], '{NULL}'),
+        refs => ARRAY[bikesched_api_text('reference', reference, 500)],
+        ttls => ARRAY[bikesched_api_seconds('ttl', coalesce(ttl, '90 days'), true)]);
+    RETURN coalesce(holders[1], id);
+END $$;

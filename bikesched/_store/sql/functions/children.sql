@@ -1,0 +1,152 @@
+-- Parents and their children.
+
+-- Whether a job has a child of one of these standings, from that step or, with NULL, from any.
+-- One probe for each standing: with `= ANY` the planner may read every child and test it.
+-- STABLE gives all probes one snapshot, so that no child can slip from one standing to another between them.
+CREATE OR REPLACE FUNCTION bikesched_has_children(parent uuid, step text, standings text[])
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    standing text;
+BEGIN
+    FOREACH standing IN ARRAY standings LOOP
+        IF step IS NULL THEN
+            PERFORM FROM bikesched_jobs c
+            WHERE c.parent_id = parent AND bikesched_child_status(c.state, c.gate, c.detached) = standing LIMIT 1;
+        ELSE
+            PERFORM FROM bikesched_jobs c WHERE c.parent_id = parent AND c.parent_step = step
+            AND bikesched_child_status(c.state, c.gate, c.detached) = standing LIMIT 1;
+        END IF;
+        IF FOUND THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
+END $$;
+
+-- Whether the job has a child at its own group's gate, and every turn in that group is held by a job that waits for
+-- a child in the same group.
+CREATE OR REPLACE FUNCTION bikesched_blocks_own_child(parent uuid, step text) RETURNS boolean LANGUAGE plpgsql :settings AS $$
+DECLARE
+    own bytea;
+    turns integer;
+BEGIN
+    SELECT j.group_digest, (SELECT h.group_concurrency FROM bikesched_handlers h WHERE h.name = j.name) INTO own, turns
+    FROM bikesched_jobs j WHERE j.id = parent AND j.group_digest IS NOT NULL;
+    IF turns IS NULL OR NOT EXISTS (
+        SELECT FROM bikesched_jobs c WHERE c.parent_id = parent AND c.parent_step = step
+        AND bikesched_child_status(c.state, c.gate, c.detached) IN ('live', 'detached')
+        AND (c.gate, c.group_digest) IS NOT DISTINCT FROM ('group', own)
+    ) THEN
+        RETURN false;
+    END IF;
+    RETURN turns <= (
+        SELECT count(*) FROM bikesched_jobs holder
+        WHERE holder.group_digest = own AND holder.ended_at IS NULL AND holder.gate IS NULL
+          AND (holder.id = parent OR holder.awaiting IS NOT NULL AND (
+              SELECT true FROM bikesched_steps s, bikesched_jobs c
+              WHERE s.job_id = holder.id AND s.name = ANY (holder.awaiting) AND s.state = 'waiting'
+                AND c.parent_id = holder.id AND c.parent_step = s.children->>'step'
+                AND c.state IN ('scheduled', 'waiting') AND c.group_digest IS NOT DISTINCT FROM own LIMIT 1)));
+END $$;
+
+-- Decides a wait for children. Their outcomes are copied to the step, so that every replay sees the same:
+-- a JSON array of [position, result], or for a child that did not succeed [position, id, state, error, cancel_reason].
+CREATE OR REPLACE FUNCTION bikesched_settle_children(wait bikesched_steps, moment timestamptz) RETURNS void LANGUAGE plpgsql :settings AS $$
+DECLARE
+    step text := wait.children->>'step';
+    verdict text := 'succeeded';
+    share integer := 30000000 / greatest((wait.children->'count')::integer, 1);  -- characters for each error
+    outcomes text;
+    problem text;
+BEGIN
+    IF step IS NULL THEN  -- a job that is being unwound waits for all its children, however they end
+        IF bikesched_has_children(wait.job_id, NULL, '{live,held}') THEN
+            RETURN;
+        END IF;
+    ELSE
+        IF NOT wait.children ? 'tolerant' AND bikesched_has_children(wait.job_id, step, '{unsuccessful}') THEN
+            verdict := 'failed';
+        ELSIF bikesched_has_children(wait.job_id, step, '{live,held,detached}') THEN
+            IF NOT bikesched_blocks_own_child(wait.job_id, step) THEN
+                RETURN;
+            END IF;
+            problem := 'it waits for a child in its own group, which is full, so the child could never start';
+        ELSIF 128 * 2 ^ 20 < (SELECT sum(octet_length(c.result)) FROM bikesched_jobs c
+                              WHERE c.parent_id = wait.job_id AND c.parent_step = step) THEN
+            problem := 'the results of its children cannot be stored: together they are larger than 128 MB';
+        END IF;
+        IF problem IS NULL THEN
+            SELECT coalesce(json_agg(outcome), '[]') INTO outcomes FROM (
+                SELECT CASE WHEN c.state = 'succeeded' THEN json_build_array(c.position, c.result)
+                    WHEN c.position < 1000 OR verdict = 'failed'
+                    THEN json_build_array(c.position, c.id, c.state, c.error, c.cancel_reason)
+                    -- In full, the errors of a large map could pass the 1 GB that a value can hold.
+                    ELSE json_build_array(
+                        c.position, c.id, c.state,
+                        jsonb_set(c.error - 'traceback', '{message}', to_jsonb(left(c.error->>'message', share))),
+                        left(c.cancel_reason, share)) END AS outcome
+                FROM bikesched_jobs c
+                WHERE c.parent_id = wait.job_id AND c.parent_step = step
+                  AND bikesched_child_status(c.state, c.gate, c.detached)
+                      IN ('unsuccessful', CASE WHEN verdict = 'succeeded' THEN 'succeeded' END)
+                ORDER BY c.ended_at, c.position LIMIT CASE WHEN verdict = 'failed' THEN 1 END
+            ) ended;
+        ELSE
+            verdict := 'failed';
+        END IF;
+    END IF;
+    UPDATE bikesched_steps s
+    SET state = verdict, ended_at = moment, wake_at = NULL, result = outcomes,
+        error = CASE WHEN problem IS NOT NULL THEN jsonb_build_object('type', 'UsageError', 'message', problem)
+                     WHEN verdict = 'failed' THEN nullif(outcomes::jsonb->0->3, 'null') END
+    WHERE s.job_id = wait.job_id AND s.name = wait.name;
+    IF verdict = 'failed' AND wait.children ? 'owned' THEN
+        PERFORM bikesched_post('orphans', NULL, ARRAY[wait.job_id], ARRAY[step]);
+    END IF;
+END $$;
+
+-- Lets the next children of maps with `parallelism` start. Returns false if a lock was in the way.
+CREATE OR REPLACE FUNCTION bikesched_admit_children(parent uuid, step text) RETURNS boolean LANGUAGE plpgsql :settings AS $$
+DECLARE
+    room integer;
+    admitted uuid[];
+BEGIN
+    SELECT (s.children->'parallelism')::integer INTO room FROM bikesched_steps s
+    WHERE s.job_id = parent AND s.name = step AND s.state IN ('waiting', 'due')
+      AND (starts_with(step, 'bikesched:unwind:')
+           OR (SELECT j.ending IS NULL FROM bikesched_jobs j WHERE j.id = parent))
+      AND (s.children ? 'tolerant' OR NOT s.children ? 'parallelism'
+           OR NOT bikesched_has_children(parent, step, '{unsuccessful}'));
+    IF room IS NULL THEN
+        RETURN true;
+    END IF;
+    SELECT room - count(*) INTO room FROM bikesched_jobs c
+    WHERE c.parent_id = parent AND c.parent_step = step AND bikesched_child_status(c.state, c.gate, c.detached) = 'live';
+    admitted := ARRAY(SELECT c.id FROM bikesched_jobs c
+                      WHERE c.parent_id = parent AND c.parent_step = step AND c.gate = 'map'
+                      ORDER BY c.position LIMIT greatest(room, 0) FOR NO KEY UPDATE SKIP LOCKED);
+    PERFORM bikesched_enqueue(admitted, NULL, 'map');
+    RETURN cardinality(admitted) >= room OR NOT bikesched_has_children(parent, step, '{held}');
+END $$;
+
+-- Cancels a batch of the children of that step or, with NULL, of any. Returns false if some remain.
+CREATE OR REPLACE FUNCTION bikesched_cancel_children(parent uuid, step text) RETURNS boolean LANGUAGE plpgsql :settings AS $$
+BEGIN
+    PERFORM bikesched_cancel(
+        ARRAY(SELECT c.id FROM bikesched_uncancelled_children(parent, step) remaining
+              CROSS JOIN LATERAL (
+                  SELECT c.id FROM bikesched_jobs c WHERE c.id = remaining FOR NO KEY UPDATE SKIP LOCKED) c
+              LIMIT 2000),
+        'its parent no longer waits for it',
+        coalesce((SELECT j.compensate FROM bikesched_jobs j WHERE j.id = parent), true));
+    RETURN NOT EXISTS (SELECT FROM bikesched_uncancelled_children(parent, step));
+END $$;
+
+-- A failure must not cancel the children that its own failure handler waits for.
+CREATE OR REPLACE FUNCTION bikesched_uncancelled_children(parent uuid, step text) RETURNS SETOF uuid LANGUAGE sql STABLE AS $$
+    SELECT c.id FROM bikesched_jobs c
+    WHERE c.parent_id = parent AND (step IS NULL OR c.parent_step = step) AND c.ending IS NULL
+      AND bikesched_child_status(c.state, c.gate, c.detached) IN ('live', 'held')
+      AND (step IS NOT NULL OR NOT starts_with(c.parent_step, 'bikesched:unwind:')
+           OR (SELECT true FROM bikesched_steps s WHERE s.job_id = parent AND s.name = c.parent_step) IS NULL)
+$$;

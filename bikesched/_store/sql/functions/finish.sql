@@ -1,0 +1,219 @@
+-- What becomes of a job when a run is over. Except for bikesched_finish, callers hold the jobs' locks.
+
+-- Puts jobs in line: in their lane if they are due and no gate holds them, otherwise on a timer or at the gate.
+CREATE OR REPLACE FUNCTION bikesched_enqueue(ids uuid[], due timestamptz[] DEFAULT NULL, opened text DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+    announced integer;
+BEGIN
+    IF coalesce(cardinality(ids), 0) = 0 THEN
+        RETURN;
+    END IF;
+    WITH queued AS (
+        UPDATE bikesched_jobs j
+        SET state = 'scheduled', node_id = NULL, awaiting = NULL, (run_at, gate, lane, wake_at) = (
+            SELECT at, next_gate,
+                   CASE WHEN next_gate IS NULL AND at <= moment
+                        THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes) END,
+                   least(CASE WHEN at > moment THEN at END, j.start_by)
+            FROM coalesce(given.at, j.run_at, moment) AS at,
+                 LATERAL (SELECT CASE WHEN j.gate IS DISTINCT FROM opened THEN j.gate
+                                      WHEN opened <> 'group' AND j.group_digest IS NOT NULL THEN 'group' END)
+                     AS passed (next_gate))
+        FROM unnest(ids, due) AS given (id, at)
+        WHERE j.id = ANY (ARRAY[given.id])
+        RETURNING j.lane, j.priority, j.run_at, j.wake_at, j.gate, j.group_digest
+    )
+    SELECT count(told) INTO announced FROM (
+        SELECT bikesched_announce(lane, max(priority), min(run_at), min(wake_at),
+                                  array_agg(group_digest) FILTER (WHERE gate = 'group')) AS told
+        FROM queued GROUP BY lane
+    ) lanes;
+END $$;
+
+-- The one way in which a job ends, so that nothing that waits for it can be forgotten. With `node`, it ends only
+-- those that are still that node's run and have not been cancelled. Returns the ids that it ended.
+CREATE OR REPLACE FUNCTION bikesched_end(
+    ids uuid[], final_state text, results text[] DEFAULT NULL, node uuid DEFAULT NULL, runs integer[] DEFAULT NULL
+) RETURNS uuid[] LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+    ended uuid[];
+    entangled bikesched_ties[];
+BEGIN
+    IF coalesce(cardinality(ids), 0) = 0 THEN
+        RETURN '{}';
+    END IF;
+    WITH changed AS (
+        UPDATE bikesched_jobs j
+        SET state = final_state, ended_at = moment, result = given.result,
+            error = CASE WHEN final_state <> 'succeeded' THEN j.error END,
+            node_id = NULL, lane = NULL, wake_at = NULL, gate = NULL, awaiting = NULL
+        FROM (SELECT unnest(ids) AS id, unnest(results) AS result, unnest(runs) AS run) given
+        WHERE j.id = ANY (ARRAY[given.id])
+          AND (node IS NULL OR j.node_id = node AND j.run = given.run AND j.ending IS NULL)
+        RETURNING j.id, CASE
+            WHEN num_nonnulls(j.watched, j.parent_id, j.group_digest, j.unique_digest, j.recurrence_id) > 0
+            THEN (j.id, j.watched, j.parent_id, j.parent_step, j.group_digest, j.unique_digest,
+                  j.recurrence_id)::bikesched_ties END AS ties
+    )
+    SELECT coalesce(array_agg(id), '{}'), array_agg(ties) FILTER (WHERE (ties).id IS NOT NULL)
+    INTO ended, entangled FROM changed;
+    IF entangled IS NOT NULL THEN
+        PERFORM bikesched_tell_of_end(entangled);
+    END IF;
+    RETURN ended;
+END $$;
+
+-- Wakes whatever waited for these jobs, which have just ended or been deleted.
+CREATE OR REPLACE FUNCTION bikesched_tell_of_end(jobs bikesched_ties[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO bikesched_inbox (kind, digest, job_id, name)
+    SELECT DISTINCT entry.* FROM unnest(jobs) j CROSS JOIN LATERAL (
+        VALUES ('child', NULL, j.parent_id, j.parent_step), ('group', j.group_digest, NULL, NULL),
+               ('unique', j.unique_digest, NULL, NULL), ('occurrence', NULL, j.id, j.recurrence_id)
+    ) AS entry (kind, digest, job_id, name)
+    WHERE entry.digest IS NOT NULL OR entry.name IS NOT NULL;
+    IF FOUND THEN
+        PERFORM bikesched_notify('inbox');
+    END IF;
+    -- A notification holds 8,000 bytes.
+    PERFORM pg_notify(bikesched_channel() || '_ended', concat_ws(E'\n', 'ended', string_agg(id::text, E'\n')))
+    FROM (SELECT j.id, row_number() OVER () / 200 AS page FROM unnest(jobs) j WHERE j.watched) watched GROUP BY page;
+END $$;
+
+-- Takes jobs whose `ending` is set and that nobody runs. Those with nothing to undo end at once. The rest go back in
+-- line for a run that unwinds them: it waits for the children, compensates, and calls the failure handler.
+CREATE OR REPLACE FUNCTION bikesched_abort(ids uuid[], with_failure_handler uuid[] DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql :settings AS $$
+DECLARE
+    sorted record;
+BEGIN
+    IF coalesce(cardinality(ids), 0) = 0 THEN
+        RETURN;
+    END IF;
+    SELECT array_agg(id) FILTER (WHERE has_children) AS parents,
+           array_agg(id) FILTER (WHERE has_children OR has_work) AS unwinding,
+           -- It keeps its place in line, or a map would hear of a child's failure only after all the others had run.
+           array_agg(least(run_at, bikesched_now())) FILTER (WHERE has_children OR has_work) AS due,
+           array_agg(id) FILTER (WHERE NOT (has_children OR has_work) AND ending = 'failed') AS failed,
+           array_agg(id) FILTER (WHERE NOT (has_children OR has_work) AND ending = 'cancelled') AS cancelled
+    INTO sorted
+    FROM (
+        SELECT j.id, j.ending, j.run_at,
+               j.run > 0 AND bikesched_has_children(j.id, NULL, '{live,held}') AS has_children,
+               j.ending = 'failed' AND coalesce(j.id = ANY (with_failure_handler), false)
+               OR j.run > 0 AND j.compensate
+                  AND (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id AND s.compensable LIMIT 1) IS NOT NULL
+               AS has_work
+        FROM bikesched_jobs j WHERE j.id = ANY (ids) OFFSET 0
+    ) judged;
+    PERFORM bikesched_post('orphans', NULL, sorted.parents);
+    PERFORM bikesched_enqueue(sorted.unwinding, sorted.due);
+    PERFORM bikesched_end(sorted.failed, 'failed'), bikesched_end(sorted.cancelled, 'cancelled');
+END $$;
+
+-- Releases jobs until one of their `awaiting` steps is settled.
+CREATE OR REPLACE FUNCTION bikesched_suspend(ids uuid[]) RETURNS void LANGUAGE plpgsql :settings AS $$
+DECLARE
+    earliest timestamptz;
+    to_match uuid[];
+BEGIN
+    WITH waits AS (
+        SELECT j.id, min(s.wake_at) AS wake_at,
+               bool_or(s.state <> 'waiting' OR s.topics IS NOT NULL OR s.children IS NOT NULL) AS needs_match
+        FROM bikesched_jobs j
+        CROSS JOIN LATERAL (
+            SELECT * FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = ANY (j.awaiting) OFFSET 0) s
+        WHERE j.id = ANY (ids) GROUP BY j.id
+    ), suspended AS (
+        UPDATE bikesched_jobs j SET state = 'waiting', node_id = NULL, run_at = waits.wake_at, wake_at = waits.wake_at
+        FROM waits WHERE j.id = ANY (ARRAY[waits.id])
+    )
+    SELECT min(wake_at), array_agg(id) FILTER (WHERE needs_match) INTO earliest, to_match FROM waits;
+    PERFORM bikesched_notify_timer('timer', earliest), bikesched_post('job', NULL, to_match);
+END $$;
+
+-- Other nodes may be waiting for room under these names' concurrency.
+CREATE OR REPLACE FUNCTION bikesched_tell_of_room(names text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM bikesched_notify(E'room\n' || h.name) FROM bikesched_handlers h
+    WHERE h.name = ANY (names) AND h.concurrency IS NOT NULL;
+END $$;
+
+-- Records how a node's runs ended. `others` is a JSON array, described by the column list below.
+-- Returns the outcomes that did not count: `lost` to another run, or `overruled` by a cancel.
+CREATE OR REPLACE FUNCTION bikesched_finish(
+    node uuid, names text[], succeeded uuid[], runs integer[], results text[], others text,
+    OUT lost uuid[], OUT overruled uuid[]
+) LANGUAGE plpgsql :settings AS $$
+DECLARE
+    ended uuid[];
+    outcomes jsonb := others;
+    sorted record;
+BEGIN
+    runs := bikesched_unfolded(runs, cardinality(succeeded));
+    ended := bikesched_end(succeeded, 'succeeded', bikesched_unfolded(results, cardinality(succeeded)), node, runs);
+    IF cardinality(ended) < cardinality(succeeded) THEN
+        outcomes := coalesce(outcomes, '[]') || (
+            SELECT coalesce(jsonb_agg(jsonb_build_object('id', id, 'run', run, 'kind', 'succeeded')), '[]')
+            FROM unnest(succeeded, runs) AS given (id, run)
+            WHERE id <> ALL (ended) AND (  -- and this is no repeat of a report whose answer was lost
+                SELECT j.run = given.run AND j.result IS NOT NULL FROM bikesched_jobs j
+                WHERE j.id = given.id) IS NOT TRUE);
+    END IF;
+    IF outcomes IS NOT NULL THEN
+        WITH given AS (
+            SELECT * FROM jsonb_to_recordset(outcomes) AS o (
+                id uuid, run integer, kind text, unwinding boolean, error jsonb, delay double precision, at timestamptz,
+                awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean)
+        ), owned AS (
+            UPDATE bikesched_jobs j
+            SET attempt = j.attempt + (o.kind = 'retrying' AND j.ending IS NULL)::integer,
+                crashes = CASE WHEN o.kind = 'released' THEN j.crashes ELSE 0 END,
+                error = coalesce(o.error, j.error), awaiting = o.awaiting,
+                begun = j.begun + (o.unstarted IS NOT TRUE)::integer,
+                start_by = CASE WHEN o.unstarted THEN j.start_by END,
+                cancel_reason = CASE WHEN j.ending IS NULL THEN o.reason ELSE j.cancel_reason END,
+                ending = coalesce(j.ending, CASE WHEN o.kind IN ('failed', 'cancelled') THEN o.kind END)
+            FROM given o WHERE j.id = ANY (ARRAY[o.id]) AND j.node_id = node AND j.run = o.run
+            RETURNING o.*, j.ending, CASE
+                WHEN j.ending IS NOT NULL AND o.unwinding IS NOT TRUE THEN 'abort'
+                WHEN o.kind = 'unwound' THEN o.final_state
+                WHEN o.kind = 'suspended' THEN 'suspend'
+                ELSE 'enqueue' END AS way
+        )
+        SELECT array_agg(id) FILTER (WHERE way = 'enqueue') AS queued,
+               array_agg(coalesce(at, bikesched_after(bikesched_now(), delay))) FILTER (WHERE way = 'enqueue') AS due,
+               array_agg(id) FILTER (WHERE way = 'suspend') AS suspended,
+               array_agg(id) FILTER (WHERE way = 'abort') AS aborted,
+               array_agg(id) FILTER (WHERE has_failure_handler) AS with_failure_handler,
+               array_agg(id) FILTER (WHERE way = 'abort' AND kind <> ending) AS overruled,
+               array_agg(id) FILTER (WHERE way = 'failed') AS failed,
+               array_agg(id) FILTER (WHERE way = 'cancelled') AS cancelled,
+               array_agg(id) FILTER (WHERE way = 'compensation_failed') AS not_undone,
+               ARRAY(SELECT id FROM given EXCEPT SELECT id FROM owned) AS lost
+        INTO sorted FROM owned;
+
+        lost := sorted.lost;
+        overruled := sorted.overruled;
+        PERFORM bikesched_enqueue(sorted.queued, sorted.due),
+                bikesched_abort(sorted.aborted, sorted.with_failure_handler),
+                bikesched_end(sorted.failed, 'failed'), bikesched_end(sorted.cancelled, 'cancelled'),
+                bikesched_end(sorted.not_undone, 'compensation_failed');
+        IF sorted.suspended IS NOT NULL THEN
+            PERFORM bikesched_suspend(sorted.suspended);
+        END IF;
+    END IF;
+    IF names IS NOT NULL THEN
+        PERFORM bikesched_tell_of_room(names);
+    END IF;
+END $$;
+
+-- A plain UPDATE that moves a job to another queue or priority moves it to that lane.
+CREATE OR REPLACE FUNCTION bikesched_change_lane() RETURNS trigger LANGUAGE plpgsql :settings AS $$
+BEGIN
+    PERFORM bikesched_enqueue(ARRAY[NEW.id]);
+    RETURN NULL;
+END $$;

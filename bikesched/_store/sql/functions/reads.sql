@@ -1,0 +1,43 @@
+-- Reads on the engine's own path. They are functions so that they keep their plans as the tables grow.
+
+-- What a replay needs, in the order in which it happened.
+CREATE OR REPLACE FUNCTION bikesched_load_steps(ids uuid[]) RETURNS TABLE (
+    job_id uuid, name text, kind text, state text, revision integer, sequence integer, attempts integer,
+    generation integer, result text, error text, label text, overdue boolean, compensable boolean,
+    child_count integer, wave integer
+) LANGUAGE plpgsql :settings AS $$
+BEGIN
+    RETURN QUERY
+    SELECT s.job_id, s.name COLLATE "default", s.kind, s.state, s.revision, s.sequence, s.attempts,
+           s.generation, s.result, s.error::text, s.label, s.deadline <= bikesched_now(), s.compensable,
+           (s.children->'count')::integer, s.wave
+    FROM bikesched_steps s WHERE s.job_id = ANY (ids) ORDER BY s.ended_at, s.sequence;
+END $$;
+
+-- A job as JobInfo has it. It takes an id, since passing the row would fetch its payload and result too.
+CREATE OR REPLACE FUNCTION bikesched_job_json(job uuid, with_steps boolean) RETURNS text LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN (SELECT json_build_object(
+        'id', j.id, 'name', j.name, 'queue', j.queue, 'state', j.state, 'priority', j.priority, 'attempt', j.attempt,
+        'error', j.error, 'cancel_reason', j.cancel_reason, 'compensating', j.ending IS NOT NULL AND j.ended_at IS NULL,
+        'reference', j.reference, 'idempotency_key', j.idempotency_key, 'group', j.group_key, 'parent_id', j.parent_id,
+        'recurrence_id', j.recurrence_id, 'created_at', bikesched_utc(j.created_at), 'run_at', bikesched_utc(j.run_at),
+        'started_at', bikesched_utc(j.started_at), 'ended_at', bikesched_utc(j.ended_at),
+        'progress', j.progress::json, 'metadata', coalesce(j.metadata, '{}'),
+        'steps', ARRAY(
+            SELECT json_build_object(
+                'name', s.name, 'kind', s.kind, 'state', s.state, 'attempts', s.attempts, 'error', s.error,
+                'started_at', bikesched_utc(s.started_at), 'ended_at', bikesched_utc(s.ended_at),
+                'wake_at', bikesched_utc(s.wake_at),
+                'events', ARRAY(SELECT event - 0 FROM jsonb_array_elements(s.events) event))
+            FROM bikesched_steps s WHERE s.job_id = j.id AND with_steps ORDER BY s.sequence))
+        FROM bikesched_jobs j WHERE j.id = job);
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_utc(moment timestamptz) RETURNS text
+STABLE RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
+
+CREATE OR REPLACE FUNCTION bikesched_describe(ids uuid[]) RETURNS TABLE (id uuid, info text) LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY SELECT j.id, bikesched_job_json(j.id, true) FROM bikesched_jobs j WHERE j.id = ANY (ids);
+END $$;

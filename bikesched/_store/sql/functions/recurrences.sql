@@ -1,0 +1,110 @@
+-- Recurrences: what is stored of them, and how callers set, control and read them.
+
+CREATE OR REPLACE FUNCTION bikesched_definition(r bikesched_recurrences) RETURNS text
+STABLE RETURN ROW(r.rule, r.missed, r.first_at, r.until, r.max_count, r.name, r.payload, r.queue, r.priority,
+                  r.attempts, r.run_timeout, r.reference, r.group_key, r.start_within, r.metadata, r.deleted)::text;
+
+CREATE OR REPLACE FUNCTION bikesched_is_dormant(declared_by uuid[]) RETURNS boolean
+RETURN declared_by IS NOT NULL AND NOT EXISTS (
+    SELECT FROM bikesched_nodes n WHERE n.id = ANY (declared_by) AND n.expires_at > clock_timestamp());
+
+CREATE OR REPLACE FUNCTION bikesched_unless_after(moment timestamptz, until timestamptz) RETURNS timestamptz
+IMMUTABLE RETURN CASE WHEN moment > until THEN NULL ELSE moment END;
+
+-- The ticks that have run count against a changed recurrence's limit too, or a new price would add instalments.
+-- A new `first_at` begins another series, and so does a new rule for one that has finished.
+CREATE OR REPLACE FUNCTION bikesched_ticks_left(known bikesched_recurrences, given bikesched_recurrences) RETURNS integer
+IMMUTABLE RETURN given.max_count - CASE
+    WHEN known.deleted OR known.max_count IS NULL OR known.next_at IS NULL AND given.rule <> known.rule
+      OR given.first_at IS NOT NULL AND given.first_at IS DISTINCT FROM known.first_at THEN 0
+    ELSE known.max_count - known.remaining END;
+
+-- Takes a JSON array of rows with different ids, in which `next_at` is the rule's first time from now.
+CREATE OR REPLACE FUNCTION bikesched_set_recurrences(shared boolean, definitions text, node uuid)
+RETURNS void LANGUAGE plpgsql :settings AS $$
+DECLARE
+    given bikesched_recurrences[] := ARRAY(
+        SELECT g FROM jsonb_populate_recordset(NULL::bikesched_recurrences, definitions::jsonb) g);
+    earliest timestamptz;
+BEGIN
+    PERFORM set_config('lock_timeout', '5ms', true) WHERE shared;
+    WITH stored AS (
+        INSERT INTO bikesched_recurrences AS r (
+            id, rule, description, delay, missed, first_at, until, max_count, name, payload, queue, priority, attempts,
+            run_timeout, reference, group_key, start_within, metadata, remaining, next_at)
+        SELECT g.id, g.rule, g.description, g.delay, g.missed, g.first_at, g.until, g.max_count, g.name, g.payload,
+               g.queue, g.priority, g.attempts, g.run_timeout, g.reference, g.group_key, g.start_within, g.metadata,
+               g.max_count, bikesched_unless_after(
+                   CASE WHEN g.first_at IS NULL OR g.first_at <= known.last_due_at THEN g.next_at ELSE g.first_at END,
+                   g.until)
+        FROM unnest(given) g LEFT JOIN bikesched_recurrences known ON known.id = ANY (ARRAY[g.id])
+        WHERE known.id IS NULL OR bikesched_definition(known) <> bikesched_definition(g)  -- else it is not even locked
+        ORDER BY g.id
+        ON CONFLICT (id) DO UPDATE
+        SET revision = excluded.revision, rule = excluded.rule, description = excluded.description,
+            delay = excluded.delay, missed = excluded.missed, first_at = excluded.first_at, until = excluded.until,
+            max_count = excluded.max_count, name = excluded.name, payload = excluded.payload, queue = excluded.queue,
+            priority = excluded.priority, attempts = excluded.attempts, run_timeout = excluded.run_timeout,
+            reference = excluded.reference, group_key = excluded.group_key, start_within = excluded.start_within,
+            metadata = excluded.metadata, deleted = false, error = NULL, (remaining, next_at) = (
+                SELECT ticks_left, CASE
+                    WHEN ticks_left <= 0 THEN NULL
+                    WHEN r.next_at IS NULL OR (r.rule, r.first_at) IS DISTINCT FROM (excluded.rule, excluded.first_at)
+                    THEN excluded.next_at
+                    -- It keeps its rhythm, or a payload that changes often would put it off for ever.
+                    ELSE bikesched_unless_after(r.next_at, excluded.until) END
+                FROM bikesched_ticks_left(r, excluded) AS ticks_left)
+        WHERE bikesched_definition(r) <> bikesched_definition(excluded)
+        RETURNING r.due_at
+    )
+    SELECT min(due_at) INTO earliest FROM stored;
+    UPDATE bikesched_recurrences r
+    SET declared_by = CASE WHEN node IS NOT NULL THEN node || ARRAY(
+        SELECT n.id FROM bikesched_nodes n WHERE n.id = ANY (r.declared_by) AND n.id <> node) END
+    FROM unnest(given) g WHERE r.id = ANY (ARRAY[g.id]) AND (node IS NOT NULL OR r.declared_by IS NOT NULL);
+    -- One that was dormant may be overdue, and a caller's transaction may last beyond the first tick.
+    PERFORM bikesched_notify_timer('recurrence', CASE WHEN FOUND OR NOT shared THEN bikesched_now() ELSE earliest END);
+END $$;
+
+-- `action` is 'pause', 'resume', 'run_now' or 'delete'. Returns whether there is such a recurrence.
+CREATE OR REPLACE FUNCTION bikesched_control_recurrence(recurrence_id text, action text, request uuid)
+RETURNS boolean LANGUAGE plpgsql :settings AS $$
+DECLARE
+    due timestamptz;
+BEGIN
+    PERFORM set_config('lock_timeout', '5ms', true);
+    UPDATE bikesched_recurrences r
+    SET revision = gen_random_uuid(), paused = action = 'pause' OR action = 'run_now' AND r.paused,
+        requested_at = coalesce(r.requested_at, CASE WHEN action = 'run_now' THEN bikesched_now() END),
+        requests = request || r.requests[:15]
+    WHERE r.id = recurrence_id AND NOT r.deleted AND request <> ALL (r.requests) RETURNING r.due_at INTO due;
+    IF NOT FOUND THEN
+        RETURN EXISTS (SELECT FROM bikesched_recurrences r WHERE r.id = recurrence_id AND request = ANY (r.requests));
+    ELSIF action = 'delete' THEN
+        DELETE FROM bikesched_recurrences r WHERE r.id = recurrence_id AND r.job_id IS NULL;
+        UPDATE bikesched_recurrences r
+        SET deleted = true, next_at = NULL, requested_at = NULL, count = 0, last_due_at = NULL, last_job_id = NULL
+        WHERE r.id = recurrence_id;
+    ELSE
+        PERFORM bikesched_notify_timer('recurrence', due);
+    END IF;
+    RETURN true;
+END $$;
+
+-- A page of those whose ids are from `least_id` on.
+CREATE OR REPLACE FUNCTION bikesched_describe_recurrences(least_id text, job_name text, page integer)
+RETURNS TABLE (info text, rule text, remaining integer) LANGUAGE plpgsql :settings AS $$
+BEGIN
+    RETURN QUERY
+    SELECT json_build_object(
+        'id', r.id, 'name', r.name, 'queue', r.queue, 'rule', r.description, 'missed', r.missed, 'paused', r.paused,
+        'declared', r.declared_by IS NOT NULL, 'count', r.count, 'limit', r.max_count, 'error', r.error,
+        'job_id', r.job_id, 'last_job_id', r.last_job_id, 'upcoming', '{}'::text[],
+        'next_at', bikesched_utc(r.next_at), 'last_due_at', bikesched_utc(r.last_due_at),
+        'until', bikesched_utc(r.until),
+        'state', CASE WHEN r.next_at IS NULL THEN 'finished' WHEN r.paused THEN 'paused'
+                      WHEN bikesched_is_dormant(r.declared_by) THEN 'dormant' ELSE 'active' END)::text,
+        r.rule, r.remaining
+    FROM bikesched_recurrences r WHERE r.id >= least_id AND NOT r.deleted AND (job_name IS NULL OR r.name = job_name)
+    ORDER BY r.id LIMIT page;
+END $$;

@@ -1,0 +1,121 @@
+-- Deleting what has been kept long enough, in small batches.
+
+-- The retention in force: the longest among the live nodes, in seconds, where NULL is for ever.
+-- A declared name that none of them handles has been retired, or else its nodes are down and these are only scripts.
+-- Until a node with handlers has been up for an hour that is open, and only the jobs of `only_names` may be deleted.
+-- It is also open for an hour after a node that kept such a name longer has gone, since that may be a restart.
+CREATE OR REPLACE FUNCTION bikesched_retention(OUT keep double precision, OUT keep_failed double precision, OUT only_names text[])
+LANGUAGE plpgsql STABLE :settings AS $$
+DECLARE
+    established boolean;
+    handled text[];
+BEGIN
+    SELECT CASE WHEN every(n.retention IS NOT NULL) THEN max(n.retention) END,
+           CASE WHEN every(n.failed_retention IS NOT NULL) THEN max(n.failed_retention) END,
+           bool_or(n.handlers <> '{}' AND n.started_at < clock_timestamp() - interval '1 hour')
+    INTO keep, keep_failed, established FROM bikesched_nodes n WHERE NOT n.dead;
+    handled := ARRAY(SELECT DISTINCT unnest(n.handlers) FROM bikesched_nodes n WHERE NOT n.dead);
+    IF NOT established AND EXISTS (SELECT FROM bikesched_handlers h WHERE h.name <> ALL (handled)) OR EXISTS (
+        SELECT FROM bikesched_nodes n
+        WHERE n.dead AND n.expires_at > clock_timestamp() - interval '1 hour' AND NOT n.handlers <@ handled
+          AND (coalesce(n.retention, 'Infinity') > keep OR coalesce(n.failed_retention, 'Infinity') > keep_failed)
+    ) THEN
+        only_names := handled;
+    END IF;
+END $$;
+
+-- The index on state, name, queue and age, read as shelves: each name and queue that has jobs in that state.
+CREATE OR REPLACE FUNCTION bikesched_buckets(wanted text) RETURNS TABLE (name text, queue text, oldest timestamptz)
+LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    name := '';
+    LOOP
+        SELECT j.name, j.queue, j.created_at INTO name, queue, oldest FROM bikesched_jobs j
+        WHERE j.state = wanted AND j.name > bikesched_buckets.name ORDER BY j.name, j.queue, j.created_at LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        DECLARE
+            next record;
+        BEGIN
+            LOOP
+                RETURN NEXT;
+                SELECT j.queue, j.created_at INTO next FROM bikesched_jobs j
+                WHERE j.state = wanted AND j.name = bikesched_buckets.name AND j.queue > bikesched_buckets.queue
+                ORDER BY j.queue, j.created_at LIMIT 1;
+                EXIT WHEN NOT FOUND;
+                queue := next.queue;
+                oldest := next.created_at;
+            END LOOP;
+        END;
+    END LOOP;
+END $$;
+
+-- Deletes a batch from one shelf, of those created since `since`. Returns where to go on from, or NULL at the end.
+CREATE OR REPLACE FUNCTION bikesched_expire_jobs(
+    shelf_state text, shelf_name text, shelf_queue text, keep double precision, since timestamptz
+) RETURNS timestamptz LANGUAGE plpgsql :settings AS $$
+DECLARE
+    batch CONSTANT integer := 1000;
+    cutoff timestamptz := bikesched_after(bikesched_now(), -keep);
+    reached timestamptz;
+BEGIN
+    WITH deleted AS (
+        DELETE FROM bikesched_jobs WHERE ctid = ANY (ARRAY(
+            SELECT j.ctid FROM bikesched_jobs j
+            WHERE j.state = shelf_state AND j.name = shelf_name AND j.queue = shelf_queue
+              AND j.created_at BETWEEN since AND cutoff AND j.ended_at <= cutoff
+              -- A parent needs its children for as long as it can run, or be retried.
+              AND (j.parent_id IS NULL
+                   OR (SELECT p.state <> 'succeeded' FROM bikesched_jobs p WHERE p.id = j.parent_id) IS NOT TRUE)
+            ORDER BY j.created_at LIMIT batch FOR UPDATE SKIP LOCKED))
+        RETURNING created_at
+    )
+    SELECT max(created_at) INTO reached FROM deleted HAVING count(*) = batch;
+    RETURN reached;
+END $$;
+
+-- Deletes a batch of everything but jobs. Returns whether there may be more.
+CREATE OR REPLACE FUNCTION bikesched_expire_rest() RETURNS boolean LANGUAGE plpgsql :settings AS $$
+DECLARE
+    batch CONSTANT integer := 1000;
+    moment timestamptz := bikesched_now();
+    -- An event belongs to no name, so any node that is missing may have meant to keep it.
+    cutoff timestamptz := (SELECT bikesched_after(moment, -keep) FROM bikesched_retention() WHERE only_names IS NULL);
+    oldest_live timestamptz;
+    deleted integer;
+BEGIN
+    IF (SELECT e.published_at FROM bikesched_events e ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT 1) <= cutoff THEN
+        SELECT min(oldest) INTO oldest_live
+        FROM unnest('{scheduled,running,waiting}'::text[]) state, bikesched_buckets(state);
+    END IF;
+    WITH past_ttl AS (
+        SELECT e.ctid FROM bikesched_events e WHERE e.expires_at <= moment ORDER BY e.expires_at
+        LIMIT batch FOR UPDATE SKIP LOCKED
+    ), unseen AS (
+        -- Any live job might yet wait for any event that it sees.
+        SELECT e.ctid FROM bikesched_events e
+        WHERE e.published_at AT TIME ZONE 'UTC' <= least(cutoff, oldest_live) AT TIME ZONE 'UTC' AND cutoff IS NOT NULL
+          AND (oldest_live IS NULL OR e.published_at < oldest_live - interval '5 minutes' OR e.taken_at < oldest_live)
+        ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT batch FOR UPDATE SKIP LOCKED
+    ), events AS (
+        DELETE FROM bikesched_events WHERE ctid = ANY (ARRAY(TABLE past_ttl UNION ALL TABLE unseen)) RETURNING 1
+    ), history AS (
+        DELETE FROM bikesched_history WHERE ctid = ANY (ARRAY(
+            SELECT h.ctid FROM bikesched_history h WHERE h.expires_at <= moment ORDER BY h.expires_at
+            LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
+    ), starts AS (
+        DELETE FROM bikesched_starts WHERE ctid = ANY (ARRAY(
+            SELECT s.ctid FROM bikesched_starts s WHERE s.expires_at <= moment ORDER BY s.expires_at
+            LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
+    ), activity AS (
+        DELETE FROM bikesched_activity WHERE ctid = ANY (ARRAY(
+            SELECT a.ctid FROM bikesched_activity a WHERE a.at < now() - interval '1 day' ORDER BY a.at
+            LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
+    ), nodes AS (
+        DELETE FROM bikesched_nodes WHERE id IN (
+            SELECT n.id FROM bikesched_nodes n WHERE n.dead AND n.expires_at < now() - interval '1 hour'
+            FOR UPDATE SKIP LOCKED)
+    )
+    SELECT count(*) INTO deleted
+    FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity) all_rows;
+    RETURN deleted >= batch;
+END $$;

@@ -1,0 +1,161 @@
+-- What a run writes on its way: steps, the order of their outcomes, and progress.
+
+-- Stores steps for the runs that still own their jobs, and settles those that wait. Sending a stored revision again
+-- changes nothing, and so asks how that step stands. A row comes back for each step of which there is more to say
+-- than "stored as sent"; `n` counts the arguments from 1.
+CREATE OR REPLACE FUNCTION bikesched_record_steps(
+    node uuid, job_ids uuid[], runs integer[], names text[], kinds text[], states text[], revisions integer[],
+    sequences integer[], attempt_counts integer[], results text[], durations double precision[], details text[]
+) RETURNS TABLE (
+    n integer, lost boolean, repeated boolean, cancelled boolean,
+    state text, attempts integer, result text, error text, label text, overdue boolean
+) LANGUAGE plpgsql :settings AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+    count integer := cardinality(job_ids);
+    fence record;
+    stored record;
+    sorted record;
+BEGIN
+    runs := bikesched_unfolded(runs, count);
+    names := bikesched_unfolded(names, count);
+    kinds := bikesched_unfolded(kinds, count);
+    states := bikesched_unfolded(states, count);
+    revisions := bikesched_unfolded(revisions, count);
+    sequences := bikesched_unfolded(sequences, count);
+    attempt_counts := bikesched_unfolded(attempt_counts, count);
+    SELECT coalesce(array_agg(given.n) FILTER (WHERE job.crashes IS NULL), '{}') AS lost,
+           coalesce(array_agg(given.n) FILTER (WHERE job.ending IS NOT NULL), '{}') AS cancelled,
+           coalesce(array_agg(given.n) FILTER (WHERE job.crashes > 0), '{}') AS suspect
+    INTO fence
+    FROM (SELECT unnest(job_ids) AS job_id, unnest(runs) AS run, generate_series(1, count) AS n
+          ORDER BY 1) given  -- jobs are locked in this order
+    LEFT JOIN LATERAL (
+        SELECT j.crashes, j.ending FROM bikesched_jobs j
+        WHERE j.id = given.job_id AND j.node_id = node AND j.run = given.run FOR NO KEY UPDATE
+    ) job ON true;
+
+    WITH written AS (
+        INSERT INTO bikesched_steps AS s (
+            job_id, name, kind, state, revision, sequence, attempts, started_at, ended_at, result, error, compensable,
+            deadline, wake_at, since, events, topics, children)
+        SELECT g.job_id, g.name, g.kind, g.state, g.revision, g.sequence, g.attempts,
+               bikesched_after(moment, -g.duration),
+               CASE WHEN g.state NOT IN ('waiting', 'due') THEN moment END,
+               CASE WHEN g.kind = 'now' THEN date_part('epoch', moment)::text ELSE g.result END,
+               detail->'error', (detail->'compensable')::boolean,
+               due.deadline, least(bikesched_after(moment, (detail->'pause')::float8), due.deadline),
+               (detail->>'since')::timestamptz, detail->'events',
+               CASE WHEN detail ? 'events' THEN bikesched_topics(detail->'events') END, detail->'children'
+        FROM (SELECT generate_series(1, count) AS n, unnest(job_ids) AS job_id, unnest(names) AS name,
+                     unnest(kinds) AS kind, unnest(states) AS state, unnest(revisions) AS revision,
+                     unnest(sequences) AS sequence, unnest(attempt_counts) AS attempts, unnest(results) AS result,
+                     unnest(durations) AS duration, unnest(details::jsonb[]) AS detail) g,
+             LATERAL (SELECT coalesce((detail->>'until')::timestamptz,
+                                      bikesched_after(moment, (detail->'timeout')::float8))) AS due (deadline)
+        WHERE g.n <> ALL (fence.lost)
+        ON CONFLICT (job_id, name) DO UPDATE
+        SET state = excluded.state, revision = excluded.revision, sequence = excluded.sequence,
+            attempts = excluded.attempts, ended_at = excluded.ended_at,
+            result = excluded.result, error = excluded.error,
+            compensable = excluded.compensable, events = excluded.events, topics = excluded.topics,
+            children = excluded.children, since = excluded.since,
+            deadline = coalesce(s.deadline, excluded.deadline),  -- fixed when first reached
+            wake_at = CASE WHEN excluded.state = 'waiting' THEN least(excluded.wake_at, s.deadline) END
+        WHERE s.revision < excluded.revision
+        RETURNING s.job_id, s.name
+    )
+    SELECT array_agg(job_id) AS job_ids, array_agg(name) AS names INTO stored FROM written;
+    -- Mostly that is all.
+    IF cardinality(stored.names) = count AND fence.cancelled || fence.suspect = '{}'
+       AND 'waiting' <> ALL (states) AND 'now' <> ALL (kinds)
+    THEN
+        RETURN;
+    END IF;
+
+    SELECT array_agg(x.n) FILTER (WHERE NOT x.lost AND NOT x.fresh) AS repeated,
+           array_agg(x.n) FILTER (WHERE x.lost OR NOT x.fresh OR x.n = ANY (fence.cancelled)
+                                     OR x.state = 'waiting' OR x.kind = 'now') AS reported,
+           array_agg(x.job_id) FILTER (WHERE x.fresh AND x.n = ANY (fence.suspect)) AS cleared,
+           array_agg(x.job_id) FILTER (WHERE waits) AS waiting_jobs,
+           array_agg(x.name) FILTER (WHERE waits) AS waiting_steps
+    INTO sorted FROM (
+        SELECT g.*, g.n = ANY (fence.lost) AS lost,
+               (g.job_id, g.name COLLATE "C") IN (SELECT unnest(stored.job_ids), unnest(stored.names)) AS fresh
+        FROM (SELECT generate_series(1, count) AS n, unnest(job_ids) AS job_id, unnest(names) AS name,
+                     unnest(kinds) AS kind, unnest(states) AS state, unnest(details) AS detail) g OFFSET 0) x,
+    -- Children are created after the step that waits for them, in the same transaction.
+    LATERAL (SELECT NOT x.lost AND x.state = 'waiting'
+                    AND NOT (x.fresh AND x.kind IN ('call', 'map') AND x.detail::jsonb ? 'creates')) AS w (waits);
+
+    IF sorted.cleared IS NOT NULL THEN
+        UPDATE bikesched_jobs j SET crashes = 0 WHERE j.id = ANY (sorted.cleared);
+    END IF;
+    IF sorted.waiting_jobs IS NOT NULL THEN
+        PERFORM bikesched_settle(sorted.waiting_jobs, sorted.waiting_steps);
+        INSERT INTO bikesched_waits
+        SELECT unnest(s.topics), s.job_id, s.name FROM bikesched_pending(sorted.waiting_jobs, sorted.waiting_steps) s
+        ON CONFLICT DO NOTHING;
+    END IF;
+    IF sorted.reported IS NOT NULL THEN
+        RETURN QUERY
+        SELECT i, i = ANY (fence.lost), coalesce(i = ANY (sorted.repeated), false), i = ANY (fence.cancelled),
+               s.state, s.attempts, s.result, s.error::text, s.label, s.deadline <= moment
+        FROM unnest(sorted.reported) i
+        LEFT JOIN LATERAL (SELECT * FROM bikesched_steps s
+                           WHERE s.job_id = job_ids[i] AND s.name = names[i] OFFSET 0) s ON true;
+    END IF;
+END $$;
+
+-- A transaction step names its backend 'bikesched <job id> <run> <nonce>'. This ends the one with that tag, and those
+-- whose run is over: a frozen or cut-off node would hold their locks for ever.
+CREATE OR REPLACE FUNCTION bikesched_end_stale_transactions(tag text DEFAULT NULL) RETURNS void LANGUAGE plpgsql :settings AS $$
+DECLARE
+    backend integer;
+BEGIN
+    FOR backend IN
+        SELECT a.pid FROM pg_stat_activity a,
+             regexp_match(a.application_name, '^bikesched ([0-9a-f]{32}) ([0-9]+) [0-9a-f]{8}$') AS part
+        WHERE a.datname = current_database() AND part IS NOT NULL AND (
+            a.application_name = tag
+            OR (SELECT j.node_id IS NULL OR j.run > part[2]::numeric FROM bikesched_jobs j WHERE j.id = part[1]::uuid))
+    LOOP
+        BEGIN
+            PERFORM pg_terminate_backend(backend);
+        EXCEPTION WHEN insufficient_privilege THEN  -- `using=` logs in as another role
+        END;
+    END LOOP;
+END $$;
+
+-- Since when that backend has had no statement to work on, in seconds of the epoch. 0 if it is gone, NULL if it works.
+CREATE OR REPLACE FUNCTION bikesched_idle_since(tag text) RETURNS double precision LANGUAGE plpgsql :settings AS $$
+DECLARE
+    since double precision;
+BEGIN
+    SELECT CASE WHEN a.state LIKE 'idle%' THEN date_part('epoch', a.state_change) END
+    INTO since FROM pg_stat_activity a WHERE a.application_name = tag;
+    RETURN CASE WHEN FOUND THEN since ELSE 0 END;
+END $$;
+
+-- `waves` is a JSON array of [job id, run, number, [step name, ...]].
+CREATE OR REPLACE FUNCTION bikesched_record_completion_order(node uuid, waves text) RETURNS void LANGUAGE plpgsql :settings AS $$
+BEGIN
+    WITH fenced AS MATERIALIZED (
+        SELECT job.id, (entry->2)::integer AS number, jsonb_array_elements_text(entry->3) AS name
+        FROM (SELECT entry, (entry->>0)::uuid AS job_id FROM jsonb_array_elements(waves::jsonb) entry ORDER BY 2) given
+        CROSS JOIN LATERAL (
+            SELECT j.id FROM bikesched_jobs j
+            WHERE j.id = given.job_id AND j.node_id = node AND j.run = (entry->1)::integer FOR NO KEY UPDATE) job
+    )
+    UPDATE bikesched_steps s SET wave = f.number
+    FROM fenced f WHERE s.job_id = ANY (ARRAY[f.id]) AND s.name BETWEEN f.name AND f.name;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_report_progress(node uuid, job_ids uuid[], runs integer[], reports text[])
+RETURNS void LANGUAGE plpgsql :settings AS $$
+BEGIN
+    UPDATE bikesched_jobs j SET progress = latest.report
+    FROM (SELECT DISTINCT ON (id) * FROM unnest(job_ids, runs, reports) WITH ORDINALITY AS given (id, run, report, n)
+          ORDER BY id, n DESC) latest
+    WHERE j.id = ANY (ARRAY[latest.id]) AND j.node_id = node AND j.run = latest.run;
+END $$;

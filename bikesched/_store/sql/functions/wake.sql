@@ -1,0 +1,128 @@
+-- Waking jobs: because of something in the inbox, or because their time has come.
+
+-- Settles the waits of these locked jobs, and puts in line those that now have something to do.
+CREATE OR REPLACE FUNCTION bikesched_wake(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    job_ids uuid[];
+    names text[];
+    woken uuid[];
+BEGIN
+    SELECT array_agg(j.id), array_agg(step) INTO job_ids, names
+    FROM bikesched_jobs j, unnest(j.awaiting) step WHERE j.id = ANY (ids);
+    IF job_ids IS NOT NULL THEN
+        PERFORM bikesched_settle(job_ids, names);
+        woken := ARRAY(SELECT DISTINCT job_id FROM (
+            SELECT unnest(job_ids) EXCEPT ALL SELECT s.job_id FROM bikesched_pending(job_ids, names) s
+        ) AS settled (job_id));
+        PERFORM bikesched_enqueue(woken, array_fill(bikesched_now(), ARRAY[cardinality(woken)]));
+    END IF;
+END $$;
+
+-- Works off a batch of the inbox. What cannot be done now goes back into it.
+-- Returns 'more' if it should be called again at once, 'blocked' if after a pause, and otherwise 'done'.
+CREATE OR REPLACE FUNCTION bikesched_process_inbox() RETURNS text LANGUAGE plpgsql :settings AS $$
+DECLARE
+    batch CONSTANT integer := 1000;
+    entries bikesched_inbox[];
+    sorted record;
+    candidates uuid[];
+    locked uuid[];
+    unfinished bytea[];
+    more boolean;
+    blocked boolean := false;
+BEGIN
+    PERFORM bikesched_lock('turns');
+    WITH taken AS (
+        DELETE FROM bikesched_inbox i
+        WHERE i.ctid = ANY (ARRAY(SELECT ctid FROM bikesched_inbox ORDER BY id LIMIT batch))
+        RETURNING i
+    )
+    SELECT array_agg(i) INTO entries FROM taken;
+    IF entries IS NULL THEN
+        RETURN 'done';
+    END IF;
+    more := cardinality(entries) = batch;
+    SELECT array_agg(DISTINCT digest) FILTER (WHERE kind = 'event') AS topics,
+           array_agg(DISTINCT digest) FILTER (WHERE kind = 'group') AS groups,
+           array_agg(digest) FILTER (WHERE kind = 'unique') AS unique_keys,
+           array_agg(job_id) FILTER (WHERE kind IN ('job', 'child')) AS jobs,
+           array_agg(job_id) FILTER (WHERE kind = 'occurrence') AS occurrences,
+           array_agg(name) FILTER (WHERE kind = 'occurrence') AS recurrences,
+           bool_or(kind IN ('child', 'orphans')) AS families
+    INTO sorted FROM unnest(entries);
+
+    IF sorted.families THEN
+        INSERT INTO bikesched_inbox (kind, job_id, name)
+        SELECT * FROM (
+            SELECT DISTINCT kind, job_id, name FROM unnest(entries) WHERE kind IN ('child', 'orphans') OFFSET 0) e
+        WHERE NOT CASE kind WHEN 'child' THEN bikesched_admit_children(job_id, name)
+                            ELSE bikesched_cancel_children(job_id, name) END;
+        blocked := FOUND;
+    END IF;
+    IF sorted.unique_keys IS NOT NULL THEN
+        PERFORM bikesched_coalesce(sorted.unique_keys);
+    END IF;
+    IF sorted.groups IS NOT NULL THEN
+        unfinished := bikesched_grant_permits(sorted.groups);
+        PERFORM bikesched_post('group', unfinished);
+        more := more OR unfinished IS NOT NULL;
+    END IF;
+    IF sorted.occurrences IS NOT NULL AND NOT bikesched_end_occurrences(sorted.recurrences, sorted.occurrences) THEN
+        blocked := true;
+    END IF;
+
+    IF sorted.jobs IS NOT NULL OR sorted.topics IS NOT NULL THEN
+        -- A job that is not waiting now will come through the inbox itself when it next suspends.
+        candidates := ARRAY(
+            SELECT unnest(sorted.jobs) UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (sorted.topics));
+        locked := ARRAY(
+            SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (candidates[:batch]) AND j.awaiting IS NOT NULL
+            FOR NO KEY UPDATE SKIP LOCKED);
+        PERFORM bikesched_wake(locked);
+        IF cardinality(locked) < cardinality(candidates) THEN
+            INSERT INTO bikesched_inbox (kind, job_id)
+            SELECT 'job', id FROM (SELECT unnest(candidates) EXCEPT SELECT unnest(locked)) AS left_over (id)
+            WHERE (SELECT j.awaiting IS NOT NULL FROM bikesched_jobs j WHERE j.id = left_over.id);
+            more := more OR FOUND AND cardinality(candidates) > batch;
+            blocked := blocked OR FOUND;
+        END IF;
+    END IF;
+    RETURN CASE WHEN more THEN 'more' WHEN blocked THEN 'blocked' ELSE 'done' END;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_next_timer() RETURNS double precision LANGUAGE plpgsql :settings AS $$
+BEGIN
+    RETURN bikesched_seconds(bikesched_now(),
+                             (SELECT min(j.wake_at) FROM bikesched_jobs j WHERE j.wake_at IS NOT NULL));
+END $$;
+
+-- Handles a batch of the timers that are due, oldest first from `since`, but for those of the lanes `passed_over`.
+-- Returns how many, how far it got, the commonest lane if the batch was full, and the seconds until the next timer.
+CREATE OR REPLACE FUNCTION bikesched_promote_timers(
+    since timestamptz DEFAULT '-infinity', passed_over text[] DEFAULT '{}',
+    OUT promoted integer, OUT reached timestamptz, OUT crowded text, OUT next_in double precision
+) LANGUAGE plpgsql :settings AS $$
+DECLARE
+    batch CONSTANT integer := 1000;
+    moment timestamptz := bikesched_now();
+    due record;
+BEGIN
+    SELECT count(*) AS count, max(wake_at) AS latest, mode() WITHIN GROUP (ORDER BY bound_for) AS commonest,
+           array_agg(id) FILTER (WHERE start_by <= moment) AS too_late,
+           array_agg(id) FILTER (WHERE awaiting IS NOT NULL) AS waiting,
+           array_agg(id) FILTER (WHERE awaiting IS NULL AND (start_by IS NULL OR start_by > moment)) AS delayed
+    INTO due FROM (
+        SELECT j.id, j.wake_at, j.start_by, j.awaiting, bikesched_lane(j.name, j.queue, j.priority, 0, 0) AS bound_for
+        FROM bikesched_jobs j
+        WHERE j.wake_at BETWEEN since AND moment
+          AND bikesched_lane(j.name, j.queue, j.priority, 0, 0) <> ALL (passed_over)
+        ORDER BY j.wake_at LIMIT batch FOR NO KEY UPDATE SKIP LOCKED) timers;
+    promoted := due.count;
+    reached := CASE WHEN promoted = batch THEN due.latest ELSE moment END;
+    crowded := CASE WHEN promoted = batch THEN due.commonest END;
+    IF promoted > 0 THEN
+        PERFORM bikesched_cancel(due.too_late, 'it did not start within its start_within', true),
+                bikesched_wake(due.waiting), bikesched_enqueue(due.delayed);
+    END IF;
+    next_in := bikesched_next_timer();
+END $$;

@@ -1,0 +1,345 @@
+-- The tables. The files after this one hold every change of state, each written once, for one job or a thousand:
+--
+--   insert_jobs ──> scheduled ──claim──> running ──finish──> end ──> succeeded, failed, cancelled, compensation_failed
+--                      ^                    │ │                                        │
+--                      ├──────enqueue───────┘ └──> waiting ──match, promote──┐         │
+--                      └─────────────────────────────────────────────────────┴──retry──┘
+--
+-- Stored values are text, not jsonb, which would refuse NUL and NaN and reorder keys.
+--
+-- Joins to these tables are written `id = ANY (ARRAY[x])`. With `id = x` the planner may walk a whole index while a
+-- table is tiny, and keep that plan after it has grown. For the same reason a lookup by id tests `node_id`,
+-- `awaiting` or `ended_at`, which no index holds, and not `state`. An index's second column is joined with
+-- `BETWEEN x AND x`, since before PostgreSQL 17 `= ANY` may there be tested row by row.
+
+CREATE TABLE bikesched_jobs (
+    id              uuid PRIMARY KEY,
+    created_at      timestamptz NOT NULL,
+    run_at          timestamptz,                 -- when it is due; NULL while it waits with no deadline
+    started_at      timestamptz,                 -- of the latest run
+    ended_at        timestamptz,
+    priority        integer NOT NULL,
+    attempt         integer NOT NULL DEFAULT 1,
+    run             integer NOT NULL DEFAULT 0,  -- counts claims: only the run that knows it may write
+    begun           integer NOT NULL DEFAULT 0,  -- of the runs that are over, those that were not handed back unstarted
+    crashes         integer NOT NULL DEFAULT 0,  -- nodes that died under it since it last made progress
+    node_id         uuid,                        -- set exactly while it is running
+    state           text COLLATE "C" NOT NULL,
+    name            text COLLATE "C" NOT NULL,
+    queue           text COLLATE "C" NOT NULL,
+    result          text,
+
+    -- What a job that is not running waits for.
+    lane            text COLLATE "C",            -- a free slot: set exactly while it can be claimed
+    wake_at         timestamptz,                 -- the clock
+    gate            text COLLATE "C",            -- its turn: in a 'map', for its 'unique' key, in its 'group'
+    awaiting        text[],                      -- these steps: set exactly while it is waiting
+
+    -- A job that has failed or been cancelled is first undone, and then ends.
+    ending          text,                        -- 'failed' or 'cancelled'
+    error           jsonb,
+    cancel_reason   text,
+    compensate      boolean NOT NULL DEFAULT true,
+
+    max_attempts    integer,                     -- NULL: the handler's
+    run_timeout     double precision,            -- NULL: the handler's
+    start_by        timestamptz,                 -- until a run is over that may have begun the handler
+    idempotency_key text,
+    reference       text COLLATE "C",
+    group_key       text,
+    group_digest    bytea,
+    unique_digest   bytea,
+    debounced       boolean,
+    stand_in        boolean,                     -- nobody was given its id: it only carries a newer payload
+    parent_id       uuid,
+    parent_step     text COLLATE "C",
+    position        integer,
+    detached        boolean,
+    recurrence_id   text,
+    occurrence      jsonb,
+    metadata        text,
+    progress        text,
+    watched         boolean,                     -- somebody waits for its result
+    history         interval,                    -- how long its changes of state are kept
+    payload         text NOT NULL                -- last, so that the WAL record of an update leaves it out
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+
+-- A job's place in its lane: highest priority, then due time, then id, as one value that sorts bytewise.
+-- Timestamps are signed and count from 2000, hence the floor. With no id, it is the first place of that priority and time.
+CREATE FUNCTION bikesched_sort_key(
+    priority integer, run_at timestamptz, id uuid DEFAULT '00000000-0000-0000-0000-000000000000'
+) RETURNS bytea
+IMMUTABLE RETURN int4send(priority # 2147483647)
+    || timestamptz_send(greatest(run_at, timestamptz '2000-01-01 00:00Z')) || uuid_send(id);
+
+-- All that a parent needs to know of a child in order to wait for it.
+CREATE FUNCTION bikesched_child_status(state text, gate text, detached boolean) RETURNS text
+IMMUTABLE RETURN CASE
+    WHEN state = 'succeeded' THEN 'succeeded'
+    WHEN state NOT IN ('scheduled', 'running', 'waiting') THEN 'unsuccessful'
+    WHEN gate = 'map' THEN 'held'
+    WHEN detached THEN 'detached'
+    ELSE 'live' END;
+
+CREATE INDEX bikesched_jobs_claimable ON bikesched_jobs (lane, bikesched_sort_key(priority, run_at, id))
+    WHERE lane IS NOT NULL;
+CREATE INDEX bikesched_jobs_shelves ON bikesched_jobs (state, name, queue, created_at);
+CREATE INDEX bikesched_jobs_timers ON bikesched_jobs (wake_at) WHERE wake_at IS NOT NULL;
+CREATE INDEX bikesched_jobs_references ON bikesched_jobs (reference) WHERE reference IS NOT NULL;
+CREATE INDEX bikesched_jobs_groups ON bikesched_jobs (group_digest, gate, run_at, created_at, id)
+    WHERE group_digest IS NOT NULL AND ended_at IS NULL;
+CREATE INDEX bikesched_jobs_unique ON bikesched_jobs (unique_digest)
+    WHERE unique_digest IS NOT NULL AND ended_at IS NULL;
+CREATE INDEX bikesched_jobs_children ON bikesched_jobs
+    (parent_id, parent_step, bikesched_child_status(state, gate, detached)) WHERE parent_id IS NOT NULL;
+CREATE INDEX bikesched_jobs_held_children ON bikesched_jobs (parent_id, parent_step, position) WHERE gate = 'map';
+
+-- Apart from the jobs, so that their every update need not rewrite a unique index.
+CREATE TABLE bikesched_idempotency_keys (
+    digest bytea PRIMARY KEY,
+    job_id uuid NOT NULL
+);
+
+CREATE TABLE bikesched_steps (
+    job_id      uuid NOT NULL,
+    started_at  timestamptz NOT NULL,
+    ended_at    timestamptz,
+    revision    integer NOT NULL,             -- a write that is sent twice counts once
+    sequence    integer NOT NULL,             -- the order of the job's writes, which compensation reverses
+    attempts    integer NOT NULL,
+    generation  integer NOT NULL DEFAULT 0,   -- manual retries that reset it; part of its idempotency key
+    name        text COLLATE "C" NOT NULL,
+    kind        text NOT NULL,
+    state       text NOT NULL,                -- waiting, due, succeeded, failed or timed_out
+    result      text,
+    error       jsonb,
+    compensable boolean,
+    wave        integer,                      -- when its outcome was given to the handler, if branches were running
+
+    -- Of a step that waits.
+    wake_at     timestamptz,
+    deadline    timestamptz,
+    since       timestamptz,
+    events      jsonb,                        -- [[label, name, key], ...]
+    topics      bytea[],                      -- their digests, in that order
+    event_id    uuid,                         -- the event that it took
+    label       text,                         -- and which of `events` that was
+    seen        uuid[],                       -- the events that have cut a poll's pause short
+    children    jsonb,                        -- {step, count, parallelism, tolerant, owned}
+    PRIMARY KEY (job_id, name)
+);
+
+CREATE UNIQUE INDEX bikesched_steps_taken ON bikesched_steps (job_id, event_id) WHERE event_id IS NOT NULL;
+
+CREATE TABLE bikesched_events (
+    id                 uuid PRIMARY KEY,
+    published_at       timestamptz NOT NULL,
+    expires_at         timestamptz NOT NULL,
+    taken_at           timestamptz,           -- when a job first took it
+    topic              bytea NOT NULL,        -- the digest of name and key
+    name               text COLLATE "C" NOT NULL,
+    key                text COLLATE "C" NOT NULL,
+    payload            text NOT NULL,
+    reference          text COLLATE "C",
+    idempotency_key    text,
+    idempotency_digest bytea
+) WITH (fillfactor = 50);                     -- with room on its page, setting taken_at touches no index
+
+CREATE INDEX bikesched_events_topics ON bikesched_events (topic, published_at);
+CREATE INDEX bikesched_events_expiry ON bikesched_events (expires_at);
+-- An expression, so that the planner cannot mistake it for a way to a topic's oldest event.
+CREATE INDEX bikesched_events_age ON bikesched_events ((published_at AT TIME ZONE 'UTC'));
+CREATE UNIQUE INDEX bikesched_events_idempotency ON bikesched_events (idempotency_digest)
+    WHERE idempotency_digest IS NOT NULL;
+
+-- From an event to the steps that wait for it.
+CREATE TABLE bikesched_waits (
+    topic  bytea NOT NULL,
+    job_id uuid NOT NULL,
+    step   text COLLATE "C" NOT NULL,
+    PRIMARY KEY (topic, job_id, step)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+
+-- Things to look at after a commit. Both sides of a race append here and lock nothing, so neither can miss the other.
+CREATE TABLE bikesched_inbox (
+    id     bigint GENERATED ALWAYS AS IDENTITY (CACHE 100) PRIMARY KEY,
+    kind   text NOT NULL,  -- event, job, child, orphans, group, unique or occurrence: see bikesched_process_inbox
+    digest bytea,
+    job_id uuid,
+    name   text
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
+
+-- What the latest node to start declared for each name. Producers do not know it, so it lives here.
+CREATE TABLE bikesched_handlers (
+    name              text COLLATE "C" PRIMARY KEY,
+    queue             text NOT NULL,
+    priority          integer NOT NULL,
+    concurrency       integer,
+    rate_count        integer,
+    rate_per          double precision,
+    group_concurrency integer,
+    group_rate_count  integer,
+    group_rate_per    double precision
+);
+
+-- First starts under a rate. With a running total, counting a window takes two probes however long it is.
+CREATE TABLE bikesched_starts (
+    digest     bytea NOT NULL,
+    at         timestamptz NOT NULL,
+    expires_at timestamptz NOT NULL,
+    count      integer NOT NULL,
+    total      bigint NOT NULL,
+    PRIMARY KEY (digest, at, total)
+);
+
+CREATE INDEX bikesched_starts_expiry ON bikesched_starts (expires_at);
+
+CREATE TABLE bikesched_paused_queues (
+    queue text COLLATE "C" PRIMARY KEY,
+    until timestamptz NOT NULL
+);
+
+CREATE TABLE bikesched_nodes (
+    id               uuid PRIMARY KEY,
+    name             text NOT NULL,
+    pid              integer NOT NULL,
+    slots            integer NOT NULL,
+    running          integer NOT NULL,
+    queues           text[],
+    handlers         text[] NOT NULL,
+    started_at       timestamptz NOT NULL,
+    seen_at          timestamptz NOT NULL,
+    expires_at       timestamptz NOT NULL,
+    retention        double precision,  -- seconds; NULL: for ever
+    failed_retention double precision,
+    dead             boolean NOT NULL DEFAULT false,
+    stopped          boolean NOT NULL DEFAULT false,  -- it left in good order, and is kept only for its retention
+    schema_version   integer                          -- of its release; NULL for version 1
+);
+
+-- What each node did between two heartbeats, for charts.
+CREATE TABLE bikesched_activity (
+    at          timestamptz NOT NULL,
+    node_id     uuid NOT NULL,
+    started     integer NOT NULL,
+    succeeded   integer NOT NULL,
+    failed      integer NOT NULL,           -- attempts
+    queue_delay double precision NOT NULL,  -- seconds, summed over those started
+    PRIMARY KEY (at, node_id)
+);
+
+CREATE TABLE bikesched_history (
+    id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    job_id     uuid NOT NULL,
+    at         timestamptz NOT NULL,
+    expires_at timestamptz NOT NULL,
+    state      text NOT NULL,
+    attempt    integer NOT NULL,
+    node_id    uuid,
+    error      jsonb
+);
+
+CREATE INDEX bikesched_history_jobs ON bikesched_history (job_id);
+CREATE INDEX bikesched_history_expiry ON bikesched_history (expires_at);
+
+CREATE INDEX bikesched_handlers_limited ON bikesched_handlers (name)
+    WHERE coalesce(concurrency, rate_count, group_rate_count) IS NOT NULL;
+
+-- What may be waiting for a job to end.
+CREATE TYPE bikesched_ties AS (
+    id uuid, watched boolean, parent_id uuid, parent_step text, group_digest bytea, unique_digest bytea,
+    recurrence_id text
+);
+
+-- Lanes that a limit has turned away. Changed only under their name's lock.
+CREATE TABLE bikesched_rivals (
+    name       text COLLATE "C" NOT NULL,
+    lane       text COLLATE "C" NOT NULL,
+    head       bytea NOT NULL,
+    offered_at timestamptz,  -- when room was left for it. That lapses, as its nodes may be busy or dead
+    PRIMARY KEY (name, lane)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+
+-- Names whose group limits have changed, and how far their scheduled jobs have been gone through since.
+CREATE TABLE bikesched_regroupings (
+    name       text COLLATE "C" PRIMARY KEY,
+    stricter   boolean NOT NULL,  -- unused turns are taken back, and until then no job of this name has its first start
+    queue      text COLLATE "C" NOT NULL DEFAULT '',
+    created_at timestamptz NOT NULL DEFAULT '-infinity'
+);
+
+CREATE TABLE bikesched_recurrences (
+    id           text COLLATE "C" PRIMARY KEY,
+    revision     uuid NOT NULL DEFAULT gen_random_uuid(),
+
+    -- What was declared.
+    rule         text NOT NULL,
+    description  text NOT NULL,
+    delay        double precision,                -- of a rule that counts from the end of an occurrence
+    missed       text NOT NULL,
+    first_at     timestamptz,
+    until        timestamptz,
+    max_count    integer,
+    declared_by  uuid[],                          -- the nodes that have it on a handler; NULL if it was set at run time
+
+    -- Of each of its jobs.
+    name         text COLLATE "C" NOT NULL,
+    payload      text NOT NULL,
+    queue        text,
+    priority     integer,
+    attempts     integer,
+    run_timeout  double precision,
+    reference    text,
+    group_key    text,
+    start_within double precision,
+    metadata     text,
+
+    -- Where it stands.
+    next_at      timestamptz,                     -- NULL once it is finished
+    remaining    integer,                         -- of max_count; negative if that was lowered too late
+    requested_at timestamptz,                     -- of an extra occurrence
+    requests     uuid[] NOT NULL DEFAULT '{}',    -- the latest calls: one that is sent twice counts once
+    paused       boolean NOT NULL DEFAULT false,
+    deleted      boolean NOT NULL DEFAULT false,  -- it stays until its occurrence ends, in case its id is set again
+    job_id       uuid,                            -- its live occurrence
+    last_job_id  uuid,
+    last_due_at  timestamptz,
+    count        bigint NOT NULL DEFAULT 0,
+    error        text,
+    due_at       timestamptz GENERATED ALWAYS AS (
+        CASE WHEN job_id IS NULL THEN least(requested_at, CASE WHEN NOT paused THEN next_at END) END) STORED
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX bikesched_recurrences_due ON bikesched_recurrences (due_at) WHERE due_at IS NOT NULL;
+
+-- It arrives as a JSON object. A field that is NULL lets every job through.
+CREATE TYPE bikesched_filter AS (
+    ids uuid[], states text[], name text, queue text, reference text, parent uuid, search text, search_id uuid,
+    created_after timestamptz, created_before timestamptz, error text, error_group text
+);
+
+-- Kept for as long as the job is: bikesched_clean_up deletes them.
+CREATE TABLE bikesched_actions (
+    job_id  uuid NOT NULL,
+    call_id uuid NOT NULL,  -- one call acts on a job once, also if a batch is sent twice
+    at      timestamptz NOT NULL,
+    action  text NOT NULL,
+    actor   text NOT NULL,
+    reason  text,
+    PRIMARY KEY (job_id, call_id)
+);
+
+-- Without the first, a search by name or by key alone would read every event.
+CREATE INDEX bikesched_events_names ON bikesched_events (name, published_at);
+
+CREATE INDEX bikesched_events_references ON bikesched_events (reference) WHERE reference IS NOT NULL;
+
+-- The newest row is the schema's version.
+CREATE TABLE bikesched_migrations (
+    version       integer PRIMARY KEY,
+    at            timestamptz DEFAULT now(),
+    oldest_client integer  -- the oldest version whose nodes can use this schema
+);
+
+-- Tells this installation from any other, so that a caller's connection to another database can be refused.
+DO $$ BEGIN EXECUTE format('COMMENT ON TABLE bikesched_jobs IS %L', 'bikesched ' || gen_random_uuid()); END $$;
