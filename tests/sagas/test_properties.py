@@ -46,7 +46,11 @@ def interrupted(monkeypatch, seeds):
 
     async def losing_answers(session, function, *arguments):
         rows = await call(session, function, *arguments)
-        if function in ("record_steps", "process_inbox") and not session.connection.is_in_transaction() and chance.random() < 0.02:
+        if (
+            function in ("record_steps", "process_inbox")
+            and not session.connection.is_in_transaction()
+            and chance.random() < 0.02
+        ):
             raise ConnectionResetError
         return rows
 
