@@ -13,9 +13,9 @@ from asyncpg import PostgresError, Record
 from rich.table import Column, Table
 
 from bikesched import Bikesched, DatabaseError, SchemaError
+from bikesched._app.internal import listener_connection, node_of, schema_version
 from bikesched._cli.failures import ExitCode
 from bikesched._cli.output import AsJson, cell, console, counted, print_json, status
-from bikesched._cli.seam import listener_connection, node_of, schema_version
 from bikesched._cli.target import Target
 from bikesched._cli.values import duration_option
 

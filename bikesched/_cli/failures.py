@@ -8,8 +8,8 @@ import asyncpg
 import typer
 
 from bikesched import BikeschedError, DatabaseError, InvalidArgument, JobNotFound, MissingExtra, SchemaError, UsageError
+from bikesched._app.internal import without_passwords
 from bikesched._cli.output import printable
-from bikesched._cli.seam import without_passwords
 
 
 class ExitCode(IntEnum):

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import typer
 
 from bikesched import Bikesched, InvalidArgument, JobState
+from bikesched._app.internal import ACTS_ON, Action
 from bikesched._cli.commands import add_commands, group
 from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.job_view import print_job
 from bikesched._cli.output import AsJson, answer, counted, plain, print_json, print_page, print_table, shortened, status
-from bikesched._cli.seam import ACTS_ON, Action
 from bikesched._cli.stopping import interruptible
 from bikesched._cli.target import Target
 from bikesched._cli.values import past, split

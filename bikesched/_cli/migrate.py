@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from bikesched import InvalidArgument, SchemaError
+from bikesched._app.internal import node_of, schema_script, schema_version
 from bikesched._cli.failures import ExitCode
 from bikesched._cli.output import AsJson, answer
-from bikesched._cli.seam import node_of, schema_script, schema_version
 from bikesched._cli.target import Target
 
 

@@ -8,8 +8,9 @@ from typing import Any
 from pydantic_core import from_json
 
 from bikesched import Bikesched, InvalidArgument
-from bikesched._cli.seam import load_written, payload_type_of
+from bikesched._app.internal import payload_type_of
 from bikesched._cli.target import Target
+from bikesched._codec.written_json import load_written
 
 
 class Verbatim:

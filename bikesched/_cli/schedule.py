@@ -9,13 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from bikesched import Bikesched, InvalidArgument, JobHandle, SerializationError, TypedJob
+from bikesched._app.internal import transaction, without_notes
+from bikesched._base.arguments import key_of
 from bikesched._cli.failures import Failure
 from bikesched._cli.output import AsJson, answer, console, counted, print_json, say
 from bikesched._cli.payloads import Producer, bad_line, parse, read_lines
-from bikesched._cli.seam import EVENT_TTL, key_of, transaction, without_notes
 from bikesched._cli.stopping import interruptible
 from bikesched._cli.target import Target
 from bikesched._cli.values import duration_option, future
+from bikesched._model.new_jobs import EVENT_TTL
 
 BATCH = 5000
 

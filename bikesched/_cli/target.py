@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from bikesched import Bikesched, InvalidArgument, Serializer
-from bikesched._cli.seam import override
+from bikesched._app.internal import override
 
 Dsn = Annotated[str | None, typer.Option(metavar="DSN", help="The database. Default: BIKESCHED_DSN.")]
 Schema = Annotated[str | None, typer.Option(metavar="NAME", help="Where the tables are. Default: the connection's.")]

@@ -13,11 +13,11 @@ from typing import Annotated
 import typer
 
 from bikesched import Bikesched, InvalidArgument, LogFilter, UsageError
+from bikesched._app.internal import node_of, settings_of
 from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.output import printable
 from bikesched._cli.probes import health_server
 from bikesched._cli.processes import ORDERS, obey_parent
-from bikesched._cli.seam import node_of, settings_of
 from bikesched._cli.stopping import exit_now, exit_within, stop_on_signals, unless_stopped
 from bikesched._cli.supervisor import Supervisor
 from bikesched._cli.target import Dsn, Schema, Target

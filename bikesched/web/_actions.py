@@ -11,8 +11,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from bikesched import InvalidArgument
+from bikesched._app.internal import ACTS_ON, Action, payload_type_of
+from bikesched._base import arguments as check
 from bikesched.web import _fields as fields
-from bikesched.web._seam import ACTS_ON, Action, check, payload_type_of
 from bikesched.web._templates import plural
 from bikesched.web._visit import Visit
 

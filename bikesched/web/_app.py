@@ -8,13 +8,13 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from bikesched import Bikesched
+from bikesched._base import arguments as check
 from bikesched.web import _actions as actions
 from bikesched.web import _pages as pages
 from bikesched.web._auth import Auth
 from bikesched.web._guard import View, guarded
 from bikesched.web._mounting import mounted
 from bikesched.web._overview import Overviews
-from bikesched.web._seam import check
 from bikesched.web._visit import Site
 
 

@@ -11,7 +11,7 @@ from hashlib import sha256
 from starlette.requests import Request
 
 from bikesched import InvalidArgument
-from bikesched.web._seam import check
+from bikesched._base import arguments as check
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from bikesched import InvalidArgument, JobFilter
-from bikesched.web._seam import load_written
+from bikesched._codec.written_json import load_written
 
 
 def job_filter(query: Mapping[str, str], *others: str) -> dict[str, Any]:

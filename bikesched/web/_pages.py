@@ -6,9 +6,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import RedirectResponse, Response
 
 from bikesched import InvalidArgument
+from bikesched._base import arguments as check
 from bikesched.web._charts import POINTS, SPANS, charts_of
 from bikesched.web._fields import job_filter
-from bikesched.web._seam import check
 from bikesched.web._timeline import Timeline
 from bikesched.web._visit import Visit
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bikesched import JobState
-from bikesched.web._seam import ACTS_ON, EXACT_UP_TO
+from bikesched._app.internal import ACTS_ON, EXACT_UP_TO
 
 LONGEST_VALUE = 20_000
 

@@ -8,9 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from bikesched import JobHandle, JobInfo
+from bikesched._app.internal import Connection
 from bikesched._cli.demo.shop import Order, Receipt
 from bikesched._cli.output import status, table
-from bikesched._cli.seam import Connection
 
 STEPS = ("reserve-stock", "create-intent", "await-payment", "mark-paid")
 

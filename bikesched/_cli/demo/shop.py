@@ -9,7 +9,7 @@ from typing import Any
 import asyncpg
 
 from bikesched import Bikesched, Job, TypedEvent, TypedJob, current_step
-from bikesched._cli.seam import Connection
+from bikesched._app.internal import Connection
 
 NODE_TIMEOUT = 4
 SLOTS = 3

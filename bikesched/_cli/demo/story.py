@@ -11,13 +11,13 @@ from rich.padding import Padding
 from rich.text import Text
 
 from bikesched import Bikesched
+from bikesched._app.internal import Connection
 from bikesched._cli.demo import shop
 from bikesched._cli.demo.board import Board
 from bikesched._cli.demo.crew import EAST, WEST, crew
 from bikesched._cli.failures import Failure
 from bikesched._cli.output import console
 from bikesched._cli.processes import WorkerProcess
-from bikesched._cli.seam import Connection
 
 ITEMS = {"bell": 1250, "pump": 2990, "saddle": 6400, "lamp": 3450, "lock": 4900, "tyre": 3800, "chain": 2100}
 VICTIM, SURVIVOR = EAST, WEST

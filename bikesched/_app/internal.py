@@ -1,4 +1,10 @@
-"""All that the commands need beyond bikesched's public API."""
+"""The internal API: what the command line, the web UI, the test harness and `contrib` need beyond the public one.
+
+They import values and checks straight from `_model`, `_codec` and `_base`. Whatever they need of a `Bikesched`'s
+private state is here. None of it is promised to users.
+"""
+
+from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -6,13 +12,10 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from bikesched import Bikesched, InvalidArgument
 from bikesched._app.admin.admin import ACTS_ON
-from bikesched._app.admin.records import without_notes
-from bikesched._app.bikesched import payload_type_of
-from bikesched._base.arguments import key_of
-from bikesched._codec.written_json import load_written
-from bikesched._model.new_jobs import EVENT_TTL
+from bikesched._app.admin.records import EXACT_UP_TO, without_notes
+from bikesched._app.bikesched import Bikesched, payload_type_of
+from bikesched._base.errors import InvalidArgument
 from bikesched._model.settings import Settings, schema_of
 from bikesched._node.node import Node
 from bikesched._store.admin import Action
@@ -25,12 +28,17 @@ from bikesched._store.session import Connection
 
 __all__ = [
     "ACTS_ON",
-    "EVENT_TTL",
+    "EXACT_UP_TO",
     "Action",
     "Connection",
-    "key_of",
-    "load_written",
+    "listener_connection",
+    "node_of",
+    "override",
     "payload_type_of",
+    "schema_script",
+    "schema_version",
+    "settings_of",
+    "transaction",
     "without_notes",
     "without_passwords",
 ]
