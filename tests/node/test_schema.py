@@ -40,7 +40,7 @@ async def test_without_migrate_the_tables_are_only_verified(make_node, db):
 
 async def test_tables_from_a_newer_release_are_refused(make_node, db):
     await make_node().migrate()
-    await db.execute("INSERT INTO bikesched_migrations VALUES (999)")
+    await db.execute("INSERT INTO bikesched_migrations VALUES (999, now(), 998)")
     for migrate in (True, False):
         with pytest.raises(SchemaError, match=r"version 999, from a newer release.*Upgrade"):
             await make_node(migrate=migrate).start()

@@ -9,8 +9,10 @@ from itertools import accumulate, pairwise
 
 from tests.stress.workload import CHILDREN, CONCURRENCY, RATE
 
-JOBS = """SELECT id::text, name, state, run, result, date_part('epoch', started_at) AS started_at, parent_id::text,
-                 error->>'message' AS error, error->>'type' AS error_type FROM all_jobs"""
+BALLAST = "ballast"  # the name of jobs that only make the table large, and never run
+JOBS = f"""SELECT id::text, name, state, run, result, date_part('epoch', started_at) AS started_at, parent_id::text,
+                 error->>'message' AS error, error->>'type' AS error_type FROM all_jobs
+           WHERE name <> '{BALLAST}'"""
 CRASHES_TO_FAIL = 5  # two make a repeat suspect, and three more fail it
 LIVE = ("scheduled", "running", "waiting")
 

@@ -12,6 +12,7 @@ from bikesched import Bikesched
 from tests.stress.ledger import Ledger
 from tests.stress.workload import Workload
 from tests.support.waiting import until
+from tests.upgrade import next_release
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload([__name__])
@@ -23,14 +24,15 @@ class Node:
     def __init__(self, name, ledger, settings):
         self.name = name
         self.settings = settings
-        self.version = 1
+        self.version = 1  # of the handlers
+        self.release = None  # the folder with the SQL of another release of bikesched
         self.pid = None
         self._ledger = ledger
         self._process = None
 
     async def start(self):
         self._process = processes.Process(
-            target=_main, args=(self.name, self._ledger.folder, self.version, self.settings)
+            target=_main, args=(self.name, self._ledger.folder, self.version, self.release, self.settings)
         )
         self._process.start()
         self.pid = self._process.pid
@@ -68,7 +70,9 @@ class Node:
             self._ledger.note("paused", self.pid, began)
 
 
-def _main(name, folder, version, settings):
+def _main(name, folder, version, release, settings):
+    if release is not None:
+        next_release.become(release)
     with (folder / f"{name}.log").open("ab") as log:
         os.dup2(log.fileno(), 2)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(levelname)s %(message)s", force=True)

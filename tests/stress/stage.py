@@ -13,7 +13,7 @@ from random import Random
 import asyncpg
 
 from bikesched import Bikesched
-from tests.stress.checker import Checker
+from tests.stress.checker import BALLAST, Checker
 from tests.stress.ledger import Ledger
 from tests.stress.nodes import Node
 from tests.stress.report import Report
@@ -123,9 +123,8 @@ class Stage:
 
     async def _drain(self, connection):
         """Wait until no job but the recurrence's is live, or for as long as their number keeps falling."""
-        live = (
-            "SELECT count(*) FROM bikesched_jobs WHERE state IN ('scheduled', 'running', 'waiting') AND name <> 'tick'"
-        )
+        live = f"""SELECT count(*) FROM bikesched_jobs
+                   WHERE state IN ('scheduled', 'running', 'waiting') AND name NOT IN ('tick', '{BALLAST}')"""
         fewest, since = float("inf"), time.monotonic()
         while (count := await connection.fetchval(live)) and time.monotonic() < since + self.trial.patience:
             if count < fewest:

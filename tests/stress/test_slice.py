@@ -28,6 +28,12 @@ async def test_jobs_pass_under_an_old_snapshot():
     assert report.jobs > 2 * 200_000 * SCALE
 
 
+async def test_a_busy_cluster_is_upgraded():
+    report = await play(SCENARIOS["upgrade"], SEED, SCALE / 4)
+    assert not report.violations, str(report)
+    assert report.jobs > 100
+
+
 async def test_the_checker_fails_without_fencing():
     async def remove_fences(stage):
         async with stage.connection() as connection:

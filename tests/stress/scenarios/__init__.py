@@ -6,7 +6,7 @@ import traceback
 from random import Random
 
 from tests.stress.report import Report
-from tests.stress.scenarios import database, deployments, network, processes, sizes, soak
+from tests.stress.scenarios import database, deployments, network, processes, sizes, soak, upgrades
 from tests.stress.servers import Postgres
 from tests.stress.stage import Trial
 
@@ -33,6 +33,7 @@ SCENARIOS = {
         deployments.old_snapshot,
         deployments.no_ddl_role,
         deployments.two_schemas,
+        upgrades.upgrade,
         sizes.backlog,
         sizes.limits,
         soak.soak,
@@ -43,7 +44,7 @@ SCENARIOS = {
 async def play(scenario, seed, scale, **options):
     """Run one scenario on a server of its own, so that what it leaves behind cannot touch the next."""
     report, began = Report(scenario.__name__), time.monotonic()
-    allowed = 120 + scale * (1500 if scenario is soak.soak else 240)
+    allowed = 120 + scale * {soak.soak: 1500, upgrades.upgrade: 600}.get(scenario, 240)
     try:
         async with asyncio.timeout(allowed), Postgres.fresh() as postgres:
             await scenario(Trial(postgres, report, Random(f"{seed} {report.scenario}"), scale, **options))
