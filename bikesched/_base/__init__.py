@@ -1,1 +1,1 @@
-"""What every layer uses: errors, argument checks, backoff and starting tasks."""
+"""What every layer uses: errors, argument checks, backoff, starting tasks, and parsing and wording text."""

@@ -76,7 +76,7 @@ def number(value: object, name: str) -> float:
 
 
 def reason_of(value: object, name: str = "reason") -> str | None:
-    """Text for people to read. It is mended rather than refused, as refusing it would stop a cancel."""
+    """Text for people to read. Bad characters are escaped, not refused, so that they cannot prevent a cancel."""
     if not isinstance(value, str | None):
         raise wrong_type(name, "a str", value)
     return None if value is None else storable(value, MAX_MESSAGE)

@@ -11,5 +11,5 @@ T = TypeVar("T")
 
 
 def spawn(work: Coroutine[Any, Any, T], context: Context | None = None) -> asyncio.Task[T]:
-    """Not through the loop's task factory: an eager one would run the task before the caller has taken note of it."""
+    """Bypasses the loop's task factory, as an eager one would run the task before the caller has stored it."""
     return asyncio.Task(work, loop=asyncio.get_running_loop(), context=context)

@@ -6,26 +6,19 @@ all. Nothing here quotes a value, which may be a secret.
 
 from __future__ import annotations
 
-import dataclasses
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from enum import Enum
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 from functools import lru_cache
-from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
-from uuid import UUID
+from typing import Any
 
 from pydantic import AliasChoices, AliasPath, BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_json
 
+from bikesched._codec.structure import SCALARS, SEQUENCES, Layout, layout_of, parts_of
+
 MAX_DEPTH = 200  # pydantic's JSON parser reads no deeper
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself"
 
-JSON_SCALARS = frozenset({str, int, float, bool, NoneType})
-_SCALARS = JSON_SCALARS | {bytes, Decimal, UUID, datetime, date, time, timedelta}
-_SEQUENCES = (list, tuple, deque)
 _MISSING: Any = object()
 
 
@@ -53,7 +46,7 @@ def difference(sent: Any, arrived: Any, *, exact: bool = False) -> Fault | None:
     """The first part that differs. A number or a string may arrive as an equal one of another class, unless `exact`."""
     kind = type(sent)
     if kind is type(arrived):
-        if kind in _SCALARS:
+        if kind in SCALARS:
             return None if sent == arrived else _leaf(sent, arrived, exact)
         if sent is arrived:
             return None
@@ -61,7 +54,7 @@ def difference(sent: Any, arrived: Any, *, exact: bool = False) -> Fault | None:
             return _fields(sent, arrived, layout)
     elif isinstance(arrived, RootModel) and not isinstance(sent, RootModel):
         return difference(sent, arrived.root)
-    if isinstance(sent, _SEQUENCES):
+    if isinstance(sent, SEQUENCES):
         return _sequence(sent, arrived, exact)
     if isinstance(sent, dict | Mapping):
         return _mapping(sent, arrived, exact)
@@ -70,39 +63,8 @@ def difference(sent: Any, arrived: Any, *, exact: bool = False) -> Fault | None:
     return _leaf(sent, arrived, exact)
 
 
-class Layout(NamedTuple):
-    """The fields of a model or a dataclass."""
-
-    fields: dict[str, bool]  # for each, whether `==` can vouch for it
-    is_model: bool
-    flat: bool  # a model for which comparing `__dict__` compares everything
-
-
-def _find_layout(kind: type) -> Layout | None:
-    """None for a class that is neither a model nor a dataclass."""
-    if issubclass(kind, BaseModel):
-        fields = {name: _is_plain(field.annotation) for name, field in kind.model_fields.items()}
-        hidden = kind.__private_attributes__ or kind.model_config.get("extra") == "allow"
-        return Layout(fields, True, all(fields.values()) and not hidden)
-    if dataclasses.is_dataclass(kind):
-        return Layout({field.name: _is_plain(field.type) for field in dataclasses.fields(kind)}, False, False)
-    return None
-
-
-layout_of: Callable[[type], Layout | None] = lru_cache(maxsize=4096)(_find_layout)
-
-
-def _is_plain(annotation: Any) -> bool:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin in (list, dict, tuple, set, frozenset, Union, UnionType):
-        return bool(arguments) and all(argument is ... or _is_plain(argument) for argument in arguments)
-    return origin is Literal or (
-        isinstance(annotation, type) and (annotation in _SCALARS or issubclass(annotation, Enum))
-    )
-
-
 def _fields(sent: Any, arrived: Any, layout: Layout) -> Fault | None:
-    fields, is_model, flat = layout
+    fields, _, is_model, flat = layout
     if flat and sent.__dict__ == arrived.__dict__:
         return None
     for name, plain in fields.items():
@@ -149,12 +111,12 @@ def _sequence(sent: Any, arrived: Any, exact: bool) -> Fault | None:
 
 def _equal_scalars(sent: Any, arrived: Any) -> bool:
     kinds = list(map(type, sent))
-    return _SCALARS.issuperset(kinds) and sent == arrived and kinds == list(map(type, arrived))
+    return SCALARS.issuperset(kinds) and sent == arrived and kinds == list(map(type, arrived))
 
 
 def _mapping(sent: Any, arrived: Any, exact: bool) -> Fault | None:
     if not isinstance(arrived, dict | Mapping):
-        return _dropped(sent, arrived) if layout_of(type(arrived)) else _changed_type(sent, arrived)
+        return _ignored_key(sent, arrived) if layout_of(type(arrived)) else _changed_type(sent, arrived)
     if exact and type(sent) is not type(arrived):
         return _changed_type(sent, arrived)
     for key, ours in sent.items():
@@ -166,10 +128,10 @@ def _mapping(sent: Any, arrived: Any, exact: bool) -> Fault | None:
     return None if len(sent) == len(arrived) else Fault("would arrive with more keys")
 
 
-def _dropped(given: Any, built: Any) -> Fault | None:
-    """A dict may stand for a model, by pydantic's rules, but a key that the model ignores is data lost."""
+def _ignored_key(given: Any, built: Any) -> Fault | None:
+    """pydantic builds a model from a dict. Find a key that the model ignored, as its value would be lost."""
     parts: Iterable[tuple[object, Any, Any]] = ()
-    if isinstance(given, list) and isinstance(built, _SEQUENCES):
+    if isinstance(given, list) and isinstance(built, SEQUENCES):
         parts = zip(range(len(given)), given, built, strict=False)
     elif isinstance(given, dict) and isinstance(built, dict):
         parts = ((key, given[key], built[key]) for key in given if key in built)
@@ -179,14 +141,14 @@ def _dropped(given: Any, built: Any) -> Fault | None:
                 return Fault(f"would be lost: {type(built).__name__} has no such field", item_step(key))
         parts = ((key, part, getattr(built, names[key], None)) for key, part in given.items())
     for key, part, result in parts:
-        if type(part) not in _SCALARS and (fault := _dropped(part, result)):
+        if type(part) not in SCALARS and (fault := _ignored_key(part, result)):
             return fault.under(item_step(key))
     return None
 
 
 @lru_cache(maxsize=4096)
 def _accepted_keys(kind: Any) -> dict[object, str]:
-    """The field that each key fills. Empty if the class has its own way with other keys."""
+    """The field that each key fills. Empty if the class handles unknown keys itself."""
     layout = layout_of(kind)
     config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
     validators = kind.__pydantic_decorators__.model_validators if hasattr(kind, "__pydantic_decorators__") else {}
@@ -205,7 +167,7 @@ def _leaf(sent: Any, arrived: Any, exact: bool) -> Fault | None:
     if kind is type(arrived) or not (exact or bool in (kind, type(arrived))):
         if sent == arrived or (sent != sent and arrived != arrived):
             return None
-        # Python calls a time in a repeated hour unequal to every time in another zone.
+        # In the hour that a clock change repeats, `==` is False for any two times in different zones.
         if isinstance(sent, datetime) and isinstance(arrived, datetime) and sent.isoformat() == arrived.isoformat():
             return None
     if isinstance(sent, SecretStr | SecretBytes | Secret):
@@ -229,10 +191,10 @@ def unwritable(value: Any, depth: int = 0) -> Fault | None:
     """The part that JSON cannot hold, to explain why writing failed."""
     if depth > MAX_DEPTH:
         return Fault(TOO_DEEP)
-    if isinstance(value, (*_SEQUENCES, Mapping)) or layout_of(type(value)):
-        for step, part in _parts(value):
+    if (layout := layout_of(type(value))) or isinstance(value, (*SEQUENCES, Mapping)):
+        for key, part in value.items() if isinstance(value, Mapping) and not layout else parts_of(value):
             if fault := unwritable(part, depth + 1):
-                return fault if fault.problem == TOO_DEEP else fault.under(step)
+                return fault if fault.problem == TOO_DEEP else fault.under(f".{key}" if layout else item_step(key))
         return None
     try:
         to_json(value)
@@ -243,9 +205,3 @@ def unwritable(value: Any, depth: int = 0) -> Fault | None:
             return Fault("holds bytes that are not UTF-8: encode them, for example in base64")
         return Fault(f"is of type {type(value).__name__}, which has no JSON form")
     return None
-
-
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    if layout := layout_of(type(value)):
-        return ((f".{name}", getattr(value, name, None)) for name in layout.fields)
-    return ((item_step(key), part) for key, part in (value.items() if isinstance(value, Mapping) else enumerate(value)))

@@ -1,4 +1,4 @@
-"""How the values of one annotation are written as JSON, and proved to come back as they were."""
+"""How the values of one annotation are written as JSON, and verified by reading them back."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from typing import Any, Generic, Protocol, TypeVar
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaSerializer, from_json, to_json
 
-from bikesched._codec.differences import TOO_DEEP, Fault, difference, item_step, layout_of, unwritable
-from bikesched._codec.notes import KEY, MARK, restored, unwrap, wrap
+from bikesched._codec.differences import TOO_DEEP, Fault, difference, item_step, unwritable
+from bikesched._codec.envelope import KEY, MARK, restored, unwrap, wrap
+from bikesched._codec.structure import layout_of
 
 T = TypeVar("T")
 
 _CACHE_SIZE = 4096
 _ERRORS_SHOWN = 5
-_SHORT = 4000  # digits; an int with more might not be read back
+_MAX_INT_DIGITS = 4000  # pydantic may refuse to read back a longer int
 _MANY_DIGITS = re.compile(r"[0-9.]{16}")  # a float holds any number that is shorter
 _STRING_OR_FRACTION = re.compile(r'"(?:[^"\\]++|\\.)*+"|(-?[0-9]++[.eE][-+0-9eE]++)|[0-9]++')
 _HOW_TO_TYPE = "Only plain JSON needs no type: annotate the function, pass returns=, or use a TypedJob or TypedEvent"
@@ -97,15 +98,16 @@ class _Typed:
         self._annotation = annotation
         self._is_verbatim = annotation is str or annotation is int or annotation is bool
         self._is_record = isinstance(annotation, type) and layout_of(annotation) is not None
-        parts = list(_parts_of(adapter.core_schema))
-        self._may_have_notes = any(part["type"] in ("datetime", "time", "default") for part in parts)
+        parts = list(_subschemas(adapter.core_schema))
+        self._may_need_hints = any(part["type"] in ("datetime", "time", "default") for part in parts)
         self._has_decimals = any(part["type"] == "decimal" for part in parts)
         self._reorders_keys = not self._is_record and any(part["type"] == "typed-dict" for part in parts)
         # Some models read only their aliases: those with an __init__ or a validator that looks at the raw keys.
-        self._other_ways: list[dict[str, Any]] = [{"by_alias": False}, {"by_alias": True}]
-        # Some refuse their own defaults, as in `count: int = None`. Leave those out, unless one might be today's date.
+        self._fallbacks: list[dict[str, Any]] = [{"by_alias": False}, {"by_alias": True}]
+        # Some refuse their own defaults, as in `count: int = None`. Leave unset fields out, unless a default
+        # comes from a factory, which might give the reader another value.
         if all(part.get("default_factory", list) in (list, dict, set) for part in parts):
-            self._other_ways += [{**way, "exclude_unset": True} for way in self._other_ways]
+            self._fallbacks += [{**options, "exclude_unset": True} for options in self._fallbacks]
         self._validate = adapter.validator.validate_python
         self._parse = adapter.validator.validate_json
         self._serializer = SchemaSerializer(adapter.core_schema, {"ser_json_inf_nan": "constants"})
@@ -114,8 +116,8 @@ class _Typed:
         if self._is_verbatim and type(value) is self._annotation:
             if len(data := to_json(value)) > limit:
                 raise TooLarge(len(data), limit)
-            if type(value) is str or len(data) <= _SHORT:
-                return data.decode(), value  # JSON holds it exactly, so there is nothing to prove
+            if type(value) is str or len(data) <= _MAX_INT_DIGITS:
+                return data.decode(), value  # JSON holds it exactly, so there is nothing to verify
         if not (type(value) is self._annotation and self._is_record):
             given, value = value, self._validate(value, by_alias=True, by_name=True)
             if fault := difference(given, value):
@@ -123,28 +125,28 @@ class _Typed:
             if self._reorders_keys:
                 _order_keys(value, given)
         try:
-            # pydantic's warnings quote values, and the proof finds all that they would.
+            # pydantic's warnings quote values, and reading the text back finds the same problems.
             data = self._serializer.to_json(value, by_alias=False, round_trip=True, warnings=False)
-            return self._proved(value, data, limit)
+            return self._verified(value, data, limit)
         except TooLarge:
             raise
         except (Fault, ValidationError) as error:
             failure = error
-        for way in self._other_ways:
+        for options in self._fallbacks:
             try:
                 # A model writes NaN and the infinities as null, but leaves them alone on the way to Python objects.
-                plain = self._serializer.to_python(value, mode="json", round_trip=True, warnings=False, **way)
-                return self._proved(value, to_json(plain, inf_nan_mode="constants"), limit)
+                plain = self._serializer.to_python(value, mode="json", round_trip=True, warnings=False, **options)
+                return self._verified(value, to_json(plain, inf_nan_mode="constants"), limit)
             except Fault as fault:
-                failure = fault if way is self._other_ways[0] else failure
+                failure = fault if options is self._fallbacks[0] else failure
             except ValidationError:
                 continue
         raise failure
 
     def load(self, text: str) -> Any:
         if text.startswith(MARK):
-            text, notes = unwrap(text)
-            return restored(self.load(text), notes)
+            text, hints = unwrap(text)
+            return restored(self.load(text), hints)
         if self._has_decimals and _MANY_DIGITS.search(text):
             text = _STRING_OR_FRACTION.sub(_quoted_if_inexact, text)
         value = self._parse(text, by_alias=True, by_name=True)
@@ -152,8 +154,8 @@ class _Typed:
             _order_keys(value, from_json(text))
         return value
 
-    def _proved(self, value: Any, data: bytes, limit: int) -> tuple[str, Any]:
-        if self._may_have_notes:
+    def _verified(self, value: Any, data: bytes, limit: int) -> tuple[str, Any]:
+        if self._may_need_hints:
             data = wrap(data.decode(), value).encode()
         if len(data) > limit:
             raise TooLarge(len(data), limit)
@@ -170,7 +172,7 @@ def _quoted_if_inexact(found: re.Match[str]) -> str:
     return f'"{number}"' if number and Decimal(repr(float(number))) != Decimal(number) else found[0]
 
 
-def _parts_of(schema: object) -> Iterator[dict[str, Any]]:
+def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
     """A pydantic core schema, and all those within it."""
     if isinstance(schema, dict):
         if "type" in schema:
@@ -178,7 +180,7 @@ def _parts_of(schema: object) -> Iterator[dict[str, Any]]:
         schema = list(schema.values())
     if isinstance(schema, list | tuple):
         for part in schema:
-            yield from _parts_of(part)
+            yield from _subschemas(part)
 
 
 def _order_keys(value: object, like: object) -> None:

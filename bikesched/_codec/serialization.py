@@ -13,9 +13,10 @@ from typing import Any, Protocol, runtime_checkable
 from uuid import UUID
 
 from bikesched._base.errors import SerializationError, WrongType
-from bikesched._codec.differences import JSON_SCALARS, Fault, difference, item_step, layout_of
+from bikesched._codec.differences import Fault, difference, item_step
+from bikesched._codec.envelope import wrap
 from bikesched._codec.json_forms import ByAnnotation, Form, TooLarge, explain, form_of
-from bikesched._codec.notes import wrap
+from bikesched._codec.structure import JSON_SCALARS, layout_of, parts_of
 
 
 @runtime_checkable
@@ -60,8 +61,8 @@ def _refusal(error: Exception, what: str, value: object = None) -> Serialization
     return refusal
 
 
-class _UsersForm:
-    """Holds a user's serializer to the same promise as the default."""
+class _CustomForm:
+    """A user's serializer, with the same size limit and read-back check as the default."""
 
     def __init__(self, serializer: Serializer, annotation: object) -> None:
         self._serializer = serializer
@@ -89,7 +90,7 @@ class Codec:
 
     def __init__(self, annotation: object, serializer: Serializer | None, limit: int) -> None:
         self._annotation = annotation
-        self._form: Form | None = None if serializer is None else _UsersForm(serializer, annotation)
+        self._form: Form | None = None if serializer is None else _CustomForm(serializer, annotation)
         self._limit = limit
 
     def dump(self, value: object, what: str) -> str:
@@ -139,7 +140,7 @@ class Codecs:
 
 
 def _find_annotation(kind: type) -> type | None:
-    """For a class that says enough by itself. pydantic knows UUID, but not a subclass such as asyncpg's."""
+    """The annotation to store a value of this class by, if any. pydantic knows UUID, but not asyncpg's subclass."""
     if layout_of(kind) or issubclass(kind, Enum | PurePath):
         return kind
     return next((base for base in (datetime, date, time, timedelta, UUID, Decimal) if issubclass(kind, base)), None)
@@ -155,7 +156,7 @@ def _as_plain(value: Any) -> Any:
             return value
         return form_of(Any).load(form_of(annotation).round_trip(value, sys.maxsize)[0])
     plain = value.copy()
-    for key, part in value.items() if kind is dict else enumerate(value):
+    for key, part in parts_of(value):
         if type(part) not in JSON_SCALARS:
             try:
                 plain[key] = _as_plain(part)

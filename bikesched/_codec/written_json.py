@@ -12,7 +12,7 @@ from bikesched._codec.serialization import JsonSerializer
 
 
 def load_written(text: str, annotation: object) -> object:
-    """With no type to say that it is a Decimal, a number becomes a float, and one that would be rounded is refused."""
+    """Parse typed-in JSON. Without an annotation a fraction becomes a float, and is refused if that would round it."""
     value = JsonSerializer().load(text, annotation)
     if annotation is Any:
         json.loads(text, parse_float=_refuse_rounding)

@@ -1,4 +1,4 @@
-"""UUIDv7s, made by the client so that a write whose answer was lost can be sent again."""
+"""UUIDv7s, made by the client so that a write whose response was lost can be sent again."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ _COUNTS = [f"7{count:03x}8" for count in range(4096)]  # between the version and
 
 
 class _Source:
-    """An id has 48 bits of time, 12 that order the ids of one millisecond, and 60 of noise."""
+    """An id has 48 bits of time, 12 that order the ids of one millisecond, and 60 random ones."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._millisecond = 0
         self._prefix = ""
         self._count = 0
-        self._noise: list[str] = []
+        self._random: list[str] = []
         self._pid = os.getpid()
 
     def new_id(self) -> str:
@@ -28,10 +28,10 @@ class _Source:
                 self._millisecond = max(int(time.time() * 1000), self._millisecond + 1)
                 self._prefix, self._count = f"{self._millisecond:012x}", 0
                 if self._pid != os.getpid():  # uWSGI forks without calling the hook below
-                    self._pid, self._noise = os.getpid(), []
-            if not self._noise:
-                self._noise = os.urandom(8 * 256).hex(" ", 8).split()
-            return f"{self._prefix}{_COUNTS[self._count]}{self._noise.pop()[1:]}"
+                    self._pid, self._random = os.getpid(), []
+            if not self._random:
+                self._random = os.urandom(8 * 256).hex(" ", 8).split()
+            return f"{self._prefix}{_COUNTS[self._count]}{self._random.pop()[1:]}"
 
 
 _source = _Source()

@@ -20,7 +20,7 @@ MAX_METADATA = 64 * 1024
 
 P = TypeVar("P")
 
-# Nothing fits the callable. It makes mypy take P from the job first, without which it rejects a mixed list.
+# No value matches the Callable. It only makes mypy infer P from the job, so that it accepts a mixed list.
 Payloads = Iterable[P | WithOptions[P]] | Callable[[P], Never]
 ScheduleHook = Callable[[str], Mapping[str, object] | None]
 
@@ -57,7 +57,7 @@ class JobOptions(NamedTuple):
 
 @dataclass(slots=True)
 class NewJobs:
-    """Jobs that are stored together or not at all. Parallel lists, as that is how they travel."""
+    """Jobs that are stored together or not at all. Parallel lists, as they are sent to SQL as arrays."""
 
     options: list[JobOptions]
     ids: list[str]
@@ -66,7 +66,7 @@ class NewJobs:
 
 @dataclass(slots=True)
 class JobBatch(NewJobs):
-    """Jobs that are given their ids and payloads as `prepare` is called, so that a long list can go part by part."""
+    """Jobs that get their ids and payloads from `prepare`, so that a long list can be serialized in chunks."""
 
     values: list[object]
     dump: Callable[[object, str], str]
@@ -121,7 +121,7 @@ _TIMINGS = {"delay", "at", "debounce"}
 
 
 class JobBuilder:
-    """Turns the arguments of `schedule` and `publish` into drafts."""
+    """Turns the arguments of `schedule` and `publish` into new jobs and events."""
 
     def __init__(self, codecs: Codecs, known: Callable[[str], TypedJob[Any, Any] | None]) -> None:
         self.codecs = codecs
@@ -146,9 +146,12 @@ class JobBuilder:
     ) -> JobBatch:
         """With `prepared`, the jobs after that many are left for `JobBatch.prepare`."""
         if isinstance(job, str):
-            (defaults, what), dump = _basics(job, None, None), self.dumper(Any)
+            (defaults, what), dump = _defaults_and_label(job, None, None), self.dumper(Any)
         else:
-            (defaults, what), dump = _basics(job.name, job.queue, job.priority), self.dumper(job.payload_type)
+            (defaults, what), dump = (
+                _defaults_and_label(job.name, job.queue, job.priority),
+                self.dumper(job.payload_type),
+            )
         if self.hooks:
             hooked = {key: value for hook in self.hooks for key, value in (hook(defaults.name) or {}).items()}
             options = _overridden({"metadata": hooked or None}, options)
@@ -192,7 +195,7 @@ class JobBuilder:
 
 
 def many(payloads: object) -> Iterable[object]:
-    """Refuse what iterates, but was surely meant as one payload."""
+    """Refuse an iterable, such as a str or a dict, that was surely meant as one payload."""
     if isinstance(payloads, str | bytes | Mapping) or hasattr(payloads, "model_dump"):
         raise wrong_type("payloads", "a list or another iterable of payloads", payloads)
     if not isinstance(payloads, Iterable):
@@ -201,7 +204,7 @@ def many(payloads: object) -> Iterable[object]:
 
 
 @lru_cache(maxsize=4096)
-def _basics(name: str, queue: str | None, priority: int | None) -> tuple[JobOptions, str]:
+def _defaults_and_label(name: str, queue: str | None, priority: int | None) -> tuple[JobOptions, str]:
     return JobOptions(name, queue, priority), f"the payload of job {name!r}"
 
 

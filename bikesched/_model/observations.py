@@ -1,4 +1,4 @@
-"""The records that observers get. Each is sent once its change is stored, by the node that made it."""
+"""The records that observers get. Each is sent after its change is stored, by the node that made it."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ Observer = Callable[[Observation], object]
 
 
 class Observers(list[Observer]):
-    """False while nobody observes, so that no record need be built."""
+    """The registered observers. Callers check that there are any before they build a record."""
 
     def add(self, observer: Observer) -> None:
         if not callable(observer) or inspect.iscoroutinefunction(observer):
@@ -96,5 +96,5 @@ class Observers(list[Observer]):
         for observer in self:
             try:
                 observer(record)
-            except BaseException:  # whatever an observer does, it harms no job
+            except BaseException:  # an observer must never make a job fail
                 logger.exception("observer %r failed", observer)

@@ -27,8 +27,8 @@ class RecurringInfo:
     Attributes:
         name: Its job's name.
         queue: Its jobs' queue. None: whichever their handler names.
-        rule: Its rule, spelled for people.
-        state: `finished` when no time is left; `dormant` while it belongs to a handler that no live node has it on.
+        rule: Its rule, as readable text.
+        state: `finished` when no time is left; `dormant` if it came from a handler, and no live node declares it.
         declared: It comes from a handler's decorator.
         next_at: When it is due next, which may be past while it is paused or dormant, or an occurrence is live.
         upcoming: `next_at` and up to four more. Only the first, for `FixedDelay` or a rule unknown to this process.
@@ -78,13 +78,13 @@ class Timing:
         last = None if until is None else aware(until, "until")
         if first and last and first > last:
             raise InvalidArgument("until must not be before first_at")
-        _try_out(rule)
+        _check_rule(rule)
         return cls(load_recurrence(rule), rule, missed, first, last, optional_integer(limit, "limit"))
 
 
 @lru_cache(maxsize=1024)
-def _try_out(rule: str) -> None:
-    """So that a faulty rule raises at the call, and not in the midst of a write."""
+def _check_rule(rule: str) -> None:
+    """Run the rule once, so that a faulty one raises when it is declared and not during a write."""
     next_due(load_recurrence(rule), datetime.now(UTC))
 
 
@@ -99,7 +99,7 @@ class NewRecurrence:
     def build(
         cls, builder: JobBuilder, id: str, timing: Timing, job: object, payload: object, options: Mapping[str, Any]
     ) -> NewRecurrence:
-        # Without the hooks: what they know of the present request says nothing of a job next month.
+        # Skip the hooks: they add the current request's context, which does not apply to later occurrences.
         jobs = JobBuilder(builder.codecs, lambda _: None).jobs(
             builder.resolve(job), [payload], options, OccurrenceOptions
         )
@@ -135,6 +135,6 @@ def upcoming(info: RecurringInfo, rule: str, remaining: int | None) -> tuple[dat
             if following is None or (info.until and following > info.until):
                 break
             times.append(following)
-    except Exception:  # a user's rule, or one that only the nodes can read: `error` is for them to set
+    except Exception:  # a faulty rule, or one that only the nodes have imported. They report it in `error`
         return (info.next_at,)
     return tuple(times)

@@ -1,4 +1,4 @@
-"""Names that carry their types: all that a producer needs to know of a job or an event."""
+"""Typed names and their options: all that a producer needs to know of a job or an event."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ R = TypeVar("R")
 
 
 class JobDefaults(TypedDict, total=False):
-    """What a `TypedJob` settles for all of its jobs."""
+    """The defaults that a `TypedJob` gives all of its jobs."""
 
     queue: str
     priority: int

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from bikesched._base.arguments import aware, seconds
 from bikesched._base.errors import InvalidArgument, MissingExtra
+from bikesched._base.wording import plural
 from bikesched._recurrence.spellings import WEEKDAYS, cron_expression, time_of_day, weekdays
 from bikesched._recurrence.wall_clock import next_instant, zone_name
 
@@ -48,7 +49,7 @@ class FixedRate(Recurrence):
         return _later(moment, self.every)
 
     def __str__(self) -> str:
-        return f"every {_spell_interval(self.every)}"
+        return f"every {_format_interval(self.every)}"
 
 
 @dataclass(frozen=True, init=False)
@@ -65,10 +66,10 @@ class FixedDelay(Recurrence):
         return _later(moment, self.delay)
 
     def __str__(self) -> str:
-        return f"{_spell_interval(self.delay)} after each run"
+        return f"{_format_interval(self.delay)} after each run"
 
 
-class _OnTheClock(Recurrence):
+class _WallClockRule(Recurrence):
     """A rule that names times on a zone's clock."""
 
     tz: str
@@ -76,19 +77,19 @@ class _OnTheClock(Recurrence):
     def next_after(self, moment: datetime) -> datetime | None:
         """Return the first due time strictly after `moment`, in UTC."""
         try:
-            return next_instant(aware(moment, "moment"), self.tz, self._next_wall, self._keeps_pace)
+            return next_instant(aware(moment, "moment"), self.tz, self._next_wall, self._stays_regular)
         except OverflowError:
             return None
 
     @abstractmethod
     def _next_wall(self, wall: datetime) -> datetime | None: ...
 
-    def _keeps_pace(self, change: timedelta) -> bool:
+    def _stays_regular(self, change: timedelta) -> bool:
         return False
 
 
 @dataclass(frozen=True, init=False)
-class Daily(_OnTheClock):
+class Daily(_WallClockRule):
     """Due every day at a time of day, such as "03:00", in the zone `tz` (UTC by default).
 
     A time that a clock change skips is due right after the change, and a repeated one is due once.
@@ -104,11 +105,11 @@ class Daily(_OnTheClock):
         return _next_time_of_day(wall, self.at, WEEKDAYS)
 
     def __str__(self) -> str:
-        return f"daily at {_spell_time(self.at)} {self.tz}"
+        return f"daily at {_format_time(self.at)} {self.tz}"
 
 
 @dataclass(frozen=True, init=False)
-class Weekly(_OnTheClock):
+class Weekly(_WallClockRule):
     """Due on some weekdays, such as `["mon", "thu"]` or "mon-fri", at a time of day that works as in `Daily`."""
 
     days: tuple[str, ...]
@@ -122,15 +123,15 @@ class Weekly(_OnTheClock):
         return _next_time_of_day(wall, self.at, self.days)
 
     def __str__(self) -> str:
-        return f"every {', '.join(self.days).title()} at {_spell_time(self.at)} {self.tz}"
+        return f"every {', '.join(self.days).title()} at {_format_time(self.at)} {self.tz}"
 
 
 @dataclass(frozen=True, init=False)
-class Cron(_OnTheClock):
+class Cron(_WallClockRule):
     """Due when a cron expression matches the clock in the zone `tz` (UTC by default). Needs the `cron` extra.
 
     The fields are minute, hour, day of month, month and day of week, after an optional one for the second. If both day
-    fields are set, either may match. An expression that matches every hour keeps its pace through a clock change;
+    fields are set, either may match. An expression that matches every hour keeps its interval through a clock change;
     any other names times of day, which are treated as in `Daily`.
     """
 
@@ -151,14 +152,14 @@ class Cron(_OnTheClock):
             return CronSim(self.expr, wall)
         except CronSimError as error:
             reason = str(error).lower()
-        except (TypeError, AssertionError):  # cronsim's answer to a step after "#" or "L"
+        except (TypeError, AssertionError):  # what cronsim raises for a step after "#" or "L"
             reason = "bad day-of-week"
         raise InvalidArgument(f"expr {self.expr!r:.200} is not a valid cron expression: {reason}")
 
     def _next_wall(self, wall: datetime) -> datetime | None:
         return next(self._matches_after(wall), None)
 
-    def _keeps_pace(self, change: timedelta) -> bool:
+    def _stays_regular(self, change: timedelta) -> bool:
         fields, shift = self._matches_after(_ANY_DAY), change // timedelta(minutes=1)
         return len(fields.hours) == 24 and {(minute + shift) % 60 for minute in fields.minutes} == fields.minutes
 
@@ -195,13 +196,13 @@ def _next_time_of_day(wall: datetime, at: time, days: tuple[str, ...]) -> dateti
     return candidate
 
 
-def _spell_time(at: time) -> str:
+def _format_time(at: time) -> str:
     return at.isoformat("seconds" if at.second else "minutes")
 
 
-def _spell_interval(interval: timedelta) -> str:
+def _format_interval(interval: timedelta) -> str:
     for unit in ("day", "hour", "minute", "second"):
         count, rest = divmod(interval, timedelta(**{f"{unit}s": 1}))
         if not rest:
-            return f"{count} {unit}" if count == 1 else f"{count} {unit}s"
+            return plural(count, unit).replace(",", "")  # this text is stored, and has no thousands separator
     return f"{interval.total_seconds()} seconds"

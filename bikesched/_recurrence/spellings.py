@@ -1,4 +1,4 @@
-"""The ordinary ways to write a time of day, weekdays and a cron expression, each reduced to one."""
+"""Normalizes the ordinary ways to write a time of day, weekdays and a cron expression."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _weekday(word: str) -> int:
 
 
 def cron_expression(expr: object) -> str:
-    """In the words that cronsim reads, which is left to judge them."""
+    """Rewritten in cronsim's syntax. cronsim validates it later."""
     if not isinstance(expr, str):
         raise WrongType(f"expr must be a cron expression, such as '0 3 * * *', not {type(expr).__name__}")
     text = re.sub(" ?, ?", ",", " ".join(expr.removeprefix("\ufeff").lower().split()))

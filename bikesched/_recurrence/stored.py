@@ -14,7 +14,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from bikesched._base.errors import SerializationError, WrongType
-from bikesched._codec.differences import JSON_SCALARS
+from bikesched._codec.structure import JSON_SCALARS
 from bikesched._recurrence.rules import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
 
 _BUILT_IN: dict[str, type[Recurrence]] = {kind.__name__: kind for kind in (FixedRate, FixedDelay, Daily, Weekly, Cron)}
@@ -33,8 +33,8 @@ def dump_recurrence(recurrence: Recurrence) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _load_shared(text: str) -> Recurrence | None:
-    """Only the built-in rules are known to be immutable, and so safe to share."""
+def _load_cached(text: str) -> Recurrence | None:
+    """Only the built-in rules are known to be immutable, and so safe to cache. None for any other."""
     stored = json.loads(text)
     return _read_rule(stored) if "module" not in stored else None
 
@@ -42,7 +42,7 @@ def _load_shared(text: str) -> Recurrence | None:
 def load_recurrence(text: str) -> Recurrence:
     """The rule in a stored text."""
     try:
-        return _load_shared(text) or _read_rule(json.loads(text))
+        return _load_cached(text) or _read_rule(json.loads(text))
     except Exception as error:
         raise SerializationError(f"the stored recurrence {text:.200} cannot be read: {error}") from error
 

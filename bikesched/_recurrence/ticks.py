@@ -63,7 +63,7 @@ def _latest_tick(recurrence: Recurrence, tick: datetime, last: datetime) -> tupl
     """The latest tick up to `last`, and the one after it."""
     if type(recurrence) is FixedRate:
         tick += (last - tick) // recurrence.every * recurrence.every
-    # A user's rule may count from the moment it is given, and only stepping keeps its phase.
+    # A user's rule may count from the moment it is given, so step through its ticks before resorting to bisection.
     steps = 0 if type(recurrence) in (Daily, Weekly, Cron) else _STEPS_BEFORE_SEARCHING
     bound = last
     while (following := next_due(recurrence, tick)) and following <= last:

@@ -1,4 +1,4 @@
-"""From times on a zone's clock to instants, across the changes that skip some of them and repeat others."""
+"""Converts wall-clock times to instants, across the clock changes that skip some times and repeat others."""
 
 from __future__ import annotations
 
@@ -44,12 +44,13 @@ def next_instant(
     moment: datetime,
     tz: str,
     next_wall: Callable[[datetime], datetime | None],
-    keeps_pace: Callable[[timedelta], bool],
+    stays_regular: Callable[[timedelta], bool],
 ) -> datetime | None:
     """The first instant after `moment` that a rule names, in UTC.
 
-    `next_wall` gives the rule's next naive clock time. A skipped one runs at the change, and a repeated one the first
-    time round, unless the rule `keeps_pace` through a change of that size: then it runs whenever the clock matches.
+    `next_wall` gives the rule's next naive clock time. A skipped time is due at the change, and a repeated one only
+    the first time. The exception is a rule whose interval `stays_regular` through a change of that size, such as an
+    hourly one: it is due whenever the clock matches.
     """
     zone = UTC if tz == "UTC" else ZoneInfo(tz)
     local = moment.astimezone(UTC).astimezone(zone)
@@ -58,13 +59,13 @@ def next_instant(
     if change := _change_at(now, zone):
         if not local.fold and wall and wall < change.end:
             return _instant(wall, zone)
-        if keeps_pace(change.end - change.start):
+        if stays_regular(change.end - change.start):
             again = wall if local.fold else next_wall(change.start - _SECOND)
             if again and again < change.end:
                 return _instant(again, zone, fold=1)
         wall = next_wall(change.end - _SECOND)
     while wall and (change := _change_at(wall, zone)) and not change.repeats:
-        if not keeps_pace(change.end - change.start):
+        if not stays_regular(change.end - change.start):
             return change.at
         wall = next_wall(change.end - _SECOND)
     return _instant(wall, zone) if wall else None

@@ -1,4 +1,4 @@
-"""Awkward values on their whole way through the database. The rules themselves are tested in tests/model."""
+"""Awkward values on their whole way through the database. The rules themselves are tested in tests/codec."""
 
 import asyncio
 import base64

@@ -12,7 +12,7 @@ from uuid import UUID
 from pydantic import AfterValidator
 
 from bikesched._base.errors import ErrorInfo
-from bikesched._codec.notes import unwrap
+from bikesched._codec.envelope import unwrap
 from bikesched._model.info import JobInfo, JobState
 
 T = TypeVar("T", covariant=True)

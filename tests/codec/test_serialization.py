@@ -229,7 +229,7 @@ def test_fields_that_were_never_set_stay_so(codecs):
     assert (arrived, arrived.model_dump(exclude_unset=True)) == (patch, patch.model_dump(exclude_unset=True))
 
 
-def test_they_stay_so_from_an_untyped_producer_too():
+def test_unset_fields_stay_unset_from_an_untyped_producer_too():
     codecs = Codecs(None, 1000)
     text = codecs.dump_untyped({"patch": Patch(note=None)}, "payload")
     assert codecs.of(dict[str, Patch]).load(text, "payload")["patch"].model_fields_set == {"note"}
@@ -261,7 +261,7 @@ def test_an_untyped_consumer_gets_a_zoned_time_as_plain_json(codecs):
         (Box[int], Box(content=1), Box[int](content=1)),
     ],
 )
-def test_ordinary_stand_ins_become_the_annotated_type(codecs, annotation, value, expected):
+def test_equivalent_values_become_the_annotated_type(codecs, annotation, value, expected):
     assert repr(codecs.of(annotation).round_trip(value, "payload")[1]) == repr(expected)
 
 
@@ -354,7 +354,7 @@ def test_an_untyped_producer_meets_the_same_refusals(codecs, case):
     assert expected in str(caught.value)
 
 
-def test_a_users_serializer_is_held_to_the_same_promise():
+def test_a_users_serializer_gets_the_same_checks():
     class Lossy(JsonSerializer):
         def dump(self, value, annotation):
             return json.dumps(value) if value else b"bytes"

@@ -81,7 +81,7 @@ def test_times_of_day_run_once_when_the_clock_first_reaches_them(tz, year):
 
 
 @pytest.mark.parametrize(("tz", "year"), CHANGING)
-def test_hourly_and_faster_rules_keep_their_pace_through_changes(tz, year):
+def test_hourly_and_faster_rules_keep_their_interval_through_changes(tz, year):
     for day in days_of_change(ZoneInfo(tz), year):
         for expr, pace in [("*/15 * * * *", QUARTER), ("0 * * * *", HOUR), ("30 0-23 * * *", HOUR)]:
             gaps = [b - a for a, b in pairwise(ticks(Cron(expr, tz), day - 3 * HOUR, day + 27 * HOUR))]

@@ -1,0 +1,44 @@
+"""Durations and times as people type them into a command or a form."""
+
+from __future__ import annotations
+
+import re
+from datetime import UTC, datetime, timedelta
+
+from bikesched._base.arguments import MAX_SECONDS
+from bikesched._base.errors import InvalidArgument
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_AMOUNT_AND_UNIT = re.compile(r"(\d{1,12}(?:\.\d+)?) *(ms|[smhdw]|$) *")
+
+
+def parse_duration(text: str) -> timedelta:
+    """A number of seconds, or amounts with units, such as "1h30m"."""
+    if (duration := _duration_or_none(text)) is None:
+        raise InvalidArgument(f"{text!r} is not a duration, such as 90, 90s, 15m, 1h30m or 7d")
+    return duration
+
+
+def parse_time(text: str, *, past: bool) -> datetime:
+    """An ISO 8601 time, in UTC unless it has an offset. Or a duration, counted from now: backwards, if `past`."""
+    # Here a duration needs its unit, since 20270131 is also a date.
+    if not text.strip().isdigit() and (duration := _duration_or_none(text)) is not None:
+        return datetime.now(UTC) + (-duration if past else duration)
+    try:
+        moment = datetime.fromisoformat(re.sub(" *UTC$", "Z", text.strip().upper()))
+    except ValueError:
+        raise InvalidArgument(
+            f"{text!r} is neither a time such as 2027-01-31T09:00Z, nor a duration such as 15m"
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _duration_or_none(text: str) -> timedelta | None:
+    text = text.strip()
+    parts = _AMOUNT_AND_UNIT.findall(text)
+    if not parts or _AMOUNT_AND_UNIT.sub("", text) or (len(parts) > 1 and not all(unit for _, unit in parts)):
+        return None
+    seconds = sum(float(amount) * _UNITS[unit or "s"] for amount, unit in parts)
+    if seconds > MAX_SECONDS:
+        raise InvalidArgument(f"{text!r} is more than 1,000 years")
+    return timedelta(seconds=seconds)
