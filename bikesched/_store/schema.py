@@ -32,6 +32,7 @@ async def settle_schema(session: Session, connector: Connector, wanted: str | No
             installed = await _install(session)
         if migrate and installed.version < own:
             installed = await _upgrade(session, connector)
+        await _follow_renaming(session, connector, migrate)
     except asyncpg.InsufficientPrivilegeError as error:
         verb, needed = ("upgrade", "owns them") if installed.version else ("create", "has the CREATE privilege")
         raise SchemaError(
@@ -76,6 +77,18 @@ async def _upgrade(session: Session, connector: Connector) -> Installed:
             finally:
                 connection.terminate()
     return await installed_version(session)
+
+
+async def _follow_renaming(session: Session, connector: Connector, migrate: bool) -> None:
+    misdirected = await session.fetch("misdirected_functions", session.schema)
+    if migrate and misdirected:
+        async with upgrade_lock(connector, session.schema):
+            await session.connection.execute("".join(f"{row['remedy']};" for row in misdirected))
+    elif any(row["own"] for row in misdirected):
+        raise SchemaError(
+            f"schema {session.schema!r} has been renamed, and its functions still use the tables under the old name. "
+            "Run `bikesched migrate` on it, or await bikesched.migrate()"
+        )
 
 
 async def _inspect(session: Session, wanted: str | None) -> Installed:

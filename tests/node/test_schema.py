@@ -59,6 +59,28 @@ async def test_schemas_with_odd_names_are_installations_apart(make_node, db):
     assert {row[0] for row in found} == set(names)
 
 
+async def test_a_renamed_schema_stays_apart_from_a_new_one_under_its_old_name(make_node, db):
+    await make_node(schema="jobs").migrate()
+    await db.execute("ALTER SCHEMA jobs RENAME TO copy")
+    with pytest.raises(SchemaError, match=r"has been renamed.*bikesched migrate"):
+        await make_node(schema="copy", migrate=False).start()
+    async with make_node(schema="jobs", work=False) as production:
+        await db.execute("SELECT copy.bikesched_schedule('stray')")
+        own = await production.schedule("echo")
+        async with make_node(schema="copy") as copy:
+            copy.include(handlers)
+            await round_trip(copy)
+        assert [(job.id, job.state) for job in await production.admin.jobs()] == [(own.id, "scheduled")]
+
+
+async def test_a_node_starts_on_a_renamed_schema(make_node, db):
+    await make_node(schema="jobs").migrate()
+    await db.execute('ALTER SCHEMA jobs RENAME TO "Old jobs"')
+    async with make_node(schema="Old jobs") as node:
+        node.include(handlers)
+        await round_trip(node)
+
+
 async def test_the_default_schema_is_the_connections(make_node, db):
     name = await db.fetchval("SELECT current_database()")
     await db.execute(f"CREATE SCHEMA shop; ALTER DATABASE {name} SET search_path = shop, public")
