@@ -8,6 +8,8 @@ from tests.support.processes import PROJECT
 
 RELEASE_0_1 = "862a850"
 
+pytest.register_assert_rewrite("tests.upgrade.cases")
+
 
 @pytest.fixture(scope="session")
 def version_1(tmp_path_factory):
