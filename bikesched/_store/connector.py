@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import asyncpg
 
@@ -51,10 +52,10 @@ class Connector:
     async def _connect(self, timeout: float | None) -> Connection:
         if not isinstance(self._source, Dsn):
             return await explain_connect(self._call_users_function, str(self), timeout=timeout or CONNECT_TIMEOUT)
-        overrides: dict[str, object] = {"max_cached_statement_lifetime": 0}
+        overrides: dict[str, Any] = {"max_cached_statement_lifetime": 0}
         if self.pooled:  # a pooler may send each transaction to another backend, which lacks our prepared statements
             overrides["statement_cache_size"] = 0
-        if "application_name" not in self._source.options:
+        if "application_name" not in self._source.hosts()[0]:
             overrides["server_settings"] = {"application_name": "bikesched"}
         return await self._source.connect(timeout=timeout, **overrides)
 

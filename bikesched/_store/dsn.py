@@ -1,113 +1,86 @@
-"""From a DSN as people have it to an asyncpg connection."""
+"""A DSN in any of its spellings, rewritten as one plain URL for each host, which asyncpg parses and connects to."""
 
 from __future__ import annotations
 
 import os
-import re
+import random
 import ssl
 import time
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import asyncpg
 
-from bikesched._base.errors import DatabaseUnavailable, InvalidArgument, WrongType
+from bikesched._base.errors import DatabaseError, DatabaseUnavailable, InvalidArgument, WrongType
 from bikesched._store.connect_errors import explain_connect
-from bikesched._store.dsn_syntax import MalformedDsn, read_keywords
+from bikesched._store.dsn_defaults import variable_for, with_defaults
+from bikesched._store.dsn_parameters import UnusableParameter, for_asyncpg, in_libpq_terms
+from bikesched._store.dsn_syntax import UnusableDsn, read_keywords
 
 CONNECT_TIMEOUT = 10.0
 
-_SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
-_SSL_SWITCH = {"true": "verify-full", "on": "require", "1": "require"} | dict.fromkeys(("false", "off", "0"), "disable")
-_CHOICES = {
-    "sslmode": _SSL_MODES,
-    "channel_binding": ("disable", "prefer", "require"),
-    "target_session_attrs": ("any", "read-write", "read-only", "primary", "standby", "prefer-standby"),
-}
-# Protections that asyncpg lacks, each with the values that ask for none.
-_UNSUPPORTED = {
-    "gssencmode": ("disable", "prefer"),
-    "sslcertmode": ("allow",),
-    "require_auth": (),
-    "requirepeer": (),
-    "sslcrldir": (),
-}
-# Tuning for other drivers and their pools. asyncpg would send these to the server, which refuses them.
-_IGNORED = frozenset(
-    {"keepalives", "keepalives_count", "keepalives_idle", "keepalives_interval", "tcp_user_timeout"}
-    | {"client_encoding", "gssdelegation", "load_balance_hosts", "sslcompression", "sslsni"}
-    | {"connection_limit", "pgbouncer", "pool_timeout", "prepared_statement_cache_size", "supa"}
-)
+_NOT_IN_URL = ("connect_timeout", "load_balance_hosts", "statement_cache_size")
 
 
-@dataclass(repr=False, eq=False, slots=True)
 class Dsn:
-    """Where a database is and how to log in. What is None comes from the PG* variables, as in libpq."""
+    """Where a database is and how to log in. The environment and the service file are read at each connection."""
 
-    hosts: list[tuple[str | None, int | None]]
-    user: str | None
-    password: str | None
-    database: str | None
-    connect_timeout: float | None
-    statement_cache_size: int | None
-    options: dict[str, str]  # asyncpg takes those it knows, and sends the rest as startup parameters
+    def __init__(self, keywords: dict[str, str]) -> None:
+        self._keywords = keywords
+        self._failed_at: dict[str, float] = {}
 
     def __str__(self) -> str:
-        return self._describe(self.hosts)
+        return _describe(self._keywords)
 
     def __repr__(self) -> str:
         return f"<Dsn {self}>"
 
-    async def connect(self, **overrides: Any) -> asyncpg.Connection[asyncpg.Record]:
+    def hosts(self) -> list[dict[str, str]]:
+        """The keywords for each host, with the defaults filled in."""
+        try:
+            return _for_each_host(in_libpq_terms(with_defaults(self._keywords)))
+        except UnusableDsn as error:
+            variable = variable_for(error.keyword) if isinstance(error, UnusableParameter) else None
+            reason = f"{error} ({variable} is set)" if variable else str(error)
+        raise DatabaseError(f"cannot connect to {self}: {reason}")
+
+    def url(self, **changes: object) -> str:
+        """The first host as a URL that asyncpg takes, with the password. A change to None removes a keyword."""
+        keywords = {key: value for key, value in self.hosts()[0].items() if key not in _NOT_IN_URL} | changes
+        return _url({key: str(value) for key, value in keywords.items() if value is not None})
+
+    async def connect(
+        self, *, timeout: float | None = None, without: tuple[str, ...] = (), **overrides: Any
+    ) -> asyncpg.Connection[asyncpg.Record]:
         """Connect to the first suitable host, or raise as `explain_connect` does.
 
-        `overrides` go to `asyncpg.connect`. The hosts share `timeout`; the DSN's `connect_timeout` bounds each.
+        asyncpg has one timeout for all hosts, which a silent one would use up. So the hosts are tried here: they share
+        `timeout`, and `connect_timeout` bounds each. `without` are keywords to leave out. `overrides` go to asyncpg.
         """
-        allowed = overrides.pop("timeout", None) or (self.connect_timeout or CONNECT_TIMEOUT) * len(self.hosts)
-        deadline = time.monotonic() + allowed
-        wanted = self.options.get("target_session_attrs")
+        hosts = self.hosts()
+        shared = hosts[0]
+        if shared.get("load_balance_hosts") == "random":
+            random.shuffle(hosts)
+        # After a failover, later connections need not wait for the dead host again.
+        hosts.sort(key=lambda host: self._failed_at.get(_describe(host), 0))
+        limit = max(float(shared.get("connect_timeout", 0)), 0)
+        deadline = time.monotonic() + (timeout or (limit or CONNECT_TIMEOUT) * len(hosts))
+        wanted = shared.get("target_session_attrs", "read-write" if len(hosts) > 1 else "any")
         roles = ["standby", "any"] if wanted == "prefer-standby" else [wanted]
-        attempts = [(host, role) for role in roles for host in self.hosts]
+        attempts = [host | {"target_session_attrs": role} for role in roles for host in hosts]
         failures = []
-        for tried, (host, role) in enumerate(attempts):
+        for tried, host in enumerate(attempts):
             share = (deadline - time.monotonic()) / (len(attempts) - tried)
-            arguments = self._arguments(*host) | {"target_session_attrs": role, "timeout": None} | overrides
+            arguments = _arguments({key: value for key, value in host.items() if key not in without}) | overrides
             try:
                 return await explain_connect(
-                    partial(asyncpg.connect, **arguments),
-                    self._describe([host]),
-                    timeout=min(share, self.connect_timeout or share),
+                    partial(asyncpg.connect, **arguments), _describe(host), timeout=min(share, limit or share)
                 )
             except DatabaseUnavailable as failure:
                 failures.append(str(failure))
-                # After a failover, later connections need not wait for the dead host again.
-                self.hosts = sorted(self.hosts, key=host.__eq__)
+                self._failed_at[_describe(host)] = time.monotonic()
         raise DatabaseUnavailable("; ".join(failures))
-
-    def _arguments(self, host: str | None, port: int | None) -> dict[str, Any]:
-        options = dict(self.options)
-        arguments: dict[str, Any] = {"host": host, "port": port}
-        arguments |= {"user": self.user, "password": self.password, "database": self.database}
-        if self.statement_cache_size is not None:
-            arguments["statement_cache_size"] = self.statement_cache_size
-        if host and host.startswith("/"):  # libpq, too, uses no TLS on a unix socket
-            arguments["ssl"] = False
-        elif options.get("sslrootcert") == "system":
-            if any(key.startswith("ssl") for key in options.keys() - {"sslmode", "sslrootcert"}):
-                # asyncpg reads its other TLS options only beside a file of roots.
-                paths = ssl.get_default_verify_paths()
-                options["sslrootcert"] = paths.cafile or paths.openssl_cafile
-            else:
-                arguments["ssl"] = True
-        return arguments | {"dsn": f"postgresql://?{urlencode(options)}"}
-
-    def _describe(self, hosts: list[tuple[str | None, int | None]]) -> str:
-        addresses = ",".join(
-            (f"[{host}]" if host and ":" in host else host or "") + (f":{port}" if port else "") for host, port in hosts
-        )
-        return f"postgresql://{self.user + '@' if self.user else ''}{addresses}/{self.database or ''}"
 
 
 def parse_dsn(text: str, argument: str = "database") -> Dsn:
@@ -115,80 +88,71 @@ def parse_dsn(text: str, argument: str = "database") -> Dsn:
     if not isinstance(text, str):
         raise WrongType(f"{argument} must be a DSN string, not {type(text).__name__}")
     try:
-        return _interpret(read_keywords(text))
-    except MalformedDsn as error:
+        keywords = in_libpq_terms(read_keywords(text))
+        _for_each_host(keywords)  # finds keywords that contradict each other now, not at start()
+        return Dsn(keywords)
+    except UnusableDsn as error:
         reason = str(error)
     raise InvalidArgument(f"{argument} is not a usable DSN: {reason}")
 
 
-def _interpret(keywords: dict[str, str]) -> Dsn:
-    options = {key: value for key, value in keywords.items() if key not in _IGNORED}
-    _settle_security(options)
-    hosts = _take_hosts(options)
-    if len(hosts) > 1:
-        options.setdefault("target_session_attrs", "read-write")
-    if fallback := options.pop("fallback_application_name", None):
-        options.setdefault("application_name", fallback)
-    for key in ("schema", "currentSchema"):  # Prisma's and JDBC's
-        if key in options:
-            options.setdefault("search_path", options.pop(key))
-    cache_size = _take_number(options, "statement_cache_size")
-    return Dsn(
-        hosts=hosts,
-        user=options.pop("user", None),
-        password=options.pop("password", None),
-        database=options.pop("database", options.pop("dbname", None)),
-        connect_timeout=_take_number(options, "connect_timeout") or None,
-        statement_cache_size=None if cache_size is None else int(cache_size),
-        options=options,
+def _for_each_host(keywords: dict[str, str]) -> list[dict[str, str]]:
+    lists = {key: keywords[key].split(",") for key in ("host", "hostaddr", "port") if keywords.get(key)}
+    count = len(next(iter(lists.values()), [""]))
+    if len(lists.get("port", ())) == 1:
+        lists["port"] *= count
+    for key, values in lists.items():
+        if len(values) != count:
+            raise UnusableDsn(f"it has {len(values)} {key}s for {count} hosts")
+    hosts = [for_asyncpg(keywords | {key: values[n] for key, values in lists.items()}) for n in range(count)]
+    for host in hosts:
+        if "hostaddr" in host:
+            host["host"] = host.pop("hostaddr")
+    return hosts
+
+
+def _arguments(keywords: dict[str, str]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"timeout": None}
+    if "statement_cache_size" in keywords:
+        arguments["statement_cache_size"] = int(keywords["statement_cache_size"])
+    if keywords.get("host", "").startswith("/"):  # libpq, too, uses no TLS on a unix socket
+        arguments["ssl"] = False
+    elif keywords.get("sslmode") == "verify-full" and _trusts_system_roots(keywords):
+        more_options = any(key.startswith("ssl") for key in keywords.keys() - {"sslmode", "sslrootcert"})
+        if more_options or _has_own_file("postgresql.crt") or _has_own_file("root.crl"):
+            paths = ssl.get_default_verify_paths()  # asyncpg reads its other TLS options only beside a file of roots
+            keywords = keywords | {"sslrootcert": paths.cafile or paths.openssl_cafile}
+        else:
+            arguments["ssl"] = True
+    return arguments | {"dsn": _url({key: value for key, value in keywords.items() if key not in _NOT_IN_URL})}
+
+
+def _trusts_system_roots(keywords: dict[str, str]) -> bool:
+    return keywords["sslrootcert"] == "system" if "sslrootcert" in keywords else not _has_own_file("root.crt")
+
+
+def _has_own_file(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(f"~/.postgresql/{name}"))
+
+
+def _url(keywords: dict[str, str]) -> str:
+    query = dict(keywords)
+    user, password, database = (quote(query.pop(key, ""), safe="") for key in ("user", "password", "dbname"))
+    on_tcp = not query.get("host", "/").startswith("/")
+    address = quote(_address(query.pop("host"), query.pop("port", "")), safe="[]:") if on_tcp else ""
+    url = f"postgresql://{user}{password and ':' + password}@{address}{database and '/' + database}"
+    return f"{url}?{urlencode(query, quote_via=quote)}" if query else url
+
+
+def _describe(keywords: dict[str, str]) -> str:
+    hosts, ports = (
+        (keywords.get("host") or keywords.get("hostaddr", "")).split(","),
+        keywords.get("port", "").split(","),
     )
+    addresses = ",".join(_address(host, ports[n % len(ports)]) for n, host in enumerate(hosts))
+    user = keywords.get("user", "")
+    return f"postgresql://{user and user + '@'}{addresses}/{keywords.get('dbname', '')}"
 
 
-def _take_number(options: dict[str, str], key: str) -> float | None:
-    text = options.pop(key, None)
-    if text is not None and not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
-        raise MalformedDsn(f"{key} must be a number, zero or more")
-    return None if text is None else float(text)
-
-
-def _take_hosts(options: dict[str, str]) -> list[tuple[str | None, int | None]]:
-    if "hostaddr" in options and "host" in options and options.get("sslmode") == "verify-full":
-        raise MalformedDsn("a certificate cannot be checked against host while connecting to hostaddr; give only host")
-    hosts = options.pop("hostaddr", options.pop("host", "")).split(",")
-    ports = options.pop("port", "").split(",")
-    if not all(re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 2**16 for port in ports if port):
-        raise MalformedDsn("a port must be a number from 1 to 65535")
-    if len(ports) == 1:
-        ports *= len(hosts)
-    if len(ports) != len(hosts):
-        raise MalformedDsn(f"it has {len(ports)} ports for {len(hosts)} hosts")
-    return [(host or None, int(port) if port else None) for host, port in zip(hosts, ports, strict=True)]
-
-
-def _settle_security(options: dict[str, str]) -> None:
-    """Rewrite the security options as ones that asyncpg has and that protect no less, or refuse them."""
-    for key, harmless in _UNSUPPORTED.items():
-        if key in options and options.pop(key) not in harmless:
-            raise MalformedDsn(f"asyncpg cannot enforce its {key}; use sslmode=verify-full to authenticate the server")
-    if options.pop("requiressl", None) == "1":
-        options.setdefault("sslmode", "require")
-    switch = options.pop("ssl", "").lower()
-    if switch:
-        options.setdefault("sslmode", _SSL_SWITCH.get(switch, switch))
-    for key, choices in _CHOICES.items():
-        if key in options and options[key] not in choices:
-            raise MalformedDsn(f"{key} must be one of {', '.join(choices)}")
-    if _SSL_SWITCH.get(switch, switch) in _SSL_MODES[3:] and options["sslmode"] in _SSL_MODES[:3]:
-        raise MalformedDsn("ssl demands TLS, but sslmode does not")
-    # asyncpg has no channel binding. A verified certificate also rules out a man in the middle.
-    binding = options.pop("channel_binding", None) == "require"
-    if binding or options.get("sslrootcert") == "system":
-        if options.get("sslmode") == "disable":
-            raise MalformedDsn("channel_binding=require and sslrootcert=system need TLS, but sslmode is disable")
-        options["sslmode"] = "verify-full"
-    if options.get("sslmode") == "verify-full" and not _has_own_roots():
-        options.setdefault("sslrootcert", "system")
-
-
-def _has_own_roots() -> bool:
-    return "PGSSLROOTCERT" in os.environ or os.path.exists(os.path.expanduser("~/.postgresql/root.crt"))
+def _address(host: str, port: str) -> str:
+    return (f"[{host}]" if ":" in host and not host.startswith("/") else host) + (port and f":{port}")

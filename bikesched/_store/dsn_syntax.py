@@ -1,6 +1,6 @@
-"""The two notations of a DSN, each read into libpq's keywords.
+"""Splits a URL or libpq's keyword form into libpq's keywords, and hides passwords in messages.
 
-No error here quotes the text: in a malformed DSN any part may be the password.
+No error here quotes the text, because in a malformed DSN any part may be the password.
 """
 
 from __future__ import annotations
@@ -9,14 +9,17 @@ import re
 from urllib.parse import unquote, unquote_plus
 
 _SCHEME = re.compile(r"(?:jdbc:)?postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
-_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<name>[\w.%~-]*))(?::(?P<port>[0-9]*))?")
-_LOCATION = re.compile(r"(?P<hosts>[^/?]*)(?:/(?P<dbname>[^/?#]*)/?)?(?:\?(?P<query>.*))?", re.DOTALL)
-_KEYWORD = re.compile(r"([\w.]+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|(?!')((?:[^\s\\]|\\.)*))(?:\s+|\Z)", re.DOTALL)
-# An @ in any other parameter shows that the "query" is really the middle of a password.
-_MAY_HOLD_AT = frozenset(
-    {"application_name", "dbname", "host", "options", "passfile", "password", "user"}
-    | {"sslcert", "sslcrl", "sslkey", "sslpassword", "sslrootcert"}
+# People do not escape their passwords, so the login ends at the first @ that the rest of a valid URL follows.
+_URL = re.compile(
+    r"""(?: (?P<user>[^:/?]*?) (?: :(?P<password>.*?) )? @ )??
+        (?P<hosts> (?: (?:\[[\w:.%]+\]|[\w.%~-]*+) (?::[0-9]*+)? (?:,|(?=[/?]|\Z)) )*+ )
+        (?: /(?P<dbname>[^/?\#]*) /? )?
+        (?: \?(?P<query> (?: & | (?i:\w*(?:name|host|options|file|password|user)|ssl\w+)=[^&]*  # these may hold an @
+                               | [\w.]+=[^&@]* )*+ ) )?""",
+    re.VERBOSE | re.DOTALL,
 )
+_ADDRESS = re.compile(r"((?:\w*:){2,}[\w.%]*)|\[?(.*?)\]?(?::([0-9]*))?", re.DOTALL)  # bare IPv6, or host[:port]
+_KEYWORD = re.compile(r"([\w.]+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|(?!')((?:[^\s\\]|\\.)*))(?:\s+|\Z)", re.DOTALL)
 _PASSWORD = re.compile(
     r"""(://[^\s:/]*:) (?: .*(?=@) | (?!\d+\b)[^\s']+ )  # up to the @, unless the text was cut short before it
       | (password\s*=\s*) (?: '(?:[^'\\]|\\.)*' | \S+ )""",
@@ -24,7 +27,7 @@ _PASSWORD = re.compile(
 )
 
 
-class MalformedDsn(Exception):
+class UnusableDsn(Exception):
     """Says what is wrong, in words that can follow "is not a usable DSN:"."""
 
 
@@ -36,12 +39,14 @@ def read_keywords(text: str) -> dict[str, str]:
     if scheme := _SCHEME.match(text):
         keywords = _read_url(text[scheme.end() :])
     elif _KEYWORD.match(text) and not _SCHEME.search(text.split()[0]):
-        keywords = _read_pairs(text)
+        if _KEYWORD.sub("", text):
+            raise UnusableDsn("expected keyword=value, with single quotes around a value that has spaces")
+        keywords = {key: re.sub(r"\\(.)", r"\1", quoted or bare) for key, quoted, bare in _KEYWORD.findall(text)}
     else:
-        raise MalformedDsn('write "postgresql://user:password@host:port/database" or "host=... dbname=..."')
+        raise UnusableDsn('write "postgresql://user:password@host:port/database" or "host=... dbname=..."')
     if any("\0" in value for value in keywords.values()):
-        raise MalformedDsn("it contains a NUL character")
-    return {key: value for key, value in keywords.items() if value}
+        raise UnusableDsn("it contains a NUL character")
+    return keywords
 
 
 def without_passwords(message: str) -> str:
@@ -49,72 +54,27 @@ def without_passwords(message: str) -> str:
     return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", message)
 
 
-def _read_pairs(text: str) -> dict[str, str]:
-    keywords, position = {}, 0
-    while position < len(text):
-        pair = _KEYWORD.match(text, position)
-        if not pair:
-            raise MalformedDsn("expected keyword=value, with single quotes around a value that has spaces")
-        keywords[pair[1]] = re.sub(r"\\(.)", r"\1", pair[2] or pair[3] or "")
-        position = pair.end()
-    return keywords
-
-
 def _read_url(text: str) -> dict[str, str]:
-    """Try each @ as the end of the credentials, since people do not escape their passwords."""
-    splits = [("", text)] + [(text[: at.start()], text[at.end() :]) for at in re.finditer("@", text)]
-    readings = [reading for split in splits if (reading := _reading(*split)) is not None]
-    if not readings:
-        raise MalformedDsn("expected user:password@host:port/database?name=value, with a number as the port")
-    if len(readings) > 1 and "@" in readings[0]["dbname"]:
-        raise MalformedDsn("it is unclear which @ ends the password; write the others as %40")
-    return readings[0]
+    if not (url := _URL.fullmatch(text)):
+        raise UnusableDsn("expected user:password@host:port/database?name=value, with a number as the port")
+    if "@" in (url["dbname"] or "") and ":" in text[: url.start("dbname")]:
+        raise UnusableDsn("it is unclear which @ ends the password; write the others as %40")
+    login = {key: _decode(url[key]) for key in ("user", "password", "dbname") if url[key]}
+    pairs = [pair.split("=", 1) for pair in (url["query"] or "").split("&") if pair]
+    query = {key: _decode(value) if key.endswith("password") else unquote_plus(value) for key, value in pairs}
+    query.pop("host", None)
+    more_hosts = ",".join(unquote_plus(value) for key, value in pairs if key == "host")  # SQLAlchemy repeats the key
+    return login | _hosts_and_ports(_decode(url["hosts"])) | query | _hosts_and_ports(more_hosts)
 
 
-def _reading(credentials: str, rest: str) -> dict[str, str] | None:
-    user, _, password = credentials.partition(":")
-    location = _LOCATION.fullmatch(rest)
-    if not location or "/" in user or "?" in user:
-        return None
-    addresses = _addresses(location["hosts"])
-    query = _query(location["query"] or "")
-    if addresses is None or query is None:
-        return None
-    written = {"user": _decode(user), "password": _decode(password), "dbname": _decode(location["dbname"] or "")}
-    return written | addresses | query
-
-
-def _addresses(text: str) -> dict[str, str] | None:
-    hosts, ports = [], []
-    for part in text.split(","):
-        if part.startswith("/"):
-            name, port = re.sub(r":[0-9]+\Z", "", part), "".join(re.findall(r":([0-9]+)\Z", part))
-        elif address := _ADDRESS.fullmatch(part):
-            name, port = _decode(address["ipv6"] or address["name"]), address["port"] or ""
-        else:
-            return None
-        hosts.append(name)
-        ports.append(port)
-    return {"host": ",".join(hosts)} | ({"port": ",".join(ports)} if any(ports) else {})
-
-
-def _query(text: str) -> dict[str, str] | None:
-    keywords, hosts = {}, []
-    for pair in filter(None, text.split("&")):
-        key, equals, value = pair.partition("=")
-        if not equals or not re.fullmatch(r"[\w.]+", key) or ("@" in value and key not in _MAY_HOLD_AT):
-            return None
-        value = _decode(value) if key.endswith("password") else unquote_plus(value)
-        if key == "host":  # SQLAlchemy repeats it, each time with a port
-            hosts += [f"[{host}]" if re.fullmatch(r"(\w*:){2,}[\w.]*", host) else host for host in value.split(",")]
-        else:
-            keywords[key] = value
-    addresses = _addresses(",".join(hosts)) if hosts else {}
-    return None if addresses is None else keywords | addresses
+def _hosts_and_ports(addresses: str) -> dict[str, str]:
+    found = [match for address in addresses.split(",") if (match := _ADDRESS.fullmatch(address))]
+    lists = {"host": [match[1] or match[2] for match in found], "port": [match[3] or "" for match in found]}
+    return {key: ",".join(values) for key, values in lists.items() if any(values)}
 
 
 def _decode(text: str) -> str:
     try:
         return unquote(text, errors="strict")
-    except UnicodeDecodeError:  # so its percent signs were meant as they stand
+    except UnicodeDecodeError:  # the percent signs were not escapes
         return text

@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import cache
-from urllib.parse import quote, urlencode
 
 import anyio.to_thread
 import asyncpg
@@ -33,14 +32,7 @@ def server() -> Iterator[str]:
 
 def dsn_of(server: str, database: str) -> str:
     """Another database of the same server, as a URL that asyncpg takes too."""
-    dsn = parse_dsn(server, "BIKESCHED_TEST_DSN")
-    (host, port), address = dsn.hosts[0], ""
-    options: dict[str, object] = {"host": host, "port": port}
-    if host and not host.startswith("/"):
-        address, options = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else ""), {}
-    login = quote(dsn.user or "", safe="") + (f":{quote(dsn.password, safe='')}" if dsn.password else "")
-    query = urlencode({key: value for key, value in (options | dsn.options).items() if value}, quote_via=quote)
-    return f"postgresql://{login}@{address}/{database}?{query}".removesuffix("?")
+    return parse_dsn(server, "BIKESCHED_TEST_DSN").url(dbname=database)
 
 
 async def execute(dsn: str, *statements: str) -> None:

@@ -9,10 +9,9 @@ import asyncpg
 import pytest
 
 from bikesched import JobCancelled
-from bikesched._store.dsn import parse_dsn
 from tests.node.worker import handlers, round_trip
 from tests.stress.servers import PGBOUNCER
-from tests.support.databases import dsn_with
+from tests.support.databases import dsn_with, keywords_of
 from tests.support.nodes import reaches
 from tests.support.waiting import until
 
@@ -27,9 +26,9 @@ async def pooled(proxy, spawn, tmp_path, request):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     mode, size = getattr(request, "param", ("transaction", 3))
-    server = parse_dsn(proxy.dsn)
-    login = f"user={server.user}" + (f" password={server.password}" if server.password else "")
-    lines = ["[databases]", f"{server.database} = host=127.0.0.1 port={proxy.port} {login}", "[pgbouncer]"]
+    server = keywords_of(proxy.dsn)
+    login = " ".join(f"{key}={server[key]}" for key in ("user", "password") if key in server)
+    lines = ["[databases]", f"{server['dbname']} = host=127.0.0.1 port={proxy.port} {login}", "[pgbouncer]"]
     lines += ["listen_addr = 127.0.0.1", f"listen_port = {port}", "unix_socket_dir =", "auth_type = any"]
     lines += [f"pool_mode = {mode}", f"default_pool_size = {size}", "server_round_robin = 1"]
     (tmp_path / "pgbouncer.ini").write_text("\n".join([*lines, "user = nobody" if os.geteuid() == 0 else ""]) + "\n")

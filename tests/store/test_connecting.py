@@ -6,7 +6,7 @@ import pytest
 from bikesched._base.errors import DatabaseError, DatabaseUnavailable
 from bikesched._store.connect_errors import explain_connect
 from bikesched._store.dsn import parse_dsn
-from tests.support.databases import dsn_with
+from tests.support.databases import dsn_with, keywords_of
 from tests.support.proxy import Proxy
 
 
@@ -36,11 +36,15 @@ async def test_a_dead_host_leaves_time_for_the_next_and_goes_last(dsn, proxy, fa
         fault(dead)
         parsed = parse_dsn(with_hosts(dead, proxy))
         await (await parsed.connect(timeout=2)).close()
-    assert [port for _, port in parsed.hosts] == [proxy.port, dead.port]
+        dead.restore()
+        connection = await parsed.connect(timeout=10)
+        dead.cut()
+        assert await connection.fetchval("SELECT 1") == 1
+        await connection.close()
 
 
 async def test_several_hosts_want_one_that_can_write(db, proxy):
-    await db.execute(f"ALTER DATABASE {parse_dsn(proxy.dsn).database} SET default_transaction_read_only = on")
+    await db.execute(f"ALTER DATABASE {keywords_of(proxy.dsn)['dbname']} SET default_transaction_read_only = on")
     error = await failure_of(parse_dsn(with_hosts(proxy, proxy)).connect())
     assert isinstance(error, DatabaseUnavailable)
     assert "read-write" in str(error)

@@ -1,3 +1,4 @@
+import os
 import random
 from urllib.parse import quote
 
@@ -5,12 +6,13 @@ import pytest
 
 from bikesched._base.errors import InvalidArgument, WrongType
 from bikesched._store.dsn import parse_dsn
+from tests.support.databases import keywords_of
 
 
 @pytest.fixture(autouse=True)
-def _no_roots_of_our_own(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.delenv("PGSSLROOTCERT", raising=False)
+def _no_defaults(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("PG")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.mark.parametrize(
@@ -24,12 +26,17 @@ def _no_roots_of_our_own(monkeypatch, tmp_path):
         '"POSTGRESQL://ann:hunter2@db:6432/shop?"',
         "postgresql:///shop?host=db&port=6432&user=ann&password=hunter2",
         "postgresql://ann:hunter2@/shop?host=db:6432",
+        "postgresql://ann:hunter2@db/shop?port=6432",
+        "postgresql://ann:hunter2@:6432/shop?host=db",
+        "jdbc:postgresql://db:6432/shop?user=ann&password=hunter2&prepareThreshold=0&tcpKeepAlive=true&socketTimeout=9",
+        "postgresql://ann:hunter2@db:6432/shop?pgbouncer=true&connection_limit=1&socket_timeout=5&pool_timeout=0",
+        "postgres://ann:hunter2@db:6432/shop?pool_max_conns=4&default_query_exec_mode=exec&encoding=utf8&pool=5",
         "host=db port = 6432 user=ann password='hunter2' dbname=shop",
     ],
 )
 def test_spellings_mean_the_same(text):
     dsn = parse_dsn(text)
-    assert (str(dsn), dsn.password, dsn.options) == ("postgresql://ann@db:6432/shop", "hunter2", {})
+    assert (str(dsn), dsn.url()) == ("postgresql://ann@db:6432/shop", "postgresql://ann:hunter2@db:6432/shop")
     assert "hunter2" not in repr(dsn)
 
 
@@ -37,7 +44,7 @@ def test_spellings_mean_the_same(text):
 @pytest.mark.parametrize("query", ["", "?application_name=ann@work"])
 def test_unescaped_passwords(password, query):
     dsn = parse_dsn(f"postgresql://ann:{password}@db/shop{query}")
-    assert (str(dsn), dsn.password) == ("postgresql://ann@db/shop", password)
+    assert (str(dsn), dsn.hosts()[0]["password"]) == ("postgresql://ann@db/shop", password)
 
 
 def test_any_password_survives_either_notation():
@@ -45,8 +52,8 @@ def test_any_password_survives_either_notation():
     for _ in range(500):
         password = "".join(chance.choices("a1@/?#:%&=+ '\"\\é,[", k=chance.randint(1, 12)))
         escaped = password.replace("\\", "\\\\").replace("'", "\\'")
-        assert parse_dsn(f"postgres://ann:{quote(password, safe='')}@db/shop").password == password
-        assert parse_dsn(f"password='{escaped}' host=db").password == password
+        assert keywords_of(f"postgres://ann:{quote(password, safe='')}@db/shop")["password"] == password
+        assert keywords_of(parse_dsn(f"password='{escaped}' host=db").url())["password"] == password
 
 
 @pytest.mark.parametrize(
@@ -63,23 +70,25 @@ def test_any_password_survives_either_notation():
     ],
 )
 def test_hosts(text, hosts):
-    dsn = parse_dsn(text)
-    assert dsn.hosts == hosts
-    assert dsn.options.get("target_session_attrs") == ("read-write" if len(hosts) > 1 else None)
+    assert [(host.get("host"), int(host.get("port", 0)) or None) for host in parse_dsn(text).hosts()] == hosts
 
 
 @pytest.mark.parametrize(
     ("query", "options"),
     [
         ("ssl=require", {"sslmode": "require"}),
+        ("sslmode=no-verify", {"sslmode": "require"}),
+        ("requiressl=1", {"sslmode": "require"}),
+        ("channelBinding=require", {"sslmode": "verify-full"}),
+        ("sslaccept=strict&sslcert=/ca", {"sslmode": "verify-full", "sslrootcert": "/ca"}),
         ("ssl=false", {"sslmode": "disable"}),
-        ("ssl=true", {"sslmode": "verify-full", "sslrootcert": "system"}),
-        ("sslmode=require&channel_binding=require", {"sslmode": "verify-full", "sslrootcert": "system"}),
+        ("ssl=true", {"sslmode": "verify-full"}),
+        ("sslmode=require&channel_binding=require", {"sslmode": "verify-full"}),
         ("channel_binding=require&sslrootcert=/ca", {"sslmode": "verify-full", "sslrootcert": "/ca"}),
     ],
 )
 def test_security_options_are_never_weakened(query, options):
-    assert parse_dsn(f"postgresql://db/shop?{query}").options == options
+    assert keywords_of(f"postgresql://db?{query}") == {"host": "db"} | options
 
 
 @pytest.mark.parametrize(
@@ -99,7 +108,12 @@ def test_security_options_are_never_weakened(query, options):
         ("password=hunter2 connect_timeout=soon", "connect_timeout"),
         ("password=hunter2 gssencmode=require", "gssencmode"),
         ("password=hunter2 require_auth=scram-sha-256", "require_auth"),
-        ("password=hunter2 sslmode=disable channel_binding=require", "need TLS"),
+        ("password=hunter2 sslmode=disable channel_binding=require", "needs TLS"),
+        ("password=hunter2 host=/run/pg channel_binding=require", "needs TLS"),
+        ("password=hunter2 host=db hostaddr=127.0.0.1 sslmode=verify-full", "give only host"),
+        ("password=hunter2 sslidentity=me.p12", "sslcert and sslkey"),
+        ("password=hunter2 socketFactory=com.example.Factory", "function"),
+        ("oauth_client_secret=hunter2", "function"),
         ("password=hunter2 sslmode=prefer ssl=require", "demands TLS"),
     ],
 )
@@ -113,7 +127,7 @@ def test_a_malformed_dsn_is_refused_without_its_password(text, cause):
 
 @pytest.mark.parametrize("key", ["schema", "currentSchema", "search_path"])
 def test_other_drivers_names_for_the_schema(key):
-    assert parse_dsn(f"postgresql://db/shop?{key}=jobs").options == {"search_path": "jobs"}
+    assert keywords_of(f"postgresql://?{key}=jobs") == {"search_path": "jobs"}
 
 
 def test_a_dsn_is_text():

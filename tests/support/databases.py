@@ -5,7 +5,6 @@ import os
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import quote, urlencode
 
 import pytest
 
@@ -15,14 +14,12 @@ from bikesched._store.dsn import parse_dsn
 
 def dsn_with(dsn, **changes):
     """The same DSN with another host, port, user, password, database or option, as a URL that asyncpg takes."""
-    parsed = parse_dsn(dsn)
-    host, port = parsed.hosts[0]
-    parts = {"host": host, "port": port, "user": parsed.user, "password": parsed.password, "database": parsed.database}
-    parts = {key: value for key, value in (parts | parsed.options | changes).items() if value is not None}
-    user, password, database = (quote(parts.pop(key, ""), safe="") for key in ("user", "password", "database"))
-    address = "" if parts.get("host", "/").startswith("/") else f"{parts.pop('host')}:{parts.pop('port', 5432)}"
-    url = f"postgresql://{user}{':' + password if password else ''}@{address}/{database}"
-    return f"{url}?{urlencode(parts, quote_via=quote)}" if parts else url
+    return parse_dsn(dsn).url(**{"dbname" if key == "database" else key: value for key, value in changes.items()})
+
+
+def keywords_of(dsn):
+    """libpq's keywords for the DSN's first host, such as host, port, user and dbname."""
+    return parse_dsn(dsn).hosts()[0]
 
 
 async def execute(dsn, statement):

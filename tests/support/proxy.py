@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from bikesched._store.dsn import parse_dsn
-from tests.support.databases import dsn_with
+from tests.support.databases import dsn_with, keywords_of
 
 
 class _Link:
@@ -33,7 +32,7 @@ class Proxy:
     def __init__(self, upstream):
         self.latency = 0
         self.answers_dropped = 0
-        self._host, self._port = parse_dsn(upstream).hosts[0]
+        self._upstream = keywords_of(upstream)
         self._links = set()
         self._refusing = self._frozen = False
         self._marker = None
@@ -110,7 +109,7 @@ class Proxy:
         self._links.discard(link)
 
     def _open_upstream(self):
-        host, port = self._host or "localhost", self._port or 5432
+        host, port = self._upstream.get("host", "localhost"), self._upstream.get("port", 5432)
         if host.startswith("/"):
             return asyncio.open_unix_connection(f"{host}/.s.PGSQL.{port}")
         return asyncio.open_connection(host, port)
