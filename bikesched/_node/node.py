@@ -25,6 +25,7 @@ from bikesched._run.run import Run
 from bikesched._store.connector import Connector
 from bikesched._store.database import Database
 from bikesched._store.jobs import JobStore
+from bikesched._store.lanes import LaneKey
 from bikesched._store.steps import StepStore
 
 logger = logging.getLogger("bikesched")
@@ -98,6 +99,47 @@ class Node:
                     if worker is not None:
                         worker.dispatcher.close()
                 services.cancel_scope.cancel()
+
+    @property
+    def works(self) -> bool:
+        """Whether the node runs jobs, and does not only schedule them."""
+        return self.worker is not None
+
+    @property
+    def stopping(self) -> bool:
+        return self.context.stopping
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether heartbeats have failed for so long that the node claims nothing."""
+        return self.worker is not None and not self.worker.heartbeat.lease_holds()
+
+    @property
+    def dispatching(self) -> bool:
+        """Whether a statement that finishes or claims jobs is under way."""
+        return self.worker is not None and bool(self.worker.dispatcher.exchanges)
+
+    @property
+    def idle(self) -> bool:
+        """Whether no job is running, being claimed, or waiting for its outcome to be stored."""
+        return not (self.running_jobs() or self.dispatching)
+
+    def running_jobs(self) -> set[UUID]:
+        """The jobs that are claimed, and whose outcomes are not yet stored. Safe to call from any thread."""
+        return set(self.worker.dispatcher.runs) if self.worker is not None else set()
+
+    def awaited_jobs(self) -> set[UUID]:
+        """The jobs whose results callers are waiting for. Safe to call from any thread."""
+        return set(self.results.watches)
+
+    def takes(self, lane: LaneKey) -> bool:
+        """Whether the node claims jobs of that lane."""
+        return self.worker is not None and self.worker.dispatcher._limits_of(lane.name, lane.queue) is not None
+
+    def wake(self) -> None:
+        """Store any new handlers, and poll for jobs, timers and recurrences. Safe to call from any thread."""
+        if self.worker is not None:
+            self.loop.call_soon_threadsafe(self.worker.wake)
 
     def listen(self) -> None:
         """A node that only schedules does not listen: every notification costs each listener a transaction."""

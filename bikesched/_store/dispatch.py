@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 from uuid import UUID
 
 import asyncpg
@@ -16,6 +16,25 @@ from bikesched._store.inserts import insert_arguments
 from bikesched._store.session import Session
 
 PAST_ALL = b"\xff" * 29  # a place after every job's
+
+
+class ClaimedJob(TypedDict):
+    """A row of `bikesched_claim`."""
+
+    id: UUID
+    run: int  # the fence: a write counts only if it names the job's latest run
+    lane: int  # the position of its lane in the claim, from 1
+    payload: str
+    attempt: int
+    max_attempts: int | None  # None where the handler's setting applies
+    run_timeout: float | None  # likewise
+    reference: str | None
+    group_key: str | None
+    metadata: str | None  # JSON
+    occurrence: str | None  # JSON, for a job that a recurrence made
+    fate: str | None  # JSON, for a job that is to be unwound
+    created_at: float  # seconds since the epoch
+    queue_delay: float
 
 
 @dataclass(slots=True)

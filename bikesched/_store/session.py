@@ -51,25 +51,23 @@ class Session:
     """One try at an operation.
 
     Attributes:
-        patience: Seconds to wait for each answer. None on a connection that is not the engine's own.
+        timeout: Seconds to wait for each answer. None on a connection that is not the engine's own.
         resent: An earlier try got no answer, and may have committed.
     """
 
-    __slots__ = ("connection", "patience", "resent", "schema", "went_silent")
+    __slots__ = ("connection", "timeout", "resent", "schema", "went_silent")
 
-    def __init__(
-        self, connection: Connection, schema: str, patience: float | None = None, resent: bool = False
-    ) -> None:
+    def __init__(self, connection: Connection, schema: str, timeout: float | None = None, resent: bool = False) -> None:
         self.connection = connection
         self.schema = schema
-        self.patience = patience
+        self.timeout = timeout
         self.resent = resent
         self.went_silent = False
 
     @property
     def shared(self) -> bool:
         """Whether the transaction is the engine's, and so serves many callers and is short."""
-        return self.patience is not None
+        return self.timeout is not None
 
     def call(self, function: str, *arguments: object) -> Awaitable[list[asyncpg.Record]]:
         """The rows of the SQL function `bikesched_<function>`."""
@@ -84,14 +82,14 @@ class Session:
         """Make several statements one transaction, unless the connection is in one already."""
         if self.connection.is_in_transaction():
             yield
-        elif self.patience is None:
+        elif self.timeout is None:
             async with self.connection.transaction():
                 yield
         else:  # on an error the pool closes the connection, which rolls back
             # A process that freezes now must not keep its locks. The name is for bikesched_end_stalled_transactions.
             begin = (
-                f"BEGIN; SET LOCAL application_name = 'bikesched timeout {self.patience:.3f}';"
-                f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds(self.patience)}"
+                f"BEGIN; SET LOCAL application_name = 'bikesched timeout {self.timeout:.3f}';"
+                f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds(self.timeout)}"
             )
             await self.guard(self.connection.execute(begin))
             yield
@@ -99,14 +97,14 @@ class Session:
 
     async def guard(self, statement: Awaitable[T]) -> T:
         """asyncpg's own timeout asks the server to cancel, which hangs when the connection has gone silent."""
-        if self.patience is None:
+        if self.timeout is None:
             return await statement
-        watchdog = asyncio.get_running_loop().call_later(self.patience, self._give_up)
+        watchdog = asyncio.get_running_loop().call_later(self.timeout, self._give_up)
         try:
             return await statement
         except Exception:
             if self.went_silent:
-                raise DatabaseUnavailable(f"the database gave no answer within {self.patience:g} s") from None
+                raise DatabaseUnavailable(f"the database gave no answer within {self.timeout:g} s") from None
             raise
         finally:
             watchdog.cancel()

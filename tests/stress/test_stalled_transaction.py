@@ -11,7 +11,7 @@ async def test_an_engine_transaction_that_stalls_between_parse_and_bind_loses_it
     await make_node(node_timeout=4).start()
     connection = await parse_dsn(dsn).connect()
     with pytest.raises(CONNECTION_ERRORS):
-        async with Session(connection, "public", patience=3).atomic():
+        async with Session(connection, "public", timeout=3).atomic():
             await connection.execute("SELECT pg_advisory_xact_lock(1)")
             await connection.prepare("SELECT 1")  # asyncpg's first half of any statement that it has not cached
             await until(lambda: db.fetchval("SELECT pg_try_advisory_xact_lock(1)"))

@@ -1,0 +1,29 @@
+"""Naming a lane: the due jobs of one name, queue, priority and kind, in the order in which they are claimed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+BEFORE_ALL = bytes(1)  # a cursor before every job's sort key
+PAST_ALL = b"\xff" * 29  # a cursor after every job's sort key
+
+
+class LaneKey(NamedTuple):
+    """The parts of the text that `bikesched_lane` makes.
+
+    Attributes:
+        kind: "first" for jobs that have not started yet, "suspect" for those that may have crashed nodes.
+    """
+
+    name: str
+    queue: str
+    priority: int
+    kind: str
+
+    @classmethod
+    def parse(cls, text: str) -> LaneKey:
+        name, queue, priority, kind = text.split("\t")
+        return cls(name, queue, int(priority), kind)
+
+    def __str__(self) -> str:
+        return "\t".join(map(str, self))
