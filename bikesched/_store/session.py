@@ -55,7 +55,7 @@ class Session:
         resent: An earlier try got no answer, and may have committed.
     """
 
-    __slots__ = ("connection", "timeout", "resent", "schema", "went_silent")
+    __slots__ = ("connection", "resent", "schema", "timeout", "went_silent")
 
     def __init__(self, connection: Connection, schema: str, timeout: float | None = None, resent: bool = False) -> None:
         self.connection = connection
