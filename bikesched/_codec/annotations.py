@@ -11,6 +11,17 @@ from typing import Any, NamedTuple, Never, NoReturn, Self, TypeVar, get_args, ge
 
 from bikesched._base.errors import InvalidArgument
 
+# From Python 3.14, reading one annotation of a function evaluates them all, which fails if any names a type that is
+# imported under TYPE_CHECKING. These two readers leave such a name as a forward reference.
+if sys.version_info >= (3, 14):
+    from annotationlib import Format, get_annotations
+
+    read_signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    _read_annotations = partial(get_annotations, format=Format.FORWARDREF)
+else:
+    read_signature = inspect.signature
+    _read_annotations = inspect.get_annotations
+
 _CACHE_SIZE = 4096
 _MAX_WRAPPERS = 100
 
@@ -45,7 +56,10 @@ def result_annotation(fn: Callable[..., object]) -> Any:
     target = fn if type(fn) is FunctionType and not fn.__dict__ else _innermost(fn)
     if type(target) is not FunctionType:
         return target if isinstance(get_origin(target) or target, type) else Any
-    written = target.__annotations__.get("return", Any)
+    try:
+        written = target.__annotations__.get("return", Any)  # much faster than the reader, and every step comes here
+    except Exception:
+        written = _read_annotations(target).get("return", Any)
     known = _results.get(id(target.__code__))
     if known is None or (known.written is not written and known.written != written):
         try:
@@ -64,7 +78,7 @@ def first_parameter_annotation(fn: Callable[..., object]) -> Any:
     """The type of the first argument that `fn` is called with, or `Any` if it does not say."""
     name = getattr(fn, "__qualname__", type(fn).__qualname__)
     try:
-        first = next(iter(inspect.signature(fn).parameters.values()), None)
+        first = next(iter(read_signature(fn).parameters.values()), None)
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"the parameters of {name} cannot be read: {error}") from None
     if first is None or first.annotation is first.empty:

@@ -9,7 +9,7 @@ from typing import Any, Never, Protocol, TypeVar, Unpack, get_args, get_origin, 
 
 from bikesched._base.arguments import name_of, wrong_type
 from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, WrongType
-from bikesched._codec.annotations import first_parameter_annotation, is_async, result_annotation
+from bikesched._codec.annotations import first_parameter_annotation, is_async, read_signature, result_annotation
 from bikesched._codec.serialization import Codecs
 from bikesched._model.limits import Limits
 from bikesched._model.recurring import Timing
@@ -151,7 +151,7 @@ def check_function(fn: Any, what: str, *parameters: str) -> None:
     if not callable(fn) or not (is_async(fn) or is_async(inspect.unwrap(fn))):
         raise WrongType(f"{what} must be an async function, `{shape}`; blocking code belongs in job.step")
     try:
-        inspect.signature(fn, follow_wrapped=False).bind(*parameters)
+        read_signature(fn, follow_wrapped=False).bind(*parameters)
     except TypeError as error:
         raise WrongType(f"{what} must be callable as `{shape}`: {error}") from None
 
