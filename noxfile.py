@@ -3,7 +3,7 @@
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["tests", "lint", "types"]
+nox.options.sessions = ["tests", "old_pytest", "lint", "types"]
 nox.options.default_venv_backend = "uv|virtualenv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
@@ -20,6 +20,15 @@ def tests(session: nox.Session) -> None:
     install(session, "test")
     # The tests mostly wait, so three workers suit even two cores.
     session.run("pytest", "-n", "3", "--dist", "worksteal", *session.posargs)
+
+
+@nox.session
+def old_pytest(session: nox.Session) -> None:
+    """Check that the plugin works in a project whose pytest is older than the `pytest` extra asks for."""
+    session.install(
+        "-e", ".[postgres]", "pytest==7.4.*", "pluggy==1.0.*", "pytest-asyncio==0.23.*", "pytest-timeout<2.4"
+    )
+    session.run("pytest", "tests/testing/test_plugin.py", "-k", "strict")
 
 
 @nox.session

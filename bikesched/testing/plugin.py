@@ -1,11 +1,18 @@
-"""The pytest plugin, which pytest finds by its entry point. It starts nothing until a test asks for a fixture."""
+"""The pytest plugin, which pytest finds by its entry point. It starts nothing until a test asks for a fixture.
+
+Pytest loads it in every project that has bikesched installed, with or without the `pytest` extra. So it must load
+under old versions of pytest and pytest-asyncio too: it uses no `pytest.StashKey` and no new-style hook wrapper.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Generator, Iterator
-from contextlib import ExitStack, closing, suppress
-from typing import Unpack
+import inspect
+import sys
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from contextlib import ExitStack, closing
+from typing import Any, Unpack
+from weakref import WeakKeyDictionary
 
 import anyio.to_thread
 import pytest
@@ -16,8 +23,8 @@ from bikesched.testing._databases import EMPTY, Stock, server
 from bikesched.testing._harness import Harness, HarnessOptions, StartHarness
 from bikesched.testing._seam import schema_of
 
-_HARNESSES = pytest.StashKey[list[Harness | BlockingHarness]]()
-_STOCK = pytest.StashKey[Stock]()
+_harnesses: dict[pytest.Item, list[Harness | BlockingHarness]] = {}
+_stocks: WeakKeyDictionary[pytest.Config, Stock] = WeakKeyDictionary()
 
 
 class _TestDatabase:
@@ -38,11 +45,11 @@ class _TestDatabase:
 
 def _stock(config: pytest.Config) -> Stock:
     """No fixture, so that tests which bring their own `dsn` start no server."""
-    if _STOCK not in config.stash:
+    if config not in _stocks:
         stack = ExitStack()
         config.add_cleanup(stack.close)
-        config.stash[_STOCK] = stack.enter_context(closing(Stock(stack.enter_context(server()))))
-    return config.stash[_STOCK]
+        _stocks[config] = stack.enter_context(closing(Stock(stack.enter_context(server()))))
+    return _stocks[config]
 
 
 @pytest.fixture
@@ -75,12 +82,12 @@ def bikesched_harness(request: pytest.FixtureRequest, _bikesched_database: _Test
         harness = Harness(bikesched, **options)
         await harness.start()
         stack.callback(_stop, harness, asyncio.get_running_loop())
-        request.node.stash.setdefault(_HARNESSES, []).append(harness)
+        _harnesses.setdefault(request.node, []).append(harness)
         return harness
 
     with ExitStack() as stack:
         yield start
-    request.node.stash[_HARNESSES] = []
+    _harnesses.pop(request.node, None)
 
 
 @pytest.fixture
@@ -93,12 +100,12 @@ def bikesched_sync_harness(
         if options.get("dsn") is None:
             options["dsn"] = _bikesched_database.dsn(bikesched)
         harness = stack.enter_context(BlockingHarness(bikesched, **options))
-        request.node.stash.setdefault(_HARNESSES, []).append(harness)
+        _harnesses.setdefault(request.node, []).append(harness)
         return harness
 
     with ExitStack() as stack:
         yield start
-    request.node.stash[_HARNESSES] = []
+    _harnesses.pop(request.node, None)
 
 
 def _stop(harness: Harness, loop: asyncio.AbstractEventLoop) -> None:
@@ -110,21 +117,28 @@ async def _bikesched_anyio_loop() -> AsyncIterator[None]:
     yield
 
 
-with suppress(ImportError):
-    import pytest_asyncio
+def pytest_configure(config: pytest.Config) -> None:
+    """Add the fixture that keeps pytest-asyncio's loop open."""
+    # Never import pytest-asyncio here: a project may have turned it off because it does not load under its pytest.
+    fixture: Callable[..., Callable[[Any], Any]] = getattr(sys.modules.get("pytest_asyncio"), "fixture", pytest.fixture)
+    options: dict[str, Any] = {}
+    if "loop_scope" in inspect.signature(fixture).parameters:  # since pytest-asyncio 0.24
+        options["loop_scope"] = "function"
 
-    @pytest_asyncio.fixture(loop_scope="function")
-    async def _bikesched_asyncio_loop() -> AsyncIterator[None]:
-        yield
+    class AsyncioLoopPlugin:
+        @fixture(**options)
+        async def _bikesched_asyncio_loop(self) -> AsyncIterator[None]:
+            yield
+
+    config.pluginmanager.register(AsyncioLoopPlugin())
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     """Show the errors in a failed test's jobs below its own."""
-    report = yield
-    if report.failed and (errors := "\n".join(filter(None, (h.report() for h in item.stash.get(_HARNESSES, []))))):
+    report = (yield).get_result()
+    if report.failed and (errors := "\n".join(filter(None, (h.report() for h in _harnesses.get(item, []))))):
         if add_section := getattr(report.longrepr, "addsection", None):
             add_section("Errors in jobs", errors)
         else:
             report.sections.append(("Errors in jobs", errors))
-    return report
