@@ -1,7 +1,7 @@
 """A real PostgreSQL in a folder.
 
-`binaries` finds the programs, `sharing` counts the processes that use the folder, and `keeper` is the
-process that runs the server for as long as there are any.
+`binaries` chooses the PostgreSQL programs. If the machine has none, `cache` supplies them, and runs `download` to
+get them. `sharing` tracks the processes that use the folder, and `supervisor` runs the server while there are any.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ class Embedded:
     """A PostgreSQL server with its data in `folder`, reachable by the folder's owner only.
 
     Processes that are given the same folder share one server. It stops when the last of them leaves or dies.
-    It runs the machine's own PostgreSQL, or that of the `postgres` extra; set `BIKESCHED_POSTGRES_BIN` to a
-    folder of binaries to choose another.
+    It runs the machine's own PostgreSQL. If there is none, the `postgres` extra downloads conda-forge's on first use.
+    Set `BIKESCHED_POSTGRES_BIN` to a folder of binaries to choose another.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -52,16 +52,16 @@ class Embedded:
         """Start or join the server, and give its DSN. One task may enter and another leave."""
         loop = asyncio.get_running_loop()
         stack = ExitStack()
-        # With a single thread, leaving queues behind an entry whose caller was cancelled.
+        # One thread does both, so if the caller is cancelled during the start, the stop runs after the start ends.
         thread = ThreadPoolExecutor(1, "bikesched-embedded")
         try:
             yield await loop.run_in_executor(thread, stack.enter_context, self.running_sync())
         finally:
             try:
-                left = loop.run_in_executor(thread, stack.close)
+                stopped = loop.run_in_executor(thread, stack.close)
             except RuntimeError:  # the interpreter is exiting, and its threads have been joined
                 stack.close()
             else:
                 thread.shutdown(wait=False)
                 with anyio.CancelScope(shield=True):
-                    await asyncio.shield(left)
+                    await asyncio.shield(stopped)

@@ -6,8 +6,8 @@ import pytest
 from bikesched import MissingExtra
 
 LIBRARIES = {
-    "aiohttp", "alembic", "cronsim", "fastapi", "jinja2", "opentelemetry", "prometheus_client", "pytest", "rich",
-    "sqlalchemy", "starlette", "typer", "uvicorn", "watchfiles",
+    "aiohttp", "alembic", "cronsim", "fastapi", "jinja2", "opentelemetry", "platformdirs", "prometheus_client",
+    "pytest", "rattler", "rich", "sqlalchemy", "starlette", "typer", "uvicorn", "watchfiles",
 }  # fmt: skip
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import asyncpg
 
 from bikesched._embedded.binaries import plan_server
-from bikesched._embedded.keeper import as_account
+from bikesched._embedded.supervisor import as_account
 from tests.support.waiting import until
 
 CONNECTION_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
