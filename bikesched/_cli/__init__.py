@@ -1,4 +1,4 @@
-"""The `bikesched` command. `app` lists the commands, and leads to the module of each."""
+"""The `bikesched` command. `app` lists the commands, which are in `commands`."""
 
 import io
 import sys

@@ -1,4 +1,4 @@
-"""How a command ends when it does not succeed: one message, and an exit code that says what kind of trouble it was."""
+"""How a command ends when it does not succeed: one message, and an exit code that says what kind of error it was."""
 
 import sys
 import traceback
@@ -35,10 +35,10 @@ _CODES: dict[tuple[type[Exception], ...], ExitCode] = {
 
 
 def report(error: Exception) -> ExitCode:
-    """Say what went wrong on stderr. Only a fault in the code, the user's or ours, gets a traceback."""
+    """Say what went wrong on stderr. Only a bug, in the user's code or ours, gets a traceback."""
     message, code = _explain(error)
-    # Errors quote their arguments, and a DSN in the wrong place is one. Those from connecting are clean already, and
-    # what lies between two of their addresses would pass for a password.
+    # An error may quote a DSN that was passed as the wrong argument. Connection errors are masked already, and masking
+    # them again would mistake the text between two addresses for a password.
     if isinstance(error, SchemaError) or not isinstance(error, DatabaseError):
         message = without_passwords(message)
     print(printable(message, lines=True), file=sys.stderr)

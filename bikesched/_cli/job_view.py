@@ -11,10 +11,10 @@ _OBSTACLES = {
     "dead_node": "its node is dead",
     "unhandled": "no live node handles its name and queue",
     "paused": "its queue is paused",
-    "map": "it waits for its turn in its parent's map",
+    "map": "its parent's map is at its parallelism limit",
     "unique": "an earlier job holds its unique key",
-    "group": "it waits for its turn in its group",
-    "concurrency": "its name's concurrency is used up",
+    "group": "its group is at its limit, or has earlier jobs",
+    "concurrency": "its name is at its concurrency limit",
     "rate": "its name has a rate limit",
 }
 
@@ -43,7 +43,7 @@ def _facts(detail: JobDetail) -> Mapping[str, object]:
         "Id": job.id,
         "Name": job.name,
         "State": status(job.state) + (" (being undone)" if job.compensating else ""),
-        "Held up as": [_OBSTACLES.get(obstacle, obstacle) for obstacle in detail.obstacles],
+        "Blocked because": [_OBSTACLES.get(obstacle, obstacle) for obstacle in detail.obstacles],
         "Cancel reason": job.cancel_reason,
         "Queue": job.queue,
         "Priority": job.priority or None,

@@ -21,7 +21,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")
 
 # Control characters, lone surrogates, and the marks that reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
-_UNWRAPPED = 10_000
+_PIPE_WIDTH = 10_000
 _COLOURS = {
     "green": ("succeeded", "ok", "active", "alive"),
     "cyan": ("running",),
@@ -32,14 +32,14 @@ _COLOURS = {
 
 
 def printable(text: str, lines: bool = False) -> str:
-    """Spell out what a terminal would act on."""
+    """Escape the characters that a terminal would interpret."""
     kept = "\n" if lines else ""
     return _UNPRINTABLE.sub(lambda found: kept if found[0] == kept else ascii(found[0])[1:-1], text)
 
 
 def console(stderr: bool = False) -> Console:
     """Lines are not wrapped in a pipe, so that grep finds whole rows."""
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNWRAPPED
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _PIPE_WIDTH
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
@@ -55,7 +55,7 @@ def plain(value: object) -> Any:
     return to_jsonable_python(value, inf_nan_mode="strings")  # JSON has no NaN
 
 
-def answer(as_json: bool, value: object, message: str) -> None:
+def print_result(as_json: bool, value: object, message: str) -> None:
     if as_json:
         print_json(value)
     else:
@@ -86,10 +86,6 @@ def status(word: str) -> Text:
 def shortened(value: object, length: int = 80) -> str:
     text = "" if value is None else str(value)
     return text if len(text) <= length else text[: length - 3] + "..."
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], hide_empty: bool = True) -> Table:

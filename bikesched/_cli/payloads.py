@@ -37,7 +37,7 @@ class Producer:
 
 
 def parse(text: str) -> Any:
-    """With the parser that handlers' payloads go through."""
+    """Parse JSON with the same parser that reads handlers' payloads."""
     try:
         return from_json(text.encode())
     except ValueError as error:

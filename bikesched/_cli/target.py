@@ -34,7 +34,7 @@ class Target:
         return bikesched
 
     def client(self, serializer: Serializer | None = None) -> Bikesched:
-        """One that runs no jobs and creates no tables, so that a mistaken DSN or schema is an error."""
+        """A client that runs no jobs and creates no tables, so that a mistaken DSN or schema is an error."""
         return self.bikesched(serializer, work=False, migrate=False)
 
 

@@ -1,4 +1,4 @@
-"""The web UI: an ASGI app to mount in yours, and a thin face on `bikesched.admin`."""
+"""The web UI: an ASGI app to mount in yours, as a thin layer over `bikesched.admin`."""
 
 from bikesched import MissingExtra
 

@@ -12,10 +12,10 @@ from bikesched._base import arguments as check
 from bikesched.web import _actions as actions
 from bikesched.web import _pages as pages
 from bikesched.web._auth import Auth
+from bikesched.web._context import Site
 from bikesched.web._guard import View, guarded
 from bikesched.web._mounting import mounted
-from bikesched.web._overview import Overviews
-from bikesched.web._visit import Site
+from bikesched.web._overview import OverviewCache
 
 
 def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) -> Starlette:
@@ -23,13 +23,13 @@ def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) 
 
     Args:
         auth: `BasicAuth`, `TokenAuth`, or an async function from a Starlette request to `Access`, or to None to refuse.
-        show_payloads: Show the payloads of jobs and events, results and metadata, to everybody who may look.
+        show_payloads: Show the payloads of jobs and events, results and metadata, to every authenticated user.
     """
     if not isinstance(bikesched, Bikesched):
         raise check.wrong_type("bikesched", "a Bikesched", bikesched)
     if not callable(auth):
         raise check.wrong_type("auth", "BasicAuth, TokenAuth or an async function that returns Access or None", auth)
-    site = Site(bikesched, check.flag(show_payloads, "show_payloads"), Overviews(bikesched))
+    site = Site(bikesched, check.flag(show_payloads, "show_payloads"), OverviewCache(bikesched))
 
     def page(path: str, view: View, for_operators: bool = False) -> Route:
         return Route(path, guarded(site, auth, view, for_operators))

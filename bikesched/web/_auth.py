@@ -1,4 +1,4 @@
-"""Who may look, and who may change things."""
+"""Authentication, and whether a user may make changes."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from bikesched._base import arguments as check
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    """What an `auth` function returns for somebody who may come in.
+    """What an `auth` function returns for an authenticated user.
 
     Attributes:
         user: The name that a job's history shows for what they do.
-        operate: Whether they may change anything. Otherwise they only look.
+        operate: Whether they may change anything. Otherwise their access is read-only.
     """
 
     user: str
@@ -35,7 +35,7 @@ Auth = Callable[[Request], Awaitable[Access | None]]
 
 
 def same_secret(given: str, expected: str) -> bool:
-    """In a time that tells nothing of the expected one, not even its length."""
+    """Compare in constant time. Hashing first also hides the secret's length."""
     return secrets.compare_digest(sha256(given.encode()).digest(), sha256(expected.encode()).digest())
 
 
@@ -68,7 +68,7 @@ class TokenAuth:
 
     def __init__(self, user: str = "operator", *, operate: bool = True) -> None:
         self.token = secrets.token_urlsafe(32)
-        # Cookies know no ports, so two UIs on one host need two names.
+        # Cookies ignore the port, so two UIs on one host need different names.
         self.cookie = f"bikesched_token_{secrets.token_hex(4)}"
         self._access = Access(user, operate)
 

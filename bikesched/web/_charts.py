@@ -32,10 +32,10 @@ class Chart:
 
 
 def charts_of(activity: list[Activity], period: float) -> list[Chart]:
-    def chart(title: str, tone: str, unit: str, values: list[float], spell: Callable[[float], str]) -> Chart:
+    def chart(title: str, tone: str, unit: str, values: list[float], label: Callable[[float], str]) -> Chart:
         top = _round_up(max(values))
-        bars = [Bar(point.at, 100 * value / top, spell(value)) for point, value in zip(activity, values, strict=True)]
-        return Chart(title, tone, spell(values[-1]), unit, spell(top), bars)
+        bars = [Bar(point.at, 100 * value / top, label(value)) for point, value in zip(activity, values, strict=True)]
+        return Chart(title, tone, label(values[-1]), unit, label(top), bars)
 
     def rate(value: float) -> str:
         return number(round(value)) if value >= 10 else f"{value:.2g}"

@@ -1,12 +1,13 @@
-"""From the text in a query or a form to the arguments of `bikesched.admin`, which checks them further."""
+"""Turns the text in a query or a form into arguments of `bikesched.admin`, which checks them further."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from bikesched import InvalidArgument, JobFilter
+from bikesched._base.times import parse_time
 from bikesched._codec.written_json import load_written
 
 
@@ -16,21 +17,19 @@ def job_filter(query: Mapping[str, str], *others: str) -> dict[str, Any]:
     if unknown := filters.keys() - JobFilter.__annotations__:
         raise InvalidArgument(f"{min(unknown)[:50]!r} is not a filter")
     for name in filters.keys() & {"created_after", "created_before"}:
-        filters[name] = moment(query, name)
+        filters[name] = moment(query, name, past=True)
     if "search" in filters:
         filters["search"] = filters["search"].strip() or None
     return filters
 
 
-def moment(fields: Mapping[str, str], name: str) -> datetime | None:
-    """A time without a zone is in UTC, as the labels say."""
+def moment(fields: Mapping[str, str], name: str, *, past: bool) -> datetime | None:
     if not (text := fields.get(name, "").strip()):
         return None
     try:
-        parsed = datetime.fromisoformat(text)
-    except ValueError:
+        return parse_time(text, past=past)
+    except InvalidArgument:
         raise InvalidArgument(f"{name} must be a time such as 2030-01-31 14:00, not {text[:50]!r}") from None
-    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 
 
 def whole_number(fields: Mapping[str, str], name: str) -> int | None:

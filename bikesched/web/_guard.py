@@ -1,4 +1,4 @@
-"""What every request passes through: authentication, the checks on a change, and errors as pages."""
+"""What every request passes through: authentication, CSRF checks, and error pages."""
 
 from __future__ import annotations
 
@@ -12,23 +12,23 @@ from starlette.responses import RedirectResponse, Response
 
 from bikesched import DatabaseError, InvalidArgument, JobNotFound, UsageError, WrongType
 from bikesched.web._auth import Access, Auth, BasicAuth, TokenAuth, same_secret
-from bikesched.web._visit import Site, Visit
+from bikesched.web._context import RequestContext, Site
 
-View = Callable[[Visit], Awaitable[Response]]
+View = Callable[[RequestContext], Awaitable[Response]]
 
 MAX_FORM = 2**20
 
 
 def guarded(site: Site, auth: Auth, view: View, for_operators: bool) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
-        visit = Visit(site, request, await _access_of(auth, request))
-        if visit.access is None:
-            response = _turn_away(visit, auth)
-        elif isinstance(auth, TokenAuth) and "token" in visit.query:
-            response = RedirectResponse(visit.url(), 303)  # takes the token out of the address bar
-            visit.set_cookie(response, auth.cookie, auth.token)
+        context = RequestContext(site, request, await _access_of(auth, request))
+        if context.access is None:
+            response = _unauthorized(context, auth)
+        elif isinstance(auth, TokenAuth) and "token" in context.query:
+            response = RedirectResponse(context.url(), 303)  # takes the token out of the address bar
+            context.set_cookie(response, auth.cookie, auth.token)
         else:
-            response = await _answer(visit, view, for_operators)
+            response = await _run_view(context, view, for_operators)
         return response
 
     return endpoint
@@ -41,34 +41,34 @@ async def _access_of(auth: Auth, request: Request) -> Access | None:
     return access
 
 
-def _turn_away(visit: Visit, auth: Auth) -> Response:
+def _unauthorized(context: RequestContext, auth: Auth) -> Response:
     advice = "Open the link with the token that was printed when this UI started."
-    response = _problem(visit, 401, advice if isinstance(auth, TokenAuth) else "Sign in to see this page.")
+    response = _problem(context, 401, advice if isinstance(auth, TokenAuth) else "Sign in to see this page.")
     if isinstance(auth, BasicAuth):
         response.headers["WWW-Authenticate"] = 'Basic realm="bikesched", charset="UTF-8"'
     return response
 
 
-async def _answer(visit: Visit, view: View, for_operators: bool) -> Response:
+async def _run_view(context: RequestContext, view: View, for_operators: bool) -> Response:
     try:
-        if for_operators and not (visit.access and visit.access.operate):
+        if for_operators and not (context.access and context.access.operate):
             raise HTTPException(403, "You may look, but not change anything.")
-        for name in visit.query:
-            if len(visit.request.query_params.getlist(name)) > 1:
+        for name in context.query:
+            if len(context.request.query_params.getlist(name)) > 1:
                 raise InvalidArgument(f"{name[:50]} is given more than once")
-        if visit.request.method == "POST" and for_operators:
-            visit.form = await _read_form(visit.request)
-            _check_origin(visit)
-            visit.site.overviews.forget()
-        return await view(visit)
+        if context.request.method == "POST" and for_operators:
+            context.form = await _read_form(context.request)
+            _check_origin(context)
+            context.site.overview_cache.clear()
+        return await view(context)
     except HTTPException as error:
-        return _problem(visit, error.status_code, error.detail)
+        return _problem(context, error.status_code, error.detail)
     except InvalidArgument as error:
-        return _problem(visit, 400, str(error))
+        return _problem(context, 400, str(error))
     except JobNotFound as error:
-        return _problem(visit, 404, f"{error}. It may have been deleted.")
+        return _problem(context, 404, f"{error}. It may have been deleted.")
     except (DatabaseError, UsageError) as error:
-        return _problem(visit, 503, str(error))
+        return _problem(context, 503, str(error))
 
 
 async def _read_form(request: Request) -> dict[str, str]:
@@ -83,17 +83,17 @@ async def _read_form(request: Request) -> dict[str, str]:
         raise InvalidArgument("the form must be sent as UTF-8") from None
 
 
-def _check_origin(visit: Visit) -> None:
+def _check_origin(context: RequestContext) -> None:
     """The token alone is not enough: a neighbouring subdomain or port can set our cookie."""
-    headers = visit.request.headers
+    headers = context.request.headers
     if site := headers.get("sec-fetch-site"):
         ours = site == "same-origin"
     else:  # browsers send that header only over HTTPS and to loopback
         hosts = headers.get("host"), headers.get("x-forwarded-host")
         ours = "origin" not in headers or headers["origin"].partition("://")[2] in hosts
-    if not (ours and same_secret(visit.form.get("csrf", ""), visit.csrf)):
+    if not (ours and same_secret(context.form.get("csrf", ""), context.csrf)):
         raise HTTPException(403, "That form did not come from this site, or has expired. Reload it and try again.")
 
 
-def _problem(visit: Visit, status: int, message: str) -> Response:
-    return visit.render("problem", status, None, code=status, message=message)
+def _problem(context: RequestContext, status: int, message: str) -> Response:
+    return context.render("problem", status, None, code=status, message=message)

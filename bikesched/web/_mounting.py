@@ -1,4 +1,4 @@
-"""Between the UI and whatever serves it: where it is mounted, and the headers of every answer."""
+"""ASGI middleware that finds the prefix where the UI is mounted, and adds security and cache headers."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def mounted(app: ASGIApp) -> ASGIApp:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
-                # Only static files have a tag. Asking again each time keeps them in step with an upgrade.
+                # Only static files have an ETag. Revalidating them keeps browsers current after an upgrade.
                 headers["Cache-Control"] = "no-cache" if "etag" in headers else "no-store"
             await send(message)
 
@@ -39,7 +39,7 @@ def mounted(app: ASGIApp) -> ASGIApp:
 def _split(scope: Scope) -> tuple[str, str]:
     """The prefix as the browser sees it, and the UI's own part of the path. Neither ends in a slash."""
     prefix, path = scope.get("root_path", "").rstrip("/"), scope["path"].rstrip("/")
-    if not prefix:  # some frameworks cut it off the path, and do not tell
+    if not prefix:  # some frameworks strip the prefix from the path without setting root_path
         asked = unquote((scope.get("raw_path") or b"").partition(b"?")[0]).rstrip("/")
         return asked.removesuffix(path) if asked.endswith(path) else "", path
     if f"{path}/".startswith(f"{prefix}/"):

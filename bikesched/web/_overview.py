@@ -1,4 +1,4 @@
-"""The overview's numbers. With many jobs they are shared for a while, so that open dashboards cost nodes little."""
+"""The overview's numbers. With many jobs they are cached, so that open dashboards put little load on the database."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from datetime import datetime
 from bikesched import Attention, Bikesched, Counts, QueueInfo
 
 MANY_JOBS = 20_000
-REST = 50  # times as long as reading them took, which keeps it to 2% of one connection's time
-LONGEST_REST = 30.0
+TTL_FACTOR = 50  # cache them this many times as long as the queries took, which is 2% of one connection's time
+MAX_TTL = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,21 +21,21 @@ class Overview:
     attention: Attention
 
 
-class Overviews:
+class OverviewCache:
     def __init__(self, bikesched: Bikesched) -> None:
         self._bikesched = bikesched
         self._latest: Overview | None = None
-        self._good_until = 0.0
+        self._expires_at = 0.0
 
     async def current(self) -> Overview:
         started, admin = time.monotonic(), self._bikesched.admin
-        if self._latest is not None and started < self._good_until:
+        if self._latest is not None and started < self._expires_at:
             return self._latest
         overview = Overview(await admin.now(), await admin.counts(), await admin.queues(), await admin.attention())
         if sum(overview.counts.values()) > MANY_JOBS:
             self._latest = overview
-            self._good_until = started + min(REST * (time.monotonic() - started), LONGEST_REST)
+            self._expires_at = started + min(TTL_FACTOR * (time.monotonic() - started), MAX_TTL)
         return overview
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         self._latest = None

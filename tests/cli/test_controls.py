@@ -38,4 +38,5 @@ async def test_a_recurrence_is_controlled(cli, node):
 
 async def test_nodes_are_listed(cli, make_node):
     await make_node(node_name="east").start()
-    assert (await cli("nodes")).out.splitlines()[-1].split()[:3:2] == ["east", "alive"]
+    name, _, state, _, _, _, version, *_ = (await cli("nodes")).out.splitlines()[-1].split()
+    assert (name, state, int(version)) == ("east", "alive", (await cli("migrate", "--json")).json["version"])

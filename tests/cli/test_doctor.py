@@ -22,8 +22,8 @@ async def test_missing_tables_and_a_lost_database(cli, proxy):
 
 
 async def test_each_trouble_is_found_and_comes_with_advice(cli, node, db, dsn, monkeypatch):
-    monkeypatch.setattr("bikesched._cli.doctor.MANY_DEAD_ROWS", 10)
-    monkeypatch.setattr("bikesched._cli.doctor.ECHO_PATIENCE", 0.5)
+    monkeypatch.setattr("bikesched._cli.commands.doctor.MANY_DEAD_ROWS", 10)
+    monkeypatch.setattr("bikesched._cli.commands.doctor.NOTIFICATION_TIMEOUT", 0.5)
     await node.schedule("misspelt")
     await node.queue("mail").pause()
     await db.execute("BEGIN; SELECT txid_current()")

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from bikesched import Job, PermanentError
-from bikesched._cli.schedule import BATCH
+from bikesched._cli.commands.schedule import BATCH
 
 CLEAN = '{"id": 1, "to": "Zoë"}\n{"id": 2, "to": "a\u2028b"}\n'
 
@@ -55,7 +55,7 @@ async def test_wait_gives_the_result_or_the_failure(cli, node):
     assert late.code == 1 and "has not ended in time" in late.err
 
 
-async def test_values_are_shown_without_the_notes_that_are_stored_with_them(cli, node):
+async def test_values_are_shown_without_their_stored_envelope(cli, node):
     class Reply(BaseModel):
         text: str = "hi"
 

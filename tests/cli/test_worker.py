@@ -3,6 +3,7 @@ import os
 import re
 import signal
 import socket
+from pathlib import Path
 
 import httpx
 import pytest
@@ -114,6 +115,26 @@ async def test_reload_follows_the_source_through_a_broken_version(worker, client
     assert await process.wait(60) == 0
 
 
+async def test_sigterm_drains_a_reloading_worker(worker, client, tmp_path):
+    process = worker("--reload", cwd=tmp_path, env={"PYTHONPATH": Path(__file__).parents[2]})
+    handle = await client.schedule("until-file", str(tmp_path / "go"))
+    await process.wait_for_output("handler is running", 60)
+    process.terminate()
+    await process.wait_for_output("stopping", 60)
+    (tmp_path / "go").touch()
+    assert await process.wait(60) == 0
+    assert await handle.result(0) == "finished"
+
+
+async def test_no_worker_outlives_a_reloader_that_is_killed(worker, tmp_path):
+    (tmp_path / "shop.py").write_text("from bikesched import Bikesched\napp = Bikesched()")
+    process = worker("--reload", app="shop:app", cwd=tmp_path)
+    await process.wait_for_output(READY, 60)
+    [pid] = ready_pids(process)
+    process.kill()
+    await until(lambda: not running(pid), 60)
+
+
 async def test_a_worker_that_cannot_start_says_why_and_exits(worker):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         cases = {
@@ -127,7 +148,7 @@ async def test_a_worker_that_cannot_start_says_why_and_exits(worker):
 
 
 async def test_sigterm_ends_a_worker_whose_loop_is_blocked(spawn, dsn, client):
-    program = "from bikesched._cli import main, worker; worker.GRACE = 0.1; main()"
+    program = "from bikesched._cli import main; from bikesched._cli.workers import node; node.EXIT_GRACE = 0.1; main()"
     process = spawn("-c", program, "worker", APP, "--dsn", dsn, env={"SHUTDOWN_TIMEOUT": 0})
     await client.schedule("blocking")
     await process.wait_for_output("handler is running", 60)

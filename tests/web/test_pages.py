@@ -210,12 +210,23 @@ async def test_queues_and_recurrences_are_paused_and_resumed(node, client):
     assert "an extra run" in (await client.submit("recurring/run_now", id="a/b")).text
 
 
-async def test_a_large_overview_is_shared_until_somebody_changes_something(node, client, monkeypatch):
+async def test_a_large_overview_is_cached_until_an_operator_makes_a_change(node, client, monkeypatch):
     monkeypatch.setattr(_overview, "MANY_JOBS", 0)
-    monkeypatch.setattr(_overview, "REST", 10**6)
+    monkeypatch.setattr(_overview, "TTL_FACTOR", 10**6)
     await node.schedule("first")
     assert "first" in (await client.get("")).text
     await node.schedule("second")
     assert "<code>second" not in (await client.get("")).text
     await client.submit("queues/pause", queue="mail")
     assert "<code>second" in (await client.get("")).text
+
+
+async def test_nodes_show_their_schema_version(node, client):
+    [info] = await node.admin.nodes()
+    assert f'data-label="Schema version">{info.schema_version}<' in (await client.get("nodes")).text
+
+
+async def test_a_time_filter_may_be_a_duration_ago(node, client):
+    handle = await node.schedule("mail")
+    assert str(handle.id) in (await client.get("jobs?created_after=1h")).text
+    assert str(handle.id) not in (await client.get("jobs?created_before=1h")).raise_for_status().text

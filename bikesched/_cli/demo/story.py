@@ -14,14 +14,14 @@ from bikesched import Bikesched
 from bikesched._app.internal import Connection
 from bikesched._cli.demo import shop
 from bikesched._cli.demo.board import Board
-from bikesched._cli.demo.crew import EAST, WEST, crew
+from bikesched._cli.demo.workers import EAST, WEST, running_workers
 from bikesched._cli.failures import Failure
 from bikesched._cli.output import console
-from bikesched._cli.processes import WorkerProcess
+from bikesched._cli.workers.processes import WorkerProcess
 
 ITEMS = {"bell": 1250, "pump": 2990, "saddle": 6400, "lamp": 3450, "lock": 4900, "tyre": 3800, "chain": 2100}
 VICTIM, SURVIVOR = EAST, WEST
-PATIENCE = 60.0
+WAIT_TIMEOUT = 60.0
 
 
 async def tell_story(dsn: str) -> None:
@@ -30,7 +30,7 @@ async def tell_story(dsn: str) -> None:
         await connection.execute(shop.TABLES)
         async with (
             Bikesched(dsn, work=False) as bikesched,
-            crew(f"{shop.__name__}:bikesched", dsn) as workers,
+            running_workers(f"{shop.__name__}:bikesched", dsn) as workers,
         ):
             await Story(bikesched, connection, workers).tell()
     finally:
@@ -66,9 +66,9 @@ class Story:
         for number, (item, cents) in enumerate(ITEMS.items(), 4711):
             order = shop.Order(number, item, cents)
             self._board.orders.append((order, await self._bikesched.schedule(shop.ORDER, order, reference=number)))
-            await self._linger(0.15)
+            await self._pause(0.15)
         await self._until(lambda: len(self._board.runs("create-intent")) >= 2 * shop.SLOTS, "both workers to be busy")
-        await self._linger(0.7)
+        await self._pause(0.7)
 
     async def _kill_a_worker(self) -> list[int]:
         board, victim = self._board, self._workers[VICTIM]
@@ -82,7 +82,7 @@ class Story:
         await self._provider.execute("SELECT pg_advisory_unlock($1)", shop.PROVIDER_LOCK)
         await self._until(lambda: all(job.state == "waiting" for job in board.jobs.values()), "the orders to recover")
         self._say("All orders wait for their payment. They hold no task, slot or memory.", "bold")
-        await self._linger(0.7)
+        await self._pause(0.7)
         return interrupted
 
     async def _pay(self) -> None:
@@ -91,16 +91,16 @@ class Story:
             intent, payment = self._board.runs("create-intent", order.id)[-1].key, shop.Payment(order.cents)
             for _delivery in range(2):
                 await self._bikesched.publish(shop.PAID, intent, payment, idempotency_key=f"paid-{order.id}")
-            await self._linger(0.15)
+            await self._pause(0.15)
         await self._until(lambda: all(job.state.ended for job in self._board.jobs.values()), "the orders to finish")
 
-    async def _linger(self, seconds: float) -> None:
-        """So that the eye can follow."""
+    async def _pause(self, seconds: float) -> None:
+        """Slow the demo down enough to watch, while the board keeps updating."""
         end = time.monotonic() + seconds
         await self._until(lambda: time.monotonic() > end, "a moment")
 
     async def _until(self, condition: Callable[[], bool], what: str) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + WAIT_TIMEOUT
         while True:
             for run in await self._board.refresh():
                 again = " again, under the same key" if self._board.runs(run.step, run.order_id)[0] is not run else ""
@@ -110,7 +110,7 @@ class Story:
             if condition():
                 return
             if time.monotonic() > deadline:
-                raise Failure(f"waited in vain for {what}")
+                raise Failure(f"timed out waiting for {what}")
             await asyncio.sleep(0.05)
 
     def _say(self, message: str, style: str) -> None:

@@ -10,10 +10,10 @@ from datetime import timedelta
 
 from bikesched import Bikesched
 from bikesched._cli.demo import playground
-from bikesched._cli.demo.crew import crew
 from bikesched._cli.demo.story import ITEMS
+from bikesched._cli.demo.workers import running_workers
 from bikesched._cli.output import say
-from bikesched._cli.ui import serving
+from bikesched._cli.web_server import serving
 
 FIRST_ORDER = 4711  # its payment never comes
 
@@ -21,9 +21,9 @@ FIRST_ORDER = 4711  # its payment never comes
 async def run_playground(dsn: str, listener: socket.socket) -> None:
     async with (
         Bikesched(dsn, work=False, history=playground.HISTORY) as bikesched,
-        crew(f"{playground.__name__}:bikesched", dsn),
+        running_workers(f"{playground.__name__}:bikesched", dsn),
     ):
-        await _set_the_scene(bikesched)
+        await _create_problems(bikesched)
         say(
             f"Search for order {FIRST_ORDER}, see why it is stuck, and publish what it waits for. Or, in another shell:"
         )
@@ -33,8 +33,8 @@ async def run_playground(dsn: str, listener: socket.socket) -> None:
             await _keep_busy(bikesched)
 
 
-async def _set_the_scene(bikesched: Bikesched) -> None:
-    """One of each thing that needs an operator."""
+async def _create_problems(bikesched: Bikesched) -> None:
+    """Create one example of each problem that an operator would look into."""
     await bikesched.schedule(playground.order, _order(FIRST_ORDER), reference=FIRST_ORDER)
     await bikesched.schedule_many(playground.book_tour, ["alps", "coast", "lakes"])
     await bikesched.schedule_many(playground.send_mail, ["example.com", "post at example.com"])

@@ -7,7 +7,7 @@ addEventListener("keydown", (event) => {
   }
 });
 
-const REST = 50; // times as long as an update took, so that a slow page is asked for less often
+const PAUSE_FACTOR = 50; // pause this many times as long as an update took, so that a slow page is fetched less often
 const liveSwitch = document.getElementById("live-switch");
 const live = () => document.querySelector("[data-live]");
 
@@ -30,7 +30,7 @@ async function keepLive() {
   liveSwitch.hidden = false;
   let took = 0;
   while (live()) {
-    const pause = Math.max(live().dataset.live * 1000, Math.min(took * REST, 30_000));
+    const pause = Math.max(live().dataset.live * 1000, Math.min(took * PAUSE_FACTOR, 30_000));
     await new Promise((resolve) => setTimeout(resolve, pause));
     if (document.hidden || !liveSwitch.control.checked || inUse(live())) continue;
     const started = performance.now();

@@ -11,12 +11,13 @@ import typer
 from bikesched import Bikesched, InvalidArgument, JobHandle, SerializationError, TypedJob
 from bikesched._app.internal import transaction, without_notes
 from bikesched._base.arguments import key_of
+from bikesched._base.wording import plural
 from bikesched._cli.failures import Failure
-from bikesched._cli.output import AsJson, answer, console, counted, print_json, say
+from bikesched._cli.options import duration_option, time_option
+from bikesched._cli.output import AsJson, console, print_json, print_result, say
 from bikesched._cli.payloads import Producer, bad_line, parse, read_lines
-from bikesched._cli.stopping import interruptible
+from bikesched._cli.signals import interruptible
 from bikesched._cli.target import Target
-from bikesched._cli.values import duration_option, future
 from bikesched._model.new_jobs import EVENT_TTL
 
 BATCH = 5000
@@ -29,7 +30,7 @@ IdempotencyKey = Annotated[str | None, typer.Option(metavar="KEY", help="Store n
 @dataclass
 class JobOptions:
     delay: Annotated[timedelta | None, duration_option("Start no sooner than this from now.")] = None
-    at: Annotated[datetime | None, typer.Option(parser=future, metavar="TIME", help="Start no sooner.")] = None
+    at: Annotated[datetime | None, time_option("Start no sooner than this.")] = None
     queue: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the handler's.")] = None
     priority: Annotated[int | None, typer.Option(help="The highest starts first.")] = None
     attempts: Annotated[int | None, typer.Option(help="Default: the handler's.")] = None
@@ -37,9 +38,9 @@ class JobOptions:
     start_within: Annotated[timedelta | None, duration_option("Cancel it if it has not started by then.")] = None
     idempotency_key: IdempotencyKey = None
     reference: Reference = None
-    group: Annotated[str | None, typer.Option(metavar="KEY", help="Whose group limits it counts against.")] = None
+    group: Annotated[str | None, typer.Option(metavar="KEY", help="The group whose limits apply to it.")] = None
     unique_key: Annotated[str | None, typer.Option(metavar="KEY", help="Coalesce with a job of this key.")] = None
-    debounce: Annotated[timedelta | None, duration_option("With --unique-key: a delay that starts anew.")] = None
+    debounce: Annotated[timedelta | None, duration_option("With --unique-key: a delay that each call restarts.")] = None
 
 
 @dataclass
@@ -99,7 +100,7 @@ async def schedule(
             say("That key has a job already.", stderr=True)
         facts = {"id": handle.id, "created": handle.created}
         if not wait:
-            answer(as_json, facts, str(handle.id))
+            print_result(as_json, facts, str(handle.id))
             return
         result = await _result(handle, timeout)
         result = parse(without_notes(result)) if target.app is None else result
@@ -121,14 +122,14 @@ async def publish(
     value, ttl = producer.payload("null" if payload is None else payload), EVENT_TTL if ttl is None else ttl
     async with producer.bikesched as bikesched:
         event = await bikesched.publish(name, key, value, idempotency_key=idempotency_key, reference=reference, ttl=ttl)
-    answer(as_json, {"id": event}, str(event))
+    print_result(as_json, {"id": event}, str(event))
 
 
 async def _result(handle: JobHandle[Any], timeout: timedelta | None) -> Any:
     try:
         return await handle.result(timeout)
     except TimeoutError:
-        raise Failure(f"job {handle.id} has not ended in time; it goes on regardless") from None
+        raise Failure(f"job {handle.id} has not ended in time; it has not been cancelled") from None
 
 
 async def _schedule_file(
@@ -149,9 +150,9 @@ async def _schedule_file(
                 handles += await _store(bikesched, name, items[start : start + BATCH], connection=connection, **options)
                 progress.update(bar, completed=len(handles))
     created = sum(handle.created for handle in handles)
-    known = f" {counted(len(handles) - created, 'line')} had a job already." if created < len(handles) else ""
+    known = f" {plural(len(handles) - created, 'line')} had a job already." if created < len(handles) else ""
     facts = {"created": created, "existing": len(handles) - created, "ids": [handle.id for handle in handles]}
-    answer(as_json, facts, f"Scheduled {counted(created, 'job')}.{known}")
+    print_result(as_json, facts, f"Scheduled {plural(created, 'job')}.{known}")
 
 
 def _checked(

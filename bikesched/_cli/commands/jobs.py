@@ -1,7 +1,5 @@
-"""`bikesched jobs`: finding jobs and mending them."""
+"""`bikesched jobs`: finding jobs, and retrying, cancelling or deleting them."""
 
-import getpass
-import os
 import sys
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,19 +9,17 @@ import typer
 
 from bikesched import Bikesched, InvalidArgument, JobState
 from bikesched._app.internal import ACTS_ON, Action
-from bikesched._cli.commands import add_commands, group
+from bikesched._base.wording import plural
 from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.job_view import print_job
-from bikesched._cli.output import AsJson, answer, counted, plain, print_json, print_page, print_table, shortened, status
-from bikesched._cli.stopping import interruptible
+from bikesched._cli.options import After, JobName, Limit, current_user, split_commas, time_option
+from bikesched._cli.output import AsJson, plain, print_json, print_page, print_result, print_table, shortened, status
+from bikesched._cli.registration import add_commands, group
+from bikesched._cli.signals import interruptible
 from bikesched._cli.target import Target
-from bikesched._cli.values import past, split
 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="The jobs. Or choose them with filters.")]
-Name = Annotated[str | None, typer.Option(metavar="JOB", help="Of this name.")]
 Queue = Annotated[str | None, typer.Option(metavar="NAME", help="In this queue.")]
-Limit = Annotated[int, typer.Option(help="How many to show.")]
-After = Annotated[str | None, typer.Option(metavar="CURSOR", help="Go on from an earlier page.")]
 
 _DONE: dict[Action, str] = {"retry": "Retried", "cancel": "Cancelled", "run_now": "Woke", "delete": "Deleted"}
 
@@ -31,25 +27,23 @@ _DONE: dict[Action, str] = {"retry": "Retried", "cancel": "Cancelled", "run_now"
 @dataclass
 class Filters:
     state: Annotated[list[str] | None, typer.Option(metavar="A,B", help=f"Of: {', '.join(JobState)}.")] = None
-    name: Name = None
+    name: JobName = None
     queue: Queue = None
     reference: Annotated[str | None, typer.Option(metavar="KEY", help="With this reference.")] = None
     search: Annotated[str | None, typer.Option(metavar="KEY", help="By id, reference or idempotency key.")] = None
     parent: Annotated[str | None, typer.Option(metavar="ID", help="The children of this job.")] = None
     error: Annotated[str | None, typer.Option(metavar="TEXT", help="With this in their error.")] = None
-    since: Annotated[
-        datetime | None, typer.Option(parser=past, metavar="TIME", help="Created since then, such as 2h (ago).")
-    ] = None
-    before: Annotated[datetime | None, typer.Option(parser=past, metavar="TIME", help="Created before then.")] = None
+    since: Annotated[datetime | None, time_option("Created since then, such as 2h (ago).", past=True)] = None
+    before: Annotated[datetime | None, time_option("Created before then.", past=True)] = None
 
     def keywords(self) -> dict[str, Any]:
         renamed = {"since": "created_after", "before": "created_before"}
-        values = vars(self) | {"state": split(self.state)}
+        values = vars(self) | {"state": split_commas(self.state)}
         return {renamed.get(name, name): value for name, value in values.items() if value is not None}
 
 
 @dataclass
-class Sweep:
+class BulkOptions:
     everything: Annotated[bool, typer.Option("--all", help="Every job, where no filter is given.")] = False
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before changing jobs by filter.")] = False
     as_json: AsJson = False
@@ -74,7 +68,7 @@ async def show(
     payloads: Annotated[bool, typer.Option("--payloads", help="Show its payload and results too.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show one job: its steps, what holds it up, its error and its history."""
+    """Show one job: its steps, what blocks it, its error and its history."""
     async with target.client() as bikesched:
         detail, history = await bikesched.admin.job(job_id, values=payloads), await bikesched.admin.history(job_id)
     if as_json:
@@ -95,7 +89,7 @@ async def counts(filters: Filters, target: Target, as_json: AsJson = False) -> N
     print_table(["State", "Jobs"], rows)
 
 
-async def failures(target: Target, name: Name = None, queue: Queue = None, as_json: AsJson = False) -> None:
+async def failures(target: Target, name: JobName = None, queue: Queue = None, as_json: AsJson = False) -> None:
     """Group the failed jobs by error."""
     async with target.client() as bikesched:
         groups = await bikesched.admin.failures(name=name, queue=queue)
@@ -108,63 +102,56 @@ async def failures(target: Target, name: Name = None, queue: Queue = None, as_js
     print_table(["Jobs", "Name", "State", "Error", "Latest"], rows, "No jobs have failed.")
 
 
-async def retry(filters: Filters, sweep: Sweep, target: Target, ids: Ids = None) -> None:
-    """Let failed or cancelled jobs go on from where they stopped."""
-    await _change("retry", ids, filters, sweep, target)
+async def retry(filters: Filters, bulk: BulkOptions, target: Target, ids: Ids = None) -> None:
+    """Let failed or cancelled jobs continue from where they stopped."""
+    await _change("retry", ids, filters, bulk, target)
 
 
 async def cancel(
     filters: Filters,
-    sweep: Sweep,
+    bulk: BulkOptions,
     target: Target,
     ids: Ids = None,
     reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Kept with each job.")] = None,
     compensate: Annotated[bool, typer.Option(help="Undo their completed steps.")] = True,
 ) -> None:
     """Cancel jobs that have not ended."""
-    await _change("cancel", ids, filters, sweep, target, reason=reason, compensate=compensate)
+    await _change("cancel", ids, filters, bulk, target, reason=reason, compensate=compensate)
 
 
-async def run_now(filters: Filters, sweep: Sweep, target: Target, ids: Ids = None) -> None:
+async def run_now(filters: Filters, bulk: BulkOptions, target: Target, ids: Ids = None) -> None:
     """End jobs' delays, sleeps and pauses before a retry."""
-    await _change("run_now", ids, filters, sweep, target)
+    await _change("run_now", ids, filters, bulk, target)
 
 
-async def delete(filters: Filters, sweep: Sweep, target: Target, ids: Ids = None) -> None:
+async def delete(filters: Filters, bulk: BulkOptions, target: Target, ids: Ids = None) -> None:
     """Delete jobs. Live ones are cancelled and undone first."""
-    await _change("delete", ids, filters, sweep, target)
-
-
-def actor() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return f"uid {os.getuid()}"
+    await _change("delete", ids, filters, bulk, target)
 
 
 async def _change(
-    action: Action, ids: list[str] | None, filters: Filters, sweep: Sweep, target: Target, **options: object
+    action: Action, ids: list[str] | None, filters: Filters, bulk: BulkOptions, target: Target, **options: object
 ) -> None:
     chosen = filters.keywords() | ({"id": ids} if ids else {})
-    if not chosen and not sweep.everything:
+    if not chosen and not bulk.everything:
         raise InvalidArgument("name the jobs by id, or by a filter such as --state. To mean every job, pass --all")
     async with target.client() as bikesched:
         named = {(await bikesched.job(job_id).info()).id for job_id in ids or ()}  # so that a typo changes nothing
-        if not ids and not sweep.yes:
-            # Jobs that arrive while somebody reads the question are not what they agree to.
+        if not ids and not bulk.yes:
+            # Leave out jobs that are created while the user reads the prompt.
             now = await bikesched.admin.now()
             chosen["created_before"] = min(chosen.get("created_before", now), now)
             await _confirm(bikesched, action, chosen)
-        count = await getattr(bikesched.admin, action)(all=sweep.everything, actor=actor(), **options, **chosen)
-    answer(sweep.as_json, {"changed": count}, f"{_DONE[action]} {counted(count, 'job')}.")
+        count = await getattr(bikesched.admin, action)(all=bulk.everything, actor=current_user(), **options, **chosen)
+    print_result(bulk.as_json, {"changed": count}, f"{_DONE[action]} {plural(count, 'job')}.")
     if count < len(named):
-        raise Failure(f"left {counted(len(named) - count, 'job')} unchanged; `bikesched jobs show` gives the state")
+        raise Failure(f"left {plural(len(named) - count, 'job')} unchanged; `bikesched jobs show` gives the state")
 
 
 async def _confirm(bikesched: Bikesched, action: Action, chosen: dict[str, Any]) -> None:
     found = await bikesched.admin.counts(**chosen)
     count = sum(found[state] for state in ACTS_ON[action])
-    jobs = f"{action.replace('_', ' ')} {'about' if found.estimated else 'up to'} {counted(count, 'job')}"
+    jobs = f"{action.replace('_', ' ')} {'about' if found.estimated else 'up to'} {plural(count, 'job')}"
     if count and sys.stdin.isatty():
         with interruptible():
             typer.confirm(f"{jobs.capitalize()}?", abort=True, err=True)
@@ -172,4 +159,6 @@ async def _confirm(bikesched: Bikesched, action: Action, chosen: dict[str, Any])
         raise Failure(f"this would {jobs}; pass --yes to confirm", ExitCode.BAD_INPUT)
 
 
-app = add_commands(group("Find jobs, and mend them."), list_, show, counts, failures, retry, cancel, run_now, delete)
+app = add_commands(
+    group("Find, retry, cancel and delete jobs."), list_, show, counts, failures, retry, cancel, run_now, delete
+)

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from bikesched._cli.commands import add_commands, group
-from bikesched._cli.output import AsJson, answer, cell, print_json, print_table, say, status
+from bikesched._cli.options import time_option
+from bikesched._cli.output import AsJson, cell, print_json, print_result, print_table, say, status
+from bikesched._cli.registration import add_commands, group
 from bikesched._cli.target import Target
-from bikesched._cli.values import future
 
 Name = Annotated[str, typer.Argument(metavar="QUEUE")]
 
@@ -32,19 +32,17 @@ async def list_(target: Target, as_json: AsJson = False) -> None:
 async def pause(
     name: Name,
     target: Target,
-    until: Annotated[
-        datetime | None, typer.Option(parser=future, metavar="TIME", help="Resume by itself then, such as 30m.")
-    ] = None,
+    until: Annotated[datetime | None, time_option("Resume automatically then, such as 30m.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Start no job of a queue. Those that are running go on."""
+    """Pause a queue. Its running jobs continue."""
     async with target.client() as bikesched:
         known = [queue.name for queue in await bikesched.admin.queues()]
         await bikesched.queue(name).pause(until)
     if name not in known:
         say(f"Note: no job or handler uses {name!r} now. The queues are: {', '.join(known) or 'none'}.", stderr=True)
     facts = {"name": name, "paused": True, "paused_until": until}
-    answer(as_json, facts, f"Paused queue {name!r}{f' until {cell(until)}' if until else ''}.")
+    print_result(as_json, facts, f"Paused queue {name!r}{f' until {cell(until)}' if until else ''}.")
 
 
 async def resume(name: Name, target: Target, as_json: AsJson = False) -> None:
@@ -53,7 +51,7 @@ async def resume(name: Name, target: Target, as_json: AsJson = False) -> None:
         paused = name in (await bikesched.admin.attention()).paused_queues
         await bikesched.queue(name).resume()
     message = f"Resumed queue {name!r}." if paused else f"Queue {name!r} was not paused."
-    answer(as_json, {"name": name, "paused": False, "paused_until": None}, message)
+    print_result(as_json, {"name": name, "paused": False, "paused_until": None}, message)
 
 
 app = add_commands(group("List, pause and resume queues."), list_, pause, resume)

@@ -1,4 +1,4 @@
-"""One request by somebody who was let in, and the ways to answer it."""
+"""What a view gets: the request, its user, and helpers to build the response."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from bikesched import Bikesched
 from bikesched.web._auth import Access
-from bikesched.web._overview import Overviews
+from bikesched.web._overview import OverviewCache
 from bikesched.web._templates import TEMPLATES
 
 CSRF_COOKIE = "bikesched_csrf"
@@ -28,11 +28,11 @@ class Site:
 
     bikesched: Bikesched
     show_payloads: bool
-    overviews: Overviews
+    overview_cache: OverviewCache
 
 
 @dataclass
-class Visit:
+class RequestContext:
     site: Site
     request: Request
     access: Access | None = None
@@ -64,13 +64,13 @@ class Visit:
         address = "/" + quote(f"{self.request.scope.get('root_path', '')}/{path}".lstrip("/"))
         return f"{address}?{urlencode(fields)}" if fields else address
 
-    async def page(self, template: str, status: int = 200, **context: object) -> Response:
-        return self.render(template, status, await self.bikesched.admin.now(), **context)
+    async def page(self, template: str, status: int = 200, **variables: object) -> Response:
+        return self.render(template, status, await self.bikesched.admin.now(), **variables)
 
-    def render(self, template: str, status: int, now: datetime | None, **context: object) -> Response:
+    def render(self, template: str, status: int, now: datetime | None, **variables: object) -> Response:
         notice = unquote(self.request.cookies.get(_NOTICE_COOKIE, ""))
         html = TEMPLATES.get_template(f"{template}.html").render(
-            context,
+            variables,
             url=self.url,
             access=self.access,
             operate=self.access is not None and self.access.operate,
@@ -88,7 +88,7 @@ class Visit:
         return response
 
     def redirect(self, url: str, notice: str) -> Response:
-        """The next page shows the notice. It travels in a cookie, so that no link can put words in the UI's mouth."""
+        """The next page shows the notice. It travels in a cookie, so that a crafted link cannot set its text."""
         response = RedirectResponse(url, 303)
         self.set_cookie(response, _NOTICE_COOKIE, quote(notice[:300], safe=""))
         return response

@@ -14,14 +14,14 @@ logger = logging.getLogger("bikesched")
 
 HealthCheck = Callable[[], Awaitable[Health]]
 
-PATIENCE = 10.0
+REQUEST_TIMEOUT = 10.0
 
 
 @asynccontextmanager
 async def health_server(address: tuple[str, int], check: HealthCheck) -> AsyncIterator[None]:
     async def respond(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError):
-            request = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), PATIENCE)
+            request = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), REQUEST_TIMEOUT)
             writer.write(_response(await check(), with_body=not request.startswith(b"HEAD ")))
             await writer.drain()
 

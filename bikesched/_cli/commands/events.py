@@ -1,26 +1,12 @@
-"""`bikesched nodes` and `bikesched events`."""
+"""`bikesched events`."""
 
 from typing import Annotated
 
 import typer
 
-from bikesched._cli.jobs import After, Limit
-from bikesched._cli.output import AsJson, print_json, print_page, print_table, status
+from bikesched._cli.options import After, Limit
+from bikesched._cli.output import AsJson, print_page
 from bikesched._cli.target import Target
-
-
-async def nodes(target: Target, as_json: AsJson = False) -> None:
-    """List the working nodes."""
-    async with target.client() as bikesched:
-        found = await bikesched.admin.nodes()
-    if as_json:
-        print_json(found)
-        return
-    rows = [
-        (n.name, str(n.pid), status("alive" if n.alive else "dead"), n.running, n.slots, n.queues or "all", n.seen_at)
-        for n in found
-    ]
-    print_table(["Node", "Pid", "State", "Running", "Slots", "Queues", "Last seen"], rows, "No node is working.")
 
 
 async def events(

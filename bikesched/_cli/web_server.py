@@ -1,4 +1,4 @@
-"""`bikesched ui`."""
+"""Serves the web UI with uvicorn, for `ui` and `demo --ui`."""
 
 import asyncio
 import ipaddress
@@ -6,36 +6,13 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
-from typing import Annotated
-
-import typer
 
 from bikesched import Bikesched, MissingExtra
 from bikesched._cli.failures import Failure
-from bikesched._cli.jobs import actor
+from bikesched._cli.options import current_user
 from bikesched._cli.output import say
-from bikesched._cli.stopping import stop_on_signals, unless_stopped
-from bikesched._cli.target import Target
 
 LOOPBACK = "127.0.0.1"
-
-
-async def ui(
-    target: Target,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = LOOPBACK,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any free one.")] = 8765,
-    prefix: Annotated[str, typer.Option(metavar="PATH", help="What a proxy in front takes off each path.")] = "",
-    payloads: Annotated[bool, typer.Option("--payloads", help="Show payloads and results.")] = False,
-    read_only: Annotated[bool, typer.Option("--read-only", help="Allow no changes.")] = False,
-) -> None:
-    """Serve the web UI, and print a link with a fresh token."""
-
-    async def serve() -> None:
-        async with target.client() as bikesched, serving(bikesched, listener, payloads, not read_only, prefix):
-            await asyncio.Event().wait()
-
-    with listen(host, port) as listener:
-        await unless_stopped(stop_on_signals(), serve())
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -55,7 +32,7 @@ async def serving(
 
     from bikesched.web import TokenAuth, admin_app
 
-    auth = TokenAuth(user=actor(), operate=operate)
+    auth = TokenAuth(user=current_user(), operate=operate)
     root = f"/{prefix.strip('/')}".rstrip("/")
     app = admin_app(bikesched, auth=auth, show_payloads=payloads)
     # At the level "warning" there is no access log, which would hold the token.

@@ -7,7 +7,7 @@ import typer
 from bikesched import InvalidArgument, SchemaError
 from bikesched._app.internal import node_of, schema_script, schema_version
 from bikesched._cli.failures import ExitCode
-from bikesched._cli.output import AsJson, answer
+from bikesched._cli.output import AsJson, print_result
 from bikesched._cli.target import Target
 
 
@@ -32,7 +32,7 @@ async def migrate(
     except SchemaError as error:
         if not check:
             raise
-        answer(as_json, {"up_to_date": False, "reason": str(error)}, f"Not up to date: {error}")
+        print_result(as_json, {"up_to_date": False, "reason": str(error)}, f"Not up to date: {error}")
         raise typer.Exit(ExitCode.FAILED) from None
     facts = {"up_to_date": True, "schema": schema, "version": version}
-    answer(as_json, facts, f"The tables in schema {schema!r} are up to date, at version {version}.")
+    print_result(as_json, facts, f"The tables in schema {schema!r} are up to date, at version {version}.")

@@ -13,8 +13,8 @@ from bikesched._cli.failures import ExitCode
 
 T = TypeVar("T")
 
-# Launchers such as `uv run` pass on a Ctrl-C that the terminal has delivered already. That is not a second one.
-ECHO = 1.0
+# Launchers such as `uv run` forward a Ctrl-C that the terminal has also delivered, so a repeat this soon is ignored.
+DUPLICATE_WINDOW = 1.0  # seconds
 
 
 def stop_on_signals(
@@ -32,10 +32,10 @@ def stop_on_signals(
                 exit_within(limit, ExitCode.FAILED)
             if not loop.is_closed():
                 loop.call_soon_threadsafe(stop.set)
-        elif number == signal.SIGINT and time.monotonic() > first + ECHO:
+        elif number == signal.SIGINT and time.monotonic() > first + DUPLICATE_WINDOW:
             on_second_interrupt()
 
-    # Not the loop's own handlers: those are deaf while a job blocks the loop.
+    # Not loop.add_signal_handler, whose handlers cannot run while a job blocks the loop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handle)
     return stop

@@ -1,7 +1,7 @@
-"""A worker in a child process, and both ends of the socket that ties it to its parent.
+"""A worker in a child process, and both ends of the socket that connects it to its parent.
 
-The parent sends a line to ask for the child's health. The socket's end tells the child to stop, so no worker outlives
-a parent that was killed.
+The parent sends a line to ask for the child's health. The child stops when the socket closes, so no worker outlives a
+parent that was killed.
 """
 
 import asyncio
@@ -15,10 +15,10 @@ from dataclasses import asdict
 from typing import Self
 
 from bikesched import Health
-from bikesched._cli.probes import HealthCheck
+from bikesched._cli.workers.probes import HealthCheck
 
-ORDERS = "BIKESCHED_WORKER_ORDERS"  # in the environment, as other users can read a command line and its DSN
-PATIENCE = 5.0
+OPTIONS_VARIABLE = "BIKESCHED_WORKER_OPTIONS"  # not arguments, as other users could read the DSN there
+HEALTH_TIMEOUT = 5.0
 
 
 class WorkerProcess:
@@ -38,18 +38,18 @@ class WorkerProcess:
         reader, writer = await asyncio.open_connection(sock=ours)
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "bikesched._cli.child"),
+                *(sys.executable, "-P", "-m", "bikesched._cli.workers.child"),
                 stdin=theirs.fileno(),
                 stdout=output,
                 stderr=output,
-                env=os.environ | {ORDERS: json.dumps({"application": application, **options})},
+                env=os.environ | {OPTIONS_VARIABLE: json.dumps({"application": application, **options})},
                 start_new_session=True,  # the terminal's Ctrl-C is for the parent alone
             )
         return cls(process, reader, writer)
 
     async def health(self) -> Health:
-        with suppress(OSError, ValueError):  # a timeout, or the end of the socket
-            async with asyncio.timeout(PATIENCE), self._asking:
+        with suppress(OSError, ValueError):  # a timeout, or a closed socket
+            async with asyncio.timeout(HEALTH_TIMEOUT), self._asking:
                 if not self._unanswered and not self._writer.is_closing():
                     self._unanswered = True
                     self._writer.write(b"\n")
@@ -62,7 +62,7 @@ class WorkerProcess:
         """Let it drain, and wait until it has ended."""
         self._writer.close()
         with suppress(ProcessLookupError):
-            self.process.terminate()  # this gets through to a blocked loop too
+            self.process.terminate()  # a signal also reaches a worker whose loop is blocked
         await self.process.wait()
 
     def kill(self) -> None:
@@ -71,7 +71,7 @@ class WorkerProcess:
 
 
 @asynccontextmanager
-async def obey_parent(check: HealthCheck, stop: asyncio.Event) -> AsyncIterator[None]:
+async def connected_to_parent(check: HealthCheck, stop: asyncio.Event) -> AsyncIterator[None]:
     reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=os.dup(0)))
     with open(os.devnull) as nothing:  # or a handler's subprocesses would inherit the socket
         os.dup2(nothing.fileno(), 0)

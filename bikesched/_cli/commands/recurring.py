@@ -4,16 +4,16 @@ from typing import Annotated
 
 import typer
 
-from bikesched._cli.commands import add_commands, group
 from bikesched._cli.failures import ExitCode, Failure
-from bikesched._cli.jobs import Name
-from bikesched._cli.output import AsJson, answer, print_fields, print_json, print_table, shortened, status
+from bikesched._cli.options import JobName
+from bikesched._cli.output import AsJson, print_fields, print_json, print_result, print_table, shortened, status
+from bikesched._cli.registration import add_commands, group
 from bikesched._cli.target import Target
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="For one that is declared on a handler, its job's name.")]
 
 
-async def list_(target: Target, name: Name = None, as_json: AsJson = False) -> None:
+async def list_(target: Target, name: JobName = None, as_json: AsJson = False) -> None:
     """List the recurrences, with their next times."""
     async with target.client() as bikesched:
         found = await bikesched.admin.recurring(name=name)
@@ -63,12 +63,12 @@ async def resume(recurrence_id: Id, target: Target, as_json: AsJson = False) -> 
 
 
 async def run_now(recurrence_id: Id, target: Target, as_json: AsJson = False) -> None:
-    """Have one extra occurrence."""
+    """Run one extra occurrence now."""
     await _control("run_now", "Asked for an extra run of", recurrence_id, target, as_json)
 
 
 async def delete(recurrence_id: Id, target: Target, as_json: AsJson = False) -> None:
-    """Remove a recurrence. One on a handler comes back when a node next starts."""
+    """Remove a recurrence. One declared on a handler returns when a node next starts."""
     await _control("delete", "Deleted", recurrence_id, target, as_json)
 
 
@@ -76,7 +76,7 @@ async def _control(action: str, done: str, recurrence_id: str, target: Target, a
     async with target.client() as bikesched:
         if not await getattr(bikesched.recurring(recurrence_id), action)():
             raise _unknown(recurrence_id)
-    answer(as_json, {"id": recurrence_id, "action": action}, f"{done} recurrence {recurrence_id!r}.")
+    print_result(as_json, {"id": recurrence_id, "action": action}, f"{done} recurrence {recurrence_id!r}.")
 
 
 def _unknown(recurrence_id: str) -> Failure:

@@ -8,14 +8,14 @@ from contextlib import asynccontextmanager
 
 from bikesched._cli.failures import Failure
 from bikesched._cli.output import say
-from bikesched._cli.processes import WorkerProcess
+from bikesched._cli.workers.processes import WorkerProcess
 
 EAST, WEST = "east", "west"
 
 
 @asynccontextmanager
-async def crew(application: str, dsn: str) -> AsyncIterator[dict[str, WorkerProcess]]:
-    """Gives them once all are ready. What they log is shown only if the demo fails."""
+async def running_workers(application: str, dsn: str) -> AsyncIterator[dict[str, WorkerProcess]]:
+    """Yields the workers once all are ready. Their log is shown only if the demo fails."""
     os.environ["BIKESCHED_DSN"] = dsn
     workers: dict[str, WorkerProcess] = {}
     with tempfile.TemporaryFile("a+") as log:

@@ -14,12 +14,13 @@ from rich.table import Column, Table
 
 from bikesched import Bikesched, DatabaseError, SchemaError
 from bikesched._app.internal import listener_connection, node_of, schema_version
+from bikesched._base.wording import plural
 from bikesched._cli.failures import ExitCode
-from bikesched._cli.output import AsJson, cell, console, counted, print_json, status
+from bikesched._cli.options import duration_option
+from bikesched._cli.output import AsJson, cell, console, print_json, status
 from bikesched._cli.target import Target
-from bikesched._cli.values import duration_option
 
-ECHO_PATIENCE = 3.0
+NOTIFICATION_TIMEOUT = 3.0
 MANY_DEAD_ROWS = 100_000
 
 
@@ -91,7 +92,7 @@ async def _notifications(bikesched: Bikesched) -> Finding:
     try:
         async with listener_connection(bikesched) as connection:
             with suppress(TimeoutError):
-                async with asyncio.timeout(ECHO_PATIENCE):
+                async with asyncio.timeout(NOTIFICATION_TIMEOUT):
                     await connection.add_listener(channel, lambda *_: arrived.set())
                     await _query(bikesched, "echo", channel)
                     await arrived.wait()
@@ -105,13 +106,13 @@ async def _notifications(bikesched: Bikesched) -> Finding:
 async def _jobs(bikesched: Bikesched) -> list[Finding]:
     attention, findings = await bikesched.admin.attention(), []
     for backlog in attention.unhandled:
-        message = f"no live node handles {backlog.name!r} in queue {backlog.queue!r}: {counted(backlog.due, 'job')} due"
+        message = f"no live node handles {backlog.name!r} in queue {backlog.queue!r}: {plural(backlog.due, 'job')} due"
         advice = "Start a worker with that handler and queue. If the name is a mistake: `bikesched jobs cancel --name`."
         findings.append(Finding("handlers", "problem", message, advice))
     findings = findings or [Finding("handlers", "ok", "no due job lacks a node")]
     if count := attention.compensation_failed:
-        advice = "Mend the cause, then `bikesched jobs retry --state compensation_failed`."
-        findings.append(Finding("compensations", "problem", f"{counted(count, 'job')} could not be undone", advice))
+        advice = "Fix the cause, then `bikesched jobs retry --state compensation_failed`."
+        findings.append(Finding("compensations", "problem", f"{plural(count, 'job')} could not be undone", advice))
     for queue in attention.paused_queues:
         findings.append(Finding("queues", "warning", f"{queue!r} is paused", "See `bikesched queues resume`."))
     for node in attention.dead_nodes:

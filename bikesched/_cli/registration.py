@@ -1,4 +1,4 @@
-"""Lets a command be an async function, and take a dataclass of options that it shares with others."""
+"""Registers commands with typer. A command may be async, and may take a dataclass of shared options."""
 
 import asyncio
 import inspect
