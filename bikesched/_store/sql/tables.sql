@@ -1,8 +1,9 @@
--- The tables. The files after this one hold every change of state, each written once, for one job or a thousand:
+-- Today's tables, each followed by its indexes. The files in functions/ hold every change of a job's state, each
+-- written once, for one job or a thousand:
 --
 --   insert_jobs ──> scheduled ──claim──> running ──finish──> end ──> succeeded, failed, cancelled, compensation_failed
 --                      ^                    │ │                                        │
---                      ├──────enqueue───────┘ └──> waiting ──match, promote──┐         │
+--                      ├──────enqueue───────┘ └──> waiting ───────wake───────┐         │
 --                      └─────────────────────────────────────────────────────┴──retry──┘
 --
 -- Stored values are text, not jsonb, which would refuse NUL and NaN and reorder keys.
@@ -20,9 +21,9 @@ CREATE TABLE bikesched_jobs (
     ended_at        timestamptz,
     priority        integer NOT NULL,
     attempt         integer NOT NULL DEFAULT 1,
-    run             integer NOT NULL DEFAULT 0,  -- counts claims: only the run that knows it may write
-    begun           integer NOT NULL DEFAULT 0,  -- of the runs that are over, those that were not handed back unstarted
-    crashes         integer NOT NULL DEFAULT 0,  -- nodes that died under it since it last made progress
+    run             integer NOT NULL DEFAULT 0,  -- counts claims; a write must name the current number (the fence)
+    begun           integer NOT NULL DEFAULT 0,  -- finished runs, not counting those released before they started
+    crashes         integer NOT NULL DEFAULT 0,  -- node crashes during its runs since it last made progress
     node_id         uuid,                        -- set exactly while it is running
     state           text COLLATE "C" NOT NULL,
     name            text COLLATE "C" NOT NULL,
@@ -30,27 +31,27 @@ CREATE TABLE bikesched_jobs (
     result          text,
 
     -- What a job that is not running waits for.
-    lane            text COLLATE "C",            -- a free slot: set exactly while it can be claimed
-    wake_at         timestamptz,                 -- the clock
-    gate            text COLLATE "C",            -- its turn: in a 'map', for its 'unique' key, in its 'group'
+    lane            text COLLATE "C",            -- a free slot: set exactly while the job can be claimed
+    wake_at         timestamptz,                 -- a timer
+    gate            text COLLATE "C",            -- a permit from its 'map', its 'unique' key or its 'group'
     awaiting        text[],                      -- these steps: set exactly while it is waiting
 
-    -- A job that has failed or been cancelled is first undone, and then ends.
-    ending          text,                        -- 'failed' or 'cancelled'
+    -- A job that has failed or been cancelled is first unwound (its steps are compensated), and then ends.
+    ending          text,                        -- why it is being unwound: 'failed' or 'cancelled'
     error           jsonb,
     cancel_reason   text,
     compensate      boolean NOT NULL DEFAULT true,
 
     max_attempts    integer,                     -- NULL: the handler's
     run_timeout     double precision,            -- NULL: the handler's
-    start_by        timestamptz,                 -- until a run is over that may have begun the handler
+    start_by        timestamptz,                 -- the start_within deadline; cleared after a run that may have started
     idempotency_key text,
     reference       text COLLATE "C",
     group_key       text,
     group_digest    bytea,
     unique_digest   bytea,
     debounced       boolean,
-    stand_in        boolean,                     -- nobody was given its id: it only carries a newer payload
+    stand_in        boolean,                     -- a duplicate by unique key, whose id no caller was given
     parent_id       uuid,
     parent_step     text COLLATE "C",
     position        integer,
@@ -59,20 +60,22 @@ CREATE TABLE bikesched_jobs (
     occurrence      jsonb,
     metadata        text,
     progress        text,
-    watched         boolean,                     -- somebody waits for its result
+    watched         boolean,                     -- a client waits for its result
     history         interval,                    -- how long its changes of state are kept
     payload         text NOT NULL                -- last, so that the WAL record of an update leaves it out
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
--- A job's place in its lane: highest priority, then due time, then id, as one value that sorts bytewise.
--- Timestamps are signed and count from 2000, hence the floor. With no id, it is the first place of that priority and time.
+-- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps
+-- are signed and count from 2000, so earlier ones are raised to that. With no id, it is the lowest key of that priority
+-- and time.
+-- This function and the next are defined here because indexes are built on them.
 CREATE FUNCTION bikesched_sort_key(
     priority integer, run_at timestamptz, id uuid DEFAULT '00000000-0000-0000-0000-000000000000'
 ) RETURNS bytea
 IMMUTABLE RETURN int4send(priority # 2147483647)
     || timestamptz_send(greatest(run_at, timestamptz '2000-01-01 00:00Z')) || uuid_send(id);
 
--- All that a parent needs to know of a child in order to wait for it.
+-- A child's status as its waiting parent sees it. 'held' means that a map's parallelism has not let it start yet.
 CREATE FUNCTION bikesched_child_status(state text, gate text, detached boolean) RETURNS text
 IMMUTABLE RETURN CASE
     WHEN state = 'succeeded' THEN 'succeeded'
@@ -83,6 +86,7 @@ IMMUTABLE RETURN CASE
 
 CREATE INDEX bikesched_jobs_claimable ON bikesched_jobs (lane, bikesched_sort_key(priority, run_at, id))
     WHERE lane IS NOT NULL;
+-- Read bucket by bucket. A bucket is the jobs of one state, name and queue.
 CREATE INDEX bikesched_jobs_shelves ON bikesched_jobs (state, name, queue, created_at);
 CREATE INDEX bikesched_jobs_timers ON bikesched_jobs (wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX bikesched_jobs_references ON bikesched_jobs (reference) WHERE reference IS NOT NULL;
@@ -94,7 +98,13 @@ CREATE INDEX bikesched_jobs_children ON bikesched_jobs
     (parent_id, parent_step, bikesched_child_status(state, gate, detached)) WHERE parent_id IS NOT NULL;
 CREATE INDEX bikesched_jobs_held_children ON bikesched_jobs (parent_id, parent_step, position) WHERE gate = 'map';
 
--- Apart from the jobs, so that their every update need not rewrite a unique index.
+-- The columns of a job that say what depends on its end: a client, a parent, a group, a unique key or a recurrence.
+CREATE TYPE bikesched_ties AS (
+    id uuid, watched boolean, parent_id uuid, parent_step text, group_digest bytea, unique_digest bytea,
+    recurrence_id text
+);
+
+-- A table of its own, so that updating a job does not also write to this unique index.
 CREATE TABLE bikesched_idempotency_keys (
     digest bytea PRIMARY KEY,
     job_id uuid NOT NULL
@@ -104,7 +114,7 @@ CREATE TABLE bikesched_steps (
     job_id      uuid NOT NULL,
     started_at  timestamptz NOT NULL,
     ended_at    timestamptz,
-    revision    integer NOT NULL,             -- a write that is sent twice counts once
+    revision    integer NOT NULL,             -- rises with each write, so that a resent write is ignored
     sequence    integer NOT NULL,             -- the order of the job's writes, which compensation reverses
     attempts    integer NOT NULL,
     generation  integer NOT NULL DEFAULT 0,   -- manual retries that reset it; part of its idempotency key
@@ -114,9 +124,9 @@ CREATE TABLE bikesched_steps (
     result      text,
     error       jsonb,
     compensable boolean,
-    wave        integer,                      -- when its outcome was given to the handler, if branches were running
+    wave        integer,                      -- the order in which concurrent steps' outcomes reached the handler
 
-    -- Of a step that waits.
+    -- Only for steps that wait.
     wake_at     timestamptz,
     deadline    timestamptz,
     since       timestamptz,
@@ -124,7 +134,7 @@ CREATE TABLE bikesched_steps (
     topics      bytea[],                      -- their digests, in that order
     event_id    uuid,                         -- the event that it took
     label       text,                         -- and which of `events` that was
-    seen        uuid[],                       -- the events that have cut a poll's pause short
+    seen        uuid[],                       -- the events that have already woken a poll step
     children    jsonb,                        -- {step, count, parallelism, tolerant, owned}
     PRIMARY KEY (job_id, name)
 );
@@ -147,12 +157,15 @@ CREATE TABLE bikesched_events (
 
 CREATE INDEX bikesched_events_topics ON bikesched_events (topic, published_at);
 CREATE INDEX bikesched_events_expiry ON bikesched_events (expires_at);
--- An expression, so that the planner cannot mistake it for a way to a topic's oldest event.
+-- On an expression, so that the planner never picks this index to find one topic's oldest event.
 CREATE INDEX bikesched_events_age ON bikesched_events ((published_at AT TIME ZONE 'UTC'));
 CREATE UNIQUE INDEX bikesched_events_idempotency ON bikesched_events (idempotency_digest)
     WHERE idempotency_digest IS NOT NULL;
+-- Without this index, a search by name or by key alone would read every event.
+CREATE INDEX bikesched_events_names ON bikesched_events (name, published_at);
+CREATE INDEX bikesched_events_references ON bikesched_events (reference) WHERE reference IS NOT NULL;
 
--- From an event to the steps that wait for it.
+-- Finds the steps that wait for an event's topic.
 CREATE TABLE bikesched_waits (
     topic  bytea NOT NULL,
     job_id uuid NOT NULL,
@@ -160,7 +173,8 @@ CREATE TABLE bikesched_waits (
     PRIMARY KEY (topic, job_id, step)
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
--- Things to look at after a commit. Both sides of a race append here and lock nothing, so neither can miss the other.
+-- Follow-up work that a node does after the commit that added it. When two transactions race, such as a publish and a
+-- wait, both append here without locking, so whichever commits last is seen together with the other.
 CREATE TABLE bikesched_inbox (
     id     bigint GENERATED ALWAYS AS IDENTITY (CACHE 100) PRIMARY KEY,
     kind   text NOT NULL,  -- event, job, child, orphans, group, unique or occurrence: see bikesched_process_inbox
@@ -169,7 +183,8 @@ CREATE TABLE bikesched_inbox (
     name   text
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
 
--- What the latest node to start declared for each name. Producers do not know it, so it lives here.
+-- The options that the most recently started node declared for each job name. Producers may not have the handler, so
+-- the options are stored here.
 CREATE TABLE bikesched_handlers (
     name              text COLLATE "C" PRIMARY KEY,
     queue             text NOT NULL,
@@ -182,7 +197,10 @@ CREATE TABLE bikesched_handlers (
     group_rate_per    double precision
 );
 
--- First starts under a rate. With a running total, counting a window takes two probes however long it is.
+CREATE INDEX bikesched_handlers_limited ON bikesched_handlers (name)
+    WHERE coalesce(concurrency, rate_count, group_rate_count) IS NOT NULL;
+
+-- The first starts of rate-limited jobs. With a running total, counting a window of any length takes two lookups.
 CREATE TABLE bikesched_starts (
     digest     bytea NOT NULL,
     at         timestamptz NOT NULL,
@@ -213,7 +231,7 @@ CREATE TABLE bikesched_nodes (
     retention        double precision,  -- seconds; NULL: for ever
     failed_retention double precision,
     dead             boolean NOT NULL DEFAULT false,
-    stopped          boolean NOT NULL DEFAULT false,  -- it left in good order, and is kept only for its retention
+    stopped          boolean NOT NULL DEFAULT false,  -- it shut down cleanly; the row stays for its retention settings
     schema_version   integer                          -- of its release; NULL for version 1
 );
 
@@ -242,28 +260,21 @@ CREATE TABLE bikesched_history (
 CREATE INDEX bikesched_history_jobs ON bikesched_history (job_id);
 CREATE INDEX bikesched_history_expiry ON bikesched_history (expires_at);
 
-CREATE INDEX bikesched_handlers_limited ON bikesched_handlers (name)
-    WHERE coalesce(concurrency, rate_count, group_rate_count) IS NOT NULL;
-
--- What may be waiting for a job to end.
-CREATE TYPE bikesched_ties AS (
-    id uuid, watched boolean, parent_id uuid, parent_step text, group_digest bytea, unique_digest bytea,
-    recurrence_id text
-);
-
--- Lanes that a limit has turned away. Changed only under their name's lock.
+-- Waiters for a limit: the lanes that a name's concurrency or rate has held back. See functions/limit_waiters.sql. Rows
+-- change only under the name's advisory lock.
 CREATE TABLE bikesched_rivals (
     name       text COLLATE "C" NOT NULL,
     lane       text COLLATE "C" NOT NULL,
-    head       bytea NOT NULL,
-    offered_at timestamptz,  -- when room was left for it. That lapses, as its nodes may be busy or dead
+    head       bytea NOT NULL,  -- the lane's cursor
+    offered_at timestamptz,  -- when another node left capacity for it; this expires, as its nodes may be busy or dead
     PRIMARY KEY (name, lane)
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
 
--- Names whose group limits have changed, and how far their scheduled jobs have been gone through since.
+-- Job names whose group limits have changed. `queue` and `created_at` are the cursor of the pass that applies the new
+-- limits to their scheduled jobs.
 CREATE TABLE bikesched_regroupings (
     name       text COLLATE "C" PRIMARY KEY,
-    stricter   boolean NOT NULL,  -- unused turns are taken back, and until then no job of this name has its first start
+    stricter   boolean NOT NULL,  -- unused permits are revoked, and no job of this name first starts until then
     queue      text COLLATE "C" NOT NULL DEFAULT '',
     created_at timestamptz NOT NULL DEFAULT '-infinity'
 );
@@ -282,7 +293,7 @@ CREATE TABLE bikesched_recurrences (
     max_count    integer,
     declared_by  uuid[],                          -- the nodes that have it on a handler; NULL if it was set at run time
 
-    -- Of each of its jobs.
+    -- Copied to each of its jobs.
     name         text COLLATE "C" NOT NULL,
     payload      text NOT NULL,
     queue        text,
@@ -294,11 +305,11 @@ CREATE TABLE bikesched_recurrences (
     start_within double precision,
     metadata     text,
 
-    -- Where it stands.
+    -- Its current state.
     next_at      timestamptz,                     -- NULL once it is finished
     remaining    integer,                         -- of max_count; negative if that was lowered too late
-    requested_at timestamptz,                     -- of an extra occurrence
-    requests     uuid[] NOT NULL DEFAULT '{}',    -- the latest calls: one that is sent twice counts once
+    requested_at timestamptz,                     -- when run_now asked for an extra occurrence
+    requests     uuid[] NOT NULL DEFAULT '{}',    -- ids of the latest calls, so that a resent one is ignored
     paused       boolean NOT NULL DEFAULT false,
     deleted      boolean NOT NULL DEFAULT false,  -- it stays until its occurrence ends, in case its id is set again
     job_id       uuid,                            -- its live occurrence
@@ -312,13 +323,13 @@ CREATE TABLE bikesched_recurrences (
 
 CREATE INDEX bikesched_recurrences_due ON bikesched_recurrences (due_at) WHERE due_at IS NOT NULL;
 
--- It arrives as a JSON object. A field that is NULL lets every job through.
+-- An operator's filter on jobs, sent as a JSON object. A NULL field matches every job.
 CREATE TYPE bikesched_filter AS (
     ids uuid[], states text[], name text, queue text, reference text, parent uuid, search text, search_id uuid,
     created_after timestamptz, created_before timestamptz, error text, error_group text
 );
 
--- Kept for as long as the job is: bikesched_clean_up deletes them.
+-- The audit log of what operators did to jobs. bikesched_clean_up deletes a job's rows with the job.
 CREATE TABLE bikesched_actions (
     job_id  uuid NOT NULL,
     call_id uuid NOT NULL,  -- one call acts on a job once, also if a batch is sent twice
@@ -328,11 +339,6 @@ CREATE TABLE bikesched_actions (
     reason  text,
     PRIMARY KEY (job_id, call_id)
 );
-
--- Without the first, a search by name or by key alone would read every event.
-CREATE INDEX bikesched_events_names ON bikesched_events (name, published_at);
-
-CREATE INDEX bikesched_events_references ON bikesched_events (reference) WHERE reference IS NOT NULL;
 
 -- The newest row is the schema's version.
 CREATE TABLE bikesched_migrations (

@@ -22,30 +22,32 @@ BEGIN
     RETURN delayed || paused;
 END $$;
 
--- Deletes those of these locked jobs that have ended. The others are `unwinding`, or children that are `spared`.
+-- Deletes those of these locked jobs that have ended. Of the rest, it returns the jobs that are still `unwinding`, and
+-- the children that were `spared` because their parent needs them.
 CREATE OR REPLACE FUNCTION bikesched_delete_ended(
     ids uuid[], began timestamptz, spare_children boolean, OUT deleted integer, OUT unwinding uuid[], OUT spared uuid[]
 ) LANGUAGE plpgsql :settings AS $$
 BEGIN
-    WITH judged AS (
+    WITH classified AS (
         SELECT j.id, j.ended_at IS NULL AS live,
                -- As in retention: a parent needs its children for as long as it can run, or be retried.
                (SELECT p.state <> 'succeeded' FROM bikesched_jobs p
                 WHERE p.id = j.parent_id AND spare_children AND j.ended_at <= began) IS TRUE AS needed
         FROM bikesched_jobs j
-        -- Whoever asked has not seen that failure.
+        -- Keep a job whose compensation failed after the call began, since the operator has not seen that failure.
         WHERE j.id = ANY (ids) AND (j.state = 'compensation_failed' AND j.ended_at > began) IS NOT TRUE
-    ), gone AS (
-        DELETE FROM bikesched_jobs j WHERE j.id = ANY (ARRAY(SELECT id FROM judged WHERE NOT live AND NOT needed))
+    ), removed AS (
+        DELETE FROM bikesched_jobs j WHERE j.id = ANY (ARRAY(SELECT id FROM classified WHERE NOT live AND NOT needed))
         RETURNING 1
     )
-    SELECT (SELECT count(*) FROM gone),
-           ARRAY(SELECT id FROM judged WHERE live), ARRAY(SELECT id FROM judged WHERE needed)
+    SELECT (SELECT count(*) FROM removed),
+           ARRAY(SELECT id FROM classified WHERE live), ARRAY(SELECT id FROM classified WHERE needed)
     INTO deleted, unwinding, spared;
 END $$;
 
--- One batch of a call that `began` earlier. It waits for no lock: jobs that others hold come back as `busy`.
--- The filter is checked again under the lock. `named` says that the caller chose the jobs by id.
+-- Applies an action to one batch of an operator's call, which started at `began`. It does not wait for locks: jobs that
+-- other transactions have locked are returned as `busy`. The filter is checked again under the lock. `named` means that
+-- the caller chose the jobs by id.
 CREATE OR REPLACE FUNCTION bikesched_act(
     verb text, filter text, ids uuid[], named boolean, call uuid, began timestamptz, who text, why text, undo boolean,
     OUT done integer, OUT busy uuid[], OUT unwinding uuid[], OUT spared uuid[]
@@ -54,7 +56,7 @@ DECLARE
     f bikesched_filter := jsonb_populate_record(NULL::bikesched_filter, filter::jsonb);
     moment timestamptz := bikesched_now();
     locked uuid[];
-    earlier uuid[];
+    already_done uuid[];
     chosen uuid[];
     changed uuid[];
 BEGIN
@@ -63,27 +65,28 @@ BEGIN
     locked := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) FOR UPDATE SKIP LOCKED);
     busy := ARRAY(SELECT j.id FROM bikesched_jobs j
                   WHERE j.id = ANY (ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(locked))));
-    earlier := ARRAY(SELECT a.job_id FROM bikesched_actions a
+    already_done := ARRAY(SELECT a.job_id FROM bikesched_actions a
                      WHERE a.job_id = ANY (locked) AND (a.call_id = call) IS TRUE);
     chosen := ARRAY(
         SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (locked) AND bikesched_matches(j, f)
           AND CASE verb WHEN 'retry' THEN j.ended_at <= began  -- not if it was retried with its parent meanwhile
                         WHEN 'cancel' THEN j.ending IS NULL ELSE true END
-        EXCEPT SELECT unnest(earlier));
+        EXCEPT SELECT unnest(already_done));
 
     changed := CASE verb WHEN 'retry' THEN bikesched_retry(chosen) WHEN 'run_now' THEN bikesched_run_now(chosen)
                          ELSE bikesched_cancel(chosen, why, undo) END;
     INSERT INTO bikesched_actions SELECT unnest(changed), call, moment, verb, who, why;
     IF verb = 'delete' THEN
-        SELECT * INTO done, unwinding, spared FROM bikesched_delete_ended(chosen || earlier, began, NOT named);
+        SELECT * INTO done, unwinding, spared FROM bikesched_delete_ended(chosen || already_done, began, NOT named);
     ELSE
-        done := cardinality(changed || earlier);
+        done := cardinality(changed || already_done);
     END IF;
 EXCEPTION WHEN lock_not_available THEN  -- on a child or a recurrence
     done := 0;
     busy := ids;
 END $$;
 
+-- A job's changes of state and the operators' actions on it, oldest first.
 CREATE OR REPLACE FUNCTION bikesched_job_history(job uuid) RETURNS TABLE (
     at timestamptz, state text, attempt integer, node text, error text, action text, actor text, reason text
 ) LANGUAGE plpgsql STABLE :settings AS $$

@@ -1,17 +1,16 @@
 -- One job in full, and events.
 
--- The events with a wait's name and key that it does not take, and why. It mirrors bikesched_take_events.
-CREATE OR REPLACE FUNCTION bikesched_missed_events(job uuid, created timestamptz) RETURNS json LANGUAGE plpgsql :settings AS $$
+-- The recent events that have the name and key of one of a job's waits but were not delivered to it, and why.
+CREATE OR REPLACE FUNCTION bikesched_missed_events(job uuid, created timestamptz)
+RETURNS json LANGUAGE plpgsql :settings AS $$
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(missed), '[]') FROM (
             SELECT s.name AS step, e.id, e.name, e.key, bikesched_utc(e.published_at) AS published_at, CASE
                 WHEN EXISTS (SELECT FROM bikesched_steps t WHERE t.job_id = job AND t.event_id = e.id)
                     THEN 'taken_already'
-                WHEN e.published_at > s.deadline THEN 'too_late'
-                WHEN e.published_at < coalesce(s.since, created - interval '5 minutes') THEN 'too_early'
-                WHEN s.since IS NULL AND e.taken_at < created THEN 'taken_by_another'
-                WHEN e.expires_at <= bikesched_now() THEN 'expired' END AS why
+                ELSE bikesched_why_ineligible(
+                    e.published_at, e.taken_at, e.expires_at, s.since, s.deadline, created, bikesched_now()) END AS why
             FROM bikesched_steps s CROSS JOIN unnest(s.topics) AS wanted (topic) CROSS JOIN LATERAL (
                 SELECT e.id, e.name, e.key, e.published_at, e.taken_at, e.expires_at FROM bikesched_events e
                 WHERE e.topic = wanted.topic ORDER BY e.published_at DESC LIMIT 5) e
@@ -53,7 +52,8 @@ BEGIN
     FROM bikesched_jobs j WHERE j.id = job;
 END $$;
 
--- Newest first, from just before a position. An index leads to each kind of filter, so one branch of the four runs.
+-- Lists events newest first, starting after the cursor (`past_time`, `past_id`). Each kind of filter has its own index,
+-- and only the branch of the UNION for that index runs.
 CREATE OR REPLACE FUNCTION bikesched_list_events(
     event_name text, event_key text, event_reference text, with_values boolean, wanted integer,
     past_time timestamptz, past_id uuid
@@ -63,7 +63,7 @@ CREATE OR REPLACE FUNCTION bikesched_list_events(
 ) LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
     high timestamptz := coalesce(past_time, 'infinity');
-    way text := CASE WHEN event_reference IS NOT NULL THEN 'reference' WHEN event_key IS NOT NULL THEN 'key'
+    lookup text := CASE WHEN event_reference IS NOT NULL THEN 'reference' WHEN event_key IS NOT NULL THEN 'key'
                      WHEN event_name IS NOT NULL THEN 'name' ELSE 'age' END;
 BEGIN
     RETURN QUERY
@@ -78,17 +78,17 @@ BEGIN
     SELECT e.id, e.name COLLATE "default", e.key COLLATE "default", e.reference COLLATE "default", e.idempotency_key,
            e.published_at, e.expires_at, e.taken_at, CASE WHEN with_values THEN e.payload END
     FROM (
-        (SELECT * FROM earlier e WHERE way = 'reference' AND e.reference = event_reference
+        (SELECT * FROM earlier e WHERE lookup = 'reference' AND e.reference = event_reference
            AND (e.name <> event_name OR e.key <> event_key) IS NOT TRUE)
         UNION ALL
         (SELECT e.* FROM names n CROSS JOIN LATERAL (
             SELECT * FROM earlier e WHERE e.topic = bikesched_digest(n.name, event_key) AND e.published_at <= high
-            ORDER BY e.published_at DESC, e.id DESC LIMIT wanted) e WHERE way = 'key')
+            ORDER BY e.published_at DESC, e.id DESC LIMIT wanted) e WHERE lookup = 'key')
         UNION ALL
-        (SELECT * FROM earlier e WHERE way = 'name' AND e.name = event_name AND e.published_at <= high
+        (SELECT * FROM earlier e WHERE lookup = 'name' AND e.name = event_name AND e.published_at <= high
          ORDER BY e.published_at DESC, e.id DESC LIMIT wanted)
         UNION ALL
-        (SELECT * FROM earlier e WHERE way = 'age' AND e.published_at AT TIME ZONE 'UTC' <= high AT TIME ZONE 'UTC'
+        (SELECT * FROM earlier e WHERE lookup = 'age' AND e.published_at AT TIME ZONE 'UTC' <= high AT TIME ZONE 'UTC'
          ORDER BY e.published_at AT TIME ZONE 'UTC' DESC, e.id DESC LIMIT wanted)
     ) e
     ORDER BY e.published_at DESC, e.id DESC LIMIT wanted;

@@ -1,29 +1,32 @@
--- How things stand: nodes, queues, failures and activity.
+-- Overviews for operators: nodes, queues, failures and activity.
 
 CREATE OR REPLACE FUNCTION bikesched_list_nodes() RETURNS TABLE (
     id uuid, name text, pid integer, slots integer, running integer, queues text[], handlers text[],
     started_at timestamptz, seen_at timestamptz, alive boolean, schema_version integer
 ) LANGUAGE plpgsql :settings AS $$
 BEGIN
-    -- Only another node marks one as dead, and there may be no other.
+    -- Check the expiry too: `dead` is set by another node, and there may be none.
     RETURN QUERY
     SELECT n.id, n.name, n.pid, n.slots, n.running, n.queues, n.handlers, n.started_at, n.seen_at,
            NOT n.dead AND n.expires_at > clock_timestamp(), coalesce(n.schema_version, 1)
     FROM bikesched_nodes n WHERE NOT n.stopped ORDER BY 10 DESC, n.name, n.started_at;
 END $$;
 
-CREATE OR REPLACE FUNCTION bikesched_is_handled(job_name text, job_queue text) RETURNS boolean LANGUAGE plpgsql :settings AS $$
+-- Whether a live node has a handler for that name and works that queue.
+CREATE OR REPLACE FUNCTION bikesched_is_handled(job_name text, job_queue text)
+RETURNS boolean LANGUAGE plpgsql :settings AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM bikesched_nodes n WHERE NOT n.dead AND n.expires_at > clock_timestamp()
                    AND job_name = ANY (n.handlers) AND (n.queues IS NULL OR job_queue = ANY (n.queues)));
 END $$;
 
-CREATE OR REPLACE FUNCTION bikesched_count_lane(counted_lane text) RETURNS bigint LANGUAGE plpgsql STABLE :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_count_lane(counted_lane text)
+RETURNS bigint LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
     counted bigint := (SELECT count(*) FROM (
         SELECT FROM bikesched_jobs j WHERE j.lane = counted_lane LIMIT bikesched_exact_up_to() + 1) some_jobs);
 BEGIN
-    RETURN CASE WHEN counted > bikesched_exact_up_to() THEN bikesched_estimate(NULL, counted_lane) ELSE counted END;
+    RETURN CASE WHEN counted > bikesched_exact_up_to() THEN bikesched_estimate_count(NULL, counted_lane) ELSE counted END;
 END $$;
 
 -- The jobs that are due and have not started, and for how many seconds the oldest has been.
@@ -34,48 +37,49 @@ DECLARE
 BEGIN
     RETURN QUERY
     -- The first job of each priority in each lane is the one that has been due for longest.
-    WITH RECURSIVE head (lane, place, since) AS (
+    WITH RECURSIVE first_job (lane, sort_key, since) AS (
         SELECT '' COLLATE "C", ''::bytea, NULL::timestamptz
         UNION ALL
-        SELECT next.* FROM head CROSS JOIN LATERAL (
+        SELECT next.* FROM first_job CROSS JOIN LATERAL (
             (SELECT j.lane, bikesched_sort_key(j.priority, j.run_at, j.id), greatest(j.run_at, j.created_at)
              FROM bikesched_jobs j
-             WHERE j.lane = head.lane
-               AND bikesched_sort_key(j.priority, j.run_at, j.id) > substr(head.place, 1, 4) || '\xff'::bytea
+             WHERE j.lane = first_job.lane
+               AND bikesched_sort_key(j.priority, j.run_at, j.id) > substr(first_job.sort_key, 1, 4) || '\xff'::bytea
              ORDER BY 2 LIMIT 1)
             UNION ALL
             (SELECT j.lane, bikesched_sort_key(j.priority, j.run_at, j.id), greatest(j.run_at, j.created_at)
-             FROM bikesched_jobs j WHERE j.lane > head.lane ORDER BY 1, 2 LIMIT 1)
+             FROM bikesched_jobs j WHERE j.lane > first_job.lane ORDER BY 1, 2 LIMIT 1)
             LIMIT 1) next
     ), lanes AS (
-        SELECT split_part(lane, E'\t', 1) AS name, split_part(lane, E'\t', 2) AS queue, lane, min(since) AS since
-        FROM head WHERE lane <> '' GROUP BY lane
+        SELECT bikesched_lane_name(lane) AS name, bikesched_lane_queue(lane) AS queue, lane, min(since) AS since
+        FROM first_job WHERE lane <> '' GROUP BY lane
     ), parts AS (
         SELECT l.name, l.queue, bikesched_count_lane(l.lane) AS due, l.since FROM lanes l
         WHERE NOT only_unhandled OR NOT bikesched_is_handled(l.name, l.queue)
         UNION ALL
-        -- While no node works, nobody moves jobs from their timers to their lanes.
+        -- Count overdue timers too: while no node works, they are not promoted to their lanes.
         SELECT t.name, t.queue, count(*), min(t.wake_at) FROM (
             SELECT j.name, j.queue, j.wake_at FROM bikesched_jobs j WHERE j.wake_at <= moment AND j.lane IS NULL
             ORDER BY j.wake_at LIMIT bikesched_exact_up_to() + 1) t
         GROUP BY 1, 2 HAVING NOT only_unhandled OR NOT bikesched_is_handled(t.name, t.queue)
         UNION ALL
-        -- Nor does a group get a turn before some node has declared its limits.
-        SELECT s.name, s.queue, gated.due, gated.since
+        -- Count jobs that wait for a permit too, where no live node handles them and so none may be granted.
+        SELECT s.name, s.queue, blocked.due, blocked.since
         FROM (SELECT * FROM bikesched_buckets('scheduled') s WHERE NOT bikesched_is_handled(s.name, s.queue) OFFSET 0) s
         CROSS JOIN LATERAL (
             SELECT count(*) AS due, min(t.run_at) AS since FROM (
                 SELECT j.gate, j.run_at, j.wake_at FROM bikesched_jobs j
                 WHERE (j.state, j.name, j.queue) = ('scheduled', s.name, s.queue) ORDER BY j.created_at LIMIT 1000) t
-            WHERE t.gate IN ('group', 'unique') AND t.run_at <= moment AND (t.wake_at <= moment) IS NOT TRUE) gated
-        WHERE gated.due > 0
+            WHERE t.gate IN ('group', 'unique') AND t.run_at <= moment AND (t.wake_at <= moment) IS NOT TRUE) blocked
+        WHERE blocked.due > 0
     )
     SELECT p.name COLLATE "default", p.queue COLLATE "default", sum(p.due)::bigint,
            greatest(bikesched_seconds(min(p.since), moment), 0)
     FROM parts p GROUP BY p.name, p.queue ORDER BY p.name, p.queue;
 END $$;
 
-CREATE OR REPLACE FUNCTION bikesched_list_pauses() RETURNS TABLE (queue text, until timestamptz) LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_list_pauses()
+RETURNS TABLE (queue text, until timestamptz) LANGUAGE plpgsql :settings AS $$
 BEGIN
     RETURN QUERY
     SELECT q.queue COLLATE "default", nullif(q.until, 'infinity') FROM bikesched_paused_queues q
@@ -89,7 +93,7 @@ CREATE OR REPLACE FUNCTION bikesched_list_queues() RETURNS TABLE (
 DECLARE
     live bikesched_filter;
 BEGIN
-    live.states := '{scheduled,running,waiting}';
+    live.states := :live_states;
     RETURN QUERY
     WITH counted AS (
         SELECT s.queue, s.state, bikesched_count_buckets(
@@ -124,7 +128,7 @@ BEGIN
     RETURN QUERY
     WITH failure AS MATERIALIZED (
         SELECT s.name, s.state, s.cut_short, job.*
-        FROM bikesched_ration(jsonb_populate_record(NULL::bikesched_filter, filter::jsonb), 5000) s CROSS JOIN LATERAL (
+        FROM bikesched_sample_sizes(jsonb_populate_record(NULL::bikesched_filter, filter::jsonb), 5000) s CROSS JOIN LATERAL (
             SELECT j.id, j.ended_at, bikesched_error_group(bikesched_error_line(j.error)) AS kind FROM bikesched_jobs j
             WHERE (j.state, j.name, j.queue) = (s.state, s.name, s.queue) ORDER BY j.created_at DESC LIMIT s.share) job
     ), grouped AS (

@@ -1,48 +1,52 @@
--- The public SQL functions, for triggers and other languages. They check what `schedule` and `publish` check, and
--- join the caller's transaction.
+-- The public SQL functions, for triggers and other languages. They check what `schedule` and `publish` check, and join
+-- the caller's transaction. _store/scripts.py fills in the limits from the Python constants. The payload limit is the
+-- default of `max_payload`, which is a setting of each producer and is not stored in the database.
 
-CREATE OR REPLACE FUNCTION bikesched_api_require(holds boolean, complaint text) RETURNS void LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_api_require(condition boolean, error_message text)
+RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
-    IF NOT holds THEN  -- NULL passes: the argument was left out
-        RAISE invalid_parameter_value USING MESSAGE = complaint;
+    IF NOT condition THEN  -- NULL passes: the argument was left out
+        RAISE invalid_parameter_value USING MESSAGE = error_message;
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION bikesched_api_text(argument text, value text, longest integer) RETURNS text
+CREATE OR REPLACE FUNCTION bikesched_api_text(argument text, value text, max_length integer) RETURNS text
 LANGUAGE plpgsql STRICT :settings AS $$
 BEGIN
-    PERFORM bikesched_api_require(length(value) BETWEEN 1 AND longest,
-        format('%s must have 1 to %s characters, not %s', argument, longest, length(value)));
+    PERFORM bikesched_api_require(length(value) BETWEEN 1 AND max_length,
+        format('%s must have 1 to %s characters, not %s', argument, max_length, length(value)));
     RETURN value;
 END $$;
 
-CREATE OR REPLACE FUNCTION bikesched_api_name(argument text, value text) RETURNS text LANGUAGE plpgsql STRICT :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_api_name(argument text, value text)
+RETURNS text LANGUAGE plpgsql STRICT :settings AS $$
 BEGIN
     PERFORM bikesched_api_require(value COLLATE "C" !~ E'[\\x01-\\x1f]',
         argument || ' must not contain a control character');
-    RETURN bikesched_api_text(argument, value, 200);
+    RETURN bikesched_api_text(argument, value, :max_name);
 END $$;
 
-CREATE OR REPLACE FUNCTION bikesched_api_seconds(argument text, value interval, positive boolean) RETURNS double precision
+CREATE OR REPLACE FUNCTION bikesched_api_seconds(argument text, value interval, positive boolean)
+RETURNS double precision
 LANGUAGE plpgsql STRICT :settings AS $$
 DECLARE
     seconds double precision := date_part('epoch', value);
 BEGIN
-    PERFORM bikesched_api_require(seconds BETWEEN 0 AND 1000 * 365 * 86400.0 AND NOT (positive AND seconds = 0),
+    PERFORM bikesched_api_require(seconds BETWEEN 0 AND :max_seconds AND NOT (positive AND seconds = 0),
         format('%s must be %s and at most 1,000 years, not %s',
                argument, CASE WHEN positive THEN 'more than zero' ELSE 'zero or more' END, value));
     RETURN seconds;
 END $$;
 
 -- Text is taken to be JSON already. Any other value, a whole row too, is converted.
-CREATE OR REPLACE FUNCTION bikesched_api_json(argument text, value anyelement, most_bytes integer) RETURNS text
+CREATE OR REPLACE FUNCTION bikesched_api_json(argument text, value anyelement, max_bytes integer) RETURNS text
 LANGUAGE plpgsql STRICT :settings AS $$
 DECLARE
     is_text boolean := pg_typeof(value) IN ('text'::regtype, 'varchar'::regtype, 'bpchar'::regtype);
     encoded text := CASE WHEN is_text THEN value::text ELSE to_json(value)::text END;
 BEGIN
-    PERFORM bikesched_api_require(octet_length(encoded) <= most_bytes,
-        format('%s has %s bytes, and the limit is %s', argument, octet_length(encoded), most_bytes));
+    PERFORM bikesched_api_require(octet_length(encoded) <= max_bytes,
+        format('%s has %s bytes, and the limit is %s', argument, octet_length(encoded), max_bytes));
     PERFORM encoded::json WHERE is_text;
     RETURN encoded;
 END $$;
@@ -67,23 +71,23 @@ CREATE OR REPLACE FUNCTION bikesched_schedule(
 ) RETURNS uuid LANGUAGE plpgsql :settings AS $$
 DECLARE
     id uuid := bikesched_api_id();
-    holders uuid[];
+    existing_ids uuid[];
 BEGIN
-    PERFORM bikesched_api_require(holds, complaint) FROM (VALUES
+    PERFORM bikesched_api_require(condition, error_message) FROM (VALUES
         (name IS NOT NULL, 'name must not be NULL'),
         (num_nonnulls(delay, at, debounce) <= 1, 'only one of delay, at and debounce can be given'),
         (debounce IS NULL OR unique_key IS NOT NULL, 'debounce needs a unique_key'),
         (at >= '0001-01-02Z' AND at < '9999-12-31Z', 'at is out of range'),
-        (priority >= -2147483647, 'priority must be from -2,147,483,647 to 2,147,483,647'),
+        (priority >= -:max_int, 'priority must be from -2,147,483,647 to 2,147,483,647'),
         (attempts >= 1, 'attempts must be 1 or more'),
         (jsonb_typeof(metadata) = 'object', 'metadata must be a JSON object'),
-        -- Python could not read these, and they would spoil every listing that has the job.
-        (NOT metadata @? 'strict $.**{201}', 'metadata is nested more than 200 levels deep'),
+        -- Python could not parse such metadata, so every listing that includes the job would fail.
+        (NOT metadata @? 'strict $.**{:too_deep}', 'metadata is nested more than :max_depth levels deep'),
         (NOT metadata @? 'strict $.** ? (@.abs() >= 1e4000)', 'metadata has a number of more than 4,000 digits')
-    ) AS rule (holds, complaint) WHERE NOT holds;
-    holders := bikesched_insert_jobs(
+    ) AS rule (condition, error_message) WHERE NOT condition;
+    existing_ids := bikesched_insert_jobs(
         shared => false, resent => false, keep_history => NULL, ids => ARRAY[id],
-        payloads => ARRAY[coalesce(bikesched_api_json('payload', payload, 16777216), 'null')],
+        payloads => ARRAY[coalesce(bikesched_api_json('payload', payload, :max_payload), 'null')],
         names => ARRAY[bikesched_api_name('name', name)],
         queues => ARRAY[bikesched_api_name('queue', queue)],
         priorities => ARRAY[priority],
@@ -91,15 +95,15 @@ BEGIN
         ats => ARRAY[at],
         attempts => ARRAY[attempts],
         run_timeouts => ARRAY[bikesched_api_seconds('run_timeout', run_timeout, true)],
-        -- These three cost work unless they are NULL as a whole.
-        idempotency_keys => nullif(ARRAY[bikesched_api_text('idempotency_key', idempotency_key, 500)], '{NULL}'),
-        groups => nullif(ARRAY[bikesched_api_text('group_key', group_key, 500)], '{NULL}'),
-        unique_keys => nullif(ARRAY[bikesched_api_text('unique_key', unique_key, 500)], '{NULL}'),
-        refs => ARRAY[bikesched_api_text('reference', reference, 500)],
+        -- Pass NULL instead of an array of NULL, so that bikesched_insert_jobs skips the work for these three.
+        idempotency_keys => nullif(ARRAY[bikesched_api_text('idempotency_key', idempotency_key, :max_key)], '{NULL}'),
+        groups => nullif(ARRAY[bikesched_api_text('group_key', group_key, :max_key)], '{NULL}'),
+        unique_keys => nullif(ARRAY[bikesched_api_text('unique_key', unique_key, :max_key)], '{NULL}'),
+        refs => ARRAY[bikesched_api_text('reference', reference, :max_key)],
         debounces => ARRAY[bikesched_api_seconds('debounce', debounce, false)],
         start_withins => ARRAY[bikesched_api_seconds('start_within', start_within, true)],
-        metadatas => ARRAY[bikesched_api_json('metadata', metadata, 65536)]);
-    RETURN coalesce(holders[1], id);
+        metadatas => ARRAY[bikesched_api_json('metadata', metadata, :max_metadata)]);
+    RETURN coalesce(existing_ids[1], id);
 END $$;
 
 -- Returns the event's id, or that of the event which already holds its idempotency_key.
@@ -109,17 +113,17 @@ CREATE OR REPLACE FUNCTION bikesched_publish(
 ) RETURNS uuid LANGUAGE plpgsql :settings AS $$
 DECLARE
     id uuid := bikesched_api_id();
-    holders uuid[];
+    existing_ids uuid[];
 BEGIN
     PERFORM bikesched_api_require(name IS NOT NULL, 'name must not be NULL'),
             bikesched_api_require(key IS NOT NULL, 'key must not be NULL');
-    holders := bikesched_insert_events(
+    existing_ids := bikesched_insert_events(
         shared => false, ids => ARRAY[id],
         names => ARRAY[bikesched_api_name('name', name)],
-        keys => ARRAY[bikesched_api_text('key', key, 500)],
-        payloads => ARRAY[coalesce(bikesched_api_json('payload', payload, 16777216), 'null')],
-        idempotency_keys => nullif(ARRAY[bikesched_api_text('idempotency_key', idempotency_key, 500)], '{NULL}'),
-        refs => ARRAY[bikesched_api_text('reference', reference, 500)],
-        ttls => ARRAY[bikesched_api_seconds('ttl', coalesce(ttl, '90 days'), true)]);
-    RETURN coalesce(holders[1], id);
+        keys => ARRAY[bikesched_api_text('key', key, :max_key)],
+        payloads => ARRAY[coalesce(bikesched_api_json('payload', payload, :max_payload), 'null')],
+        idempotency_keys => nullif(ARRAY[bikesched_api_text('idempotency_key', idempotency_key, :max_key)], '{NULL}'),
+        refs => ARRAY[bikesched_api_text('reference', reference, :max_key)],
+        ttls => ARRAY[bikesched_api_seconds('ttl', coalesce(ttl, make_interval(secs => :event_ttl)), true)]);
+    RETURN coalesce(existing_ids[1], id);
 END $$;

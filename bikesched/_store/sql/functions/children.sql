@@ -1,20 +1,20 @@
 -- Parents and their children.
 
--- Whether a job has a child of one of these standings, from that step or, with NULL, from any.
--- One probe for each standing: with `= ANY` the planner may read every child and test it.
--- STABLE gives all probes one snapshot, so that no child can slip from one standing to another between them.
-CREATE OR REPLACE FUNCTION bikesched_has_children(parent uuid, step text, standings text[])
+-- Whether a job has a child with one of these statuses, from that step or, with NULL, from any step. It does one index
+-- lookup for each status, since with `= ANY` the planner may read and test every child. STABLE gives all lookups one
+-- snapshot, so that a child whose status changes between them is not missed.
+CREATE OR REPLACE FUNCTION bikesched_has_children(parent uuid, step text, statuses text[])
 RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    standing text;
+    status text;
 BEGIN
-    FOREACH standing IN ARRAY standings LOOP
+    FOREACH status IN ARRAY statuses LOOP
         IF step IS NULL THEN
             PERFORM FROM bikesched_jobs c
-            WHERE c.parent_id = parent AND bikesched_child_status(c.state, c.gate, c.detached) = standing LIMIT 1;
+            WHERE c.parent_id = parent AND bikesched_child_status(c.state, c.gate, c.detached) = status LIMIT 1;
         ELSE
             PERFORM FROM bikesched_jobs c WHERE c.parent_id = parent AND c.parent_step = step
-            AND bikesched_child_status(c.state, c.gate, c.detached) = standing LIMIT 1;
+            AND bikesched_child_status(c.state, c.gate, c.detached) = status LIMIT 1;
         END IF;
         IF FOUND THEN
             RETURN true;
@@ -23,39 +23,41 @@ BEGIN
     RETURN false;
 END $$;
 
--- Whether the job has a child at its own group's gate, and every turn in that group is held by a job that waits for
--- a child in the same group.
-CREATE OR REPLACE FUNCTION bikesched_blocks_own_child(parent uuid, step text) RETURNS boolean LANGUAGE plpgsql :settings AS $$
+-- Detects a deadlock: the job has a child that waits for a permit of the job's own group, and every permit of that
+-- group is held by a job that waits for a child in the same group.
+CREATE OR REPLACE FUNCTION bikesched_blocks_own_child(parent uuid, step text)
+RETURNS boolean LANGUAGE plpgsql :settings AS $$
 DECLARE
-    own bytea;
-    turns integer;
+    own_group bytea;
+    permits integer;
 BEGIN
-    SELECT j.group_digest, (SELECT h.group_concurrency FROM bikesched_handlers h WHERE h.name = j.name) INTO own, turns
+    SELECT j.group_digest, (SELECT h.group_concurrency FROM bikesched_handlers h WHERE h.name = j.name) INTO own_group, permits
     FROM bikesched_jobs j WHERE j.id = parent AND j.group_digest IS NOT NULL;
-    IF turns IS NULL OR NOT EXISTS (
+    IF permits IS NULL OR NOT EXISTS (
         SELECT FROM bikesched_jobs c WHERE c.parent_id = parent AND c.parent_step = step
         AND bikesched_child_status(c.state, c.gate, c.detached) IN ('live', 'detached')
-        AND (c.gate, c.group_digest) IS NOT DISTINCT FROM ('group', own)
+        AND (c.gate, c.group_digest) IS NOT DISTINCT FROM ('group', own_group)
     ) THEN
         RETURN false;
     END IF;
-    RETURN turns <= (
+    RETURN permits <= (
         SELECT count(*) FROM bikesched_jobs holder
-        WHERE holder.group_digest = own AND holder.ended_at IS NULL AND holder.gate IS NULL
+        WHERE holder.group_digest = own_group AND holder.ended_at IS NULL AND holder.gate IS NULL
           AND (holder.id = parent OR holder.awaiting IS NOT NULL AND (
               SELECT true FROM bikesched_steps s, bikesched_jobs c
               WHERE s.job_id = holder.id AND s.name = ANY (holder.awaiting) AND s.state = 'waiting'
                 AND c.parent_id = holder.id AND c.parent_step = s.children->>'step'
-                AND c.state IN ('scheduled', 'waiting') AND c.group_digest IS NOT DISTINCT FROM own LIMIT 1)));
+                AND c.state IN ('scheduled', 'waiting') AND c.group_digest IS NOT DISTINCT FROM own_group LIMIT 1)));
 END $$;
 
 -- Decides a wait for children. Their outcomes are copied to the step, so that every replay sees the same:
 -- a JSON array of [position, result], or for a child that did not succeed [position, id, state, error, cancel_reason].
-CREATE OR REPLACE FUNCTION bikesched_settle_children(wait bikesched_steps, moment timestamptz) RETURNS void LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_settle_children(wait bikesched_steps, moment timestamptz)
+RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
     step text := wait.children->>'step';
     verdict text := 'succeeded';
-    share integer := 30000000 / greatest((wait.children->'count')::integer, 1);  -- characters for each error
+    max_error_length integer := 30000000 / greatest((wait.children->'count')::integer, 1);  -- characters for each error
     outcomes text;
     problem text;
 BEGIN
@@ -83,8 +85,8 @@ BEGIN
                     -- In full, the errors of a large map could pass the 1 GB that a value can hold.
                     ELSE json_build_array(
                         c.position, c.id, c.state,
-                        jsonb_set(c.error - 'traceback', '{message}', to_jsonb(left(c.error->>'message', share))),
-                        left(c.cancel_reason, share)) END AS outcome
+                        jsonb_set(c.error - 'traceback', '{message}', to_jsonb(left(c.error->>'message', max_error_length))),
+                        left(c.cancel_reason, max_error_length)) END AS outcome
                 FROM bikesched_jobs c
                 WHERE c.parent_id = wait.job_id AND c.parent_step = step
                   AND bikesched_child_status(c.state, c.gate, c.detached)
@@ -101,36 +103,39 @@ BEGIN
                      WHEN verdict = 'failed' THEN nullif(outcomes::jsonb->0->3, 'null') END
     WHERE s.job_id = wait.job_id AND s.name = wait.name;
     IF verdict = 'failed' AND wait.children ? 'owned' THEN
-        PERFORM bikesched_post('orphans', NULL, ARRAY[wait.job_id], ARRAY[step]);
+        PERFORM bikesched_add_to_inbox('orphans', NULL, ARRAY[wait.job_id], ARRAY[step]);
     END IF;
 END $$;
 
--- Lets the next children of maps with `parallelism` start. Returns false if a lock was in the way.
-CREATE OR REPLACE FUNCTION bikesched_admit_children(parent uuid, step text) RETURNS boolean LANGUAGE plpgsql :settings AS $$
+-- Starts as many further children of a map as its `parallelism` allows. Returns false if it skipped a locked child and
+-- must be called again.
+CREATE OR REPLACE FUNCTION bikesched_admit_children(parent uuid, step text)
+RETURNS boolean LANGUAGE plpgsql :settings AS $$
 DECLARE
-    room integer;
+    capacity integer;
     admitted uuid[];
 BEGIN
-    SELECT (s.children->'parallelism')::integer INTO room FROM bikesched_steps s
+    SELECT (s.children->'parallelism')::integer INTO capacity FROM bikesched_steps s
     WHERE s.job_id = parent AND s.name = step AND s.state IN ('waiting', 'due')
       AND (starts_with(step, 'bikesched:unwind:')
            OR (SELECT j.ending IS NULL FROM bikesched_jobs j WHERE j.id = parent))
       AND (s.children ? 'tolerant' OR NOT s.children ? 'parallelism'
            OR NOT bikesched_has_children(parent, step, '{unsuccessful}'));
-    IF room IS NULL THEN
+    IF capacity IS NULL THEN
         RETURN true;
     END IF;
-    SELECT room - count(*) INTO room FROM bikesched_jobs c
+    SELECT capacity - count(*) INTO capacity FROM bikesched_jobs c
     WHERE c.parent_id = parent AND c.parent_step = step AND bikesched_child_status(c.state, c.gate, c.detached) = 'live';
     admitted := ARRAY(SELECT c.id FROM bikesched_jobs c
                       WHERE c.parent_id = parent AND c.parent_step = step AND c.gate = 'map'
-                      ORDER BY c.position LIMIT greatest(room, 0) FOR NO KEY UPDATE SKIP LOCKED);
+                      ORDER BY c.position LIMIT greatest(capacity, 0) FOR NO KEY UPDATE SKIP LOCKED);
     PERFORM bikesched_enqueue(admitted, NULL, 'map');
-    RETURN cardinality(admitted) >= room OR NOT bikesched_has_children(parent, step, '{held}');
+    RETURN cardinality(admitted) >= capacity OR NOT bikesched_has_children(parent, step, '{held}');
 END $$;
 
 -- Cancels a batch of the children of that step or, with NULL, of any. Returns false if some remain.
-CREATE OR REPLACE FUNCTION bikesched_cancel_children(parent uuid, step text) RETURNS boolean LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_cancel_children(parent uuid, step text)
+RETURNS boolean LANGUAGE plpgsql :settings AS $$
 BEGIN
     PERFORM bikesched_cancel(
         ARRAY(SELECT c.id FROM bikesched_uncancelled_children(parent, step) remaining
@@ -142,8 +147,10 @@ BEGIN
     RETURN NOT EXISTS (SELECT FROM bikesched_uncancelled_children(parent, step));
 END $$;
 
--- A failure must not cancel the children that its own failure handler waits for.
-CREATE OR REPLACE FUNCTION bikesched_uncancelled_children(parent uuid, step text) RETURNS SETOF uuid LANGUAGE sql STABLE AS $$
+-- The children that bikesched_cancel_children has yet to cancel. Children that the parent's own failure handler or
+-- compensations wait for are left out.
+CREATE OR REPLACE FUNCTION bikesched_uncancelled_children(parent uuid, step text)
+RETURNS SETOF uuid LANGUAGE sql STABLE AS $$
     SELECT c.id FROM bikesched_jobs c
     WHERE c.parent_id = parent AND (step IS NULL OR c.parent_step = step) AND c.ending IS NULL
       AND bikesched_child_status(c.state, c.gate, c.detached) IN ('live', 'held')

@@ -1,12 +1,12 @@
--- Handing due jobs to a node.
+-- Claiming: handing due jobs to a node, within the limits on concurrency and rate.
 
 CREATE OR REPLACE FUNCTION bikesched_limited_handlers() RETURNS SETOF bikesched_handlers LANGUAGE sql STABLE AS $$
     SELECT * FROM bikesched_handlers WHERE coalesce(concurrency, rate_count, group_rate_count) IS NOT NULL
 $$;
 
 -- How many more first starts a rate allows now, and when the oldest start leaves the window.
-CREATE OR REPLACE FUNCTION bikesched_rate_room(
-    subject bytea, allowed integer, per double precision, moment timestamptz, OUT room integer, OUT free_at timestamptz
+CREATE OR REPLACE FUNCTION bikesched_rate_capacity(
+    subject bytea, allowed integer, per double precision, moment timestamptz, OUT capacity integer, OUT free_at timestamptz
 ) LANGUAGE sql STABLE AS $$
     SELECT allowed - coalesce(newest.total - oldest.total + oldest.count, 0), oldest.at + span
     -- A handler starts a little after its claim, so the window is a little longer than asked.
@@ -17,7 +17,10 @@ CREATE OR REPLACE FUNCTION bikesched_rate_room(
                        ORDER BY s.at DESC, s.total DESC LIMIT 1) newest ON true
 $$;
 
-CREATE OR REPLACE FUNCTION bikesched_count_starts(node uuid, names text[], moment timestamptz) RETURNS void LANGUAGE plpgsql :settings AS $$
+-- Records the first starts of the claim that `node` made at `moment`, for the rate limits of these names and their
+-- groups.
+CREATE OR REPLACE FUNCTION bikesched_record_starts(node uuid, names text[], moment timestamptz)
+RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
     groups bytea[];
 BEGIN
@@ -39,108 +42,114 @@ BEGIN
         FROM started
     )
     SELECT array_agg(digest) INTO groups FROM started WHERE of_group;
-    -- Only now is it known when these groups have room again.
-    PERFORM bikesched_post('group', groups);
+    -- Have these groups looked at again: the time of their next permit depends on the starts just recorded.
+    PERFORM bikesched_add_to_inbox('group', groups);
 END $$;
 
--- For each lane: how many jobs its name may start, how many lanes of its kind may, and for how many seconds it is
--- pointless to ask again. Running jobs are counted under the name's lock, so a crash can leak no counter.
+-- Applies limits and pauses to a claim. For each lane it returns how many jobs of its name may start, how many of its
+-- name and kind may (a rate limits only first starts), and its hold: the seconds for which the node should not claim
+-- from it. `rated` lists the names that have a rate limit. Running jobs are counted under the name's lock instead of
+-- being kept in a counter, which a crash could leave wrong.
 CREATE OR REPLACE FUNCTION bikesched_allowance(
-    lanes text[], cursors bytea[], INOUT name_rooms integer[], OUT kind_rooms integer[], OUT holds double precision[],
+    lanes text[], cursors bytea[], INOUT name_limits integer[], OUT kind_limits integer[], OUT holds double precision[],
     OUT rated text[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    names text[] := ARRAY(SELECT split_part(lane, E'\t', 1) FROM unnest(lanes) lane);
-    rule bikesched_handlers;
+    names text[] := ARRAY(SELECT bikesched_lane_name(lane) FROM unnest(lanes) lane);
+    handler bikesched_handlers;
     moment timestamptz;
-    room integer;
+    capacity integer;
     rate record;
     pause record;
     n integer;
 BEGIN
-    kind_rooms := array_fill(NULL::integer, ARRAY[cardinality(lanes)]);
-    holds := kind_rooms;
-    FOR rule IN SELECT * FROM bikesched_limited_handlers() h WHERE h.name = ANY (names) ORDER BY h.name LOOP
-        PERFORM bikesched_lock('limit ' || rule.name);
+    kind_limits := array_fill(NULL::integer, ARRAY[cardinality(lanes)]);
+    holds := kind_limits;
+    FOR handler IN SELECT * FROM bikesched_limited_handlers() h WHERE h.name = ANY (names) ORDER BY h.name LOOP
+        PERFORM bikesched_lock('limit ' || handler.name);
         moment := bikesched_now();
-        SELECT rule.concurrency - count(*) INTO room
-        FROM bikesched_jobs j WHERE j.state = 'running' AND j.name = rule.name AND rule.concurrency IS NOT NULL;
+        SELECT handler.concurrency - count(*) INTO capacity
+        FROM bikesched_jobs j WHERE j.state = 'running' AND j.name = handler.name AND handler.concurrency IS NOT NULL;
         SELECT * INTO rate
-        FROM bikesched_rate_room(bikesched_digest(rule.name, ''), rule.rate_count, rule.rate_per, moment);
-        IF coalesce(rule.rate_count, rule.group_rate_count) IS NOT NULL THEN
-            rated := rated || rule.name;
+        FROM bikesched_rate_capacity(bikesched_digest(handler.name, ''), handler.rate_count, handler.rate_per, moment);
+        IF coalesce(handler.rate_count, handler.group_rate_count) IS NOT NULL THEN
+            rated := rated || handler.name;
         END IF;
-        FOREACH n IN ARRAY array_positions(names, rule.name) LOOP
-            name_rooms[n] := least(name_rooms[n], room);
-            IF lanes[n] LIKE E'%\tfirst' THEN
-                kind_rooms[n] := rate.room;
+        FOREACH n IN ARRAY array_positions(names, handler.name) LOOP
+            name_limits[n] := least(name_limits[n], capacity);
+            IF bikesched_lane_kind(lanes[n]) = 'first' THEN
+                kind_limits[n] := rate.capacity;
             END IF;
-            holds[n] := CASE WHEN kind_rooms[n] <= 0 THEN bikesched_seconds(moment, rate.free_at)
-                             WHEN room <= 0 THEN 'Infinity' END;
+            holds[n] := CASE WHEN kind_limits[n] <= 0 THEN bikesched_seconds(moment, rate.free_at)
+                             WHEN capacity <= 0 THEN 'Infinity' END;
         END LOOP;
-        holds := bikesched_give_way(rule, coalesce(rate.room > 0, true), lanes, cursors, holds);
+        holds := bikesched_yield_to_waiters(handler, coalesce(rate.capacity > 0, true), lanes, cursors, holds);
     END LOOP;
     FOR pause IN
-        SELECT asked.n, 1 AS seconds FROM unnest(lanes, names) WITH ORDINALITY AS asked (lane, name, n)
-        JOIN bikesched_regroupings r ON r.name = asked.name AND r.stricter AND asked.lane LIKE E'%\tfirst'
+        SELECT requested.n, 1 AS seconds FROM unnest(lanes, names) WITH ORDINALITY AS requested (lane, name, n)
+        JOIN bikesched_regroupings r ON r.name = requested.name AND r.stricter AND bikesched_lane_kind(requested.lane) = 'first'
         UNION ALL
-        SELECT asked.n, bikesched_seconds(bikesched_now(), q.until)
-        FROM unnest(lanes) WITH ORDINALITY AS asked (lane, n)
-        JOIN bikesched_paused_queues q ON q.queue = split_part(asked.lane, E'\t', 2) AND q.until > bikesched_now()
+        SELECT requested.n, bikesched_seconds(bikesched_now(), q.until)
+        FROM unnest(lanes) WITH ORDINALITY AS requested (lane, n)
+        JOIN bikesched_paused_queues q ON q.queue = bikesched_lane_queue(requested.lane) AND q.until > bikesched_now()
     LOOP
         holds[pause.n] := pause.seconds;
     END LOOP;
 END $$;
 
--- A node remembers where each lane's first job is, its head, and sends the lanes whose cursors come first. So a claim
--- walks over no dead index entries, and lanes that the node does not work on cost nothing. The cutoff is the head of
--- the best lane that it did not send. The last row returned is no job, but each lane's new head and hold.
+-- Claims up to `wanted` jobs. A node keeps a cursor for each lane, the sort key of its first job, and sends the lanes
+-- with the lowest cursors. So a claim skips dead index entries, and lanes that the node does not work on cost nothing.
+-- `cutoff` is the lowest cursor among the lanes that it did not send.
+-- Returns a row for each job, then a last row with only each lane's new cursor and hold.
 CREATE OR REPLACE FUNCTION bikesched_claim(
     node uuid, keep_history double precision, wanted integer, lanes text[], old_cursors bytea[], cutoff bytea,
-    node_rooms integer[]  -- for each lane, what the node's own `slots` leave for that name
+    node_limits integer[]  -- for each lane, what the node's own `slots` leave for that name
 ) RETURNS TABLE (
     id uuid, run integer, lane integer, payload text, attempt integer, max_attempts integer,
     run_timeout double precision, reference text, group_key text, metadata text, occurrence text,
-    fate text,  -- of a job that is to be unwound
+    fate text,  -- for a job that is to be unwound: why, as JSON
     created_at double precision, queue_delay double precision,
     cursors bytea[], holds double precision[]
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
-    name_rooms integer[] := node_rooms;
-    kind_rooms integer[];
+    name_limits integer[] := node_limits;
+    kind_limits integer[];
     lane_holds double precision[];
     rated text[];
     moment timestamptz;
-    shares integer[];
+    counts integer[];
     chosen tid[];
 BEGIN
     IF wanted = 0 THEN
         RETURN NEXT;
         RETURN;
     END IF;
-    PERFORM bikesched_lock_shared('claims');  -- so that a pause can wait for those that have not seen it
+    PERFORM bikesched_lock_shared('claims');  -- lets bikesched_pause_queue wait for claims in progress
     IF EXISTS (SELECT FROM bikesched_limited_handlers()) OR EXISTS (SELECT FROM bikesched_paused_queues)
        OR EXISTS (SELECT FROM bikesched_regroupings)
     THEN
-        SELECT * INTO name_rooms, kind_rooms, lane_holds, rated FROM bikesched_allowance(lanes, old_cursors, node_rooms);
+        SELECT * INTO name_limits, kind_limits, lane_holds, rated
+        FROM bikesched_allowance(lanes, old_cursors, node_limits);
     END IF;
     moment := bikesched_now();
     IF cardinality(lanes) = 1 THEN
-        shares := ARRAY[CASE WHEN lane_holds[1] IS NOT NULL THEN 0 WHEN lanes[1] LIKE E'%\tsuspect' THEN 1
-                             ELSE least(wanted, name_rooms[1], kind_rooms[1]) END];
+        counts := ARRAY[CASE WHEN lane_holds[1] IS NOT NULL THEN 0
+                             WHEN bikesched_lane_kind(lanes[1]) = 'suspect' THEN 1
+                             ELSE least(wanted, name_limits[1], kind_limits[1]) END];
     ELSE
-        shares := bikesched_share_out(wanted, lanes, old_cursors, cutoff, name_rooms, kind_rooms, lane_holds);
+        counts := bikesched_claim_counts(wanted, lanes, old_cursors, cutoff, name_limits, kind_limits, lane_holds);
     END IF;
 
     SELECT array_agg(job.ctid) INTO chosen
-    FROM (SELECT unnest(lanes), unnest(old_cursors), unnest(shares)) AS asked (lane, head, share)
+    FROM (SELECT unnest(lanes), unnest(old_cursors), unnest(counts)) AS requested (lane, cursor, count)
     CROSS JOIN LATERAL (
         SELECT j.ctid FROM bikesched_jobs j
-        WHERE j.lane = asked.lane AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN asked.head AND cutoff
+        WHERE j.lane = requested.lane
+          AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND cutoff
           AND (j.start_by IS NULL OR j.start_by > moment)
-        ORDER BY bikesched_sort_key(j.priority, j.run_at, j.id) LIMIT asked.share FOR NO KEY UPDATE SKIP LOCKED
+        ORDER BY bikesched_sort_key(j.priority, j.run_at, j.id) LIMIT requested.count FOR NO KEY UPDATE SKIP LOCKED
     ) job
-    WHERE asked.share > 0;
+    WHERE requested.count > 0;
 
     IF chosen IS NOT NULL THEN
         RETURN QUERY
@@ -163,47 +172,50 @@ BEGIN
                date_part('epoch', moment - greatest(c.run_at, c.created_at)), NULL::bytea[], NULL::double precision[]
         FROM claimed c ORDER BY c.priority DESC, c.run_at, c.id;
         IF rated IS NOT NULL THEN
-            PERFORM bikesched_count_starts(node, rated, moment);
+            PERFORM bikesched_record_starts(node, rated, moment);
         END IF;
     END IF;
-    -- Found without locking, so that a job that somebody else holds and then lets go of is not passed over.
+    -- Read the new cursors without SKIP LOCKED, so that they do not pass a job that another transaction has locked and
+    -- may yet release.
     cursors := ARRAY(
         SELECT (SELECT bikesched_sort_key(j.priority, j.run_at, j.id) FROM bikesched_jobs j
-                WHERE j.lane = asked.lane AND bikesched_sort_key(j.priority, j.run_at, j.id) >= asked.head
+                WHERE j.lane = requested.lane AND bikesched_sort_key(j.priority, j.run_at, j.id) >= requested.cursor
                 ORDER BY 1 LIMIT 1)
-        FROM (SELECT unnest(lanes), unnest(old_cursors)) AS asked (lane, head));
+        FROM (SELECT unnest(lanes), unnest(old_cursors)) AS requested (lane, cursor));
     holds := coalesce(lane_holds, array_fill(NULL::double precision, ARRAY[cardinality(lanes)]));
     RETURN NEXT;
 END $$;
 
--- How many of the best `wanted` jobs each lane has. Looking first means that no job is locked and then left.
-CREATE OR REPLACE FUNCTION bikesched_share_out(
-    wanted integer, lanes text[], cursors bytea[], cutoff bytea, name_rooms integer[], kind_rooms integer[],
+-- How many of the first `wanted` jobs are in each lane. Counting before locking means that the claim locks only jobs
+-- that it takes.
+CREATE OR REPLACE FUNCTION bikesched_claim_counts(
+    wanted integer, lanes text[], cursors bytea[], cutoff bytea, name_limits integer[], kind_limits integer[],
     holds double precision[]
 ) RETURNS integer[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
         WITH candidate AS (
-            SELECT asked.*, job.place,
-                   split_part(asked.lane, E'\t', 1) AS name, split_part(asked.lane, E'\t', 4) AS kind
-            FROM unnest(lanes, cursors, name_rooms, kind_rooms, holds) WITH ORDINALITY
-                AS asked (lane, head, name_room, kind_room, hold, n)
+            SELECT requested.*, job.sort_key,
+                   bikesched_lane_name(requested.lane) AS name, bikesched_lane_kind(requested.lane) AS kind
+            FROM unnest(lanes, cursors, name_limits, kind_limits, holds) WITH ORDINALITY
+                AS requested (lane, cursor, name_limit, kind_limit, hold, n)
             CROSS JOIN LATERAL (
-                SELECT bikesched_sort_key(j.priority, j.run_at, j.id) AS place FROM bikesched_jobs j
-                WHERE j.lane = asked.lane AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN asked.head AND cutoff
+                SELECT bikesched_sort_key(j.priority, j.run_at, j.id) AS sort_key FROM bikesched_jobs j
+                WHERE j.lane = requested.lane
+                  AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND cutoff
                 ORDER BY 1
-                LIMIT CASE WHEN asked.lane LIKE E'%\tsuspect' THEN 1
-                           ELSE least(wanted, asked.name_room, asked.kind_room) END
+                LIMIT CASE WHEN bikesched_lane_kind(requested.lane) = 'suspect' THEN 1
+                           ELSE least(wanted, requested.name_limit, requested.kind_limit) END
             ) job
-            WHERE asked.hold IS NULL
+            WHERE requested.hold IS NULL
         ), within_kind AS (
             SELECT * FROM (
-                SELECT *, row_number() OVER (PARTITION BY name, kind ORDER BY place) AS rank FROM candidate) c
-            WHERE kind_room IS NULL OR rank <= kind_room
+                SELECT *, row_number() OVER (PARTITION BY name, kind ORDER BY sort_key) AS rank FROM candidate) c
+            WHERE kind_limit IS NULL OR rank <= kind_limit
         ), best AS (
-            SELECT n FROM (SELECT *, row_number() OVER (PARTITION BY name ORDER BY place) AS turn FROM within_kind) c
-            WHERE name_room IS NULL OR turn <= name_room
-            ORDER BY place LIMIT wanted
+            SELECT n FROM (SELECT *, row_number() OVER (PARTITION BY name ORDER BY sort_key) AS name_rank FROM within_kind) c
+            WHERE name_limit IS NULL OR name_rank <= name_limit
+            ORDER BY sort_key LIMIT wanted
         )
         SELECT count(*) - 1 FROM (SELECT n FROM best UNION ALL SELECT generate_series(1, cardinality(lanes))) counted
         GROUP BY n ORDER BY n);

@@ -1,5 +1,5 @@
--- What all later files use: the clock, digests, lanes, locks, the history, and the ways in which one transaction tells
--- others to look. Tables hold all state: a lost notification costs time only.
+-- What the other files build on: the clock, digests, lanes, locks, notifications, the inbox and the history. All state
+-- is in tables, so a lost notification only delays work until the next poll.
 
 -- The test harness replaces this function to shift time. now() would lag by the transaction's age.
 CREATE OR REPLACE FUNCTION bikesched_now() RETURNS timestamptz RETURN clock_timestamp();
@@ -10,21 +10,31 @@ STABLE RETURN moment + seconds * interval '1 second';
 CREATE OR REPLACE FUNCTION bikesched_seconds(since timestamptz, until timestamptz) RETURNS double precision
 STABLE RETURN date_part('epoch', until) - date_part('epoch', since);
 
--- A column of so many rows, which the client sends as one element if they are all the same.
-CREATE OR REPLACE FUNCTION bikesched_unfolded(folded anyarray, rows integer) RETURNS anyarray LANGUAGE sql IMMUTABLE AS $$
+-- Expands an array to `rows` elements. The client sends a single element when all of them are the same.
+CREATE OR REPLACE FUNCTION bikesched_unfolded(folded anyarray, rows integer)
+RETURNS anyarray LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN cardinality(folded) < rows THEN array_fill(folded[1], ARRAY[rows]) ELSE folded END
 $$;
 
--- A name and a key together may be too long for an index entry. No name holds a tab.
+-- A short hash of a name and a key, which together may be too long for an index entry. No name contains a tab.
 CREATE OR REPLACE FUNCTION bikesched_digest(name text, key text) RETURNS bytea
 STABLE RETURN substr(sha256(convert_to(name || E'\t' || key, 'UTF8')), 1, 16);
 
--- First starts queue apart because only they count against a rate, and repeat suspects because they run one at a time.
--- Priorities do too, or each urgent job would send claims back over the dead index entries of all the others;
--- but only 201 of them, so that a priority of its own for every job does not make a lane for every job.
-CREATE OR REPLACE FUNCTION bikesched_lane(name text, queue text, priority integer, begun integer, crashes integer) RETURNS text
+-- A job's lane: its name, queue, priority and kind, separated by tabs.
+-- The kind is 'first' for a job that has never started, since only those count against a rate limit; 'suspect' for one
+-- whose node has crashed twice, since those run one at a time; and otherwise 'again'.
+-- Each priority has its own lane, or every urgent job would move the cursor back over the dead index entries of the
+-- others. Priorities are clamped to 201 values, so that giving each job its own does not make a lane for each job.
+CREATE OR REPLACE FUNCTION bikesched_lane(name text, queue text, priority integer, begun integer, crashes integer)
+RETURNS text
 IMMUTABLE RETURN name || E'\t' || queue || E'\t' || least(greatest(priority, -100), 100)::text
     || CASE WHEN begun = 0 THEN E'\tfirst' WHEN crashes >= 2 THEN E'\tsuspect' ELSE E'\tagain' END;
+
+CREATE OR REPLACE FUNCTION bikesched_lane_name(lane text) RETURNS text IMMUTABLE RETURN split_part(lane, E'\t', 1);
+
+CREATE OR REPLACE FUNCTION bikesched_lane_queue(lane text) RETURNS text IMMUTABLE RETURN split_part(lane, E'\t', 2);
+
+CREATE OR REPLACE FUNCTION bikesched_lane_kind(lane text) RETURNS text IMMUTABLE RETURN split_part(lane, E'\t', -1);
 
 -- Channels and advisory locks belong to the whole database, so ours are named after this schema's table.
 CREATE OR REPLACE FUNCTION bikesched_channel() RETURNS text
@@ -39,32 +49,38 @@ RETURN pg_advisory_xact_lock_shared('bikesched_jobs'::regclass::oid::integer, ha
 -- A message is a word and its arguments, a line each.
 CREATE OR REPLACE FUNCTION bikesched_notify(message text) RETURNS void RETURN pg_notify(bikesched_channel(), message);
 
--- A lane has a new job, at that place or later.
-CREATE OR REPLACE FUNCTION bikesched_notify_lane(lane text, head bytea) RETURNS void
-RETURN bikesched_notify(E'lane\n' || lane || E'\n' || encode(head, 'hex'));
+-- Tells the nodes that a lane has a new job, at that sort key or after it.
+CREATE OR REPLACE FUNCTION bikesched_notify_lane(lane text, sort_key bytea) RETURNS void
+RETURN bikesched_notify(E'lane\n' || lane || E'\n' || encode(sort_key, 'hex'));
 
--- Nodes look at the timers more often than once a minute, so a later one needs no message.
-CREATE OR REPLACE FUNCTION bikesched_notify_timer(word text, due timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+-- Tells the nodes of a new timer. They poll more often than once a minute, so a later timer needs no notification.
+CREATE OR REPLACE FUNCTION bikesched_notify_timer(timer_kind text, due timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     seconds double precision := bikesched_seconds(bikesched_now(), due);
 BEGIN
     IF seconds < 60 THEN
-        PERFORM bikesched_notify(word || E'\n' || greatest(seconds, 0));
+        PERFORM bikesched_notify(timer_kind || E'\n' || greatest(seconds, 0));
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION bikesched_post(kind text, digests bytea[], job_ids uuid[] DEFAULT NULL, names text[] DEFAULT NULL)
+-- Adds entries of one kind to the inbox, for bikesched_process_inbox to handle after this transaction commits.
+CREATE OR REPLACE FUNCTION bikesched_add_to_inbox(
+    kind text, digests bytea[], job_ids uuid[] DEFAULT NULL, names text[] DEFAULT NULL
+)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF cardinality(digests) > 0 OR cardinality(job_ids) > 0 THEN
         INSERT INTO bikesched_inbox (kind, digest, job_id, name)
-        SELECT DISTINCT bikesched_post.kind, unnest(digests), unnest(job_ids), unnest(names);
+        SELECT DISTINCT bikesched_add_to_inbox.kind, unnest(digests), unnest(job_ids), unnest(names);
         PERFORM bikesched_notify('inbox');
     END IF;
 END $$;
 
--- Tells the nodes of jobs that were put in line: in a lane, on a timer, or at their group's gate.
-CREATE OR REPLACE FUNCTION bikesched_announce(lane text, priority integer, run_at timestamptz, wake_at timestamptz, groups bytea[])
+-- Tells the nodes of jobs that were enqueued: in a lane, on a timer, or waiting for a permit of their group. It returns
+-- a value so that a query can count its calls, which keeps the planner from leaving them out.
+CREATE OR REPLACE FUNCTION bikesched_notify_enqueued(
+    lane text, priority integer, run_at timestamptz, wake_at timestamptz, groups bytea[]
+)
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF lane IS NOT NULL THEN
@@ -74,11 +90,12 @@ BEGIN
         PERFORM bikesched_notify_timer('timer', wake_at);
     END IF;
     IF groups IS NOT NULL THEN
-        PERFORM bikesched_post('group', groups);
+        PERFORM bikesched_add_to_inbox('group', groups);
     END IF;
     RETURN true;
 END $$;
 
+-- The trigger that records each change of a job's state.
 CREATE OR REPLACE FUNCTION bikesched_keep_history() RETURNS trigger LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();

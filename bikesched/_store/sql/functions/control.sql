@@ -1,7 +1,8 @@
 -- What people do to jobs: cancel, retry, watch and delete them, and pause their queues.
 
--- Returns the ids that had not yet ended. None of them will succeed.
-CREATE OR REPLACE FUNCTION bikesched_cancel(ids uuid[], reason text, undo boolean) RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
+-- Cancels jobs. Returns the ids of those that had not yet ended, none of which can succeed any more.
+CREATE OR REPLACE FUNCTION bikesched_cancel(ids uuid[], reason text, undo boolean)
+RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
 DECLARE
     live uuid[];
     idle uuid[];
@@ -15,7 +16,8 @@ BEGIN
         ORDER BY j.id FOR NO KEY UPDATE);
     WITH marked AS (
         UPDATE bikesched_jobs j SET ending = 'cancelled', cancel_reason = reason, compensate = undo, start_by = NULL,
-            gate = nullif(j.gate, 'map')  -- a map that is given up on admits nobody, not even to be undone
+            -- An abandoned map admits no more children, so unwinding must not wait for that.
+            gate = nullif(j.gate, 'map')
         WHERE j.id = ANY (live) AND j.ending IS NULL
         RETURNING j.id, j.node_id
     )
@@ -33,8 +35,8 @@ DECLARE
     retried uuid[];
     resumed uuid[];  -- the others only try their compensations again
     with_steps uuid[];
-    gated uuid[];
-    announced integer;
+    blocked uuid[];
+    notified_lanes integer;
 BEGIN
     retried := bikesched_resume_occurrences(ARRAY(
         SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NOT NULL AND j.ending IS NOT NULL
@@ -47,7 +49,8 @@ BEGIN
         SET ended_at = NULL, crashes = 0, start_by = NULL, run_at = bikesched_now(),
             error = CASE WHEN j.ending = 'failed' OR j.state = 'cancelled' THEN j.error END,
             gate = CASE WHEN j.unique_digest IS NOT NULL THEN 'unique' WHEN j.group_digest IS NOT NULL THEN 'group' END,
-            -- Those with no gate go straight to their lane, as writing each row twice would nearly double the cost.
+            -- Jobs that need no permit go straight to their lane, as writing each row twice would nearly double the
+            -- cost.
             state = 'scheduled', lane = CASE WHEN j.unique_digest IS NULL AND j.group_digest IS NULL
                                              THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, 0) END,
             (ending, cancel_reason, attempt, compensate) = (
@@ -59,13 +62,13 @@ BEGIN
     )
     SELECT array_agg(id) FILTER (WHERE has_steps), array_agg(id) FILTER (WHERE has_steps AND ending IS NULL),
            array_agg(id) FILTER (WHERE lane IS NULL),
-           (SELECT count(told) FROM (SELECT bikesched_announce(lane, max(priority), min(run_at), NULL, NULL) AS told
+           (SELECT count(notified) FROM (SELECT bikesched_notify_enqueued(lane, max(priority), min(run_at), NULL, NULL) AS notified
                                      FROM revived WHERE lane IS NOT NULL GROUP BY lane) lanes)
-    INTO with_steps, resumed, gated, announced FROM revived;
-    PERFORM bikesched_enqueue(gated);
-    PERFORM bikesched_post('unique', ARRAY(
+    INTO with_steps, resumed, blocked, notified_lanes FROM revived;
+    PERFORM bikesched_enqueue(blocked);
+    PERFORM bikesched_add_to_inbox('unique', ARRAY(
         SELECT j.unique_digest FROM bikesched_jobs j
-        WHERE j.id = ANY (gated) AND j.gate IS NOT DISTINCT FROM 'unique'));
+        WHERE j.id = ANY (blocked) AND j.gate IS NOT DISTINCT FROM 'unique'));
     IF with_steps IS NOT NULL THEN
         UPDATE bikesched_steps s SET state = 'due', attempts = 0, ended_at = NULL
         WHERE s.job_id = ANY (with_steps) AND s.kind = 'compensation' AND s.state = 'failed';
@@ -74,6 +77,8 @@ BEGIN
     RETURN retried;
 END $$;
 
+-- Prepares retried jobs for their next run: makes their failed and compensated steps due again, and retries their
+-- unsuccessful children.
 CREATE OR REPLACE FUNCTION bikesched_reset_steps(ids uuid[]) RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
     children uuid[];
@@ -104,7 +109,7 @@ BEGIN
         OR (s.job_id, 'bikesched:unwind:undo:' || s.name) IN (SELECT job_id, name FROM unwinding)
         OR (s.job_id, s.children->>'step') IN (SELECT unnest(parents), unnest(steps)));
 
-    -- What was asked while the job was failing no longer holds.
+    -- Drop any request to cancel the children that was made while the job was failing.
     DELETE FROM bikesched_inbox i WHERE i.kind = 'orphans' AND i.job_id = ANY (ids);
     IF children IS NOT NULL THEN
         PERFORM bikesched_retry(children);
@@ -112,14 +117,15 @@ BEGIN
         WHERE c.id = ANY (children) AND c.ended_at IS NULL AND c.ending IS NULL
           AND (SELECT s.children ? 'parallelism' FROM bikesched_steps s
                WHERE s.job_id = c.parent_id AND s.name = c.parent_step);
-        PERFORM bikesched_post('child', NULL, parents, steps);
+        PERFORM bikesched_add_to_inbox('child', NULL, parents, steps);
     END IF;
 END $$;
 
--- Returns how those of these jobs that have ended did so, and asks for a notification when the others end.
--- `watched` is false where a lock was in the way of that, and the caller should ask again soon.
+-- Returns the state and outcome of these jobs, and asks for a notification when each unfinished one ends. `watched` is
+-- false if the job was locked and could not be marked, and the caller should then ask again soon.
 CREATE OR REPLACE FUNCTION bikesched_watch(ids uuid[])
-RETURNS TABLE (id uuid, state text, result text, error text, cancel_reason text, watched boolean) LANGUAGE plpgsql :settings AS $$
+RETURNS TABLE (id uuid, state text, result text, error text, cancel_reason text, watched boolean)
+LANGUAGE plpgsql :settings AS $$
 BEGIN
     -- Losing the flag in a crash costs a waiter one poll, so the commit need not wait for the disk.
     PERFORM set_config('synchronous_commit', 'off', true);
@@ -132,10 +138,11 @@ BEGIN
     FROM bikesched_jobs j WHERE j.id = ANY (ids);
 END $$;
 
--- A trigger, so that a plain DELETE leaves nothing behind and nobody waiting.
+-- Deletes the rows that belong to deleted jobs, and wakes whatever waited for those jobs. It is a trigger, so that this
+-- also happens after a plain DELETE.
 CREATE OR REPLACE FUNCTION bikesched_clean_up() RETURNS trigger LANGUAGE plpgsql :settings AS $$
 DECLARE
-    gone record;
+    removed record;
 BEGIN
     SELECT array_agg(id) FILTER (WHERE run > 0) AS started,
            array_agg(bikesched_digest(name, idempotency_key)) FILTER (WHERE idempotency_key IS NOT NULL) AS keys,
@@ -144,20 +151,20 @@ BEGIN
            array_agg(id) FILTER (WHERE node_id IS NOT NULL) AS running,
            array_agg((id, watched, parent_id, parent_step, group_digest, unique_digest, recurrence_id)::bikesched_ties)
                FILTER (WHERE ended_at IS NULL AND stand_in IS NOT TRUE) AS live
-    INTO gone FROM deleted;
+    INTO removed FROM deleted;
     WITH steps AS (
-        DELETE FROM bikesched_steps s WHERE s.job_id = ANY (gone.started) RETURNING s.job_id, s.name, s.topics
+        DELETE FROM bikesched_steps s WHERE s.job_id = ANY (removed.started) RETURNING s.job_id, s.name, s.topics
     )
     DELETE FROM bikesched_waits w USING steps s
     WHERE s.topics IS NOT NULL AND w.topic = ANY (s.topics)
       AND w.job_id BETWEEN s.job_id AND s.job_id AND w.step = ANY (ARRAY[s.name]);
-    DELETE FROM bikesched_idempotency_keys k WHERE k.digest = ANY (gone.keys)
+    DELETE FROM bikesched_idempotency_keys k WHERE k.digest = ANY (removed.keys)
       AND (SELECT true FROM bikesched_jobs j WHERE j.id = k.job_id) IS NULL;
     DELETE FROM bikesched_actions a WHERE a.job_id = ANY (ARRAY(SELECT id FROM deleted));
-    IF gone.live IS NOT NULL THEN
-        PERFORM bikesched_tell_of_end(gone.live), bikesched_tell_of_room(gone.running_names),
-                bikesched_post('orphans', NULL, gone.interrupted);
-        PERFORM bikesched_notify(E'cancel\n' || id) FROM unnest(gone.running) id;
+    IF removed.live IS NOT NULL THEN
+        PERFORM bikesched_wake_dependents(removed.live), bikesched_notify_capacity(removed.running_names),
+                bikesched_add_to_inbox('orphans', NULL, removed.interrupted);
+        PERFORM bikesched_notify(E'cancel\n' || id) FROM unnest(removed.running) id;
     END IF;
     RETURN NULL;
 END $$;
@@ -165,11 +172,11 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_pause_queue(queue_name text, moment timestamptz, seconds double precision)
 RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
-    PERFORM bikesched_lock('claims');  -- waits for those under way, which have not seen this pause
+    PERFORM bikesched_lock('claims');  -- waits for claims in progress, which have not seen this pause
     INSERT INTO bikesched_paused_queues
     VALUES (queue_name, coalesce(moment, bikesched_after(bikesched_now(), seconds), 'infinity'))
     ON CONFLICT (queue) DO UPDATE SET until = excluded.until;
-    PERFORM bikesched_notify('poll');  -- it may end sooner than the pause that it replaces
+    PERFORM bikesched_notify('poll');  -- this pause may end sooner than the one that it replaces
 END $$;
 
 CREATE OR REPLACE FUNCTION bikesched_resume_queue(queue_name text) RETURNS void LANGUAGE plpgsql :settings AS $$

@@ -1,11 +1,12 @@
 -- What becomes of a job when a run is over. Except for bikesched_finish, callers hold the jobs' locks.
 
--- Puts jobs in line: in their lane if they are due and no gate holds them, otherwise on a timer or at the gate.
-CREATE OR REPLACE FUNCTION bikesched_enqueue(ids uuid[], due timestamptz[] DEFAULT NULL, opened text DEFAULT NULL)
+-- Enqueues jobs: into their lane if they are due and need no permit, otherwise on a timer or blocked on the permit.
+-- `granted` names the kind of permit that they have just been given: 'map', 'unique' or 'group'.
+CREATE OR REPLACE FUNCTION bikesched_enqueue(ids uuid[], due timestamptz[] DEFAULT NULL, granted text DEFAULT NULL)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := bikesched_now();
-    announced integer;
+    notified_lanes integer;
 BEGIN
     IF coalesce(cardinality(ids), 0) = 0 THEN
         RETURN;
@@ -18,29 +19,29 @@ BEGIN
                         THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes) END,
                    least(CASE WHEN at > moment THEN at END, j.start_by)
             FROM coalesce(given.at, j.run_at, moment) AS at,
-                 LATERAL (SELECT CASE WHEN j.gate IS DISTINCT FROM opened THEN j.gate
-                                      WHEN opened <> 'group' AND j.group_digest IS NOT NULL THEN 'group' END)
+                 LATERAL (SELECT CASE WHEN j.gate IS DISTINCT FROM granted THEN j.gate
+                                      WHEN granted <> 'group' AND j.group_digest IS NOT NULL THEN 'group' END)
                      AS passed (next_gate))
         FROM unnest(ids, due) AS given (id, at)
         WHERE j.id = ANY (ARRAY[given.id])
         RETURNING j.lane, j.priority, j.run_at, j.wake_at, j.gate, j.group_digest
     )
-    SELECT count(told) INTO announced FROM (
-        SELECT bikesched_announce(lane, max(priority), min(run_at), min(wake_at),
-                                  array_agg(group_digest) FILTER (WHERE gate = 'group')) AS told
+    SELECT count(notified) INTO notified_lanes FROM (
+        SELECT bikesched_notify_enqueued(lane, max(priority), min(run_at), min(wake_at),
+                                  array_agg(group_digest) FILTER (WHERE gate = 'group')) AS notified
         FROM queued GROUP BY lane
     ) lanes;
 END $$;
 
--- The one way in which a job ends, so that nothing that waits for it can be forgotten. With `node`, it ends only
--- those that are still that node's run and have not been cancelled. Returns the ids that it ended.
+-- Ends jobs. Every job ends through this function, so that whatever waits for it is always woken. With `node`, it ends
+-- only those that are still in that run on that node and have not been cancelled. Returns the ids that it ended.
 CREATE OR REPLACE FUNCTION bikesched_end(
     ids uuid[], final_state text, results text[] DEFAULT NULL, node uuid DEFAULT NULL, runs integer[] DEFAULT NULL
 ) RETURNS uuid[] LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := bikesched_now();
     ended uuid[];
-    entangled bikesched_ties[];
+    with_dependents bikesched_ties[];
 BEGIN
     IF coalesce(cardinality(ids), 0) = 0 THEN
         RETURN '{}';
@@ -56,18 +57,18 @@ BEGIN
         RETURNING j.id, CASE
             WHEN num_nonnulls(j.watched, j.parent_id, j.group_digest, j.unique_digest, j.recurrence_id) > 0
             THEN (j.id, j.watched, j.parent_id, j.parent_step, j.group_digest, j.unique_digest,
-                  j.recurrence_id)::bikesched_ties END AS ties
+                  j.recurrence_id)::bikesched_ties END AS dependents
     )
-    SELECT coalesce(array_agg(id), '{}'), array_agg(ties) FILTER (WHERE (ties).id IS NOT NULL)
-    INTO ended, entangled FROM changed;
-    IF entangled IS NOT NULL THEN
-        PERFORM bikesched_tell_of_end(entangled);
+    SELECT coalesce(array_agg(id), '{}'), array_agg(dependents) FILTER (WHERE (dependents).id IS NOT NULL)
+    INTO ended, with_dependents FROM changed;
+    IF with_dependents IS NOT NULL THEN
+        PERFORM bikesched_wake_dependents(with_dependents);
     END IF;
     RETURN ended;
 END $$;
 
 -- Wakes whatever waited for these jobs, which have just ended or been deleted.
-CREATE OR REPLACE FUNCTION bikesched_tell_of_end(jobs bikesched_ties[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION bikesched_wake_dependents(jobs bikesched_ties[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO bikesched_inbox (kind, digest, job_id, name)
     SELECT DISTINCT entry.* FROM unnest(jobs) j CROSS JOIN LATERAL (
@@ -83,23 +84,23 @@ BEGIN
     FROM (SELECT j.id, row_number() OVER () / 200 AS page FROM unnest(jobs) j WHERE j.watched) watched GROUP BY page;
 END $$;
 
--- Takes jobs whose `ending` is set and that nobody runs. Those with nothing to undo end at once. The rest go back in
--- line for a run that unwinds them: it waits for the children, compensates, and calls the failure handler.
+-- Takes jobs whose `ending` is set and that are not running. Those with nothing to undo end at once. The rest are
+-- enqueued for a run that unwinds them: it waits for the children, compensates, and calls the failure handler.
 CREATE OR REPLACE FUNCTION bikesched_abort(ids uuid[], with_failure_handler uuid[] DEFAULT NULL)
 RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
-    sorted record;
+    batch record;
 BEGIN
     IF coalesce(cardinality(ids), 0) = 0 THEN
         RETURN;
     END IF;
     SELECT array_agg(id) FILTER (WHERE has_children) AS parents,
            array_agg(id) FILTER (WHERE has_children OR has_work) AS unwinding,
-           -- It keeps its place in line, or a map would hear of a child's failure only after all the others had run.
+           -- Keep the due time, or a map would learn of a child's failure only after all other children had run.
            array_agg(least(run_at, bikesched_now())) FILTER (WHERE has_children OR has_work) AS due,
            array_agg(id) FILTER (WHERE NOT (has_children OR has_work) AND ending = 'failed') AS failed,
            array_agg(id) FILTER (WHERE NOT (has_children OR has_work) AND ending = 'cancelled') AS cancelled
-    INTO sorted
+    INTO batch
     FROM (
         SELECT j.id, j.ending, j.run_at,
                j.run > 0 AND bikesched_has_children(j.id, NULL, '{live,held}') AS has_children,
@@ -108,10 +109,10 @@ BEGIN
                   AND (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id AND s.compensable LIMIT 1) IS NOT NULL
                AS has_work
         FROM bikesched_jobs j WHERE j.id = ANY (ids) OFFSET 0
-    ) judged;
-    PERFORM bikesched_post('orphans', NULL, sorted.parents);
-    PERFORM bikesched_enqueue(sorted.unwinding, sorted.due);
-    PERFORM bikesched_end(sorted.failed, 'failed'), bikesched_end(sorted.cancelled, 'cancelled');
+    ) classified;
+    PERFORM bikesched_add_to_inbox('orphans', NULL, batch.parents);
+    PERFORM bikesched_enqueue(batch.unwinding, batch.due);
+    PERFORM bikesched_end(batch.failed, 'failed'), bikesched_end(batch.cancelled, 'cancelled');
 END $$;
 
 -- Releases jobs until one of their `awaiting` steps is settled.
@@ -132,18 +133,18 @@ BEGIN
         FROM waits WHERE j.id = ANY (ARRAY[waits.id])
     )
     SELECT min(wake_at), array_agg(id) FILTER (WHERE needs_match) INTO earliest, to_match FROM waits;
-    PERFORM bikesched_notify_timer('timer', earliest), bikesched_post('job', NULL, to_match);
+    PERFORM bikesched_notify_timer('timer', earliest), bikesched_add_to_inbox('job', NULL, to_match);
 END $$;
 
--- Other nodes may be waiting for room under these names' concurrency.
-CREATE OR REPLACE FUNCTION bikesched_tell_of_room(names text[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Tells the nodes that these names' concurrency limits have free capacity again.
+CREATE OR REPLACE FUNCTION bikesched_notify_capacity(names text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM bikesched_notify(E'room\n' || h.name) FROM bikesched_handlers h
     WHERE h.name = ANY (names) AND h.concurrency IS NOT NULL;
 END $$;
 
--- Records how a node's runs ended. `others` is a JSON array, described by the column list below.
--- Returns the outcomes that did not count: `lost` to another run, or `overruled` by a cancel.
+-- Records how a node's runs ended. `others` holds the outcomes other than success, as a JSON array with the columns
+-- listed below. Returns the jobs whose outcome was ignored: `lost` to another run, or `overruled` by a cancel.
 CREATE OR REPLACE FUNCTION bikesched_finish(
     node uuid, names text[], succeeded uuid[], runs integer[], results text[], others text,
     OUT lost uuid[], OUT overruled uuid[]
@@ -151,7 +152,7 @@ CREATE OR REPLACE FUNCTION bikesched_finish(
 DECLARE
     ended uuid[];
     outcomes jsonb := others;
-    sorted record;
+    batch record;
 BEGIN
     runs := bikesched_unfolded(runs, cardinality(succeeded));
     ended := bikesched_end(succeeded, 'succeeded', bikesched_unfolded(results, cardinality(succeeded)), node, runs);
@@ -159,7 +160,7 @@ BEGIN
         outcomes := coalesce(outcomes, '[]') || (
             SELECT coalesce(jsonb_agg(jsonb_build_object('id', id, 'run', run, 'kind', 'succeeded')), '[]')
             FROM unnest(succeeded, runs) AS given (id, run)
-            WHERE id <> ALL (ended) AND (  -- and this is no repeat of a report whose answer was lost
+            WHERE id <> ALL (ended) AND (  -- unless this is a resent report of a success that is already stored
                 SELECT j.run = given.run AND j.result IS NOT NULL FROM bikesched_jobs j
                 WHERE j.id = given.id) IS NOT TRUE);
     END IF;
@@ -182,32 +183,32 @@ BEGIN
                 WHEN j.ending IS NOT NULL AND o.unwinding IS NOT TRUE THEN 'abort'
                 WHEN o.kind = 'unwound' THEN o.final_state
                 WHEN o.kind = 'suspended' THEN 'suspend'
-                ELSE 'enqueue' END AS way
+                ELSE 'enqueue' END AS next_action
         )
-        SELECT array_agg(id) FILTER (WHERE way = 'enqueue') AS queued,
-               array_agg(coalesce(at, bikesched_after(bikesched_now(), delay))) FILTER (WHERE way = 'enqueue') AS due,
-               array_agg(id) FILTER (WHERE way = 'suspend') AS suspended,
-               array_agg(id) FILTER (WHERE way = 'abort') AS aborted,
+        SELECT array_agg(id) FILTER (WHERE next_action = 'enqueue') AS queued,
+               array_agg(coalesce(at, bikesched_after(bikesched_now(), delay))) FILTER (WHERE next_action = 'enqueue') AS due,
+               array_agg(id) FILTER (WHERE next_action = 'suspend') AS suspended,
+               array_agg(id) FILTER (WHERE next_action = 'abort') AS aborted,
                array_agg(id) FILTER (WHERE has_failure_handler) AS with_failure_handler,
-               array_agg(id) FILTER (WHERE way = 'abort' AND kind <> ending) AS overruled,
-               array_agg(id) FILTER (WHERE way = 'failed') AS failed,
-               array_agg(id) FILTER (WHERE way = 'cancelled') AS cancelled,
-               array_agg(id) FILTER (WHERE way = 'compensation_failed') AS not_undone,
+               array_agg(id) FILTER (WHERE next_action = 'abort' AND kind <> ending) AS overruled,
+               array_agg(id) FILTER (WHERE next_action = 'failed') AS failed,
+               array_agg(id) FILTER (WHERE next_action = 'cancelled') AS cancelled,
+               array_agg(id) FILTER (WHERE next_action = 'compensation_failed') AS compensation_failed,
                ARRAY(SELECT id FROM given EXCEPT SELECT id FROM owned) AS lost
-        INTO sorted FROM owned;
+        INTO batch FROM owned;
 
-        lost := sorted.lost;
-        overruled := sorted.overruled;
-        PERFORM bikesched_enqueue(sorted.queued, sorted.due),
-                bikesched_abort(sorted.aborted, sorted.with_failure_handler),
-                bikesched_end(sorted.failed, 'failed'), bikesched_end(sorted.cancelled, 'cancelled'),
-                bikesched_end(sorted.not_undone, 'compensation_failed');
-        IF sorted.suspended IS NOT NULL THEN
-            PERFORM bikesched_suspend(sorted.suspended);
+        lost := batch.lost;
+        overruled := batch.overruled;
+        PERFORM bikesched_enqueue(batch.queued, batch.due),
+                bikesched_abort(batch.aborted, batch.with_failure_handler),
+                bikesched_end(batch.failed, 'failed'), bikesched_end(batch.cancelled, 'cancelled'),
+                bikesched_end(batch.compensation_failed, 'compensation_failed');
+        IF batch.suspended IS NOT NULL THEN
+            PERFORM bikesched_suspend(batch.suspended);
         END IF;
     END IF;
     IF names IS NOT NULL THEN
-        PERFORM bikesched_tell_of_room(names);
+        PERFORM bikesched_notify_capacity(names);
     END IF;
 END $$;
 

@@ -1,42 +1,48 @@
 -- Storing new jobs and events. Each argument is a column; one that is NULL as a whole is NULL for every row.
 
--- Before acknowledging a row that an earlier transaction stored. A restart ends that one's wait for a synchronous
--- standby, and a commit waits only if it has written something. So this writes, and the standby must catch up.
+-- Call this before acknowledging a row that an earlier transaction stored. A server restart cuts short that
+-- transaction's wait for a synchronous standby, so the row may not be replicated yet. A commit waits for the standby
+-- only if it has written something, so this writes an inbox entry that has no effect.
 CREATE OR REPLACE FUNCTION bikesched_await_standby() RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     IF current_setting('synchronous_standby_names') <> '' THEN
-        PERFORM bikesched_post('job', NULL, ARRAY[gen_random_uuid()]);
+        PERFORM bikesched_add_to_inbox('job', NULL, ARRAY[gen_random_uuid()]);
     END IF;
 END $$;
 
--- For each id, the job that holds its idempotency key from now on: itself, an earlier one, or NULL if it has no key.
-CREATE OR REPLACE FUNCTION bikesched_reserve_keys(ids uuid[], names text[], keys text[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+-- Reserves idempotency keys. Returns NULL if all were free. Otherwise, for each id, the job that now has its key:
+-- itself, an earlier job, or NULL if it has no key.
+CREATE OR REPLACE FUNCTION bikesched_reserve_keys(ids uuid[], names text[], keys text[])
+RETURNS uuid[] LANGUAGE plpgsql AS $$
 DECLARE
     digests bytea[] := ARRAY(SELECT bikesched_digest(unnest(names), unnest(keys)));
     wanted integer := cardinality(array_remove(digests, NULL));
     reserved integer;
-    holders uuid[];
+    existing_ids uuid[];
 BEGIN
     LOOP
-        -- Sorted, so that two batches never hold each other's keys.
+        -- Insert in sorted order, so that two batches cannot deadlock.
         INSERT INTO bikesched_idempotency_keys
         SELECT digest, id FROM unnest(digests, ids) AS given (digest, id) WHERE digest IS NOT NULL ORDER BY digest, id
         ON CONFLICT DO NOTHING;
         GET DIAGNOSTICS reserved = ROW_COUNT;
         IF reserved = wanted THEN
-            RETURN NULL;  -- no key had a job
+            RETURN NULL;  -- all keys were free
         END IF;
         -- A statement of its own, to see the keys that the insert waited for.
-        holders := ARRAY(SELECT (SELECT k.job_id FROM bikesched_idempotency_keys k WHERE k.digest = given)
+        existing_ids := ARRAY(SELECT (SELECT k.job_id FROM bikesched_idempotency_keys k WHERE k.digest = given)
                          FROM unnest(digests) AS given);
-        EXIT WHEN cardinality(array_remove(holders, NULL)) = wanted;  -- else a holder was deleted just now
+        EXIT WHEN cardinality(array_remove(existing_ids, NULL)) = wanted;  -- else one was just deleted: try again
     END LOOP;
-    RETURN holders;
+    RETURN existing_ids;
 END $$;
 
--- Returns NULL if every job was created. Otherwise, for each id, NULL or the id of the job that stands for it.
+-- Returns NULL if every job was created. Otherwise, for each id, NULL or the id of the job to use instead: the one that
+-- has its idempotency key or unique key.
 CREATE OR REPLACE FUNCTION bikesched_insert_jobs(
-    shared boolean,  -- the transaction is the engine's and serves many callers: it may lock jobs, but waits for no key
+    -- True in bikesched's own transaction, which serves many callers: it may lock jobs, but must not wait for an
+    -- idempotency key.
+    shared boolean,
     resent boolean,  -- an earlier try may have committed
     keep_history double precision,
     ids uuid[], payloads text[], names text[], queues text[] DEFAULT NULL, priorities integer[] DEFAULT NULL,
@@ -44,20 +50,21 @@ CREATE OR REPLACE FUNCTION bikesched_insert_jobs(
     run_timeouts double precision[] DEFAULT NULL, idempotency_keys text[] DEFAULT NULL, refs text[] DEFAULT NULL,
     groups text[] DEFAULT NULL, unique_keys text[] DEFAULT NULL, debounces double precision[] DEFAULT NULL,
     start_withins double precision[] DEFAULT NULL, metadatas text[] DEFAULT NULL, parent_ids uuid[] DEFAULT NULL,
-    parent_steps text[] DEFAULT NULL, positions integer[] DEFAULT NULL, ties text[] DEFAULT NULL,
+    parent_steps text[] DEFAULT NULL, positions integer[] DEFAULT NULL, child_modes text[] DEFAULT NULL,
     recurrence_ids text[] DEFAULT NULL, occurrences text[] DEFAULT NULL,
-    quiet boolean DEFAULT false  -- the caller is about to claim them, and announces any that it leaves
+    quiet boolean DEFAULT false  -- no notification: the caller claims them next, and notifies of any it leaves
 ) RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
-    holders uuid[];
+    existing_ids uuid[];
     skipped boolean[];
-    patience text;
+    old_lock_timeout text;
     group_digests bytea[];
     unique_digests bytea[];
-    -- Mostly all are due at once and in one lane, which then need not be worked out for each.
+    -- Usually all jobs are due at once and share a lane, which is then computed only once.
     only_lane text := CASE
-        WHEN num_nonnulls(delays, ats, debounces, start_withins, groups, unique_keys, array_position(ties, 'held')) = 0
+        WHEN num_nonnulls(delays, ats, debounces, start_withins, groups, unique_keys,
+                          array_position(child_modes, 'held')) = 0
          AND cardinality(names) + cardinality(queues) + cardinality(priorities) = 3
         THEN bikesched_lane(names[1], queues[1], priorities[1], 0, 0) END;
 BEGIN
@@ -68,26 +75,26 @@ BEGIN
         IF parent_ids IS NOT NULL THEN
             parent_ids := bikesched_unfolded(parent_ids, cardinality(ids));
             parent_steps := bikesched_unfolded(parent_steps, cardinality(ids));
-            ties := bikesched_unfolded(ties, cardinality(ids));
+            child_modes := bikesched_unfolded(child_modes, cardinality(ids));
         END IF;
     END IF;
     IF idempotency_keys IS NOT NULL THEN
-        patience := current_setting('lock_timeout');
+        old_lock_timeout := current_setting('lock_timeout');
         PERFORM set_config('lock_timeout', '5ms', true) WHERE shared;
-        holders := bikesched_reserve_keys(ids, names, idempotency_keys);
-        PERFORM set_config('lock_timeout', patience, true) WHERE shared;
+        existing_ids := bikesched_reserve_keys(ids, names, idempotency_keys);
+        PERFORM set_config('lock_timeout', old_lock_timeout, true) WHERE shared;
     END IF;
-    IF holders IS NOT NULL OR resent THEN
+    IF existing_ids IS NOT NULL OR resent THEN
         PERFORM bikesched_await_standby();
         skipped := ARRAY(
-            SELECT coalesce(holder <> given, false)
+            SELECT coalesce(existing_id <> given, false)
                 OR resent AND (SELECT true FROM bikesched_jobs j WHERE j.id = given) IS NOT NULL
-            FROM unnest(ids, holders) AS pair (given, holder));
+            FROM unnest(ids, existing_ids) AS pair (given, existing_id));
     END IF;
     IF queues IS NULL OR priorities IS NULL
        OR coalesce(array_position(queues, NULL), array_position(priorities, NULL)) > 0
     THEN
-        -- Named by a plain string, with no handler in the caller's process: the handler's own defaults apply.
+        -- The caller's process has no handler for these names, so use the defaults that the nodes declared.
         SELECT array_agg(coalesce(given.queue, h.queue, 'default') ORDER BY n),
                array_agg(coalesce(given.priority, h.priority, 0) ORDER BY n) INTO queues, priorities
         FROM unnest(names, queues, priorities) WITH ORDINALITY AS given (name, queue, priority, n)
@@ -110,11 +117,11 @@ BEGIN
            CASE WHEN due > moment THEN due ELSE bikesched_after(moment, start_within) END,
            bikesched_after(greatest(due, moment), start_within),
            max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
-           debounce > 0, parent_id, parent_step, position, tie = 'detached', recurrence_id, occurrence::jsonb,
+           debounce > 0, parent_id, parent_step, position, child_mode = 'detached', recurrence_id, occurrence::jsonb,
            metadata, keep_history * interval '1 second'
     FROM (
         SELECT *, coalesce(at, bikesched_after(moment, coalesce(delay, debounce)), moment) AS due,
-               CASE WHEN tie = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'
+               CASE WHEN child_mode = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'
                     WHEN group_digest IS NOT NULL THEN 'group' END AS gate
         FROM (
             SELECT unnest(ids) AS id, unnest(payloads) AS payload, unnest(names) AS name,
@@ -125,15 +132,16 @@ BEGIN
                    unnest(unique_digests) AS unique_digest, unnest(debounces) AS debounce,
                    unnest(start_withins) AS start_within, unnest(metadatas) AS metadata,
                    unnest(parent_ids) AS parent_id, unnest(parent_steps) AS parent_step,
-                   unnest(positions) AS position, unnest(ties) AS tie, unnest(recurrence_ids) AS recurrence_id,
+                   unnest(positions) AS position, unnest(child_modes) AS child_mode, unnest(recurrence_ids) AS recurrence_id,
                    unnest(occurrences) AS occurrence, unnest(skipped) AS skip
         ) given
         WHERE skip IS NOT TRUE
-    ) draft;
+    ) new_job;
 
     IF only_lane IS NULL THEN
-        -- Nodes count a timer's seconds from the commit. A caller's may come at any time, so then they look at once.
-        PERFORM bikesched_announce(j.lane, max(j.priority), min(j.run_at),
+        -- Nodes count a timer's seconds from when the notification arrives, at the commit. A caller's own transaction
+        -- may commit much later, so in that case they are told to check the timers at once.
+        PERFORM bikesched_notify_enqueued(j.lane, max(j.priority), min(j.run_at),
                                    CASE WHEN shared OR min(j.wake_at) IS NULL THEN min(j.wake_at) ELSE moment END,
                                    array_agg(j.group_digest) FILTER (WHERE j.gate = 'group'))
         FROM bikesched_jobs j WHERE j.id = ANY (ids) GROUP BY j.lane;
@@ -142,9 +150,9 @@ BEGIN
     END IF;
 
     IF unique_digests IS NOT NULL THEN
-        RETURN bikesched_join_unique(ids, unique_digests, holders, shared);
+        RETURN bikesched_join_unique(ids, unique_digests, existing_ids, shared);
     END IF;
-    RETURN holders;
+    RETURN existing_ids;
 END $$;
 
 -- Returns NULL if every event was stored. Otherwise, for each id, NULL or the id of the event that holds its key.
@@ -154,7 +162,7 @@ CREATE OR REPLACE FUNCTION bikesched_insert_events(
 ) RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
-    patience text;
+    old_lock_timeout text;
     topics bytea[];
     digests bytea[];
 BEGIN
@@ -162,7 +170,7 @@ BEGIN
         digests := ARRAY(
             SELECT bikesched_digest(name, length(key) || ':' || key || idempotency_key)
             FROM unnest(names, keys, idempotency_keys) AS given (name, key, idempotency_key));
-        patience := current_setting('lock_timeout');
+        old_lock_timeout := current_setting('lock_timeout');
         PERFORM set_config('lock_timeout', '5ms', true) WHERE shared;
     END IF;
     WITH inserted AS (
@@ -178,10 +186,10 @@ BEGIN
         RETURNING topic
     )
     SELECT array_agg(topic) INTO topics FROM inserted;
-    IF patience IS NOT NULL THEN
-        PERFORM set_config('lock_timeout', patience, true);
+    IF old_lock_timeout IS NOT NULL THEN
+        PERFORM set_config('lock_timeout', old_lock_timeout, true);
     END IF;
-    PERFORM bikesched_post('event', topics);
+    PERFORM bikesched_add_to_inbox('event', topics);
     IF cardinality(topics) = cardinality(ids) THEN
         RETURN NULL;
     END IF;

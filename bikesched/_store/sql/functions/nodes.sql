@@ -1,4 +1,5 @@
--- Nodes: staying alive, looking for work, and clearing up after the dead. Liveness goes by real time.
+-- Nodes: heartbeats, polling for work, and recovering the jobs of dead nodes. Liveness uses clock_timestamp(), not
+-- bikesched_now(), so that a shifted test clock does not expire nodes.
 
 -- A client that falls silent between a statement's Parse and its Bind leaves a backend that counts as active. No
 -- timeout of the server's ends that, so its transaction would keep its locks.
@@ -11,7 +12,7 @@ BEGIN
           > substring(a.application_name FROM '^bikesched timeout ([0-9]+[.][0-9]+)$')::double precision;
 END $$;
 
--- Returns whether the node had been given up for dead, and the seconds until the next other node would be.
+-- Records a heartbeat. Returns whether the node had been declared dead, and the seconds until the next node expires.
 CREATE OR REPLACE FUNCTION bikesched_heartbeat(
     node uuid, node_name text, process integer, slot_count integer, queue_names text[], handler_names text[],
     timeout double precision, keep double precision, keep_failed double precision,
@@ -36,21 +37,21 @@ BEGIN
         INSERT INTO bikesched_activity VALUES (moment, node, started, succeeded, failed, queue_delay);
     END IF;
     PERFORM bikesched_end_stalled_transactions();
-    next_death := bikesched_next_death();
+    next_death := bikesched_next_node_expiry();
 END $$;
 
-CREATE OR REPLACE FUNCTION bikesched_next_death() RETURNS double precision
+CREATE OR REPLACE FUNCTION bikesched_next_node_expiry() RETURNS double precision
 RETURN bikesched_seconds(clock_timestamp(), (SELECT min(expires_at) FROM bikesched_nodes WHERE NOT dead));
 
--- Takes the jobs of dead nodes away from them. After two crashes a job is a repeat suspect, and three more fail it.
--- Also returns what runs on `node` itself, which may not know of a claim whose answer it lost.
+-- Takes back the jobs of dead nodes. After two crashes a job moves to a 'suspect' lane, and three more crashes fail it.
+-- Also returns the jobs that run on `node` itself, which may have lost the reply to a claim.
 CREATE OR REPLACE FUNCTION bikesched_recover(
     node uuid, OUT recovered integer, OUT next_in double precision,
     OUT own_ids uuid[], OUT own_runs integer[], OUT own_names text[]
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     found_running record;
-    sorted record;
+    batch record;
 BEGIN
     UPDATE bikesched_nodes SET dead = true WHERE id IN (
         SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead AND n.expires_at < clock_timestamp()
@@ -67,46 +68,46 @@ BEGIN
     own_runs := found_running.own_runs;
     own_names := found_running.own_names;
     recovered := 0;
-    next_in := bikesched_next_death();
+    next_in := bikesched_next_node_expiry();
     IF found_running.ids IS NULL THEN
         RETURN;
     END IF;
 
     WITH orphan AS (
         SELECT job.* FROM unnest(found_running.ids, found_running.runs) AS seen (id, run) CROSS JOIN LATERAL (
-            SELECT j.id, j.crashes >= 4 AS guilty, j.ending AS ending_before FROM bikesched_jobs j
+            SELECT j.id, j.crashes >= 4 AS gives_up, j.ending AS ending_before FROM bikesched_jobs j
             WHERE j.id = seen.id AND j.run = seen.run AND j.node_id IS NOT NULL FOR NO KEY UPDATE SKIP LOCKED) job
-    ), charged AS (
+    ), counted AS (
         UPDATE bikesched_jobs j
-        SET crashes = CASE WHEN o.guilty THEN 2 ELSE j.crashes + 1 END,  -- its unwinding is suspect too
+        SET crashes = CASE WHEN o.gives_up THEN 2 ELSE j.crashes + 1 END,  -- it stays a suspect while it is unwound
             begun = j.begun + 1, start_by = NULL,
-            ending = coalesce(j.ending, CASE WHEN o.guilty THEN 'failed' END),
-            error = CASE WHEN NOT o.guilty THEN j.error ELSE jsonb_build_object('type', 'ProcessCrashed', 'message',
+            ending = coalesce(j.ending, CASE WHEN o.gives_up THEN 'failed' END),
+            error = CASE WHEN NOT o.gives_up THEN j.error ELSE jsonb_build_object('type', 'ProcessCrashed', 'message',
                 'the job keeps killing its process: its node crashed three times while it was the only suspect there')
             END
         FROM orphan o WHERE j.id = ANY (ARRAY[o.id])
-        RETURNING j.id, j.name, j.ending, o.guilty AND o.ending_before IS NOT NULL AS hopeless,
+        RETURNING j.id, j.name, j.ending, o.gives_up AND o.ending_before IS NOT NULL AS cannot_unwind,
                   j.compensate AND EXISTS (
                       SELECT FROM bikesched_steps s WHERE s.job_id = j.id AND s.compensable) AS undoable
     )
     SELECT count(*) AS count, array_agg(DISTINCT name) AS names,
            array_agg(id) FILTER (WHERE ending IS NULL) AS queued,
-           array_agg(id) FILTER (WHERE ending IS NOT NULL AND NOT hopeless) AS aborted,
-           array_agg(id) FILTER (WHERE hopeless AND undoable) AS not_undone,
-           array_agg(id) FILTER (WHERE hopeless AND NOT undoable) AS failed
-    INTO sorted FROM charged;
-    -- Only a node knows whether there is a failure handler, so each of them is given the chance.
-    PERFORM bikesched_enqueue(sorted.queued), bikesched_abort(sorted.aborted, sorted.aborted),
-            bikesched_end(sorted.not_undone, 'compensation_failed'), bikesched_end(sorted.failed, 'failed'),
-            bikesched_tell_of_room(sorted.names);
+           array_agg(id) FILTER (WHERE ending IS NOT NULL AND NOT cannot_unwind) AS aborted,
+           array_agg(id) FILTER (WHERE cannot_unwind AND undoable) AS compensation_failed,
+           array_agg(id) FILTER (WHERE cannot_unwind AND NOT undoable) AS failed
+    INTO batch FROM counted;
+    -- Only a node knows whether a job has a failure handler, so assume that each aborted job has one.
+    PERFORM bikesched_enqueue(batch.queued), bikesched_abort(batch.aborted, batch.aborted),
+            bikesched_end(batch.compensation_failed, 'compensation_failed'), bikesched_end(batch.failed, 'failed'),
+            bikesched_notify_capacity(batch.names);
     PERFORM bikesched_end_stale_transactions();
-    recovered := sorted.count;
+    recovered := batch.count;
     IF recovered < cardinality(found_running.ids) THEN
         next_in := 0;
     END IF;
 END $$;
 
--- A stopping node's last word. Whatever it still holds goes back, at no cost to the job.
+-- Marks a node as stopped, and releases the jobs that it still has without counting an attempt or a crash.
 CREATE OR REPLACE FUNCTION bikesched_leave(node uuid) RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     PERFORM bikesched_finish(node, array_agg(DISTINCT j.name), '{}', '{}', '{}', jsonb_agg(jsonb_build_object(
@@ -115,21 +116,22 @@ BEGIN
     UPDATE bikesched_nodes n SET dead = true, stopped = true, expires_at = clock_timestamp() WHERE n.id = node;
 END $$;
 
--- The poll: all that notifications would have said, in one transaction.
+-- The poll, which makes up for lost notifications. Returns each lane's cursor, which of the `running` jobs were
+-- cancelled or deleted, whether the inbox has entries, and the seconds until the next timer.
 CREATE OR REPLACE FUNCTION bikesched_poll(
     running uuid[], OUT lanes text[], OUT cursors bytea[], OUT cancelled uuid[], OUT inbox boolean,
     OUT next_timer double precision
 ) LANGUAGE plpgsql :settings AS $$
 BEGIN
-    WITH RECURSIVE head (lane, place) AS (
+    WITH RECURSIVE first_job (lane, sort_key) AS (
         SELECT '' COLLATE "C", NULL::bytea
         UNION ALL
-        SELECT next.* FROM head CROSS JOIN LATERAL (
+        SELECT next.* FROM first_job CROSS JOIN LATERAL (
             SELECT j.lane, bikesched_sort_key(j.priority, j.run_at, j.id) FROM bikesched_jobs j
-            WHERE j.lane > head.lane ORDER BY 1, 2 LIMIT 1) next
+            WHERE j.lane > first_job.lane ORDER BY 1, 2 LIMIT 1) next
     )
-    SELECT coalesce(array_agg(lane), '{}'), coalesce(array_agg(place), '{}')
-    INTO lanes, cursors FROM head WHERE lane <> '';
+    SELECT coalesce(array_agg(lane), '{}'), coalesce(array_agg(sort_key), '{}')
+    INTO lanes, cursors FROM first_job WHERE lane <> '';
     cancelled := ARRAY(SELECT id FROM unnest(running) id
                        WHERE (SELECT j.ending IS NULL FROM bikesched_jobs j WHERE j.id = id.id) IS NOT TRUE);
     inbox := (SELECT min(i.id) FROM bikesched_inbox i) IS NOT NULL;

@@ -1,6 +1,6 @@
--- Reads on the engine's own path. They are functions so that they keep their plans as the tables grow.
+-- Reading jobs and their steps. These are functions so that they carry the planner settings, and keep using indexes.
 
--- What a replay needs, in the order in which it happened.
+-- The stored steps that a replay needs, in the order in which they ended.
 CREATE OR REPLACE FUNCTION bikesched_load_steps(ids uuid[]) RETURNS TABLE (
     job_id uuid, name text, kind text, state text, revision integer, sequence integer, attempts integer,
     generation integer, result text, error text, label text, overdue boolean, compensable boolean,
@@ -15,7 +15,8 @@ BEGIN
 END $$;
 
 -- A job as JobInfo has it. It takes an id, since passing the row would fetch its payload and result too.
-CREATE OR REPLACE FUNCTION bikesched_job_json(job uuid, with_steps boolean) RETURNS text LANGUAGE plpgsql STABLE :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_job_json(job uuid, with_steps boolean)
+RETURNS text LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
     RETURN (SELECT json_build_object(
         'id', j.id, 'name', j.name, 'queue', j.queue, 'state', j.state, 'priority', j.priority, 'attempt', j.attempt,
@@ -37,7 +38,8 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_utc(moment timestamptz) RETURNS text
 STABLE RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
 
-CREATE OR REPLACE FUNCTION bikesched_describe(ids uuid[]) RETURNS TABLE (id uuid, info text) LANGUAGE plpgsql STABLE :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_describe(ids uuid[])
+RETURNS TABLE (id uuid, info text) LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
     RETURN QUERY SELECT j.id, bikesched_job_json(j.id, true) FROM bikesched_jobs j WHERE j.id = ANY (ids);
 END $$;

@@ -1,25 +1,30 @@
 -- Recurrences: what is stored of them, and how callers set, control and read them.
 
-CREATE OR REPLACE FUNCTION bikesched_definition(r bikesched_recurrences) RETURNS text
+-- The declared fields of a recurrence as one value, to tell whether setting it again changes anything.
+CREATE OR REPLACE FUNCTION bikesched_declared_fields(r bikesched_recurrences) RETURNS text
 STABLE RETURN ROW(r.rule, r.missed, r.first_at, r.until, r.max_count, r.name, r.payload, r.queue, r.priority,
                   r.attempts, r.run_timeout, r.reference, r.group_key, r.start_within, r.metadata, r.deleted)::text;
 
+-- Whether a recurrence was declared on a handler, and none of the nodes that declared it is alive.
 CREATE OR REPLACE FUNCTION bikesched_is_dormant(declared_by uuid[]) RETURNS boolean
 RETURN declared_by IS NOT NULL AND NOT EXISTS (
     SELECT FROM bikesched_nodes n WHERE n.id = ANY (declared_by) AND n.expires_at > clock_timestamp());
 
-CREATE OR REPLACE FUNCTION bikesched_unless_after(moment timestamptz, until timestamptz) RETURNS timestamptz
+CREATE OR REPLACE FUNCTION bikesched_null_if_after(moment timestamptz, until timestamptz) RETURNS timestamptz
 IMMUTABLE RETURN CASE WHEN moment > until THEN NULL ELSE moment END;
 
--- The ticks that have run count against a changed recurrence's limit too, or a new price would add instalments.
--- A new `first_at` begins another series, and so does a new rule for one that has finished.
-CREATE OR REPLACE FUNCTION bikesched_ticks_left(known bikesched_recurrences, given bikesched_recurrences) RETURNS integer
+-- How many occurrences remain after a recurrence is changed. Those that have run count against the new limit too, so
+-- that changing the payload of twelve monthly payments does not add payments. The count restarts with a new `first_at`,
+-- or with a new rule for a recurrence that has finished.
+CREATE OR REPLACE FUNCTION bikesched_ticks_left(known bikesched_recurrences, given bikesched_recurrences)
+RETURNS integer
 IMMUTABLE RETURN given.max_count - CASE
     WHEN known.deleted OR known.max_count IS NULL OR known.next_at IS NULL AND given.rule <> known.rule
       OR given.first_at IS NOT NULL AND given.first_at IS DISTINCT FROM known.first_at THEN 0
     ELSE known.max_count - known.remaining END;
 
--- Takes a JSON array of rows with different ids, in which `next_at` is the rule's first time from now.
+-- Creates or updates recurrences. Takes a JSON array of rows with distinct ids, in which `next_at` is the rule's first
+-- time from now.
 CREATE OR REPLACE FUNCTION bikesched_set_recurrences(shared boolean, definitions text, node uuid)
 RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -34,11 +39,12 @@ BEGIN
             run_timeout, reference, group_key, start_within, metadata, remaining, next_at)
         SELECT g.id, g.rule, g.description, g.delay, g.missed, g.first_at, g.until, g.max_count, g.name, g.payload,
                g.queue, g.priority, g.attempts, g.run_timeout, g.reference, g.group_key, g.start_within, g.metadata,
-               g.max_count, bikesched_unless_after(
+               g.max_count, bikesched_null_if_after(
                    CASE WHEN g.first_at IS NULL OR g.first_at <= known.last_due_at THEN g.next_at ELSE g.first_at END,
                    g.until)
         FROM unnest(given) g LEFT JOIN bikesched_recurrences known ON known.id = ANY (ARRAY[g.id])
-        WHERE known.id IS NULL OR bikesched_definition(known) <> bikesched_definition(g)  -- else it is not even locked
+        -- Leave an unchanged one unlocked.
+        WHERE known.id IS NULL OR bikesched_declared_fields(known) <> bikesched_declared_fields(g)
         ORDER BY g.id
         ON CONFLICT (id) DO UPDATE
         SET revision = excluded.revision, rule = excluded.rule, description = excluded.description,
@@ -51,10 +57,10 @@ BEGIN
                     WHEN ticks_left <= 0 THEN NULL
                     WHEN r.next_at IS NULL OR (r.rule, r.first_at) IS DISTINCT FROM (excluded.rule, excluded.first_at)
                     THEN excluded.next_at
-                    -- It keeps its rhythm, or a payload that changes often would put it off for ever.
-                    ELSE bikesched_unless_after(r.next_at, excluded.until) END
+                    -- Keep the next time, or frequent changes of payload would postpone it for ever.
+                    ELSE bikesched_null_if_after(r.next_at, excluded.until) END
                 FROM bikesched_ticks_left(r, excluded) AS ticks_left)
-        WHERE bikesched_definition(r) <> bikesched_definition(excluded)
+        WHERE bikesched_declared_fields(r) <> bikesched_declared_fields(excluded)
         RETURNING r.due_at
     )
     SELECT min(due_at) INTO earliest FROM stored;
@@ -62,7 +68,8 @@ BEGIN
     SET declared_by = CASE WHEN node IS NOT NULL THEN node || ARRAY(
         SELECT n.id FROM bikesched_nodes n WHERE n.id = ANY (r.declared_by) AND n.id <> node) END
     FROM unnest(given) g WHERE r.id = ANY (ARRAY[g.id]) AND (node IS NOT NULL OR r.declared_by IS NOT NULL);
-    -- One that was dormant may be overdue, and a caller's transaction may last beyond the first tick.
+    -- Have the nodes check at once if a dormant recurrence may now be overdue, or if this is a caller's transaction,
+    -- which may commit after the first occurrence is due.
     PERFORM bikesched_notify_timer('recurrence', CASE WHEN FOUND OR NOT shared THEN bikesched_now() ELSE earliest END);
 END $$;
 
@@ -91,7 +98,7 @@ BEGIN
     RETURN true;
 END $$;
 
--- A page of those whose ids are from `least_id` on.
+-- A page of recurrences in order of id, starting at `least_id`.
 CREATE OR REPLACE FUNCTION bikesched_describe_recurrences(least_id text, job_name text, page integer)
 RETURNS TABLE (info text, rule text, remaining integer) LANGUAGE plpgsql :settings AS $$
 BEGIN

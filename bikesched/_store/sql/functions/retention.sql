@@ -1,10 +1,13 @@
 -- Deleting what has been kept long enough, in small batches.
 
 -- The retention in force: the longest among the live nodes, in seconds, where NULL is for ever.
--- A declared name that none of them handles has been retired, or else its nodes are down and these are only scripts.
--- Until a node with handlers has been up for an hour that is open, and only the jobs of `only_names` may be deleted.
--- It is also open for an hour after a node that kept such a name longer has gone, since that may be a restart.
-CREATE OR REPLACE FUNCTION bikesched_retention(OUT keep double precision, OUT keep_failed double precision, OUT only_names text[])
+-- A declared name that no live node handles may have been retired, or its nodes, which may keep jobs longer, may just
+-- be down. While that is uncertain, `only_names` lists the handled names, and only their jobs may be deleted. It is
+-- uncertain until some node with handlers has been up for an hour, and for an hour after the exit of a node that
+-- handled such a name with a longer retention, since that node may be restarting.
+CREATE OR REPLACE FUNCTION bikesched_retention(
+    OUT keep double precision, OUT keep_failed double precision, OUT only_names text[]
+)
 LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
     established boolean;
@@ -24,7 +27,8 @@ BEGIN
     END IF;
 END $$;
 
--- The index on state, name, queue and age, read as shelves: each name and queue that has jobs in that state.
+-- The buckets of a state: each name and queue that has jobs in it, with the oldest one's creation time. It takes one
+-- index lookup for each bucket.
 CREATE OR REPLACE FUNCTION bikesched_buckets(wanted text) RETURNS TABLE (name text, queue text, oldest timestamptz)
 LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
@@ -49,9 +53,10 @@ BEGIN
     END LOOP;
 END $$;
 
--- Deletes a batch from one shelf, of those created since `since`. Returns where to go on from, or NULL at the end.
+-- Deletes a batch of one bucket's expired jobs, created at `since` or later. Returns the next `since`, or NULL at the
+-- end.
 CREATE OR REPLACE FUNCTION bikesched_expire_jobs(
-    shelf_state text, shelf_name text, shelf_queue text, keep double precision, since timestamptz
+    bucket_state text, bucket_name text, bucket_queue text, keep double precision, since timestamptz
 ) RETURNS timestamptz LANGUAGE plpgsql :settings AS $$
 DECLARE
     batch CONSTANT integer := 1000;
@@ -61,7 +66,7 @@ BEGIN
     WITH deleted AS (
         DELETE FROM bikesched_jobs WHERE ctid = ANY (ARRAY(
             SELECT j.ctid FROM bikesched_jobs j
-            WHERE j.state = shelf_state AND j.name = shelf_name AND j.queue = shelf_queue
+            WHERE j.state = bucket_state AND j.name = bucket_name AND j.queue = bucket_queue
               AND j.created_at BETWEEN since AND cutoff AND j.ended_at <= cutoff
               -- A parent needs its children for as long as it can run, or be retried.
               AND (j.parent_id IS NULL
@@ -78,26 +83,27 @@ CREATE OR REPLACE FUNCTION bikesched_expire_rest() RETURNS boolean LANGUAGE plpg
 DECLARE
     batch CONSTANT integer := 1000;
     moment timestamptz := bikesched_now();
-    -- An event belongs to no name, so any node that is missing may have meant to keep it.
+    -- Events have no job name, so while any name's retention is uncertain they expire only by their ttl.
     cutoff timestamptz := (SELECT bikesched_after(moment, -keep) FROM bikesched_retention() WHERE only_names IS NULL);
     oldest_live timestamptz;
     deleted integer;
 BEGIN
     IF (SELECT e.published_at FROM bikesched_events e ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT 1) <= cutoff THEN
         SELECT min(oldest) INTO oldest_live
-        FROM unnest('{scheduled,running,waiting}'::text[]) state, bikesched_buckets(state);
+        FROM unnest(:live_states::text[]) state, bikesched_buckets(state);
     END IF;
     WITH past_ttl AS (
         SELECT e.ctid FROM bikesched_events e WHERE e.expires_at <= moment ORDER BY e.expires_at
         LIMIT batch FOR UPDATE SKIP LOCKED
-    ), unseen AS (
-        -- Any live job might yet wait for any event that it sees.
+    ), past_retention AS (
+        -- Keep each event that a live job could still take: see bikesched_why_ineligible.
         SELECT e.ctid FROM bikesched_events e
         WHERE e.published_at AT TIME ZONE 'UTC' <= least(cutoff, oldest_live) AT TIME ZONE 'UTC' AND cutoff IS NOT NULL
-          AND (oldest_live IS NULL OR e.published_at < oldest_live - interval '5 minutes' OR e.taken_at < oldest_live)
+          AND (oldest_live IS NULL OR e.published_at < bikesched_earliest_event(NULL, oldest_live)
+               OR e.taken_at < oldest_live)
         ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT batch FOR UPDATE SKIP LOCKED
     ), events AS (
-        DELETE FROM bikesched_events WHERE ctid = ANY (ARRAY(TABLE past_ttl UNION ALL TABLE unseen)) RETURNING 1
+        DELETE FROM bikesched_events WHERE ctid = ANY (ARRAY(TABLE past_ttl UNION ALL TABLE past_retention)) RETURNING 1
     ), history AS (
         DELETE FROM bikesched_history WHERE ctid = ANY (ARRAY(
             SELECT h.ctid FROM bikesched_history h WHERE h.expires_at <= moment ORDER BY h.expires_at

@@ -1,8 +1,8 @@
--- What a run writes on its way: steps, the order of their outcomes, and progress.
+-- What a run writes while it runs: steps, their completion order, and progress. Also the backends of transaction steps.
 
--- Stores steps for the runs that still own their jobs, and settles those that wait. Sending a stored revision again
--- changes nothing, and so asks how that step stands. A row comes back for each step of which there is more to say
--- than "stored as sent"; `n` counts the arguments from 1.
+-- Stores steps for the runs that still own their jobs, and settles those that wait. Resending a stored revision changes
+-- nothing, and returns the step's current state. A step that was simply stored as sent returns no row. `n` is the
+-- step's position in the argument arrays, from 1.
 CREATE OR REPLACE FUNCTION bikesched_record_steps(
     node uuid, job_ids uuid[], runs integer[], names text[], kinds text[], states text[], revisions integer[],
     sequences integer[], attempt_counts integer[], results text[], durations double precision[], details text[]
@@ -15,7 +15,7 @@ DECLARE
     count integer := cardinality(job_ids);
     fence record;
     stored record;
-    sorted record;
+    batch record;
 BEGIN
     runs := bikesched_unfolded(runs, count);
     names := bikesched_unfolded(names, count);
@@ -66,7 +66,7 @@ BEGIN
         RETURNING s.job_id, s.name
     )
     SELECT array_agg(job_id) AS job_ids, array_agg(name) AS names INTO stored FROM written;
-    -- Mostly that is all.
+    -- The common case: every step was stored as sent, and there is nothing to report.
     IF cardinality(stored.names) = count AND fence.cancelled || fence.suspect = '{}'
        AND 'waiting' <> ALL (states) AND 'now' <> ALL (kinds)
     THEN
@@ -79,29 +79,29 @@ BEGIN
            array_agg(x.job_id) FILTER (WHERE x.fresh AND x.n = ANY (fence.suspect)) AS cleared,
            array_agg(x.job_id) FILTER (WHERE waits) AS waiting_jobs,
            array_agg(x.name) FILTER (WHERE waits) AS waiting_steps
-    INTO sorted FROM (
+    INTO batch FROM (
         SELECT g.*, g.n = ANY (fence.lost) AS lost,
                (g.job_id, g.name COLLATE "C") IN (SELECT unnest(stored.job_ids), unnest(stored.names)) AS fresh
         FROM (SELECT generate_series(1, count) AS n, unnest(job_ids) AS job_id, unnest(names) AS name,
                      unnest(kinds) AS kind, unnest(states) AS state, unnest(details) AS detail) g OFFSET 0) x,
-    -- Children are created after the step that waits for them, in the same transaction.
+    -- Do not settle a step that creates children yet: they are inserted later in this transaction.
     LATERAL (SELECT NOT x.lost AND x.state = 'waiting'
                     AND NOT (x.fresh AND x.kind IN ('call', 'map') AND x.detail::jsonb ? 'creates')) AS w (waits);
 
-    IF sorted.cleared IS NOT NULL THEN
-        UPDATE bikesched_jobs j SET crashes = 0 WHERE j.id = ANY (sorted.cleared);
+    IF batch.cleared IS NOT NULL THEN
+        UPDATE bikesched_jobs j SET crashes = 0 WHERE j.id = ANY (batch.cleared);
     END IF;
-    IF sorted.waiting_jobs IS NOT NULL THEN
-        PERFORM bikesched_settle(sorted.waiting_jobs, sorted.waiting_steps);
+    IF batch.waiting_jobs IS NOT NULL THEN
+        PERFORM bikesched_settle(batch.waiting_jobs, batch.waiting_steps);
         INSERT INTO bikesched_waits
-        SELECT unnest(s.topics), s.job_id, s.name FROM bikesched_pending(sorted.waiting_jobs, sorted.waiting_steps) s
+        SELECT unnest(s.topics), s.job_id, s.name FROM bikesched_waiting_steps(batch.waiting_jobs, batch.waiting_steps) s
         ON CONFLICT DO NOTHING;
     END IF;
-    IF sorted.reported IS NOT NULL THEN
+    IF batch.reported IS NOT NULL THEN
         RETURN QUERY
-        SELECT i, i = ANY (fence.lost), coalesce(i = ANY (sorted.repeated), false), i = ANY (fence.cancelled),
+        SELECT i, i = ANY (fence.lost), coalesce(i = ANY (batch.repeated), false), i = ANY (fence.cancelled),
                s.state, s.attempts, s.result, s.error::text, s.label, s.deadline <= moment
-        FROM unnest(sorted.reported) i
+        FROM unnest(batch.reported) i
         LEFT JOIN LATERAL (SELECT * FROM bikesched_steps s
                            WHERE s.job_id = job_ids[i] AND s.name = names[i] OFFSET 0) s ON true;
     END IF;
@@ -109,7 +109,8 @@ END $$;
 
 -- A transaction step names its backend 'bikesched <job id> <run> <nonce>'. This ends the one with that tag, and those
 -- whose run is over: a frozen or cut-off node would hold their locks for ever.
-CREATE OR REPLACE FUNCTION bikesched_end_stale_transactions(tag text DEFAULT NULL) RETURNS void LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_end_stale_transactions(tag text DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
     backend integer;
 BEGIN
@@ -127,7 +128,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- Since when that backend has had no statement to work on, in seconds of the epoch. 0 if it is gone, NULL if it works.
+-- Since when the backend with that tag has been idle, in seconds of the epoch. 0 if it is gone, NULL if it is busy.
 CREATE OR REPLACE FUNCTION bikesched_idle_since(tag text) RETURNS double precision LANGUAGE plpgsql :settings AS $$
 DECLARE
     since double precision;
@@ -137,12 +138,14 @@ BEGIN
     RETURN CASE WHEN FOUND THEN since ELSE 0 END;
 END $$;
 
--- `waves` is a JSON array of [job id, run, number, [step name, ...]].
-CREATE OR REPLACE FUNCTION bikesched_record_completion_order(node uuid, waves text) RETURNS void LANGUAGE plpgsql :settings AS $$
+-- Records the order in which concurrent steps' outcomes reached the handler, so that a replay can repeat it.
+-- `completions` is a JSON array of [job id, run, number, [step name, ...]].
+CREATE OR REPLACE FUNCTION bikesched_record_completion_order(node uuid, completions text)
+RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     WITH fenced AS MATERIALIZED (
         SELECT job.id, (entry->2)::integer AS number, jsonb_array_elements_text(entry->3) AS name
-        FROM (SELECT entry, (entry->>0)::uuid AS job_id FROM jsonb_array_elements(waves::jsonb) entry ORDER BY 2) given
+        FROM (SELECT entry, (entry->>0)::uuid AS job_id FROM jsonb_array_elements(completions::jsonb) entry ORDER BY 2) given
         CROSS JOIN LATERAL (
             SELECT j.id FROM bikesched_jobs j
             WHERE j.id = given.job_id AND j.node_id = node AND j.run = (entry->1)::integer FOR NO KEY UPDATE) job

@@ -1,8 +1,9 @@
--- Turning recurrences into occurrences. The rules are Python's, so a node reads the rows that are due, plans, and
--- stores each plan only if its row is still the revision that it read. A caller's open transaction may hold a row:
--- nothing here waits for one.
+-- Ticks: turning due recurrences into jobs (occurrences). Rules are evaluated in Python, so a node reads the rows that
+-- are due, computes a plan for each, and stores it only if the row's revision has not changed. Nothing here waits for a
+-- row's lock, since a caller's open transaction may hold it.
 
--- Those that a node may tick, earliest first. It has the ids `declared` on its handlers, and cannot read `skipped`.
+-- The recurrences that a node may tick. `declared` has the ids that its handlers declare, and `skipped` the revisions
+-- whose rules it cannot read.
 CREATE OR REPLACE FUNCTION bikesched_tickable(declared text[], skipped uuid[]) RETURNS SETOF bikesched_recurrences
 LANGUAGE sql STABLE AS $$
     SELECT * FROM bikesched_recurrences r
@@ -10,6 +11,7 @@ LANGUAGE sql STABLE AS $$
       AND (r.declared_by IS NULL OR r.requested_at IS NOT NULL OR r.id = ANY (declared))
 $$;
 
+-- The seconds until the node's next recurrence is due.
 CREATE OR REPLACE FUNCTION bikesched_next_tick(declared text[], skipped uuid[], after timestamptz DEFAULT '-infinity')
 RETURNS double precision LANGUAGE plpgsql :settings AS $$
 BEGIN
@@ -27,8 +29,8 @@ BEGIN
         ORDER BY r.due_at LIMIT 1);
 END $$;
 
--- A batch of those that are due, and that nobody holds. The last row is none of them, but tells the time, whether any
--- is due at all, and the seconds until the next of the others.
+-- A batch of the recurrences that are due and not locked. An extra last row has only the current time, whether any
+-- recurrence is due (locked or not), and the seconds until the next one that is not due yet.
 CREATE OR REPLACE FUNCTION bikesched_due_recurrences(declared text[], skipped uuid[]) RETURNS TABLE (
     id text, revision uuid, rule text, missed text, next_at timestamptz, until timestamptz, requested_at timestamptz,
     weight integer, moment timestamptz, any_due boolean, next_in double precision
@@ -55,15 +57,15 @@ CREATE OR REPLACE FUNCTION bikesched_tick(
     job_ids uuid[]
 ) RETURNS TABLE (job_id uuid, name text, queue text) LANGUAGE plpgsql :settings AS $$
 DECLARE
-    made record;
+    new_jobs record;
 BEGIN
     WITH plan AS MATERIALIZED (
-        SELECT given.*, held.last_due_at AS previous, CASE WHEN run_for IS NOT NULL THEN given.new_id END AS job,
-               held.remaining - (run_for IS NOT NULL AND held.requested_at IS NULL)::integer AS remaining
+        SELECT given.*, locked_row.last_due_at AS previous, CASE WHEN run_for IS NOT NULL THEN given.new_id END AS job,
+               locked_row.remaining - (run_for IS NOT NULL AND locked_row.requested_at IS NULL)::integer AS remaining
         FROM unnest(ids, revisions, run_fors, next_ats, job_ids) AS given (id, revision, run_for, next_at, new_id)
         CROSS JOIN LATERAL (
             SELECT r.last_due_at, r.remaining, r.requested_at FROM bikesched_recurrences r
-            WHERE r.id = given.id AND r.revision = given.revision FOR NO KEY UPDATE SKIP LOCKED) held
+            WHERE r.id = given.id AND r.revision = given.revision FOR NO KEY UPDATE SKIP LOCKED) locked_row
     ), advanced AS (
         UPDATE bikesched_recurrences r
         SET revision = gen_random_uuid(), requested_at = NULL, remaining = plan.remaining,
@@ -81,34 +83,36 @@ BEGIN
            array_agg(a.group_key) AS groups, array_agg(a.start_within) AS start_withins,
            array_agg(a.metadata) AS metadatas, array_agg(a.id::text) AS recurrence_ids,
            array_agg(a.occurrence) AS occurrences,
-           (SELECT count(*) FROM advanced) - count(*) AS passed, (SELECT min(due_at) FROM advanced) AS earliest
-    INTO made FROM advanced a WHERE a.job_id IS NOT NULL;
-    IF made.ids IS NOT NULL THEN
+           (SELECT count(*) FROM advanced) - count(*) AS without_job, (SELECT min(due_at) FROM advanced) AS earliest
+    INTO new_jobs FROM advanced a WHERE a.job_id IS NOT NULL;
+    IF new_jobs.ids IS NOT NULL THEN
         PERFORM bikesched_insert_jobs(
-            true, false, keep_history, made.ids, made.payloads, made.names COLLATE "default", queues => made.queues,
-            priorities => made.priorities, ats => made.ats, attempts => made.attempts,
-            run_timeouts => made.run_timeouts, refs => made.refs, groups => made.groups,
-            start_withins => made.start_withins, metadatas => made.metadatas,
-            recurrence_ids => made.recurrence_ids COLLATE "default", occurrences => made.occurrences);
+            true, false, keep_history, new_jobs.ids, new_jobs.payloads, new_jobs.names COLLATE "default", queues => new_jobs.queues,
+            priorities => new_jobs.priorities, ats => new_jobs.ats, attempts => new_jobs.attempts,
+            run_timeouts => new_jobs.run_timeouts, refs => new_jobs.refs, groups => new_jobs.groups,
+            start_withins => new_jobs.start_withins, metadatas => new_jobs.metadatas,
+            recurrence_ids => new_jobs.recurrence_ids COLLATE "default", occurrences => new_jobs.occurrences);
     END IF;
-    PERFORM bikesched_notify_timer('recurrence', made.earliest);
+    PERFORM bikesched_notify_timer('recurrence', new_jobs.earliest);
     RETURN QUERY
-    SELECT j.id, j.name COLLATE "default", j.queue COLLATE "default" FROM bikesched_jobs j WHERE j.id = ANY (made.ids)
-    UNION ALL SELECT NULL, NULL, NULL FROM generate_series(1, made.passed);
+    SELECT j.id, j.name COLLATE "default", j.queue COLLATE "default" FROM bikesched_jobs j WHERE j.id = ANY (new_jobs.ids)
+    UNION ALL SELECT NULL, NULL, NULL FROM generate_series(1, new_jobs.without_job);
 END $$;
 
+-- Stores the errors that a node met in evaluating these recurrences' rules.
 CREATE OR REPLACE FUNCTION bikesched_report_recurrences(ids text[], revisions uuid[], errors text[])
 RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     UPDATE bikesched_recurrences r SET error = given.error
     FROM unnest(ids, revisions, errors) AS given (id, revision, error) CROSS JOIN LATERAL (
         SELECT FROM bikesched_recurrences r
-        WHERE r.id = given.id AND r.revision = given.revision FOR NO KEY UPDATE SKIP LOCKED) held
+        WHERE r.id = given.id AND r.revision = given.revision FOR NO KEY UPDATE SKIP LOCKED) locked_row
     WHERE r.id = ANY (ARRAY[given.id]);
 END $$;
 
 -- Frees recurrences whose occurrence has ended. Those that are locked go back into the inbox, and it returns false.
-CREATE OR REPLACE FUNCTION bikesched_end_occurrences(recurrence_ids text[], job_ids uuid[]) RETURNS boolean LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_end_occurrences(recurrence_ids text[], job_ids uuid[])
+RETURNS boolean LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
     locked text[] := ARRAY(
@@ -120,7 +124,7 @@ BEGIN
         UPDATE bikesched_recurrences r
         SET revision = gen_random_uuid(), job_id = NULL, next_at = CASE
             WHEN r.delay IS NULL OR r.next_at IS NULL THEN r.next_at
-            ELSE bikesched_unless_after(greatest(r.next_at, bikesched_after(coalesce(
+            ELSE bikesched_null_if_after(greatest(r.next_at, bikesched_after(coalesce(
                 (SELECT j.ended_at FROM bikesched_jobs j WHERE j.id = r.job_id), moment), r.delay)), r.until) END
         WHERE r.id = ANY (locked) AND r.job_id IS NOT NULL
           AND (SELECT j.ended_at IS NULL FROM bikesched_jobs j WHERE j.id = r.job_id) IS NOT TRUE
@@ -136,7 +140,8 @@ BEGIN
     RETURN NOT FOUND;
 END $$;
 
--- Of these locked jobs that are about to be retried, returns those that may: not an occurrence beside a live one.
+-- Of these locked jobs that are about to be retried, returns those that may be. An occurrence may not while its
+-- recurrence has another live one.
 CREATE OR REPLACE FUNCTION bikesched_resume_occurrences(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
 DECLARE
     occurrences uuid[];
@@ -148,7 +153,7 @@ BEGIN
     IF occurrences IS NULL THEN
         RETURN ids;
     END IF;
-    -- If one is held, the caller tries again, with no connection and no job held in between.
+    -- Fail instead of waiting for a lock. The caller then tries again, and holds no connection or job meanwhile.
     PERFORM FROM bikesched_recurrences r WHERE r.id = ANY (owners) FOR NO KEY UPDATE NOWAIT;
     WITH taken AS (
         UPDATE bikesched_recurrences r SET revision = gen_random_uuid(), job_id = newest.job_id

@@ -1,5 +1,6 @@
--- Deciding the steps that wait.
+-- Settling the steps that wait: for an event, for children or for a time.
 
+-- The topic (the digest of name and key) of each of a wait's events.
 CREATE OR REPLACE FUNCTION bikesched_topics(events jsonb) RETURNS bytea[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
     topics bytea[];
@@ -10,37 +11,57 @@ BEGIN
     RETURN topics;
 END $$;
 
--- Those of the named steps that still wait. OFFSET 0 keeps it at one probe for each, however small the table was.
-CREATE OR REPLACE FUNCTION bikesched_pending(job_ids uuid[], names text[]) RETURNS SETOF bikesched_steps LANGUAGE sql STABLE AS $$
+-- Those of the named steps that still wait. OFFSET 0 forces one index lookup for each, even in a plan that was made
+-- while the table was tiny.
+CREATE OR REPLACE FUNCTION bikesched_waiting_steps(job_ids uuid[], names text[])
+RETURNS SETOF bikesched_steps LANGUAGE sql STABLE AS $$
     SELECT s.* FROM unnest(job_ids, names) AS given (job_id, name)
     CROSS JOIN LATERAL (
         SELECT * FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name OFFSET 0) s
     WHERE s.state = 'waiting'
 $$;
 
--- Gives each wait the oldest event that its job sees and has not taken. A poll takes none: any new one wakes it.
+-- The earliest publication time of the events that a wait can take. An event may arrive just before its job is created.
+CREATE OR REPLACE FUNCTION bikesched_earliest_event(since timestamptz, job_created_at timestamptz) RETURNS timestamptz
+STABLE RETURN coalesce(since, job_created_at - interval '5 minutes');
+
+-- Why a wait with that `since` and `deadline` cannot take an event of its topic, or NULL if it can.
+CREATE OR REPLACE FUNCTION bikesched_why_ineligible(
+    published_at timestamptz, taken_at timestamptz, expires_at timestamptz,
+    since timestamptz, deadline timestamptz, job_created_at timestamptz, moment timestamptz
+) RETURNS text
+STABLE RETURN CASE
+    WHEN published_at > deadline THEN 'too_late'
+    WHEN published_at < bikesched_earliest_event(since, job_created_at) THEN 'too_early'
+    WHEN since IS NULL AND taken_at < job_created_at THEN 'taken_by_another'
+    WHEN expires_at <= moment THEN 'expired' END;
+
+-- Gives each wait the oldest eligible event that its job has not taken yet. A poll step takes no event, and is woken by
+-- any new one. If two waits of one job pick the same event, the earlier step gets it and the other tries again.
 CREATE OR REPLACE FUNCTION bikesched_take_events(job_ids uuid[], names text[], moment timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     contested boolean := true;
 BEGIN
     WHILE contested LOOP
-        WITH offer AS (
+        WITH candidate AS (
             SELECT s.job_id, s.name, s.kind, s.topics, s.events->(event.n::integer - 1)->>0 AS label,
                    event.id, event.payload, event.untaken,
                    row_number() OVER (PARTITION BY s.job_id, event.id, s.kind = 'poll' ORDER BY s.sequence) AS rank
-            FROM bikesched_pending(job_ids, names) s
+            FROM bikesched_waiting_steps(job_ids, names) s
             CROSS JOIN LATERAL (SELECT j.created_at FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
             CROSS JOIN LATERAL (
                 SELECT e.*, wanted.n FROM unnest(s.topics) WITH ORDINALITY AS wanted (topic, n)
                 CROSS JOIN LATERAL (
                     SELECT e.id, e.payload, e.published_at, CASE WHEN e.taken_at IS NULL THEN e.ctid END AS untaken
                     FROM bikesched_events e
-                    WHERE e.topic = wanted.topic AND (e.expires_at > moment) IS TRUE
-                      AND e.published_at BETWEEN coalesce(s.since, job.created_at - interval '5 minutes')
+                    WHERE e.topic = wanted.topic
+                      -- bikesched_why_ineligible implies this range. It is given so that the index scan is bounded.
+                      AND e.published_at BETWEEN bikesched_earliest_event(s.since, job.created_at)
                                              AND coalesce(s.deadline, 'infinity')
-                      AND (s.since IS NOT NULL OR e.taken_at IS NULL OR e.taken_at >= job.created_at)
-                      AND CASE WHEN s.kind = 'poll' THEN e.id <> ALL (coalesce(s.seen, '{}'))
+                      AND CASE WHEN bikesched_why_ineligible(e.published_at, e.taken_at, e.expires_at, s.since,
+                                                             s.deadline, job.created_at, moment) IS NOT NULL THEN false
+                               WHEN s.kind = 'poll' THEN e.id <> ALL (coalesce(s.seen, '{}'))
                                ELSE (SELECT true FROM bikesched_steps took
                                      WHERE took.job_id = s.job_id AND took.event_id = e.id) IS NULL END
                     ORDER BY e.published_at, e.id LIMIT 1
@@ -49,7 +70,7 @@ BEGIN
             ) event
             WHERE s.topics IS NOT NULL
         ), won AS (
-            SELECT * FROM offer WHERE rank = 1
+            SELECT * FROM candidate WHERE rank = 1
         ), taken AS (
             UPDATE bikesched_steps s
             SET state = 'succeeded', ended_at = moment, wake_at = NULL,
@@ -63,17 +84,17 @@ BEGIN
             FROM won
             WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name BETWEEN won.name AND won.name AND won.kind = 'poll'
         ), marked AS (
-            -- Whoever holds an event's lock is marking it too.
+            -- Skip locked events: the transaction that holds the lock is setting taken_at too.
             UPDATE bikesched_events e SET taken_at = moment WHERE e.ctid = ANY (ARRAY(
                 SELECT e.ctid FROM bikesched_events e
                 WHERE e.ctid = ANY (ARRAY(SELECT untaken FROM won WHERE kind <> 'poll')) AND e.taken_at IS NULL
                 FOR NO KEY UPDATE SKIP LOCKED))
-        ), forgotten AS (
+        ), deleted_waits AS (
             DELETE FROM bikesched_waits w USING won
             WHERE w.topic = ANY (won.topics) AND w.job_id BETWEEN won.job_id AND won.job_id
               AND w.step = ANY (ARRAY[won.name])
         )
-        SELECT coalesce(bool_or(rank > 1), false) INTO contested FROM offer;
+        SELECT coalesce(bool_or(rank > 1), false) INTO contested FROM candidate;
     END LOOP;
 END $$;
 
@@ -85,29 +106,29 @@ DECLARE
 BEGIN
     SELECT bool_or(s.topics IS NOT NULL) AS events, bool_or(s.children IS NOT NULL) AS children,
            bool_or(s.wake_at <= moment) AS clock
-    INTO needs FROM bikesched_pending(job_ids, names) s;
+    INTO needs FROM bikesched_waiting_steps(job_ids, names) s;
     IF needs.events THEN
         PERFORM bikesched_take_events(job_ids, names, moment);
     END IF;
     IF needs.children THEN
         PERFORM bikesched_settle_children(s, moment)
-        FROM bikesched_pending(job_ids, names) s WHERE s.children IS NOT NULL;
+        FROM bikesched_waiting_steps(job_ids, names) s WHERE s.children IS NOT NULL;
     END IF;
     IF needs.clock THEN
         WITH expired AS (
             UPDATE bikesched_steps s
             SET wake_at = NULL, ended_at = CASE WHEN next.state <> 'due' THEN moment END, state = next.state
-            FROM bikesched_pending(job_ids, names) p, LATERAL (SELECT CASE
+            FROM bikesched_waiting_steps(job_ids, names) p, LATERAL (SELECT CASE
                 WHEN p.kind = 'sleep' THEN 'succeeded'
                 WHEN p.kind IN ('event', 'any_event') OR p.children IS NOT NULL THEN 'timed_out'
                 ELSE 'due' END) AS next (state)
             WHERE s.job_id = ANY (ARRAY[p.job_id]) AND s.name BETWEEN p.name AND p.name AND p.wake_at <= moment
             RETURNING s.job_id, s.name, s.topics, s.children
-        ), forgotten AS (
+        ), deleted_waits AS (
             DELETE FROM bikesched_waits w USING expired x
             WHERE w.topic = ANY (x.topics) AND w.job_id BETWEEN x.job_id AND x.job_id AND w.step = ANY (ARRAY[x.name])
         )
         SELECT array_agg(job_id) AS parents, array_agg(name) AS steps INTO needs FROM expired WHERE children ? 'owned';
-        PERFORM bikesched_post('orphans', NULL, needs.parents, needs.steps);
+        PERFORM bikesched_add_to_inbox('orphans', NULL, needs.parents, needs.steps);
     END IF;
 END $$;

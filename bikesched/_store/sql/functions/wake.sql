@@ -1,6 +1,6 @@
 -- Waking jobs: because of something in the inbox, or because their time has come.
 
--- Settles the waits of these locked jobs, and puts in line those that now have something to do.
+-- Settles the waits of these locked jobs, and enqueues those that now have something to do.
 CREATE OR REPLACE FUNCTION bikesched_wake(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     job_ids uuid[];
@@ -12,7 +12,7 @@ BEGIN
     IF job_ids IS NOT NULL THEN
         PERFORM bikesched_settle(job_ids, names);
         woken := ARRAY(SELECT DISTINCT job_id FROM (
-            SELECT unnest(job_ids) EXCEPT ALL SELECT s.job_id FROM bikesched_pending(job_ids, names) s
+            SELECT unnest(job_ids) EXCEPT ALL SELECT s.job_id FROM bikesched_waiting_steps(job_ids, names) s
         ) AS settled (job_id));
         PERFORM bikesched_enqueue(woken, array_fill(bikesched_now(), ARRAY[cardinality(woken)]));
     END IF;
@@ -24,7 +24,7 @@ CREATE OR REPLACE FUNCTION bikesched_process_inbox() RETURNS text LANGUAGE plpgs
 DECLARE
     batch CONSTANT integer := 1000;
     entries bikesched_inbox[];
-    sorted record;
+    by_kind record;
     candidates uuid[];
     locked uuid[];
     unfinished bytea[];
@@ -48,10 +48,10 @@ BEGIN
            array_agg(job_id) FILTER (WHERE kind IN ('job', 'child')) AS jobs,
            array_agg(job_id) FILTER (WHERE kind = 'occurrence') AS occurrences,
            array_agg(name) FILTER (WHERE kind = 'occurrence') AS recurrences,
-           bool_or(kind IN ('child', 'orphans')) AS families
-    INTO sorted FROM unnest(entries);
+           bool_or(kind IN ('child', 'orphans')) AS has_children
+    INTO by_kind FROM unnest(entries);
 
-    IF sorted.families THEN
+    IF by_kind.has_children THEN
         INSERT INTO bikesched_inbox (kind, job_id, name)
         SELECT * FROM (
             SELECT DISTINCT kind, job_id, name FROM unnest(entries) WHERE kind IN ('child', 'orphans') OFFSET 0) e
@@ -59,22 +59,22 @@ BEGIN
                             ELSE bikesched_cancel_children(job_id, name) END;
         blocked := FOUND;
     END IF;
-    IF sorted.unique_keys IS NOT NULL THEN
-        PERFORM bikesched_coalesce(sorted.unique_keys);
+    IF by_kind.unique_keys IS NOT NULL THEN
+        PERFORM bikesched_merge_unique(by_kind.unique_keys);
     END IF;
-    IF sorted.groups IS NOT NULL THEN
-        unfinished := bikesched_grant_permits(sorted.groups);
-        PERFORM bikesched_post('group', unfinished);
+    IF by_kind.groups IS NOT NULL THEN
+        unfinished := bikesched_grant_permits(by_kind.groups);
+        PERFORM bikesched_add_to_inbox('group', unfinished);
         more := more OR unfinished IS NOT NULL;
     END IF;
-    IF sorted.occurrences IS NOT NULL AND NOT bikesched_end_occurrences(sorted.recurrences, sorted.occurrences) THEN
+    IF by_kind.occurrences IS NOT NULL AND NOT bikesched_end_occurrences(by_kind.recurrences, by_kind.occurrences) THEN
         blocked := true;
     END IF;
 
-    IF sorted.jobs IS NOT NULL OR sorted.topics IS NOT NULL THEN
+    IF by_kind.jobs IS NOT NULL OR by_kind.topics IS NOT NULL THEN
         -- A job that is not waiting now will come through the inbox itself when it next suspends.
         candidates := ARRAY(
-            SELECT unnest(sorted.jobs) UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (sorted.topics));
+            SELECT unnest(by_kind.jobs) UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (by_kind.topics));
         locked := ARRAY(
             SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (candidates[:batch]) AND j.awaiting IS NOT NULL
             FOR NO KEY UPDATE SKIP LOCKED);
@@ -96,10 +96,11 @@ BEGIN
                              (SELECT min(j.wake_at) FROM bikesched_jobs j WHERE j.wake_at IS NOT NULL));
 END $$;
 
--- Handles a batch of the timers that are due, oldest first from `since`, but for those of the lanes `passed_over`.
--- Returns how many, how far it got, the commonest lane if the batch was full, and the seconds until the next timer.
+-- Handles a batch of due timers, oldest first from `since`, skipping jobs of the lanes `skipped_lanes`. Returns how
+-- many it handled, the time that it reached, the most frequent lane if the batch was full, and the seconds until the
+-- next timer.
 CREATE OR REPLACE FUNCTION bikesched_promote_timers(
-    since timestamptz DEFAULT '-infinity', passed_over text[] DEFAULT '{}',
+    since timestamptz DEFAULT '-infinity', skipped_lanes text[] DEFAULT '{}',
     OUT promoted integer, OUT reached timestamptz, OUT crowded text, OUT next_in double precision
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -107,19 +108,19 @@ DECLARE
     moment timestamptz := bikesched_now();
     due record;
 BEGIN
-    SELECT count(*) AS count, max(wake_at) AS latest, mode() WITHIN GROUP (ORDER BY bound_for) AS commonest,
+    SELECT count(*) AS count, max(wake_at) AS latest, mode() WITHIN GROUP (ORDER BY target_lane) AS most_frequent,
            array_agg(id) FILTER (WHERE start_by <= moment) AS too_late,
            array_agg(id) FILTER (WHERE awaiting IS NOT NULL) AS waiting,
            array_agg(id) FILTER (WHERE awaiting IS NULL AND (start_by IS NULL OR start_by > moment)) AS delayed
     INTO due FROM (
-        SELECT j.id, j.wake_at, j.start_by, j.awaiting, bikesched_lane(j.name, j.queue, j.priority, 0, 0) AS bound_for
+        SELECT j.id, j.wake_at, j.start_by, j.awaiting, bikesched_lane(j.name, j.queue, j.priority, 0, 0) AS target_lane
         FROM bikesched_jobs j
         WHERE j.wake_at BETWEEN since AND moment
-          AND bikesched_lane(j.name, j.queue, j.priority, 0, 0) <> ALL (passed_over)
+          AND bikesched_lane(j.name, j.queue, j.priority, 0, 0) <> ALL (skipped_lanes)
         ORDER BY j.wake_at LIMIT batch FOR NO KEY UPDATE SKIP LOCKED) timers;
     promoted := due.count;
     reached := CASE WHEN promoted = batch THEN due.latest ELSE moment END;
-    crowded := CASE WHEN promoted = batch THEN due.commonest END;
+    crowded := CASE WHEN promoted = batch THEN due.most_frequent END;
     IF promoted > 0 THEN
         PERFORM bikesched_cancel(due.too_late, 'it did not start within its start_within', true),
                 bikesched_wake(due.waiting), bikesched_enqueue(due.delayed);
