@@ -27,7 +27,7 @@ from bikesched._codec.serialization import Codecs, Serializer
 from bikesched._embedded import Embedded
 from bikesched._model.new_jobs import EVENT_TTL, JobBuilder, Payloads, ScheduleHook, many
 from bikesched._model.observations import EventPublished, JobScheduled, Observer, Observers
-from bikesched._model.settings import MAX_PAYLOAD_CEILING, Settings, queues_of, schema_of
+from bikesched._model.settings import DEFAULT_MAX_PAYLOAD, MAX_PAYLOAD_CEILING, Settings, queues_of, schema_of
 from bikesched._model.typed import ScheduleOptions, TypedEvent, TypedJob
 from bikesched._node.node import Application, Node, Resources
 from bikesched._run.node_context import Middleware
@@ -89,7 +89,7 @@ class Bikesched(Handlers):
         migrate: bool = True,
         listen_dsn: str | None = None,
         serializer: Serializer | None = None,
-        max_payload: int = 16 * 2**20,
+        max_payload: int = DEFAULT_MAX_PAYLOAD,
         resources: Resources | None = None,
         transaction_connections: int = 10,
     ) -> None:

@@ -13,9 +13,10 @@ from dataclasses import replace
 from typing import Any
 
 from bikesched._app.admin.admin import ACTS_ON
-from bikesched._app.admin.records import EXACT_UP_TO, without_notes
+from bikesched._app.admin.records import without_notes
 from bikesched._app.bikesched import Bikesched, payload_type_of
 from bikesched._base.errors import InvalidArgument
+from bikesched._model.info import EXACT_UP_TO
 from bikesched._model.settings import Settings, schema_of
 from bikesched._node.node import Node
 from bikesched._store.admin import Action

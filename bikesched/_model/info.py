@@ -11,6 +11,8 @@ from uuid import UUID
 
 from bikesched._base.errors import ErrorInfo
 
+EXACT_UP_TO = 100_000  # a larger count of jobs is an estimate
+
 StepKind = Literal[
     "step", "transaction", "poll", "now", "sleep", "event", "any_event", "publish",
     "call", "spawn", "map", "children", "no_return", "compensation", "failure_handler",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from bikesched._base.arguments import name_of, wrong_type
 from bikesched._base.errors import InvalidArgument
 
+DEFAULT_MAX_PAYLOAD = 16 * 2**20
 MAX_PAYLOAD_CEILING = 256 * 2**20  # PostgreSQL takes no message over 1 GB, and text may grow in it
 
 

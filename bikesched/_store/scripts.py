@@ -6,8 +6,14 @@ A `schema` of None is the connection's default schema, whatever that is when the
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from hashlib import sha256
 
+from bikesched._base.arguments import MAX_INT, MAX_KEY, MAX_NAME, MAX_SECONDS
+from bikesched._codec.differences import MAX_DEPTH
+from bikesched._model.info import EXACT_UP_TO, JobState
+from bikesched._model.new_jobs import EVENT_TTL, MAX_METADATA
+from bikesched._model.settings import DEFAULT_MAX_PAYLOAD
 from bikesched._store.release import MigrationStep, StepKind, function_definitions, read_sql, release
 from bikesched._store.session import quoted
 
@@ -20,6 +26,22 @@ LOCK_TIMEOUT = "200ms"
 _PLANNER_SETTINGS = (
     "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off"
 )
+
+# What the other `:names` in functions/ stand for. Installed functions get a new value only with a new schema version.
+_CONSTANTS = {
+    "max_name": MAX_NAME,
+    "max_key": MAX_KEY,
+    "max_int": MAX_INT,
+    "max_seconds": MAX_SECONDS,
+    "max_payload": DEFAULT_MAX_PAYLOAD,
+    "max_metadata": MAX_METADATA,
+    "max_depth": MAX_DEPTH,
+    "too_deep": MAX_DEPTH + 1,
+    "event_ttl": EVENT_TTL.total_seconds(),
+    "exact_up_to": EXACT_UP_TO,
+    "job_states": f"'{{{','.join(JobState)}}}'",
+    "live_states": f"'{{{','.join(state for state in JobState if not state.ended)}}}'",
+}
 
 
 def install_script(schema: str | None) -> str:
@@ -77,7 +99,8 @@ def lock_key(schema: str | None) -> str:
 def _switch(schema: str | None) -> str:
     """Replaces all functions and records the version."""
     search_path = "FROM CURRENT" if schema is None else f"= {quoted(schema)}, pg_temp"
-    functions = function_definitions().replace(":settings", f"SET search_path {search_path} {_PLANNER_SETTINGS}")
+    settings = f"SET search_path {search_path} {_PLANNER_SETTINGS}"
+    functions = _substituted(function_definitions(), {"settings": settings, **_CONSTANTS})
     tables = re.findall(r"^CREATE TABLE (\w+)", read_sql("tables.sql"), re.MULTILINE)
     names = re.findall(r"^CREATE OR REPLACE FUNCTION (\w+)", function_definitions(), re.MULTILINE)
     return _filled(
@@ -111,8 +134,12 @@ def creates_index(step: MigrationStep) -> bool:
 
 
 def _filled(path: str, **values: object) -> str:
-    """The file with each `:name` replaced by its value, as psql would."""
-    return re.sub(rf"(?<!:):({'|'.join(values)})\b", lambda found: str(values[found[1]]), read_sql(path))
+    return _substituted(read_sql(path), values)
+
+
+def _substituted(sql: str, values: Mapping[str, object]) -> str:
+    """The SQL with each `:name` replaced by its value, as psql would."""
+    return re.sub(rf"(?<!:):({'|'.join(values)})\b", lambda found: str(values[found[1]]), sql)
 
 
 def _create_schema(schema: str | None) -> str:

@@ -13,11 +13,9 @@ from pydantic import AfterValidator
 
 from bikesched._base.errors import ErrorInfo
 from bikesched._codec.envelope import unwrap
-from bikesched._model.info import JobInfo, JobState
+from bikesched._model.info import EXACT_UP_TO, JobInfo, JobState
 
 T = TypeVar("T", covariant=True)
-
-EXACT_UP_TO = 100_000  # as bikesched_exact_up_to
 
 Obstacle = Literal["dead_node", "unhandled", "paused", "map", "unique", "group", "concurrency", "rate"]
 

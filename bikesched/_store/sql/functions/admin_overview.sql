@@ -26,7 +26,8 @@ DECLARE
     counted bigint := (SELECT count(*) FROM (
         SELECT FROM bikesched_jobs j WHERE j.lane = counted_lane LIMIT bikesched_exact_up_to() + 1) some_jobs);
 BEGIN
-    RETURN CASE WHEN counted > bikesched_exact_up_to() THEN bikesched_estimate_count(NULL, counted_lane) ELSE counted END;
+    RETURN CASE WHEN counted > bikesched_exact_up_to() THEN bikesched_estimate_count(NULL, counted_lane)
+                ELSE counted END;
 END $$;
 
 -- The jobs that are due and have not started, and for how many seconds the oldest has been.
@@ -128,7 +129,8 @@ BEGIN
     RETURN QUERY
     WITH failure AS MATERIALIZED (
         SELECT s.name, s.state, s.cut_short, job.*
-        FROM bikesched_sample_sizes(jsonb_populate_record(NULL::bikesched_filter, filter::jsonb), 5000) s CROSS JOIN LATERAL (
+        FROM bikesched_sample_sizes(jsonb_populate_record(NULL::bikesched_filter, filter::jsonb), 5000) s
+        CROSS JOIN LATERAL (
             SELECT j.id, j.ended_at, bikesched_error_group(bikesched_error_line(j.error)) AS kind FROM bikesched_jobs j
             WHERE (j.state, j.name, j.queue) = (s.state, s.name, s.queue) ORDER BY j.created_at DESC LIMIT s.share) job
     ), grouped AS (

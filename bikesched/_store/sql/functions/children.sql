@@ -31,7 +31,8 @@ DECLARE
     own_group bytea;
     permits integer;
 BEGIN
-    SELECT j.group_digest, (SELECT h.group_concurrency FROM bikesched_handlers h WHERE h.name = j.name) INTO own_group, permits
+    SELECT j.group_digest, (SELECT h.group_concurrency FROM bikesched_handlers h WHERE h.name = j.name)
+    INTO own_group, permits
     FROM bikesched_jobs j WHERE j.id = parent AND j.group_digest IS NOT NULL;
     IF permits IS NULL OR NOT EXISTS (
         SELECT FROM bikesched_jobs c WHERE c.parent_id = parent AND c.parent_step = step
@@ -85,7 +86,8 @@ BEGIN
                     -- In full, the errors of a large map could pass the 1 GB that a value can hold.
                     ELSE json_build_array(
                         c.position, c.id, c.state,
-                        jsonb_set(c.error - 'traceback', '{message}', to_jsonb(left(c.error->>'message', max_error_length))),
+                        jsonb_set(c.error - 'traceback', '{message}',
+                                  to_jsonb(left(c.error->>'message', max_error_length))),
                         left(c.cancel_reason, max_error_length)) END AS outcome
                 FROM bikesched_jobs c
                 WHERE c.parent_id = wait.job_id AND c.parent_step = step
@@ -125,7 +127,8 @@ BEGIN
         RETURN true;
     END IF;
     SELECT capacity - count(*) INTO capacity FROM bikesched_jobs c
-    WHERE c.parent_id = parent AND c.parent_step = step AND bikesched_child_status(c.state, c.gate, c.detached) = 'live';
+    WHERE c.parent_id = parent AND c.parent_step = step
+      AND bikesched_child_status(c.state, c.gate, c.detached) = 'live';
     admitted := ARRAY(SELECT c.id FROM bikesched_jobs c
                       WHERE c.parent_id = parent AND c.parent_step = step AND c.gate = 'map'
                       ORDER BY c.position LIMIT greatest(capacity, 0) FOR NO KEY UPDATE SKIP LOCKED);

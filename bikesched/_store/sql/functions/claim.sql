@@ -6,7 +6,8 @@ $$;
 
 -- How many more first starts a rate allows now, and when the oldest start leaves the window.
 CREATE OR REPLACE FUNCTION bikesched_rate_capacity(
-    subject bytea, allowed integer, per double precision, moment timestamptz, OUT capacity integer, OUT free_at timestamptz
+    subject bytea, allowed integer, per double precision, moment timestamptz,
+    OUT capacity integer, OUT free_at timestamptz
 ) LANGUAGE sql STABLE AS $$
     SELECT allowed - coalesce(newest.total - oldest.total + oldest.count, 0), oldest.at + span
     -- A handler starts a little after its claim, so the window is a little longer than asked.
@@ -87,7 +88,8 @@ BEGIN
     END LOOP;
     FOR pause IN
         SELECT requested.n, 1 AS seconds FROM unnest(lanes, names) WITH ORDINALITY AS requested (lane, name, n)
-        JOIN bikesched_regroupings r ON r.name = requested.name AND r.stricter AND bikesched_lane_kind(requested.lane) = 'first'
+        JOIN bikesched_regroupings r ON r.name = requested.name AND r.stricter
+          AND bikesched_lane_kind(requested.lane) = 'first'
         UNION ALL
         SELECT requested.n, bikesched_seconds(bikesched_now(), q.until)
         FROM unnest(lanes) WITH ORDINALITY AS requested (lane, n)
@@ -213,7 +215,8 @@ BEGIN
                 SELECT *, row_number() OVER (PARTITION BY name, kind ORDER BY sort_key) AS rank FROM candidate) c
             WHERE kind_limit IS NULL OR rank <= kind_limit
         ), best AS (
-            SELECT n FROM (SELECT *, row_number() OVER (PARTITION BY name ORDER BY sort_key) AS name_rank FROM within_kind) c
+            SELECT n FROM (
+                SELECT *, row_number() OVER (PARTITION BY name ORDER BY sort_key) AS name_rank FROM within_kind) c
             WHERE name_limit IS NULL OR name_rank <= name_limit
             ORDER BY sort_key LIMIT wanted
         )

@@ -62,8 +62,9 @@ BEGIN
     )
     SELECT array_agg(id) FILTER (WHERE has_steps), array_agg(id) FILTER (WHERE has_steps AND ending IS NULL),
            array_agg(id) FILTER (WHERE lane IS NULL),
-           (SELECT count(notified) FROM (SELECT bikesched_notify_enqueued(lane, max(priority), min(run_at), NULL, NULL) AS notified
-                                     FROM revived WHERE lane IS NOT NULL GROUP BY lane) lanes)
+           (SELECT count(notified) FROM (
+                SELECT bikesched_notify_enqueued(lane, max(priority), min(run_at), NULL, NULL) AS notified
+                FROM revived WHERE lane IS NOT NULL GROUP BY lane) lanes)
     INTO with_steps, resumed, blocked, notified_lanes FROM revived;
     PERFORM bikesched_enqueue(blocked);
     PERFORM bikesched_add_to_inbox('unique', ARRAY(

@@ -28,7 +28,7 @@ BEGIN
     )
     SELECT count(notified) INTO notified_lanes FROM (
         SELECT bikesched_notify_enqueued(lane, max(priority), min(run_at), min(wake_at),
-                                  array_agg(group_digest) FILTER (WHERE gate = 'group')) AS notified
+                                         array_agg(group_digest) FILTER (WHERE gate = 'group')) AS notified
         FROM queued GROUP BY lane
     ) lanes;
 END $$;
@@ -186,7 +186,8 @@ BEGIN
                 ELSE 'enqueue' END AS next_action
         )
         SELECT array_agg(id) FILTER (WHERE next_action = 'enqueue') AS queued,
-               array_agg(coalesce(at, bikesched_after(bikesched_now(), delay))) FILTER (WHERE next_action = 'enqueue') AS due,
+               array_agg(coalesce(at, bikesched_after(bikesched_now(), delay)))
+                   FILTER (WHERE next_action = 'enqueue') AS due,
                array_agg(id) FILTER (WHERE next_action = 'suspend') AS suspended,
                array_agg(id) FILTER (WHERE next_action = 'abort') AS aborted,
                array_agg(id) FILTER (WHERE has_failure_handler) AS with_failure_handler,

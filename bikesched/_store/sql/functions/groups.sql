@@ -32,7 +32,8 @@ BEGIN
                            WHERE h.group_rate_count IS NOT NULL OFFSET 0) rate ON true
     ), next AS (
         SELECT job.id FROM allowed CROSS JOIN LATERAL (
-            SELECT * FROM bikesched_permit_waiters(digest, moment) LIMIT greatest(least(batch, by_concurrency, by_rate), 0)
+            SELECT * FROM bikesched_permit_waiters(digest, moment)
+            LIMIT greatest(least(batch, by_concurrency, by_rate), 0)
         ) job
     )
     -- Permits are granted strictly in order, so this waits for a locked job instead of skipping it.

@@ -40,8 +40,8 @@ END $$;
 -- Returns NULL if every job was created. Otherwise, for each id, NULL or the id of the job to use instead: the one that
 -- has its idempotency key or unique key.
 CREATE OR REPLACE FUNCTION bikesched_insert_jobs(
-    -- True in bikesched's own transaction, which serves many callers: it may lock jobs, but must not wait for an
-    -- idempotency key.
+    -- `shared` is true in bikesched's own transaction, which serves many callers: it may lock jobs, but must not wait
+    -- for an idempotency key.
     shared boolean,
     resent boolean,  -- an earlier try may have committed
     keep_history double precision,
@@ -132,7 +132,8 @@ BEGIN
                    unnest(unique_digests) AS unique_digest, unnest(debounces) AS debounce,
                    unnest(start_withins) AS start_within, unnest(metadatas) AS metadata,
                    unnest(parent_ids) AS parent_id, unnest(parent_steps) AS parent_step,
-                   unnest(positions) AS position, unnest(child_modes) AS child_mode, unnest(recurrence_ids) AS recurrence_id,
+                   unnest(positions) AS position, unnest(child_modes) AS child_mode,
+                   unnest(recurrence_ids) AS recurrence_id,
                    unnest(occurrences) AS occurrence, unnest(skipped) AS skip
         ) given
         WHERE skip IS NOT TRUE
@@ -141,9 +142,10 @@ BEGIN
     IF only_lane IS NULL THEN
         -- Nodes count a timer's seconds from when the notification arrives, at the commit. A caller's own transaction
         -- may commit much later, so in that case they are told to check the timers at once.
-        PERFORM bikesched_notify_enqueued(j.lane, max(j.priority), min(j.run_at),
-                                   CASE WHEN shared OR min(j.wake_at) IS NULL THEN min(j.wake_at) ELSE moment END,
-                                   array_agg(j.group_digest) FILTER (WHERE j.gate = 'group'))
+        PERFORM bikesched_notify_enqueued(
+            j.lane, max(j.priority), min(j.run_at),
+            CASE WHEN shared OR min(j.wake_at) IS NULL THEN min(j.wake_at) ELSE moment END,
+            array_agg(j.group_digest) FILTER (WHERE j.gate = 'group'))
         FROM bikesched_jobs j WHERE j.id = ANY (ids) GROUP BY j.lane;
     ELSIF FOUND AND NOT quiet THEN
         PERFORM bikesched_notify_lane(only_lane, bikesched_sort_key(priorities[1], moment));

@@ -25,7 +25,8 @@ BEGIN
             SELECT bikesched_sort_key(j.priority, j.run_at, j.id) AS sort_key FROM bikesched_jobs j
             WHERE j.lane = r.lane AND bikesched_sort_key(j.priority, j.run_at, j.id) >= r.head ORDER BY 1 LIMIT 1
         ) first ON true
-        WHERE r.name = handler.name AND lowest_cursor IS NOT NULL AND (rate_allows OR bikesched_lane_kind(r.lane) <> 'first')
+        WHERE r.name = handler.name AND lowest_cursor IS NOT NULL
+          AND (rate_allows OR bikesched_lane_kind(r.lane) <> 'first')
           AND bikesched_lane_queue(r.lane) NOT IN (
               SELECT bikesched_lane_queue(lanes[k]) FROM unnest(limited) k
               UNION ALL SELECT q.queue FROM bikesched_paused_queues q WHERE q.until > bikesched_now())

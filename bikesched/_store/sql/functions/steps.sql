@@ -94,7 +94,8 @@ BEGIN
     IF batch.waiting_jobs IS NOT NULL THEN
         PERFORM bikesched_settle(batch.waiting_jobs, batch.waiting_steps);
         INSERT INTO bikesched_waits
-        SELECT unnest(s.topics), s.job_id, s.name FROM bikesched_waiting_steps(batch.waiting_jobs, batch.waiting_steps) s
+        SELECT unnest(s.topics), s.job_id, s.name
+        FROM bikesched_waiting_steps(batch.waiting_jobs, batch.waiting_steps) s
         ON CONFLICT DO NOTHING;
     END IF;
     IF batch.reported IS NOT NULL THEN
@@ -145,7 +146,8 @@ RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     WITH fenced AS MATERIALIZED (
         SELECT job.id, (entry->2)::integer AS number, jsonb_array_elements_text(entry->3) AS name
-        FROM (SELECT entry, (entry->>0)::uuid AS job_id FROM jsonb_array_elements(completions::jsonb) entry ORDER BY 2) given
+        FROM (SELECT entry, (entry->>0)::uuid AS job_id
+              FROM jsonb_array_elements(completions::jsonb) entry ORDER BY 2) given
         CROSS JOIN LATERAL (
             SELECT j.id FROM bikesched_jobs j
             WHERE j.id = given.job_id AND j.node_id = node AND j.run = (entry->1)::integer FOR NO KEY UPDATE) job

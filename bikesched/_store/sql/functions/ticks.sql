@@ -87,7 +87,8 @@ BEGIN
     INTO new_jobs FROM advanced a WHERE a.job_id IS NOT NULL;
     IF new_jobs.ids IS NOT NULL THEN
         PERFORM bikesched_insert_jobs(
-            true, false, keep_history, new_jobs.ids, new_jobs.payloads, new_jobs.names COLLATE "default", queues => new_jobs.queues,
+            true, false, keep_history, new_jobs.ids, new_jobs.payloads, new_jobs.names COLLATE "default",
+            queues => new_jobs.queues,
             priorities => new_jobs.priorities, ats => new_jobs.ats, attempts => new_jobs.attempts,
             run_timeouts => new_jobs.run_timeouts, refs => new_jobs.refs, groups => new_jobs.groups,
             start_withins => new_jobs.start_withins, metadatas => new_jobs.metadatas,
@@ -95,7 +96,8 @@ BEGIN
     END IF;
     PERFORM bikesched_notify_timer('recurrence', new_jobs.earliest);
     RETURN QUERY
-    SELECT j.id, j.name COLLATE "default", j.queue COLLATE "default" FROM bikesched_jobs j WHERE j.id = ANY (new_jobs.ids)
+    SELECT j.id, j.name COLLATE "default", j.queue COLLATE "default"
+    FROM bikesched_jobs j WHERE j.id = ANY (new_jobs.ids)
     UNION ALL SELECT NULL, NULL, NULL FROM generate_series(1, new_jobs.without_job);
 END $$;
 

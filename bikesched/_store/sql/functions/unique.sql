@@ -36,7 +36,8 @@ BEGIN
         RETURNING j.id, newest.debounced AND newest.id <> newest.survivor AS debounced, newest.run_at
     )
     SELECT array_agg(id) AS merged, array_agg(survivor) AS survivors,
-           array_agg(id) FILTER (WHERE stand_in) AS to_delete, array_agg(id) FILTER (WHERE stand_in IS NOT TRUE) AS to_cancel,
+           array_agg(id) FILTER (WHERE stand_in) AS to_delete,
+           array_agg(id) FILTER (WHERE stand_in IS NOT TRUE) AS to_cancel,
            ARRAY(SELECT id FROM amended WHERE debounced ORDER BY id) AS delayed,
            ARRAY(SELECT run_at FROM amended WHERE debounced ORDER BY id) AS delayed_until
     INTO batch FROM paired WHERE id <> survivor;
@@ -109,7 +110,8 @@ BEGIN
         PERFORM bikesched_add_to_inbox('unique', array_remove(digests, NULL));
     END IF;
     RETURN ARRAY(
-        SELECT coalesce(pair.survivor, given.existing_id) FROM unnest(ids, existing_ids) WITH ORDINALITY AS given (id, existing_id, n)
+        SELECT coalesce(pair.survivor, given.existing_id)
+        FROM unnest(ids, existing_ids) WITH ORDINALITY AS given (id, existing_id, n)
         LEFT JOIN unnest(merged, survivors) AS pair (id, survivor) ON pair.id = coalesce(given.existing_id, given.id)
         ORDER BY given.n);
 END $$;

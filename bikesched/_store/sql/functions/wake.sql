@@ -74,7 +74,8 @@ BEGIN
     IF by_kind.jobs IS NOT NULL OR by_kind.topics IS NOT NULL THEN
         -- A job that is not waiting now will come through the inbox itself when it next suspends.
         candidates := ARRAY(
-            SELECT unnest(by_kind.jobs) UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (by_kind.topics));
+            SELECT unnest(by_kind.jobs)
+            UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (by_kind.topics));
         locked := ARRAY(
             SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (candidates[:batch]) AND j.awaiting IS NOT NULL
             FOR NO KEY UPDATE SKIP LOCKED);
