@@ -30,11 +30,11 @@ async def notify(stage: str, role: str, expense_id: str) -> None:
 
 @bikesched.handler("approve-expense")
 async def approve_expense(job: Job[str]) -> Literal["approved", "rejected", "expired"]:
-    for stage, role, patience in STAGES:
+    for stage, role, timeout in STAGES:
         await job.step(stage, notify, stage, role, job.payload)
         # A decision that comes between two waits is not lost: the next wait takes it.
         with suppress(WaitTimeout):
-            approved = await job.wait_for_event(f"after-{stage}", DECIDED, job.payload, timeout=patience)
+            approved = await job.wait_for_event(f"after-{stage}", DECIDED, job.payload, timeout=timeout)
             return "approved" if approved else "rejected"
     return "expired"
 

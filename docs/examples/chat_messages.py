@@ -1,4 +1,4 @@
-"""Chat messages that a phone sends again when it hears no answer: each is delivered once, in its room's order.
+"""Chat messages that a phone sends again when it gets no reply: each is delivered once, in its room's order.
 
 Run it as a script. It uses the database in BIKESCHED_DSN, or else an embedded one in the temp folder.
 """

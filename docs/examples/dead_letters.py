@@ -15,7 +15,7 @@ from bikesched import Bikesched, Embedded, ErrorInfo, Job, JobFailed, Retry
 
 bikesched = Bikesched(os.environ.get("BIKESCHED_DSN") or Embedded(f"{tempfile.gettempdir()}/bikesched-examples"))
 
-# In an application, this is one of its migrations. Here the lock keeps two first letters from both creating it.
+# An application would create the table in a migration. Here the lock keeps two jobs from creating it at once.
 TABLE = """
 SELECT pg_advisory_xact_lock(1);
 CREATE TABLE IF NOT EXISTS dead_letters (job_id uuid PRIMARY KEY, name text, payload json, error text)

@@ -1,4 +1,4 @@
-"""A recurring job that two nodes both declare. Each tick runs on one of them, and goes on when one stops.
+"""A recurring job that two nodes both declare. Each tick runs on one of them, and ticks go on when one stops.
 
 Run it as a script. It uses the database in BIKESCHED_DSN, or else an embedded one in the temp folder.
 """

@@ -1,4 +1,4 @@
-"""Waiting for a payment whose webhook may never come: the webhook makes it quick, and polling makes it sure.
+"""Waiting for a payment whose webhook may never come: the job polls, and a webhook wakes it early.
 
 Run it as a script. It uses the database in BIKESCHED_DSN, or else an embedded one in the temp folder.
 """
@@ -36,7 +36,7 @@ async def await_payment(job: Job[str]) -> str:
 
 
 async def on_webhook(payment_id: str) -> None:
-    """It only says "look now", so a repeated, late or forged webhook does no harm."""
+    """The event only triggers a check, so a repeated, late or forged webhook does no harm."""
     await bikesched.publish(PAYMENT_CHANGED, payment_id)
 
 
