@@ -42,7 +42,7 @@ class Row:
 
     @property
     def speeds(self) -> dict[str, float]:
-        """The systems that completed every round, each with a figure of which more is better."""
+        """The systems that completed every round, each with a figure for which higher is better."""
         medians = {name: cell.median for name, cell in self.cells.items() if not cell.error}
         return {name: 1 / median if self.unit == "ms" else median for name, median in medians.items()}
 

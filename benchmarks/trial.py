@@ -1,4 +1,4 @@
-"""One measurement of one system: the load that it applies, and the database's word on what was done."""
+"""One measurement of one system: the load that it applies, and the database's count of what was done."""
 
 import asyncio
 import math
@@ -15,7 +15,7 @@ from benchmarks.systems.base import CONNECTIONS, System
 T = TypeVar("T")
 
 BATCH = 1_000
-PATIENCE = 120  # seconds
+TIMEOUT = 120  # seconds
 
 
 class WrongResult(Exception):
@@ -73,15 +73,15 @@ class Trial:
         await settle(self.database)
 
     async def handlers_finished(self, count: int) -> None:
-        """Wait for the handlers in this process, which unlike asking the database costs nothing."""
-        async with asyncio.timeout(PATIENCE):
+        """Wait for the handlers in this process, without loading the database with queries."""
+        async with asyncio.timeout(TIMEOUT):
             while self.system.probe.finished < count:
                 self.check()
                 await asyncio.sleep(0.002)
 
     async def counted(self, query: str, expected: int, *, every: float = 0.002) -> float:
-        """Wait until the database counts so many jobs, and return when the query that did so was sent."""
-        async with asyncio.timeout(PATIENCE):
+        """Wait until the database counts so many jobs, and return the time that the last query was sent."""
+        async with asyncio.timeout(TIMEOUT):
             while True:
                 asked_at = time.monotonic()
                 if (found := await self.count(query)) == expected:

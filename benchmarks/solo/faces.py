@@ -1,4 +1,4 @@
-"""The other ways in: a caller's connection, SQLAlchemy, the blocking face, metrics and the test harness."""
+"""The other interfaces: a caller's connection, SQLAlchemy, the blocking API, metrics and the test harness."""
 
 import asyncio
 import itertools

@@ -16,12 +16,12 @@ from benchmarks.trial import call_each
 from bikesched import Bikesched, Job, TypedJob
 
 PLAIN = TypedJob("plain", Payload)
-PATIENCE = 240
+TIMEOUT = 240
 COUNT = "SELECT count(*) FROM bikesched_jobs WHERE state = $1"
 
 
 class Tally:
-    """Counts the handlers that have finished in this process, which unlike asking the database costs nothing."""
+    """Counts the handlers that have finished in this process, without loading the database with queries."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -36,7 +36,7 @@ class Tally:
         self.add()
 
     async def reaches(self, count: int) -> None:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             while self.count < count:
                 await asyncio.sleep(0.002)
 
@@ -47,8 +47,8 @@ async def count(dsn: str, state: str) -> int:
 
 
 async def until_counted(dsn: str, state: str, expected: int, every: float = 0.005) -> float:
-    """Wait until the database counts so many jobs in that state. Returns when the query that did so was sent."""
-    async with asyncio.timeout(PATIENCE), connected(dsn) as database:
+    """Wait until the database counts so many jobs in that state. Returns the time that the last query was sent."""
+    async with asyncio.timeout(TIMEOUT), connected(dsn) as database:
         while True:
             asked_at = time.monotonic()
             if await database.fetchval(COUNT, state) >= expected:
@@ -113,7 +113,7 @@ async def median_ms(call: Callable[[], Awaitable[object]], times: int = 3) -> fl
 
 
 async def transactions_per_second(dsn: str, seconds: float) -> float:
-    """Of this database, asked from another so that asking does not count."""
+    """This database's transaction rate. It is read from another database, so that the reading is not counted."""
     name = urlsplit(dsn).path[1:]
     async with connected(dsn.replace(f"/{name}", "/postgres", 1)) as other:
         query = "SELECT xact_commit + xact_rollback FROM pg_stat_database WHERE datname = $1"

@@ -22,7 +22,7 @@ from bikesched import Bikesched
 from bikesched.web import BasicAuth, admin_app
 
 PAGES = ["/", "/jobs", "/jobs?state=failed", "/failures", "/events", "/queues", "/recurring", "/nodes"]
-DASHBOARD_REFRESH = 5  # seconds, as the overview has it
+DASHBOARD_REFRESH = 5  # seconds, the overview page's own interval
 
 # Jobs are stored in batches of a hundred, a batch has one of 20 names, and a name one of 4 queues.
 FILL = """
@@ -52,7 +52,7 @@ async def _fill(dsn: str, state: str, start: int, end: int) -> None:
 
 @asynccontextmanager
 async def _command_line(dsn: str) -> AsyncIterator[Callable[..., Awaitable[None]]]:
-    """Yield a function that runs a command with its bytecode cached, as an installed one has, whatever is set here."""
+    """Yield a function that runs a command with its bytecode cached, as an installed command has."""
 
     async def command(*words: str) -> None:
         line = [sys.executable, "-m", "bikesched", *words, "--dsn", dsn]
@@ -137,7 +137,7 @@ async def _dashboard_cost(dsn: str, jobs: int) -> Figure:
 
 
 async def commands(dsn: str, scale: float) -> list[Figure]:
-    """Each with Python's start."""
+    """The time of each command, including Python's start-up."""
     lines = int(100_000 * scale)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "jobs.jsonl")

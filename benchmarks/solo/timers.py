@@ -15,7 +15,7 @@ SLOWEST_STORING = 10_000  # jobs a second: the flood must be stored before it fa
 
 
 async def delays(dsn: str, scale: float) -> list[Figure]:
-    """Scheduled by another `Bikesched`. A delay counts from the call here, so its way to the database is included."""
+    """Another `Bikesched` schedules. A delay counts from the call, so it includes the trip to the database."""
     worker, tally, chance = Bikesched(dsn), Tally(), random.Random(0)
     worker.handler(PLAIN)(tally.handler)
     jobs, flood = max(int(100 * scale), 5), int(100_000 * scale)

@@ -32,7 +32,7 @@ def fields(number: int) -> Fields:
 
 
 def group_of(number: int) -> str:
-    """Neighbours share a group, so a system that ignored the limit would run them together."""
+    """Consecutive jobs share a group, so a system that ignored the limit would run them together."""
     return str(number // GROUP_SIZE)
 
 
@@ -52,31 +52,31 @@ class Probe:
         self._busy_groups: set[str] = set()
 
     def begin(self) -> None:
-        """The first line of a job of steps."""
+        """Called at the start of a job with steps."""
         if not self.first_started_at:
             self.first_started_at = time.monotonic()
 
     def plain(self, text: str) -> None:
-        """The whole of a plain job."""
+        """The body of a plain job."""
         if self.on_plain:
             self.on_plain(time.monotonic())
         self.begin()
         self._finish(text == TEXT, "a payload was changed")
 
     def stepped(self, value: int) -> None:
-        """The last line of a job of steps."""
+        """Called at the end of a job with steps."""
         self._finish(value == len(STEPS), "a step's result was lost")
 
     def resumed(self, number: int, event_number: int) -> None:
-        """The last line of a waiting job."""
+        """Called at the end of a waiting job."""
         self._finish(number == event_number, "a job got another's event")
 
     def collected(self, count: int, results: Sequence[object]) -> None:
-        """The last line of a parent."""
+        """Called at the end of a parent."""
         self._finish(results == list(range(count)), "a child's result was lost")
 
     async def take_turn(self, number: int) -> None:
-        """The whole of a grouped job. It yields once, so that an overlap would show."""
+        """The body of a grouped job. It yields once, so that an overlap would show."""
         self.begin()
         group = group_of(number)
         alone = group not in self._busy_groups

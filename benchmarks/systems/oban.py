@@ -25,7 +25,7 @@ class Adapter(System):
             async def process(self, job: Job) -> None:
                 probe.plain(job.args["text"])
 
-        self.worker: Any = Plain  # the decorator adds `new` behind the type checker's back
+        self.worker: Any = Plain  # the decorator adds `new`, which the type checker cannot see
         self.pool = AsyncConnectionPool(self.dsn, min_size=CONNECTIONS, kwargs={"autocommit": True}, open=False)
         await self.pool.open(wait=True)
         self.oban = Oban(pool=self.pool, queues={"default": {"limit": SLOTS, "debounce_interval": 0}})

@@ -2,10 +2,11 @@
 
     servers    PostgreSQL, its standby and PgBouncer
     ledger     what callers and handlers saw, in files
-    workload   the handlers, and traffic the callers
+    workload   the handlers
+    traffic    the callers
     nodes      the processes that run the handlers
     stage      all of that for one scenario
-    checker    the ledger against the tables
+    checker    compares the ledger with the tables
     scenarios  the faults
 
 Run it with `python -m tests.stress`.

@@ -1,4 +1,4 @@
-"""Run the stress scenarios. Exits with 1 if a promise is broken or a reach is missed."""
+"""Run the stress scenarios. Exits with 1 if a promise is broken or a figure is out of its bounds."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""The tables against the ledger, once a scenario is over.
+"""Compares the tables with the ledger, once a scenario is over.
 
 A job's result is the number of the run that produced it, and a step's result names the call that produced it.
 """
@@ -13,7 +13,7 @@ BALLAST = "ballast"  # the name of jobs that only make the table large, and neve
 JOBS = f"""SELECT id::text, name, state, run, result, date_part('epoch', started_at) AS started_at, parent_id::text,
                  error->>'message' AS error, error->>'type' AS error_type FROM all_jobs
            WHERE name <> '{BALLAST}'"""
-CRASHES_TO_FAIL = 5  # two make a repeat suspect, and three more fail it
+CRASHES_TO_FAIL = 5  # two crashes make a job a suspect, and three more fail it
 LIVE = ("scheduled", "running", "waiting")
 
 
@@ -77,7 +77,7 @@ class Checker:
                 self._violation("lost", f"{job['name']} job {job_id} succeeded without its handler")
 
     def _blamed_for_crashes(self):
-        """Nothing tells such a job from one that kills its process. It has had five runs, and one to unwind."""
+        """Jobs that failed because five nodes in a row were killed while running them. A sixth run unwound each."""
         return [
             job["id"]
             for job in self._named("slow")
@@ -148,7 +148,7 @@ class Checker:
                 self._violation(kind, f"job {entry.subject} saw children {entry.details}, and has {stored}")
 
     def _spans(self, jobs):
-        """From begin to end of each job's run that counted. A fenced run had lost its place under the limit."""
+        """The start and end of each job's final run. Earlier runs were fenced, and no longer count against a limit."""
         runs = [(job["id"], job["run"]) for job in jobs if job["state"] == "succeeded"]
         return [(self._begins[run].at, self._ends[run].at) for run in runs if run in self._ends]
 
@@ -175,7 +175,7 @@ class Checker:
             self._violation("recurrence", "two occurrences ran at once")
 
     def _measure_takeovers(self):
-        """Of jobs under no limit that went on to another process: how soon after a death, and whether too soon."""
+        """For jobs with no limit that moved to another process: the time from death to restart, and any overlap."""
         deaths = {int(entry.subject): entry.at for entry in (*self._read("killed"), *self._read("cut"))}
         pauses = defaultdict(list)
         for entry in self._read("paused"):

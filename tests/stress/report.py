@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Figure:
-    """A measurement, with its reach if it has one."""
+    """A measurement, with the bounds that it must meet, if any."""
 
     value: float
     at_most: float | None = None
@@ -24,7 +24,7 @@ class Figure:
 
 @dataclass
 class Report:
-    """`violations` are broken promises, by kind, and hold on any machine. `figures` need an idle one."""
+    """`violations` are broken promises, by kind, and count on any machine. `figures` count only on an idle one."""
 
     scenario: str
     seconds: float = 0
@@ -53,7 +53,7 @@ class Report:
         self.figures[name] = Figure(value, **reach)
 
     def worst(self, name, value, **reach):
-        """For a time that is measured more than once."""
+        """Keep the largest value of a figure that is measured more than once."""
         self.measure(name, max(value, self.figures[name].value) if name in self.figures else value, **reach)
 
     def __str__(self):

@@ -24,19 +24,19 @@ from tests.support.waiting import until
 
 NODE_TIMEOUT = 2
 SLACK = 2  # seconds: for a dead node's jobs after node_timeout, and for work after the database's return
-NEVER = 3600  # as a poll_interval: whatever a node fails to notice, no poll covers up
+NEVER = 3600  # as a poll_interval: so that polling cannot hide a lost notification
 TROUBLE = re.compile(r".*(?:service .* failed|never retrieved|Exception in callback).*")
 
 
 @dataclass
 class Trial:
-    """What a scenario is given. `patience` is how long jobs may make no progress before they count as lost."""
+    """What a scenario is given. Jobs that make no progress for `progress_timeout` seconds count as lost."""
 
     postgres: Postgres
     report: Report
     random: Random
     scale: float
-    patience: float = 30
+    progress_timeout: float = 30
 
     def scaled(self, full, least=1):
         return max(round(full * self.scale), least)
@@ -46,13 +46,13 @@ class Trial:
 
 
 class Stage:
-    """Inside `running()` the mixed workload flows. On leaving, it is drained and checked.
+    """Inside `running()` the callers send the mixed workload. On leaving, it is drained and checked.
 
-    `dsn` is the way of nodes and callers to the database, and with `proxied` each has a proxy of its own on it.
+    Nodes and callers connect to `dsn`. With `proxied`, each connects through a proxy of its own.
     `prepare` is awaited with the stage once the tables exist. Other settings go to the nodes.
     """
 
-    def __init__(self, trial, *, dsn=None, nodes=3, pace=1, proxied=False, prepare=None, **settings):
+    def __init__(self, trial, *, dsn=None, nodes=3, load=1, proxied=False, prepare=None, **settings):
         self.trial = trial
         self.report = trial.report
         self.settings = {"schema": "jobs", "node_timeout": NODE_TIMEOUT, "poll_interval": NEVER} | settings
@@ -61,7 +61,7 @@ class Stage:
         self.proxies = {}
         self._dsn = dsn or trial.postgres.dsn("app")
         self._node_count = nodes
-        self._pace = pace
+        self._load = load
         self._proxied = proxied
         self._prepare = prepare
 
@@ -80,7 +80,7 @@ class Stage:
             self.client = await stack.enter_async_context(Bikesched(dsn, work=False, **self.settings))
             self.traffic = Traffic(self.client, dsn, self.ledger, Random(self.trial.random.random()))
             stop = asyncio.Event()
-            mixed = asyncio.create_task(self.traffic.mixed(stop, self._pace))
+            mixed = asyncio.create_task(self.traffic.mixed(stop, self._load))
             stack.push_async_callback(asyncio.wait, [mixed])
             stack.callback(mixed.cancel)
             await asyncio.sleep(1)
@@ -91,7 +91,7 @@ class Stage:
 
     @asynccontextmanager
     async def connection(self, user="postgres"):
-        """Straight to the server, past any fault of the network."""
+        """A direct connection to the server, which no network fault affects."""
         search_path = {"search_path": self.settings["schema"]}
         connection = await asyncpg.connect(self.trial.postgres.dsn(user), server_settings=search_path)
         try:
@@ -122,11 +122,11 @@ class Stage:
         self.report.worst("seconds until every node works again", took, at_most=SLACK)
 
     async def _drain(self, connection):
-        """Wait until no job but the recurrence's is live, or for as long as their number keeps falling."""
+        """Wait until no job but the recurrence's is live. Give up if the number of live jobs stops falling."""
         live = f"""SELECT count(*) FROM bikesched_jobs
                    WHERE state IN ('scheduled', 'running', 'waiting') AND name NOT IN ('tick', '{BALLAST}')"""
         fewest, since = float("inf"), time.monotonic()
-        while (count := await connection.fetchval(live)) and time.monotonic() < since + self.trial.patience:
+        while (count := await connection.fetchval(live)) and time.monotonic() < since + self.trial.progress_timeout:
             if count < fewest:
                 fewest, since = count, time.monotonic()
             await asyncio.sleep(0.5 if count > 10_000 else 0.1)
@@ -147,14 +147,16 @@ class Stage:
 
     async def _finish(self, mixed):
         calm_since = time.monotonic()
-        if (await asyncio.wait([mixed], timeout=self.trial.patience))[0]:
+        if (await asyncio.wait([mixed], timeout=self.trial.progress_timeout))[0]:
             mixed.result()
         else:
             self.report.violation("no answer", "a caller was still waiting")
         async with self.connection() as connection:
             await self._drain(connection)
             try:
-                await until(lambda: any(t.at > calm_since for t in self.ledger.read("tick")), self.trial.patience)
+                await until(
+                    lambda: any(t.at > calm_since for t in self.ledger.read("tick")), self.trial.progress_timeout
+                )
             except AssertionError:
                 self.report.violation("recurrence", "it stopped")
             for node in self.nodes:

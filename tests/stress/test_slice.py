@@ -47,7 +47,7 @@ async def test_the_checker_fails_without_fencing():
         async with trial.stage(prepare=remove_fences) as stage:
             await outlive(stage, "held")
 
-    report = await play(unfenced, SEED, SCALE, patience=10)
+    report = await play(unfenced, SEED, SCALE, progress_timeout=10)
     assert report.doubly_recorded, str(report)
 
 
@@ -64,9 +64,9 @@ async def test_the_checker_fails_without_the_wake_up():
         async with trial.stage(prepare=drop_wake_ups) as stage:
             handle = await stage.traffic.schedule("waiter", "late")
             await reaches(handle, "waiting")
-            await asyncio.sleep(0.5)  # for the matcher to have seen the suspension, which would also find the event
+            await asyncio.sleep(0.5)  # let the matcher see the suspension first, or it would find the event
             await stage.client.publish("approved", "late", "late")
             stage.ledger.note("published", handle.id, "late")
 
-    report = await play(unwoken, SEED, SCALE, patience=2)
+    report = await play(unwoken, SEED, SCALE, progress_timeout=2)
     assert report.lost and "missed event" in report.violations, str(report)

@@ -1,4 +1,4 @@
-"""The callers. They note each job once it is acknowledged, and take no error from bikesched for an answer."""
+"""The callers. They write each acknowledged job to the ledger. An error from bikesched fails the scenario."""
 
 import asyncio
 import itertools
@@ -21,8 +21,8 @@ class Traffic:
         self._random = random
         self._numbers = itertools.count()
 
-    async def mixed(self, stop, pace):
-        """Rounds of every kind of job, ten a second at a pace of 1, until `stop` is set."""
+    async def mixed(self, stop, load):
+        """Rounds of every kind of job, ten a second at a load of 1, until `stop` is set."""
         async with asyncio.TaskGroup() as side:
             for number in itertools.count():
                 if stop.is_set():
@@ -33,10 +33,10 @@ class Traffic:
                     kinds += [self.many("limited", 12), self.many("rated", 12)]
                     side.create_task(self._approval(in_transaction=True))
                 side.create_task(self._awaited())
-                await asyncio.gather(*kinds, asyncio.sleep(ROUND / pace))
+                await asyncio.gather(*kinds, asyncio.sleep(ROUND / load))
 
     async def flood(self, count, over=0):
-        """Plain jobs in bulk, spread over that many seconds, behind the mixed ones."""
+        """Plain jobs in bulk, spread over that many seconds, at a lower priority than the mixed ones."""
         began = time.monotonic()
         for done in range(0, count, 1000):
             await asyncio.sleep(began + over * done / count - time.monotonic())
@@ -83,7 +83,7 @@ class Traffic:
             await self.cancel(handle)
 
     async def _approval(self, in_transaction=False):
-        """The event races the job that waits for it: before it, beside it or well after it."""
+        """The event races the job that waits for it: it is published before, at the same time, or well after."""
         key = next(self._numbers)
 
         async def publish(after):
@@ -95,7 +95,7 @@ class Traffic:
         self._ledger.note("published", handle.id, key)
 
     async def _publish_in_transaction(self, key):
-        """The connection is the caller's own, and so is the retrying."""
+        """Publish on the caller's own connection. bikesched does not retry on that, so this does."""
         while True:
             connection = None
             try:

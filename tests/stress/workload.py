@@ -1,4 +1,4 @@
-"""The handlers. Each notes in the ledger what it does, and returns its run's number to show which one counted."""
+"""The handlers. Each writes what it does to the ledger, and returns its run's number to show which run counted."""
 
 import asyncio
 from dataclasses import dataclass
@@ -79,13 +79,13 @@ class Workload:
         await asyncio.sleep(0.02)
 
     async def held(self, job):
-        """Runs until the scenario opens the gate, so that a fault is sure to find it running."""
+        """Runs until the scenario releases it, so that a fault is sure to find it running."""
         self._ledger.note("held", job.id)
         while not (self._ledger.folder / job.payload).exists():
             await asyncio.sleep(0.02)
 
     async def held_transaction(self, job):
-        """Holds an account's row meanwhile, and keeps talking on its connection."""
+        """Like `held`, but it locks an account's row meanwhile, and keeps sending statements on its connection."""
 
         async def hold(connection):
             await connection.execute(f"SELECT FROM {self._schema}.accounts WHERE id = 0 FOR UPDATE")

@@ -52,7 +52,7 @@ async def down_at_completion(trial):
 
 
 async def out_of_connections(trial):
-    """The nodes lose their connections, and others take every one that the server has."""
+    """The nodes lose their connections, and other clients take all that the server allows."""
     evict = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE usename = 'app'"
     async with trial.stage() as stage:
         hogs = []
@@ -96,7 +96,7 @@ async def failover(trial):
 
 
 async def unreplicated(trial):
-    """The primary restarts while commits wait for an absent standby. Their repeats must wait for it too."""
+    """The primary restarts while commits wait for an absent standby. Their retries must wait for it too."""
     primary = trial.postgres
     async with primary.synchronous_standby() as standby, Bikesched(primary.dsn(), work=False) as client:
         for what, request in {"job": client.schedule("plain"), "event": client.publish("approved", "key")}.items():

@@ -43,7 +43,7 @@ async def _cancel_a_running_job(stage):
     handle, _, _ = await stage.hold()
     await stage.traffic.cancel(handle)
     try:
-        await handle.result(stage.trial.patience)
+        await handle.result(stage.trial.progress_timeout)
     except JobCancelled:
         await until(lambda: any(entry.subject == str(handle.id) for entry in stage.ledger.read("end")))
 
@@ -56,14 +56,14 @@ async def _pause_a_queue(stage):
     if (state := (await handle.info()).state) != "scheduled":
         stage.report.violation("pause", f"a job in a paused queue is {state}")
     await queue.resume()
-    await stage.traffic.result(handle, stage.trial.patience)
+    await stage.traffic.result(handle, stage.trial.progress_timeout)
 
 
 async def old_snapshot(trial):
     """200,000 jobs pass while a snapshot from before them stays open, so that vacuum can remove nothing."""
     count = trial.scaled(200_000)
     normal = await _throughput(trial, count, snapshot=False)
-    async with Postgres.fresh() as postgres:  # not one that is still vacuuming after the first half
+    async with Postgres.fresh() as postgres:  # the first server may still be vacuuming
         await trial.postgres.crash()
         burdened = await _throughput(replace(trial, postgres=postgres), count, snapshot=True)
     trial.report.measure("jobs a second", round(normal))
@@ -77,7 +77,7 @@ async def _throughput(trial, count, snapshot):
             await reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM bikesched_jobs")
         began = time.monotonic()
         await stage.traffic.flood(count)
-        # Counting the live jobs would itself slow down under the snapshot. This one is behind them all.
+        # Counting the live jobs would itself slow down under the snapshot. So wait for a job that runs last.
         await stage.traffic.result(await stage.traffic.schedule("plain", priority=-2), 300)
         return count / (time.monotonic() - began)
 
@@ -112,13 +112,13 @@ async def two_schemas(trial):
         for name in (channel, f"{channel}_ended"):
             await listener.add_listener(name, lambda *notification: heard.append(notification))
         await until(lambda: heard)
-        async with blocker.transaction():  # east stands still
+        async with blocker.transaction():  # blocks all work in east
             await blocker.execute("SELECT bikesched_lock('turns'); LOCK bikesched_jobs")
             await asyncio.sleep(0.5)
             heard.clear()
             await west.traffic.flood(trial.scaled(5_000))
             for name in ("family", "limited"):
                 await west.traffic.result(await west.traffic.schedule(name), 10)
-            # Publishing needs neither lock, so east's own callers may still say "inbox".
+            # Publishing needs neither lock, so east's own callers may still send the notification "inbox".
             if foreign := [message for *_, message in heard if message != "inbox"]:
                 trial.report.violation("crosstalk", f"east heard west: {foreign[0]!r}")

@@ -9,13 +9,13 @@ from tests.support.waiting import until
 
 
 async def cut_off(trial):
-    """One node loses the database, loudly and then silently. It must stop its handlers before others take them."""
+    """One node loses the database, first with errors, then by a hang. Its handlers must stop before its jobs move."""
     for fault in (Proxy.cut, Proxy.freeze):
         async with trial.stage(proxied=True, schema=fault.__name__ + "_off") as stage:
             handle, node, release = await stage.hold()
             stage.ledger.note("cut", node.pid)
             fault(stage.proxies[node.name])
-            await until(lambda handle=handle: len(stage.holders(handle)) > 1, trial.patience)
+            await until(lambda handle=handle: len(stage.holders(handle)) > 1, trial.progress_timeout)
             release()
             stage.proxies[node.name].restore()
             await stage.expect_resumption()
@@ -32,7 +32,7 @@ async def hang(trial):
         took = time.monotonic() - began
         trial.report.measure("seconds until every node works again", took, at_most=stage.node_timeout + SLACK)
         release()
-        await stage.traffic.result(handle, trial.patience)
+        await stage.traffic.result(handle, trial.progress_timeout)
 
 
 async def lost_answers(trial):

@@ -5,7 +5,7 @@ import asyncio
 from tests.support.waiting import until
 
 NODES = 5
-VICTIMS = 3  # at once, so that somebody is always left to take over
+VICTIMS = 3  # the most at once, so that a node is always left to take over
 
 
 async def kills(trial):

@@ -28,7 +28,7 @@ async def backlog(trial):
 
 async def limits(trial):
     """Input at each stated limit works, and just past it is refused, in a process whose memory is capped."""
-    async with trial.stage(node_timeout=30, pace=0.2):
+    async with trial.stage(node_timeout=30, load=0.2):
         ours, theirs = processes.Pipe(duplex=False)
         dsn = trial.postgres.dsn("app")
         process = processes.Process(target=_under_a_cap, args=(dsn, trial.scale >= 1, theirs))
@@ -94,7 +94,7 @@ async def _try_limits(dsn, in_full):
 
 
 async def _refused(call, naming, error_class=BikeschedError):
-    """Returns how long it took."""
+    """Expect the call to be refused, and return how long that took."""
     began = time.monotonic()
     try:
         await call

@@ -28,7 +28,7 @@ async def soak(trial):
     """Memory, connections, table sizes and latency stay flat."""
     settings = {"node_timeout": 30, "poll_interval": 10, "retention": RETENTION, "failed_retention": RETENTION}
     samples, period = trial.report.samples, 20 * 60 * trial.scale / SAMPLES
-    async with trial.stage(pace=0.3, history=RETENTION, **settings) as stage:
+    async with trial.stage(load=0.3, history=RETENTION, **settings) as stage:
         began = time.monotonic()
         for _ in range(SAMPLES):
             times = []
@@ -49,6 +49,6 @@ async def soak(trial):
 
 
 def _megabytes(nodes):
-    """The resident memory of the largest."""
+    """The resident memory of the largest node."""
     pids = ",".join(str(node.pid) for node in nodes)
     return max(map(int, subprocess.check_output(["ps", "-o", "rss=", "-p", pids]).split())) / 1024
