@@ -1,1 +1,1 @@
-"""One node, a module per service."""
+"""One node: dispatch, which keeps its slots full, the heartbeat, and the background services."""

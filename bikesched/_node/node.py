@@ -16,9 +16,8 @@ from bikesched._model.ids import new_id
 from bikesched._model.new_jobs import JobBuilder
 from bikesched._model.observations import Observers
 from bikesched._model.settings import Settings
-from bikesched._node.listen import Listener
-from bikesched._node.results import Results
-from bikesched._node.worker import LAST_WORDS, Worker, poll_interval
+from bikesched._node.services.results import Results
+from bikesched._node.worker import CLEANUP_TIMEOUT, Worker, poll_interval
 from bikesched._run.node_context import Middleware, NodeContext
 from bikesched._run.registry import FailureHandler, Handler
 from bikesched._run.run import Run
@@ -26,6 +25,8 @@ from bikesched._store.connector import Connector
 from bikesched._store.database import Database
 from bikesched._store.jobs import JobStore
 from bikesched._store.lanes import LaneKey
+from bikesched._store.listener import Listener
+from bikesched._store.notifications import JobsEnded, Notification
 from bikesched._store.steps import StepStore
 
 logger = logging.getLogger("bikesched")
@@ -51,32 +52,33 @@ class Node:
         self.loop = asyncio.get_running_loop()
         self.settings = settings
         self.database = database
-        self.store = JobStore(database.for_callers, database.callers, settings.statement_timeout, settings.history)
         self.results = Results(database.for_engine, self._poll_interval)
         self.context = NodeContext(
             settings.node_name or socket.gethostname(), settings.node_timeout, database,
             StepStore(database.for_engine, self.id, settings.history, settings.slots), application.builder,
             application.handlers, application.failure_handlers, application.middleware, application.observers,
         )  # fmt: skip
-        channels = [f"{database.channel}_ended", *([database.channel] if settings.work else [])]
-        self.listener = Listener(listen_to, database, channels, settings.node_timeout, self._hear, self._look_again)
-        self.worker = Worker(self.context, settings, self.id, lambda: self.listener.hearing) if settings.work else None
+        self.listener = Listener(
+            listen_to, database, settings.work, settings.node_timeout, self._on_notification, self._catch_up
+        )
+        self.worker = (
+            Worker(self.context, settings, self.id, self.listener, self._on_outcomes) if settings.work else None
+        )
+        self.store = JobStore(
+            database.for_callers, database.callers, settings.statement_timeout, settings.history, self.worker
+        )
         self._resources = application.resources
         self._needs_listener = asyncio.Event()
-        if self.worker is not None:
-            self.store.after_write = self.worker.after_write
-            self.store.insert_and_claim = self.worker.dispatcher.insert_and_claim
-            self.worker.dispatcher.after_outcomes = self._after_outcomes
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enter and leave this in one task."""
         async with AsyncExitStack() as stack:
-            # First in and last out, since opening and closing the resources may wait for a result.
+            # Results start first and stop last, since opening and closing the resources may wait for a result.
             await stack.enter_async_context(self.results.serving())
             stack.callback(self.listener.close)
             stack.push_async_callback(self.context.steps.close)
-            stack.push_async_callback(self.store.close, LAST_WORDS)
+            stack.push_async_callback(self.store.close, CLEANUP_TIMEOUT)
             if (worker := self.worker) is not None:
                 if self._resources is not None:
                     resources = AsyncExitStack()
@@ -95,7 +97,7 @@ class Node:
                     if worker is not None:
                         await worker.drain()
                 finally:
-                    # A loop that ends cancels every task. Handlers that this fails must not be charged an attempt.
+                    # A closing loop cancels every task. Hand the jobs back first, so that this costs no attempt.
                     if worker is not None:
                         worker.dispatcher.close()
                 services.cancel_scope.cancel()
@@ -112,12 +114,12 @@ class Node:
     @property
     def cut_off(self) -> bool:
         """Whether heartbeats have failed for so long that the node claims nothing."""
-        return self.worker is not None and not self.worker.heartbeat.lease_holds()
+        return self.worker is not None and not self.worker.lease.holds()
 
     @property
     def dispatching(self) -> bool:
         """Whether a statement that finishes or claims jobs is under way."""
-        return self.worker is not None and bool(self.worker.dispatcher.exchanges)
+        return self.worker is not None and bool(self.worker.dispatcher.in_flight)
 
     @property
     def idle(self) -> bool:
@@ -134,48 +136,54 @@ class Node:
 
     def takes(self, lane: LaneKey) -> bool:
         """Whether the node claims jobs of that lane."""
-        return self.worker is not None and self.worker.dispatcher._limits_of(lane.name, lane.queue) is not None
+        return self.worker is not None and self.worker.dispatcher.limits_of(lane.name, lane.queue) is not None
 
     def wake(self) -> None:
         """Store any new handlers, and poll for jobs, timers and recurrences. Safe to call from any thread."""
         if self.worker is not None:
             self.loop.call_soon_threadsafe(self.worker.wake)
 
+    async def delete_expired(self) -> None:
+        """Do a round of retention now, and return when it is complete."""
+        if self.worker is not None:
+            await self.worker.retention.work()
+
     def listen(self) -> None:
-        """A node that only schedules does not listen: every notification costs each listener a transaction."""
+        """Start listening. A node that only schedules puts this off: a notification costs each listener a transaction."""
         self._needs_listener.set()
 
     async def _close_in_time(self, resources: AsyncExitStack) -> None:
-        patience = max(self.settings.shutdown_timeout, LAST_WORDS)
+        timeout = max(self.settings.shutdown_timeout, CLEANUP_TIMEOUT)
         try:
-            async with asyncio.timeout(patience) as limit:  # an anyio scope could not span the resources' own
+            # Not an anyio scope: those must nest, and closing may leave scopes that the resources entered earlier.
+            async with asyncio.timeout(timeout) as limit:
                 await resources.aclose()
         except TimeoutError:
             if not limit.expired():
                 raise
-            logger.error("the resources did not close within %g s, and were interrupted", patience)
+            logger.error("the resources did not close within %g s, and were interrupted", timeout)
 
     async def _listen_when_needed(self) -> None:
         await self._needs_listener.wait()
         await self.listener.run()
 
     def _poll_interval(self) -> float:
-        return poll_interval(self.settings, self.listener.hearing)
+        return poll_interval(self.settings, self.listener)
 
-    def _hear(self, word: str, arguments: list[str]) -> None:
-        if word == "ended":
+    def _on_notification(self, notification: Notification) -> None:
+        if isinstance(notification, JobsEnded):
             if self.results.watches:
-                self.results.look_at(map(UUID, arguments))
+                self.results.check(notification.ids)
         elif self.worker is not None:
-            self.worker.hear(word, arguments)
+            self.worker.on_notification(notification)
 
-    def _look_again(self) -> None:
-        self.results.look_at(self.results.watches)
+    def _catch_up(self) -> None:
+        """Poll for whatever missed notifications would have said."""
+        self.results.check(self.results.watches)
         if self.worker is not None:
             self.worker.wake()
 
-    def _after_outcomes(self, runs: list[Run]) -> None:
+    def _on_outcomes(self, runs: list[Run]) -> None:
         if self.results.watches:
-            self.results.look_at(run.id for run in runs)
-        assert self.worker is not None
-        self.worker.after_write()
+            self.results.check(run.id for run in runs)
+        self.store.after_write()

@@ -3,81 +3,95 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from uuid import UUID
 
-from bikesched._base.arguments import seconds
 from bikesched._base.errors import BikeschedError
-from bikesched._model.limits import Rate
+from bikesched._model.new_jobs import NewJobs
 from bikesched._model.settings import Settings
-from bikesched._node.dispatch import Dispatcher
+from bikesched._node.dispatch.dispatcher import Dispatcher
+from bikesched._node.dispatch.reports import Reports
 from bikesched._node.heartbeat import Heartbeat
-from bikesched._node.matcher import Matcher
-from bikesched._node.recovery import Recovery
-from bikesched._node.recurrences import Recurrences
-from bikesched._node.reports import Reports
-from bikesched._node.retention import Retention
-from bikesched._node.service import Service
-from bikesched._node.timers import Timers
+from bikesched._node.lease import Lease
+from bikesched._node.services.matcher import Matcher
+from bikesched._node.services.recovery import Recovery
+from bikesched._node.services.recurrences import Recurrences
+from bikesched._node.services.retention import Retention
+from bikesched._node.services.service import Service
+from bikesched._node.services.timers import Timers
 from bikesched._run.node_context import NodeContext
-from bikesched._run.registry import Handler
+from bikesched._run.run import Run
+from bikesched._store.inserts import Holders
+from bikesched._store.listener import Listener
+from bikesched._store.nodes import HandlerDeclaration, declare_handlers, leave, poll
+from bikesched._store.notifications import (
+    CancelRequested,
+    InboxFilled,
+    JobsDue,
+    LimitFreed,
+    Notification,
+    RecurrenceSet,
+    RulesChanged,
+    TimerSet,
+)
 from bikesched._store.pool import FOREVER
+from bikesched._store.session import Session
+from bikesched._store.waking import process_inbox, promote_timers
 
 logger = logging.getLogger("bikesched")
 
 FAST_POLL = 0.25
-DECLARING_PATIENCE = 1.0  # seconds that start() waits for a recurrence that somebody holds, and then between tries
-LAST_WORDS = 2.0  # seconds, each for cancelled handlers to end and for the database to hear that the node is gone
+DECLARE_TIMEOUT = 1.0  # seconds that start() waits for a locked recurrence, and then between tries
+CLEANUP_TIMEOUT = 2.0  # seconds for each stage of stopping, such as cancelled handlers ending or the last writes
 
 
-def poll_interval(settings: Settings, hearing: bool) -> float:
-    return settings.poll_interval if hearing else min(settings.poll_interval, FAST_POLL)
+def poll_interval(settings: Settings, listener: Listener) -> float:
+    return settings.poll_interval if listener.receiving else min(settings.poll_interval, FAST_POLL)
 
 
 class Worker(Service):
-    """Its own work is the poll, which finds whatever a notification should have told."""
+    """As a service it polls, in case a notification was missed."""
 
-    def __init__(self, context: NodeContext, settings: Settings, node_id: UUID, hearing: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        context: NodeContext,
+        settings: Settings,
+        node_id: UUID,
+        listener: Listener,
+        on_outcomes: Callable[[list[Run]], None],
+    ) -> None:
         super().__init__()
         self._context = context
         self._settings = settings
         self._node_id = node_id
-        self._hearing = hearing
+        self._listener = listener
         self._pool = pool = context.database.for_engine
         self._declared: set[str] = set()
         reports = Reports(context)
-        self.heartbeat = Heartbeat(context, settings, node_id, reports.totals)
-        self.dispatcher = Dispatcher(context, settings, node_id, self.heartbeat, reports)
+        self.lease = lease = Lease()
+        self.dispatcher = Dispatcher(context, settings, node_id, lease, reports, on_outcomes, self._on_lost_answer)
+        self.heartbeat = Heartbeat(
+            context, settings, node_id, lease, reports.totals, self._on_beat, self.dispatcher.slots.hand_back_all
+        )
         self.matcher = Matcher(pool, self.after_write)
         self.timers = Timers(pool, self.after_write)
-        self.recovery = Recovery(pool, node_id, self.heartbeat, self.dispatcher, self.after_write)
+        self.recovery = Recovery(pool, node_id, lease, self.dispatcher, self.after_write)
         self.retention = Retention(pool, settings)
         self.recurrences = Recurrences(context, node_id, settings.history, self.after_write)
-        self.services: list[Service] = [
-            self,
-            self.matcher,
-            self.timers,
-            self.recovery,
-            self.retention,
-            self.recurrences,
-        ]
-        self.heartbeat.on_beat = self._on_beat
-        self.heartbeat.on_lapse = self.dispatcher.slots.hand_back_all
-        self.dispatcher.after_doubt = self.recovery.doubt
+        self.services = (self, self.matcher, self.timers, self.recovery, self.retention, self.recurrences)
 
     async def start(self) -> None:
-        """Raises if the database will not have this node. Nothing is claimed before its last step, the poll."""
+        """Register the node, and raise if the database refuses it. Nothing is claimed before the poll at the end."""
         deadline = time.monotonic() + self._settings.statement_timeout
         await self._declare_handlers(deadline)
-        # What piled up while no node ran comes before the first claim: a job may have a newer payload waiting,
-        # and one whose time has come may be the most urgent.
-        await self._pool.run(lambda session: session.call("process_inbox"), deadline)
-        await self._pool.run(lambda session: session.call("promote_timers"), deadline)
+        # Catch up on the inbox and the timers before the first claim: a job may have a newer payload waiting,
+        # and a job whose timer is due may be the most urgent.
+        await self._pool.run(process_inbox, deadline)
+        await self._pool.run(promote_timers, deadline)
         await self.heartbeat.start()
-        await self.recurrences.declare(deadline, DECLARING_PATIENCE)
+        await self.recurrences.declare(deadline, DECLARE_TIMEOUT)
         await self._poll(deadline)
         self.wake()
         self.timers.wake()
@@ -90,9 +104,9 @@ class Worker(Service):
         self.dispatcher.slots.hand_back_waiting()
         if not await self.dispatcher.drained(self._settings.shutdown_timeout):
             self.dispatcher.slots.hand_back_all()
-            if not await self.dispatcher.drained(LAST_WORDS):
+            if not await self.dispatcher.drained(CLEANUP_TIMEOUT):
                 self.dispatcher.slots.abandon_all()
-                await self.dispatcher.drained(LAST_WORDS / 2)
+                await self.dispatcher.drained(CLEANUP_TIMEOUT / 2)
 
     async def leave(self) -> None:
         self._context.stopping = True
@@ -100,51 +114,54 @@ class Worker(Service):
         await self.heartbeat.stop()
         self.recovery.expect_death(None)
         try:
-            async with asyncio.timeout(LAST_WORDS):
-                await self._pool.run(lambda session: session.call("leave", self._node_id))
+            async with asyncio.timeout(CLEANUP_TIMEOUT):
+                await self._pool.run(lambda session: leave(session, self._node_id))
         except (TimeoutError, BikeschedError):
             logger.warning("stopped out of the database's reach; others take this node's jobs after node_timeout")
 
-    def hear(self, word: str, arguments: list[str]) -> None:
+    def on_notification(self, notification: Notification) -> None:
         dispatcher = self.dispatcher
-        match word, arguments:
-            case "lane", [lane, place]:
-                if dispatcher.lanes.hear(lane, bytes.fromhex(place)):
+        match notification:
+            case JobsDue():
+                if dispatcher.lanes.announce(notification.lane, notification.cursor):
                     dispatcher.wake()
-            case "inbox", _:
+            case InboxFilled():
                 self.matcher.wake()
-            case "timer", [after]:
-                self.timers.wake(float(after))
-            case "recurrence", [after]:
-                self.recurrences.wake(float(after))
-            case "room", names:
-                dispatcher.lanes.release(names)
+            case TimerSet():
+                self.timers.wake(notification.due_in)
+            case RecurrenceSet():
+                self.recurrences.wake(notification.due_in)
+            case LimitFreed():
+                dispatcher.lanes.release(notification.names)
                 dispatcher.wake()
-            case "cancel", [job_id]:
-                dispatcher.cancel(UUID(job_id))
-            case "poll", _:  # a pause or a limit has changed
+            case CancelRequested():
+                dispatcher.cancel(notification.job_id)
+            case RulesChanged():
                 dispatcher.slots.hand_back_waiting()
                 self.wake()
 
     def after_write(self) -> None:
-        """A node that hears nothing must look for itself at what its own writes have set off."""
-        if not self._hearing():
+        """Without notifications, the node must poll to find the work that its own writes have made."""
+        if not self._listener.receiving:
             self.wake(0.002)
+
+    def insert_and_claim(self, session: Session, jobs: NewJobs) -> Awaitable[Holders] | None:
+        return self.dispatcher.insert_and_claim(session, jobs)
 
     async def work(self) -> float:
         await self._declare_handlers()
         await self._declare_recurrences()
         await self._poll()
-        return poll_interval(self._settings, self._hearing())
+        return poll_interval(self._settings, self._listener)
 
     async def _poll(self, deadline: float = FOREVER) -> None:
         dispatcher, recurrences = self.dispatcher, self.recurrences
         running = dict(dispatcher.runs)
-        [found] = await self._pool.run(
-            lambda session: session.fetch("poll", list(running), recurrences.declared, list(recurrences.skipped)),
+        found = await self._pool.run(
+            lambda session: poll(session, list(running), recurrences.declared, list(recurrences.skipped)),
             deadline,
         )
-        dispatcher.surveyed(found["lanes"], found["cursors"])
+        dispatcher.polled(found["lanes"], found["cursors"])
         for job_id in found["cancelled"]:
             running[job_id].cancel()
         if found["inbox"]:
@@ -154,33 +171,26 @@ class Worker(Service):
         if found["next_tick"] is not None:
             recurrences.wake(found["next_tick"])
 
-    def _on_beat(self, next_death: float) -> None:
+    def _on_beat(self, next_death: float | None) -> None:
         self.recovery.expect_death(next_death)
         self.dispatcher.wake()  # in case the lease had lapsed
 
+    def _on_lost_answer(self) -> None:
+        self.recovery.look_for_lost_claims()
+
     async def _declare_handlers(self, deadline: float = FOREVER) -> None:
-        if new := [handler for name, handler in self._context.handlers.items() if name not in self._declared]:
-            declared = json.dumps([_declaration(handler) for handler in new], ensure_ascii=False)
-            await self._pool.run(lambda session: session.call("declare_handlers", declared), deadline)
-            self._declared.update(handler.job.name for handler in new)
+        new = [
+            HandlerDeclaration(name, handler.job.queue, handler.job.priority, handler.limits)
+            for name, handler in self._context.handlers.items()
+            if name not in self._declared
+        ]
+        if new:
+            await self._pool.run(lambda session: declare_handlers(session, new), deadline)
+            self._declared.update(handler.name for handler in new)
 
     async def _declare_recurrences(self) -> None:
         try:
             if not await self.recurrences.declare():
-                self.wake(DECLARING_PATIENCE)
+                self.wake(DECLARE_TIMEOUT)
         except Exception:  # the poll must go on
             logger.exception("cannot store the recurrence of a handler that was added after start()")
-
-
-def _declaration(handler: Handler) -> dict[str, object]:
-    """A row of bikesched_handlers."""
-
-    def rate(prefix: str, given: Rate | None) -> dict[str, object]:
-        return {f"{prefix}_count": given.count, f"{prefix}_per": seconds(given.per, "per")} if given else {}
-
-    job, limits = handler.job, handler.limits
-    return {
-        "name": job.name, "queue": job.queue, "priority": job.priority, "concurrency": limits.concurrency,
-        "group_concurrency": limits.group_concurrency,
-        **rate("rate", limits.rate), **rate("group_rate", limits.group_rate),
-    }  # fmt: skip

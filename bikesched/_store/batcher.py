@@ -27,7 +27,7 @@ SPLIT_FROM = 24
 
 
 class Batcher(Generic[T, R]):
-    """There is no timer, so a lone caller waits for nothing. An item that the database refuses fails alone."""
+    """There is no timer, so a single item is sent at once. An item that the database refuses fails alone."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Batcher(Generic[T, R]):
 
     def _add_sender(self) -> None:
         self._starting = True
-        # A context of its own: it serves everyone, not the caller who happened to come first.
+        # The sender serves all callers, so it must not inherit the context variables of the first one.
         self._senders.add(spawn(self._keep_sending(), contextvars.Context()))
 
     async def _keep_sending(self) -> None:
@@ -100,7 +100,7 @@ class Batcher(Generic[T, R]):
         return batch
 
     async def _flush(self, batch: list[Entry[T, R]], resent: bool) -> list[Entry[T, R]]:
-        """Returns those that can wait longer, if the first one's time runs out."""
+        """Send the batch. If its first entry's deadline passes in an outage, returns the entries with time left."""
 
         async def send(session: Session) -> Sequence[R]:
             nonlocal batch, resent
@@ -129,13 +129,16 @@ class Batcher(Generic[T, R]):
         return []
 
     async def _deliver(self, batch: list[Entry[T, R]], results: Sequence[R]) -> None:
-        """Answers often come together, from one flush of the WAL. Taking them in turn gets the next items of the
-        first one's callers on their way before the second one's callers run."""
+        """Deliver one batch at a time.
+
+        Two batches often commit in one flush of the WAL. This way, the next items of the first batch's callers are
+        sent before the second batch's callers run.
+        """
         async with self._delivering:
             for (_, future, _, _), result in zip(batch, results, strict=True):
                 if not future.done():
                     future.set_result(result)
-            self._starting = True  # this sender will take what they submit
+            self._starting = True  # start no new sender: this one takes what the woken callers submit
             try:
                 await asyncio.sleep(0)
             finally:

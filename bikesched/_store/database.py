@@ -1,4 +1,4 @@
-"""One node's way into the database: its pools, opened on a schema that has been checked."""
+"""A node's connection pools, opened once the schema has been checked."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ async def _inspect(
     try:
         await settle_schema(session, connector, settings.schema, migrate)
         await _check_privileges(session)
-        [[channel]] = await session.call("channel")
+        channel = await session.value("channel")
         return session.schema, channel, await identify(session)
     except DatabaseError:
         raise
@@ -72,7 +72,7 @@ async def _inspect(
 
 async def _check_privileges(session: Session) -> None:
     if missing := await session.fetch("missing_privileges", session.schema):
-        privilege, table = missing[0]
+        privilege, table = missing[0]["privilege"], missing[0]["relname"]
         raise DatabaseError(
             f"permission denied: this role lacks the {privilege} privilege on {table}. "
             f"It needs SELECT, INSERT, UPDATE and DELETE on all bikesched_ tables in schema {session.schema!r}"

@@ -1,21 +1,20 @@
-"""The statement that stores a node's outcomes and claims its next jobs."""
+"""The statements that store a node's outcomes and claim its next jobs."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, cast
 from uuid import UUID
 
-import asyncpg
 from pydantic_core import to_json
 
 from bikesched._model.new_jobs import NewJobs
 from bikesched._store.columns import folded
-from bikesched._store.inserts import insert_arguments
+from bikesched._store.inserts import Holders, insert_arguments
+from bikesched._store.lanes import PAST_ALL
+from bikesched._store.nodes import RunningJob
 from bikesched._store.session import Session
-
-PAST_ALL = b"\xff" * 29  # a place after every job's
 
 
 class ClaimedJob(TypedDict):
@@ -49,33 +48,58 @@ class Outcomes:
 
 
 class Claim(NamedTuple):
-    """In the order of `bikesched_claim`."""
+    """What to claim. The lists have an element for each lane."""
 
     wanted: int
     lanes: list[str] | None = None
     cursors: list[bytes] | None = None
-    cutoff: bytes | None = None
-    node_rooms: list[int | None] | None = None
-    passing_turns: list[UUID] | None = None  # for `bikesched_pass_permits`
+    cutoff: bytes | None = None  # the cursor of the best lane that was left out: no job after it is claimed
+    node_rooms: list[int | None] | None = None  # what the handler's `slots` leave on this node
+    pass_permits_of: list[UUID] | None = None  # finished jobs whose groups' next jobs should compete in this claim
 
 
-def exchange(
+@dataclass(slots=True)
+class Answer:
+    """The result of `finish_and_claim`."""
+
+    jobs: list[ClaimedJob]
+    cursors: list[bytes | None] | None  # None for a lane that is empty, and as a whole if no claim was made
+    holds: list[float | None]  # the seconds for which a limit or a pause closes each lane
+    lost: Sequence[UUID] = ()  # outcomes that did not count, because the job has another run by now
+    overruled: Sequence[UUID] = ()  # outcomes that a cancel has replaced
+
+
+_NO_CLAIM = Claim(0)
+
+
+async def finish_and_claim(
     session: Session, node_id: UUID, history: float | None, outcomes: Outcomes | None, claim: Claim | None
-) -> Awaitable[list[asyncpg.Record]]:
-    """A row for each job that was claimed, and a last one with `cursors` and `holds`.
-
-    With outcomes, that one also has `lost` and `overruled`.
-    """
-    *claiming, passing_turns = claim or Claim(0)
+) -> Answer:
+    """Store the outcomes and then claim, in one commit."""
+    claim = claim or _NO_CLAIM
+    claiming = history, claim.wanted, claim.lanes, claim.cursors, claim.cutoff, claim.node_rooms
     if outcomes is None:
-        return session.call("claim", node_id, history, *claiming)
+        *jobs, last = await session.call("claim", node_id, *claiming)
+        return Answer(cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"])
     others = to_json(outcomes.others).decode() if outcomes.others else None
     finish = list(outcomes.names), outcomes.succeeded, folded(outcomes.runs), folded(outcomes.results), others
-    return session.fetch("finish_and_claim", node_id, *finish, history, *claiming, passing_turns)
+    *jobs, last = await session.fetch("finish_and_claim", node_id, *finish, *claiming, claim.pass_permits_of)
+    lost, overruled = last["lost"] or (), last["overruled"] or ()
+    return Answer(cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"], lost, overruled)
 
 
-def insert_and_claim(
+async def insert_and_claim(
     session: Session, node_id: UUID, history: float | None, jobs: NewJobs
-) -> Awaitable[list[asyncpg.Record]]:
-    """For jobs that are due and share a lane. The rows are as those of `exchange`, and each has `holders`."""
-    return session.fetch("insert_and_claim", *insert_arguments(session, jobs, history), node_id, PAST_ALL)
+) -> tuple[list[ClaimedJob], Holders]:
+    """Store jobs that are due and share a lane, and claim them in the same commit."""
+    arguments = insert_arguments(session, jobs, history)
+    *claimed, last = await session.fetch("insert_and_claim", *arguments, node_id, PAST_ALL)
+    return cast("list[ClaimedJob]", claimed), last["holders"]
+
+
+async def release_unstarted(session: Session, node_id: UUID, jobs: list[RunningJob]) -> None:
+    """Hand back jobs that the node claimed and never started. The fence ignores those whose runs have ended."""
+    # If the job has failed, the run that was lost may have been the one for its failure handler.
+    released = {"kind": "released", "unstarted": True, "has_failure_handler": True}
+    others = [{"id": str(job.id), "run": job.run, **released} for job in jobs]
+    await finish_and_claim(session, node_id, None, Outcomes({job.name for job in jobs}, others=others), None)

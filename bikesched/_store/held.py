@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from bikesched._base.backoff import Backoff
 from bikesched._base.errors import DatabaseError
 from bikesched._store.pool import LONGEST_PAUSE, KeyBusy
 
@@ -14,17 +14,16 @@ T = TypeVar("T")
 
 
 class StillHeld(DatabaseError):
-    """The transaction has outlasted the wait."""
+    """The row was still locked when the timeout passed."""
 
 
 async def when_free(write: Callable[[], Awaitable[T]], timeout: float, what: str = "the recurrence") -> T:
-    """Try again and again, with no connection in between, so that nobody else waits too."""
-    deadline, pause = time.monotonic() + timeout, 0.005
+    """Retry the write until the row is free. No connection is held between tries, so other callers do not wait."""
+    deadline, backoff = time.monotonic() + timeout, Backoff(0.005, LONGEST_PAUSE)
     while True:
         try:
             return await write()
         except KeyBusy:
             if time.monotonic() > deadline:
                 raise StillHeld(f"{what} is held by another transaction that is still open") from None
-        await asyncio.sleep(pause)
-        pause = min(pause * 2, LONGEST_PAUSE)
+        await backoff.sleep()

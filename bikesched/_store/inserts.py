@@ -8,8 +8,6 @@ from itertools import accumulate
 from typing import Any
 from uuid import UUID
 
-import asyncpg
-
 from bikesched._model.new_jobs import JobBatch, JobOptions, NewEvent, NewJobs
 from bikesched._store.batcher import MAX_WEIGHT
 from bikesched._store.columns import columns, folded
@@ -21,7 +19,7 @@ FIRST_PART = 128  # a list that is longer is serialized part by part, while Post
 # The columns that bikesched_insert_jobs unfolds.
 _FOLDS = [name in ("name", "queue", "priority", "parent_id", "parent_step", "tie") for name in JobOptions._fields]
 
-# For each new job: None if it was created, else the job that stands for it. None as a whole if all were created.
+# For each new job: None if it was created, else the existing job that holds its key. None as a whole if all were created.
 Holders = Sequence[UUID | None] | None
 
 
@@ -30,7 +28,7 @@ async def insert_jobs(session: Session, groups: Sequence[JobBatch], history: flo
     jobs = groups[0] if len(groups) == 1 else _joined(groups)
     holders: Holders
     if len(jobs.ids) == len(jobs.options) and _fits_a_statement(jobs.payloads):
-        [[holders]] = await _insert(session, jobs, history)
+        holders = await _insert(session, jobs, history)
     else:
         async with session.atomic():
             holders = await _insert_overlapping(session, _parts(jobs), history)
@@ -42,7 +40,7 @@ async def insert_jobs(session: Session, groups: Sequence[JobBatch], history: flo
 
 async def insert_events(session: Session, events: Sequence[NewEvent]) -> Sequence[UUID | None]:
     """For each event: None if it was stored, else the one that holds its idempotency key."""
-    [[holders]] = await session.call("insert_events", session.shared, *columns(events))
+    holders = await session.value("insert_events", session.shared, *columns(events))
     return holders or [None] * len(events)
 
 
@@ -50,8 +48,8 @@ def insert_arguments(session: Session, jobs: NewJobs, history: float | None) -> 
     return session.shared, session.resent, history, jobs.ids, jobs.payloads, *_option_columns(jobs.options)
 
 
-def _insert(session: Session, jobs: NewJobs, history: float | None) -> Awaitable[list[asyncpg.Record]]:
-    return session.call("insert_jobs", *insert_arguments(session, jobs, history))
+def _insert(session: Session, jobs: NewJobs, history: float | None) -> Awaitable[Holders]:
+    return session.value("insert_jobs", *insert_arguments(session, jobs, history))
 
 
 async def _insert_overlapping(session: Session, parts: Iterator[NewJobs], history: float | None) -> Holders:
@@ -60,12 +58,12 @@ async def _insert_overlapping(session: Session, parts: Iterator[NewJobs], histor
     while part is not None:
         count, sending = len(part.ids), asyncio.ensure_future(_insert(session, part, history))
         try:
-            await asyncio.sleep(0)  # now it is on its way
+            await asyncio.sleep(0)  # lets the statement be sent before the next part is serialized
             part = next(parts, None)
         except BaseException:
             sending.cancel()
             raise
-        holders += (await sending)[0][0] or [None] * count
+        holders += await sending or [None] * count
     return holders if any(holders) else None
 
 

@@ -7,8 +7,9 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from uuid import UUID
 
 import asyncpg
@@ -23,22 +24,33 @@ from bikesched._store.inserts import Holders, insert_events, insert_jobs
 from bikesched._store.pool import KeyBusy, Pool
 from bikesched._store.recurrences import RecurrenceStore
 from bikesched._store.session import Session
+from bikesched._store.watch import watch_jobs
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _UNSUCCESSFUL = ("failed", "cancelled", "compensation_failed")
-_ROW_WEIGHT = 400  # what a job costs apart from its payload, in bytes' worth
+_ROW_WEIGHT = 400  # bytes that a job adds to a batch's weight, besides its payload
+
+
+class LocalWorker(Protocol):
+    """The part of the same node that runs jobs."""
+
+    def after_write(self) -> None:
+        """Called after a commit that may have made work for it."""
+
+    def insert_and_claim(self, session: Session, jobs: NewJobs) -> Awaitable[Holders] | None:
+        """Store the jobs and claim them in one commit, or return None to have them stored as usual."""
 
 
 class JobStore:
-    def __init__(self, pool: Pool, callers: Callers, timeout: float, history: float | None) -> None:
+    def __init__(
+        self, pool: Pool, callers: Callers, timeout: float, history: float | None, worker: LocalWorker | None
+    ) -> None:
         self.callers = callers
         self.history = history
-        self.recurrences = RecurrenceStore(pool, callers, timeout)
-        # A working node replaces these two.
-        self.after_write: Callable[[], None] = lambda: None
-        self.insert_and_claim: Callable[[Session, NewJobs], Awaitable[Holders] | None] = lambda session, jobs: None
+        self.recurrences = RecurrenceStore(pool, callers, timeout, self.after_write)
+        self._worker = worker
         self._pool = pool
         self._timeout = timeout
         self._new_jobs = Batcher(pool, self._insert_jobs, timeout)
@@ -53,6 +65,16 @@ class JobStore:
     async def run(self, operation: Callable[[Session], Awaitable[T]]) -> T:
         """Run an operation that is safe to repeat."""
         return await self._pool.run(operation, time.monotonic() + self._timeout)
+
+    async def write(self, operation: Callable[[Session], Awaitable[T]]) -> T:
+        """Run an operation that is safe to repeat, and that may make work for the node."""
+        result = await self.run(operation)
+        self.after_write()
+        return result
+
+    def after_write(self) -> None:
+        if self._worker is not None:
+            self._worker.after_write()
 
     async def change(self, function: str, *arguments: object) -> list[asyncpg.Record]:
         """Call a SQL function that writes, and is safe to repeat."""
@@ -80,25 +102,31 @@ class JobStore:
         return await self._cancels.submit((job_id, reason, compensate))
 
     async def retry(self, job_id: UUID) -> bool:
-        """For a job that was just seen to have ended without success."""
+        """Retry a job. The caller has just checked that it ended without success."""
 
         async def send(session: Session) -> bool:
-            [[retried]] = await session.call("retry", [job_id])
+            retried = await session.value("retry", [job_id])
             if retried or not session.resent:
                 return bool(retried)
-            # The try whose answer was lost may have done it.
-            return any(row["state"] not in _UNSUCCESSFUL for row in await session.call("watch", [job_id]))
+            # The try whose answer was lost may have retried it.
+            return any(row["state"] not in _UNSUCCESSFUL for row in await watch_jobs(session, [job_id]))
 
-        retried = await when_free(lambda: self.run(send), self._timeout)  # an occurrence needs its recurrence
-        self.after_write()
-        return retried
+        # Retrying an occurrence locks its recurrence, which a caller's transaction may hold.
+        return await when_free(lambda: self.write(send), self._timeout)
+
+    async def pause_queue(self, name: str, until: datetime | None, seconds: float | None) -> None:
+        """Pause until that time, or for that long, or with neither until `resume_queue`."""
+        await self.write(lambda session: session.call("pause_queue", name, until, seconds))
+
+    async def resume_queue(self, name: str) -> None:
+        await self.write(lambda session: session.call("resume_queue", name))
 
     async def info(self, job_id: UUID) -> JobInfo | None:
         text = await self._infos.submit(job_id)
         return None if text is None else job_info(text)
 
     async def _wait_for_key(self, send: Callable[[Session, list[T]], Awaitable[Sequence[R]]], item: T) -> R:
-        """Apart from the batches, so that it holds up no other caller."""
+        """Resend an item until its idempotency key is free. It goes alone, so that it delays no other caller."""
 
         def resend(session: Session) -> Awaitable[Sequence[R]]:
             session.resent = True
@@ -107,7 +135,7 @@ class JobStore:
         return (await when_free(lambda: self.run(resend), self._timeout, "the idempotency_key"))[0]
 
     async def _insert_jobs(self, session: Session, groups: list[JobBatch]) -> list[Holders]:
-        if len(groups) == 1 and (shortcut := self.insert_and_claim(session, groups[0])) is not None:
+        if self._worker and len(groups) == 1 and (shortcut := self._worker.insert_and_claim(session, groups[0])):
             return [await shortcut]
         holders = await insert_jobs(session, groups, self.history)
         self.after_write()
@@ -124,9 +152,9 @@ class JobStore:
             alike[reason, compensate].append(job_id)
         cancelled: set[UUID] = set()
         for (reason, compensate), ids in alike.items():
-            cancelled.update((await session.call("cancel", ids, reason, compensate))[0][0])
+            cancelled.update(await session.value("cancel", ids, reason, compensate))
         if session.resent:  # the try whose answer was lost may have ended them
-            rows = await session.call("watch", [job_id for job_id, _, _ in requests])
+            rows = await watch_jobs(session, [job_id for job_id, _, _ in requests])
             cancelled.update(row["id"] for row in rows if row["state"] == "cancelled")
         self.after_write()
         return [job_id in cancelled for job_id, _, _ in requests]
@@ -137,7 +165,7 @@ class JobStore:
 
 
 def job_info(text: str) -> JobInfo:
-    """From what `bikesched_job_json` gives."""
+    """Parse the output of `bikesched_job_json`."""
     fields = json.loads(text)
     fields["metadata"] = json.loads(fields["metadata"])
     return _info_adapter().validate_python(fields)

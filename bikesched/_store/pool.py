@@ -1,4 +1,4 @@
-"""A few connections, and the persistence that carries an operation through their failures."""
+"""A connection pool that retries an operation through outages."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import asyncpg
 
+from bikesched._base.backoff import grown
 from bikesched._base.errors import BikeschedError, DatabaseError, DatabaseUnavailable, SchemaError, UsageError
 from bikesched._store.connector import Connector
 from bikesched._store.session import Connection, Session
@@ -20,8 +21,9 @@ T = TypeVar("T")
 logger = logging.getLogger("bikesched")
 
 FOREVER = math.inf
+FIRST_PAUSE = 0.02
 LONGEST_PAUSE = 0.25  # between tries, so that work resumes soon after the database does
-SHORTEST_PATIENCE = 1.0  # of a last try that begins just before the deadline
+SHORTEST_TIMEOUT = 1.0  # of a last try that begins just before the deadline
 
 # Lost connection, lack of resources, shutdown or timeout, I/O error, read-only, idle for too long.
 _OUTAGE_STATES = ("08", "53", "57", "58", "25006", "25P03")
@@ -39,16 +41,16 @@ class Pool:
         connector: Connector,
         schema: str,
         size: int,
-        patience: float,
-        most_patience: float,
+        timeout: float,
+        longest_timeout: float,
         for_engine: bool = True,
     ) -> None:
         self.schema = schema
         self._connector = connector
-        self._patience = min(patience, most_patience)
-        self._most_patience = most_patience
+        self._timeout = min(timeout, longest_timeout)
+        self._longest_timeout = longest_timeout
         self._for_engine = for_engine
-        self._turns = asyncio.Semaphore(size)
+        self._permits = asyncio.Semaphore(size)
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._closed = False
@@ -59,19 +61,19 @@ class Pool:
 
         The operation may run more than once, also after a commit whose answer was lost.
         """
-        patience, pause, resent = self._patience, 0.0, False
+        timeout, pause, failures, resent = self._timeout, 0.0, 0, False  # the first retry comes at once
         while True:
             session = None
             try:
-                await self._take_turn(deadline)
+                await self._take_permit(deadline)
                 if deadline:
-                    patience = min(patience, _time_left(deadline))
-                session = Session(await self._connection(patience), self.schema, patience, resent)
+                    timeout = min(timeout, _time_left(deadline))
+                session = Session(await self._connection(timeout), self.schema, timeout, resent)
                 result = await self._try(operation, session)
             except DatabaseUnavailable as error:
                 resent = resent or session is not None
                 if session and session.went_silent:
-                    patience = min(patience * 2, self._most_patience)  # it may only be slow
+                    timeout = min(timeout * 2, self._longest_timeout)  # the database may only be slow
                 if time.monotonic() + pause >= deadline:
                     if resent:
                         error.add_note(
@@ -82,7 +84,8 @@ class Pool:
                     self._in_outage = True
                     logger.warning("%s; trying again", error)
                 await asyncio.sleep(pause)
-                pause = min(pause * 2 + 0.02, LONGEST_PAUSE)
+                pause = grown(FIRST_PAUSE, 2, failures, LONGEST_PAUSE)
+                failures += 1
             else:
                 if self._in_outage:
                     self._in_outage = False
@@ -107,36 +110,36 @@ class Pool:
         return result
 
     async def acquire(self) -> Connection:
-        await self._turns.acquire()
-        return await self._connection(self._patience)
+        await self._permits.acquire()
+        return await self._connection(self._timeout)
 
-    async def _take_turn(self, deadline: float) -> None:
-        if not (self._turns.locked() and 0 < deadline < FOREVER):
-            await self._turns.acquire()
+    async def _take_permit(self, deadline: float) -> None:
+        if not (self._permits.locked() and 0 < deadline < FOREVER):
+            await self._permits.acquire()
             return
         try:
             async with asyncio.timeout(_time_left(deadline)):
-                await self._turns.acquire()
+                await self._permits.acquire()
         except TimeoutError:
             raise DatabaseUnavailable("the database has not answered the calls before this one in time") from None
 
-    async def _connection(self, patience: float) -> Connection:
-        """For one who has taken a turn."""
+    async def _connection(self, timeout: float) -> Connection:
+        """The caller holds a permit, which is given back if no connection can be had."""
         try:
             while self._idle:
                 if not (connection := self._idle.pop()).is_closed():
                     break
             else:
-                connection = await self._open(patience)
+                connection = await self._open(timeout)
         except BaseException:
-            self._turns.release()
+            self._permits.release()
             raise
         self._busy.add(connection)
         return connection
 
     def release(self, connection: Connection) -> None:
         self._busy.discard(connection)
-        self._turns.release()
+        self._permits.release()
         if not connection.is_closed():
             if self._closed or connection.is_in_transaction():
                 connection.terminate()
@@ -156,13 +159,13 @@ class Pool:
         for connection in self._busy:
             connection.terminate()
 
-    async def _open(self, patience: float) -> Connection:
+    async def _open(self, timeout: float) -> Connection:
         if not self._closed:
             try:
                 # A server that hangs is given up on early, because its standby may be next in the DSN.
-                connection = await self._connector.open(min(patience, 10), for_engine=self._for_engine)
+                connection = await self._connector.open(min(timeout, 10), for_engine=self._for_engine)
             except DatabaseError as error:
-                # It let us in at start(), so even a refused password may pass: one that is being rotated.
+                # Connecting worked at start(), so even a refused password may be temporary, as during a rotation.
                 raise DatabaseUnavailable(str(error)) from None
             if not self._closed:
                 return connection
@@ -171,7 +174,7 @@ class Pool:
 
 
 def _time_left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), SHORTEST_PATIENCE)
+    return max(deadline - time.monotonic(), SHORTEST_TIMEOUT)
 
 
 def _explain(error: BaseException, session: Session) -> BaseException:
@@ -181,11 +184,11 @@ def _explain(error: BaseException, session: Session) -> BaseException:
         return DatabaseUnavailable(f"the connection to the database was lost: {error}")
     if not isinstance(error, asyncpg.PostgresError):
         return error
-    # The message alone: the details may quote a payload.
+    # Use only the message, because the details may quote a payload.
     state, message = str(error.sqlstate), error.args[0]
-    still_running = state == "23505" and session.resent  # the try before this one has committed meanwhile
+    committed_meanwhile = state == "23505" and session.resent  # a duplicate of the earlier try's row
     replanned = isinstance(error, asyncpg.InvalidCachedStatementError)  # an upgrade has added a result column
-    if state.startswith((*_OUTAGE_STATES, "40")) or still_running or replanned:
+    if state.startswith((*_OUTAGE_STATES, "40")) or committed_meanwhile or replanned:
         return DatabaseUnavailable(f"the database cannot serve now: {message}")
     if state == "55P03":
         return KeyBusy("the idempotency_key is held by another transaction that is still open")

@@ -27,7 +27,8 @@ Action = Literal["pause", "resume", "run_now", "delete"]
 
 
 class RecurrenceStore:
-    def __init__(self, pool: Pool, callers: Callers, timeout: float) -> None:
+    def __init__(self, pool: Pool, callers: Callers, timeout: float, after_write: Callable[[], None]) -> None:
+        self._after_write = after_write
         self._pool = pool
         self._callers = callers
         self._timeout = timeout
@@ -42,25 +43,27 @@ class RecurrenceStore:
             await set_recurrences(await self._callers.session(connection), [new])
         else:
             await when_free(lambda: self._definitions.submit(new, len(new.payload)), self._timeout)
+        self._after_write()
 
     async def control(self, recurrence_id: str, action: Action) -> bool:
         arguments = recurrence_id, action, uuid4()
-        [[found]] = await when_free(
-            lambda: self._run(lambda session: session.call("control_recurrence", *arguments)), self._timeout
+        found = await when_free(
+            lambda: self._run(lambda session: session.value("control_recurrence", *arguments)), self._timeout
         )
+        self._after_write()
         return bool(found)
 
     async def page(self, least_id: str, name: str | None, limit: int) -> list[RecurringInfo]:
         rows = await self._run(lambda session: session.call("describe_recurrences", least_id, name, limit))
-        return [_info(*row) for row in rows]
+        return [_info(row["info"], row["rule"], row["remaining"]) for row in rows]
 
     def _run(self, operation: Callable[[Session], Awaitable[T]]) -> Awaitable[T]:
         return self._pool.run(operation, time.monotonic() + self._timeout)
 
 
 async def set_recurrences(session: Session, batch: Sequence[NewRecurrence], node_id: UUID | None = None) -> list[None]:
-    """With `node_id`, they are the ones on that node's handlers."""
-    [[now]] = await session.call("now")
+    """Store the definitions. Pass `node_id` for recurrences that are declared on that node's handlers."""
+    now = await session.value("now")
     rules = {new.timing.rule: new.timing.recurrence for new in batch}
     next_ats = {rule: next_due(recurrence, now) for rule, recurrence in rules.items()}
     rows = {new.id: new.row(next_ats[new.timing.rule]) for new in batch}

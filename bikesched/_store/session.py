@@ -8,7 +8,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from functools import cache
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import asyncpg
 
@@ -28,12 +28,12 @@ def quoted(identifier: str) -> str:
 
 
 def milliseconds(seconds: float) -> int:
-    """As PostgreSQL's timeouts take them."""
+    """A duration in the unit and range of PostgreSQL's timeout settings."""
     return min(math.ceil(seconds * 1000), 2**31 - 1)
 
 
 def qualified(schema: str, sql: str) -> str:
-    """With the schema before each of our tables and functions, for where search_path is not ours to set."""
+    """Put the schema before each of our tables and functions, so that search_path does not matter."""
     return re.sub(r"(?<![\w'])(?=bikesched_)", lambda _: quoted(schema) + ".", sql)
 
 
@@ -48,11 +48,12 @@ def _call(schema: str, function: str, arguments: int) -> str:
 
 
 class Session:
-    """One try at an operation.
+    """A connection, for one try at an operation.
 
     Attributes:
-        timeout: Seconds to wait for each answer. None on a connection that is not the engine's own.
+        timeout: Seconds to wait for each answer. None on a caller's connection.
         resent: An earlier try got no answer, and may have committed.
+        went_silent: The timeout has passed, and the connection was closed for it.
     """
 
     __slots__ = ("connection", "resent", "schema", "timeout", "went_silent")
@@ -72,6 +73,11 @@ class Session:
     def call(self, function: str, *arguments: object) -> Awaitable[list[asyncpg.Record]]:
         """The rows of the SQL function `bikesched_<function>`."""
         return self.guard(self.connection.fetch(_call(self.schema, function, len(arguments)), *arguments))
+
+    async def value(self, function: str, *arguments: object) -> Any:
+        """The result of a SQL function that returns one value."""
+        [row] = await self.call(function, *arguments)
+        return row[f"bikesched_{function}"]
 
     def fetch(self, query: str, *arguments: object) -> Awaitable[list[asyncpg.Record]]:
         """The rows of `sql/queries/<query>.sql`."""
@@ -96,7 +102,10 @@ class Session:
             await self.guard(self.connection.execute("COMMIT"))
 
     async def guard(self, statement: Awaitable[T]) -> T:
-        """asyncpg's own timeout asks the server to cancel, which hangs when the connection has gone silent."""
+        """Await the statement, and close the connection if the timeout passes.
+
+        asyncpg's own timeout asks the server to cancel, which hangs when the connection has gone silent.
+        """
         if self.timeout is None:
             return await statement
         watchdog = asyncio.get_running_loop().call_later(self.timeout, self._give_up)

@@ -3,7 +3,7 @@
 import pytest
 
 from bikesched import PermanentError
-from tests.support.nodes import QUICK, reaches
+from tests.support.nodes import QUICK, node_of, reaches
 from tests.support.waiting import until
 
 
@@ -37,7 +37,7 @@ async def a_round_leaves(node, db, names):
     async def settled():  # the node's own round may be holding some of the rows
         return await column(db, "SELECT name FROM bikesched_jobs UNION ALL SELECT name FROM bikesched_events") == names
 
-    await node._node().worker.retention.work()
+    await node_of(node).delete_expired()
     await until(settled)
 
 
@@ -170,5 +170,5 @@ async def test_a_restart_does_not_let_a_shorter_retention_in(make_node, db):
         async with handling(make_node(retention=None), "pay") as payer:
             await until(lambda: db.fetchval("SELECT count(*) = 2 FROM bikesched_nodes"))
             await leave_old_rows(payer, db, "pay")
-        await mailer._node().worker.retention.work()  # the payer is being deployed
+        await node_of(mailer).delete_expired()  # the payer is being deployed
     assert await db.fetchval("SELECT count(*) FROM bikesched_jobs") == 1

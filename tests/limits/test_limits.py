@@ -8,7 +8,7 @@ import pytest
 from bikesched import Handlers, InvalidArgument, JobCancelled, Rate, WrongType
 from bikesched._store.session import Session
 from tests.limits.support import Gated, results, with_witness
-from tests.support.nodes import QUICK, reaches
+from tests.support.nodes import QUICK, is_dispatching, reaches
 from tests.support.waiting import until
 
 
@@ -236,7 +236,9 @@ def test_a_wrong_limit_is_refused_by_name(option, value):
         Handlers().handler("job", **{option: value})
 
 
-async def test_a_job_does_not_overtake_a_more_urgent_one_while_the_news_of_room_is_on_its_way(make_node, producer, db):
+async def test_a_job_does_not_overtake_a_more_urgent_one_while_the_notification_of_room_is_on_its_way(
+    make_node, producer, db
+):
     node, started = make_node(), []
 
     @node.handler("single", concurrency=1)
@@ -250,8 +252,10 @@ async def test_a_job_does_not_overtake_a_more_urgent_one_while_the_news_of_room_
     await db.execute("UPDATE bikesched_handlers SET concurrency = 0 WHERE name = 'single'")
     urgent = await producer.schedule("single", "urgent", priority=10)
     await until(lambda: db.fetchval("SELECT count(*) FROM bikesched_rivals"))
-    await until(lambda: not node._node().worker.dispatcher.exchanges)
-    await db.execute("UPDATE bikesched_handlers SET concurrency = 1 WHERE name = 'single'")  # room, and no news of it
+    await until(lambda: not is_dispatching(node))
+    await db.execute(
+        "UPDATE bikesched_handlers SET concurrency = 1 WHERE name = 'single'"
+    )  # room, and no notification of it
     plain = await producer.schedule("single", "plain")
     await (await producer.schedule("witness")).result(20)
     await producer.queue("default").resume()

@@ -1,4 +1,4 @@
-"""Races between a node's claims and the news that it hears."""
+"""Races between a node's claims and the notifications that it receives."""
 
 import asyncio
 import time
@@ -6,15 +6,16 @@ import time
 import pytest
 
 from bikesched import DatabaseUnavailable
+from bikesched._node.dispatch.lanes import Lanes
 from tests.support.nodes import reaches
 from tests.support.waiting import until
 
 
-async def test_recovery_leaves_alone_a_job_that_is_claimed_as_it_is_stored(node, monkeypatch):
-    monkeypatch.setattr("bikesched._node.recovery.BENEFIT_OF_DOUBT", 0)
-    monkeypatch.setattr("bikesched._node.recovery.INTERVAL", 0)
-    node._node().worker.recovery.wake()
-    runs = []
+async def test_recovery_leaves_alone_a_job_that_is_claimed_as_it_is_stored(make_node, monkeypatch):
+    monkeypatch.setattr("bikesched._node.services.recovery.RECONNECT_GRACE", 0)
+    monkeypatch.setattr("bikesched._node.services.recovery.INTERVAL", 0)
+    node, runs = make_node(), []
+    await node.start()
 
     @node.handler("job")
     async def job(job):
@@ -55,19 +56,18 @@ async def test_a_busy_node_forgets_a_cancel_that_was_for_another_nodes_run(make_
     assert await busy.job(handle.id).result(20) == "done"
 
 
-async def test_a_hold_that_ends_while_the_dispatcher_thinks_is_not_missed(make_node, db, monkeypatch):
+async def test_a_hold_that_ends_while_the_dispatcher_plans_a_claim_is_not_missed(make_node, db, monkeypatch):
     node = make_node(node_timeout=3600)  # or a heartbeat would wake it
     await node.start()
     handle = await node.schedule("job")
-    lanes, refusals = node._node().worker.dispatcher.lanes, []
-    request = lanes.request
+    request, refusals = Lanes.request, []
 
-    def slowly(*arguments):
-        if (made := request(*arguments)) is None and lanes.next_release(arguments[1]) < 1:
+    def slowly(lanes, want, now, has_room):
+        if (made := request(lanes, want, now, has_room)) is None and lanes.next_release(now) < 1:
             refusals.append(time.sleep(0.2))
         return made
 
-    monkeypatch.setattr(lanes, "request", slowly)
+    monkeypatch.setattr(Lanes, "request", slowly)
     async with db.transaction():
         await db.execute("SELECT FROM bikesched_jobs FOR UPDATE")
 
@@ -142,7 +142,7 @@ async def test_a_node_that_has_just_started_keeps_the_order(make_node, producer)
         started.append(job.payload)
 
     first = await producer.schedule("job", "first")
-    second = await producer.schedule("job", "second", group="g")  # its turn is announced while the node starts
+    second = await producer.schedule("job", "second", group="g")  # its permit is announced while the node starts
     await node.start()
     await asyncio.gather(first.result(20), second.result(20))
     assert started == ["first", "second"]

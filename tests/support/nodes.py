@@ -48,3 +48,13 @@ async def reaches(handle, state):
         return info if info.state == state else None
 
     return await until(arrived)
+
+
+def node_of(bikesched):
+    """The node of a started instance, for the status that it reports."""
+    return bikesched._node()
+
+
+def is_dispatching(bikesched):
+    """Whether a statement that finishes or claims jobs is in flight."""
+    return node_of(bikesched).dispatching

@@ -1,1 +1,1 @@
-SELECT survey.*, bikesched_next_tick($2, $3) AS next_tick FROM bikesched_poll($1) survey
+SELECT polled.*, bikesched_next_tick($2, $3) AS next_tick FROM bikesched_poll($1) polled

@@ -1,4 +1,4 @@
-"""The shape that a node's background services share."""
+"""The base class of a node's background services."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import asyncio
 import logging
 import math
 
-logger = logging.getLogger("bikesched")
+from bikesched._base.backoff import Backoff
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.002, 1.0
+logger = logging.getLogger("bikesched")
 
 
 class Service:
@@ -19,38 +19,40 @@ class Service:
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
-        self._pause = FIRST_PAUSE
+        self._while_blocked = Backoff(0.002, 1.0)
 
     async def work(self) -> float | None:
         """Returns the seconds after which to work again, or None to wait until woken."""
         raise NotImplementedError
 
     def wake(self, after: float = 0) -> None:
-        """Work no later than that."""
+        """Do the work after at most that many seconds."""
         if after <= 0:
             self._due.set()
         elif (at := self._loop.time() + after) < self._timer_at:
             if self._timer is not None:
                 self._timer.cancel()
-            self._timer, self._timer_at = self._loop.call_later(after, self._ring), at
+            self._timer, self._timer_at = self._loop.call_later(after, self._on_timer), at
 
     def pause(self, blocked: bool) -> float | None:
-        """For `work` to return when somebody's lock may be in its way: a pause that grows while it is."""
-        pause, self._pause = self._pause, min(self._pause * 2, LONGEST_PAUSE) if blocked else FIRST_PAUSE
-        return pause if blocked else None
+        """The seconds to wait while another transaction's lock blocks the work, growing each time. Otherwise None."""
+        if blocked:
+            return self._while_blocked.next()
+        self._while_blocked.reset()
+        return None
 
     async def run(self) -> None:
-        failures = 0
+        backoff = Backoff(0.2, 12.8)
         try:
             while True:
                 await self._due.wait()
                 self._due.clear()
                 try:
-                    again, failures = await self.work(), 0
+                    again = await self.work()
+                    backoff.reset()
                 except Exception:
-                    failures += 1
                     logger.exception("the node's service %r failed, and goes on", type(self).__name__)
-                    await asyncio.sleep(0.1 * 2 ** min(failures, 7))
+                    await backoff.sleep()
                     again = 0
                 if again is not None:
                     self.wake(again)
@@ -58,6 +60,6 @@ class Service:
             if self._timer is not None:
                 self._timer.cancel()
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._timer, self._timer_at = None, math.inf
         self._due.set()

@@ -8,21 +8,21 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from uuid import UUID
 
-import asyncpg
-
 from bikesched._base.errors import BikeschedError, JobNotFound, UsageError
 from bikesched._model.info import JobState
-from bikesched._node.service import Service
+from bikesched._node.services.service import Service
 from bikesched._store.pool import Pool
+from bikesched._store.watch import WatchedJob, watch_jobs
 
 BATCH = 1000
-LONE_LOOK = 2.0  # seconds for one query: even with timeout=0, or at stop(), a job that has ended gives its result
+# Seconds allowed for one query, so that a job that has ended gives its result even with timeout=0, or at stop().
+QUERY_TIMEOUT = 2.0
 
 
 @dataclass(slots=True)
 class _Watch:
-    ended: asyncio.Future[asyncpg.Record | BikeschedError]
-    looked: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Future[WatchedJob | BikeschedError]
+    checked: asyncio.Event = field(default_factory=asyncio.Event)
     callers: int = 0
 
 
@@ -36,20 +36,20 @@ class Results(Service):
         self._next_poll = 0.0
         self._closed: BikeschedError | None = None
 
-    async def wait(self, job_id: UUID, timeout: float | None) -> asyncpg.Record:
-        """The ended job's row of `bikesched_watch`."""
+    async def wait(self, job_id: UUID, timeout: float | None) -> WatchedJob:
+        """Wait until the job has ended, and return how it did."""
         if self._closed is not None:
             raise self._closed
         if (watch := self.watches.get(job_id)) is None:
             watch = self.watches[job_id] = _Watch(self._loop.create_future())
-            self.look_at([job_id])
+            self.check([job_id])
         watch.callers += 1
         try:
             await asyncio.wait([watch.ended], timeout=timeout)
-            if not watch.looked.is_set() and not watch.ended.done():
+            if not watch.checked.is_set() and not watch.ended.done():
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(LONE_LOOK):
-                        await watch.looked.wait()
+                    async with asyncio.timeout(QUERY_TIMEOUT):
+                        await watch.checked.wait()
         finally:
             watch.callers -= 1
             if not watch.callers and self.watches.get(job_id) is watch:
@@ -60,7 +60,7 @@ class Results(Service):
             raise row
         return row
 
-    def look_at(self, job_ids: Iterable[UUID]) -> None:
+    def check(self, job_ids: Iterable[UUID]) -> None:
         self._stale.update((job_id, None) for job_id in job_ids if job_id in self.watches)
         if self._stale:
             self.wake()
@@ -71,9 +71,9 @@ class Results(Service):
         try:
             yield
             task.cancel()
-            self._next_poll = 0  # a last look, for the jobs that have finished while the node stopped
+            self._next_poll = 0  # poll once more, for the jobs that have finished while the node stopped
             with suppress(TimeoutError, BikeschedError):
-                async with asyncio.timeout(LONE_LOOK):
+                async with asyncio.timeout(QUERY_TIMEOUT):
                     await self.work()
         finally:
             task.cancel()
@@ -89,19 +89,19 @@ class Results(Service):
         stale, self._stale = list(self._stale), {}
         unflagged = []
         for start in range(0, len(stale), BATCH):
-            unflagged += await self._look(stale[start : start + BATCH])
+            unflagged += await self._read(stale[start : start + BATCH])
         self._stale.update(dict.fromkeys(unflagged))
         self._next_poll = min(self._next_poll, self._loop.time() + self._poll_interval())
         return self.pause(blocked=bool(unflagged)) or (self._next_poll - self._loop.time() if self.watches else None)
 
-    async def _look(self, ids: list[UUID]) -> list[UUID]:
-        """Returns those whose end would send no notification."""
+    async def _read(self, ids: list[UUID]) -> list[UUID]:
+        """Answer the callers whose jobs have ended. Returns the jobs that could not be flagged for a notification."""
         watches = {job_id: self.watches[job_id] for job_id in ids if job_id in self.watches}
-        rows = {row["id"]: row for row in await self._pool.run(lambda session: session.call("watch", ids))}
+        rows = {row["id"]: row for row in await self._pool.run(lambda session: watch_jobs(session, ids))}
         unflagged = []
         for job_id, watch in watches.items():
-            watch.looked.set()
-            if self.watches.get(job_id) is not watch:  # a caller who came since must not get so old an answer
+            watch.checked.set()
+            if self.watches.get(job_id) is not watch:  # a watch that began after the query needs a newer answer
                 continue
             if (row := rows.get(job_id)) is None:
                 self._end(job_id, JobNotFound(job_id))
@@ -111,5 +111,5 @@ class Results(Service):
                 unflagged.append(job_id)
         return unflagged
 
-    def _end(self, job_id: UUID, how: asyncpg.Record | BikeschedError) -> None:
+    def _end(self, job_id: UUID, how: WatchedJob | BikeschedError) -> None:
         self.watches.pop(job_id).ended.set_result(how)

@@ -1,11 +1,12 @@
-"""Working off the inbox: events meet their waits, children their parents, and groups give their turns."""
+"""Working off the inbox: delivering events to waits and results to parents, and granting permits to groups."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from bikesched._node.service import Service
+from bikesched._node.services.service import Service
 from bikesched._store.pool import Pool
+from bikesched._store.waking import process_inbox
 
 
 class Matcher(Service):
@@ -15,7 +16,7 @@ class Matcher(Service):
         self._after_write = after_write
 
     async def work(self) -> float | None:
-        [[left]] = await self._pool.run(lambda session: session.call("process_inbox"))
-        if left != "blocked":
+        state = await self._pool.run(process_inbox)
+        if state != "blocked":
             self._after_write()
-        return 0 if left == "more" else self.pause(blocked=left == "blocked")
+        return 0 if state == "more" else self.pause(blocked=state == "blocked")

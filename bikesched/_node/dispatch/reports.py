@@ -1,4 +1,4 @@
-"""Telling of runs: the database their outcomes, and observers, the log and the charts what became of them."""
+"""Reporting runs: their outcomes to the database, and their starts and ends to observers, the log and the totals."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ logger = logging.getLogger("bikesched")
 
 @dataclass(slots=True)
 class Totals:
-    """Since the node started. The heartbeat's thread reads them."""
+    """Counts of runs since the node started. The heartbeat's thread reads them."""
 
     started: int = 0
     ended: int = 0
@@ -70,7 +70,7 @@ class Reports:
             outcome = run.outcome
             assert outcome is not None
             kind: RunOutcome = "cancelled" if overruled and run.id in overruled else outcome.kind
-            # Except for a success, a repeat cannot tell a job that the try before it released from one that is lost.
+            # A resent outcome other than a success looks lost if the first try stored it, so do not report that.
             if lost and run.id in lost and (not resent or kind == "succeeded"):
                 kind = "lost"
             exception = None

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from bikesched import Rate, RunEnded
-from tests.support.nodes import reaches
+from tests.support.nodes import is_dispatching, reaches
 from tests.support.waiting import until
 
 SLOTS, QUICK_JOBS, SLOW_JOBS = 40, 1000, 300
@@ -46,7 +46,7 @@ class Backlog:
 
 @pytest.fixture
 def backlog(make_node, monkeypatch):
-    monkeypatch.setattr("bikesched._node.pace.HORIZON", 60)  # so that a loaded machine counts as quick too
+    monkeypatch.setattr("bikesched._node.dispatch.prefetch.HORIZON", 60)  # so that a loaded machine counts as quick too
     return Backlog(make_node(slots=SLOTS))
 
 
@@ -75,11 +75,11 @@ async def test_a_job_that_was_handed_back_unstarted_keeps_its_start_within(backl
 
 
 async def test_a_pause_reaches_the_jobs_that_wait_for_a_slot(backlog, producer, db, monkeypatch):
-    monkeypatch.setattr("bikesched._node.slots.PATIENCE", 3600)
+    monkeypatch.setattr("bikesched._node.dispatch.slots.PREFETCH_TIMEOUT", 3600)
     await backlog.start(producer)
 
     async def more_than_slots():
-        return await running(db) > SLOTS and not backlog.node._node().worker.dispatcher.exchanges
+        return await running(db) > SLOTS and not is_dispatching(backlog.node)
 
     await until(more_than_slots)
     await producer.queue("default").pause()
@@ -88,16 +88,16 @@ async def test_a_pause_reaches_the_jobs_that_wait_for_a_slot(backlog, producer, 
     await backlog.finish()
 
 
-async def test_a_name_with_a_limit_is_not_claimed_ahead(backlog, producer, db):
+async def test_a_name_with_a_limit_is_not_prefetched(backlog, producer, db):
     await backlog.start(producer, concurrency=1000)
     await reaches(backlog.handles[QUICK_JOBS - 1], "succeeded")
-    await until(lambda: not backlog.node._node().worker.dispatcher.exchanges)
+    await until(lambda: not is_dispatching(backlog.node))
     assert await running(db) == SLOTS
     await backlog.finish()
     assert not backlog.released
 
 
-async def test_slow_handlers_that_end_together_are_no_reason_to_claim_ahead(backlog, producer):
+async def test_slow_handlers_that_end_together_are_no_reason_to_prefetch(backlog, producer):
     @backlog.node.handler("slow")
     async def slow(job):
         await asyncio.sleep(0.2)
@@ -122,6 +122,6 @@ async def test_a_new_limit_holds_for_jobs_that_were_handed_back_unstarted(backlo
 
     await successor.start()
     await until(lambda: len(first_starts) >= 5)
-    await until(lambda: not successor._node().worker.dispatcher.exchanges)
+    await until(lambda: not is_dispatching(successor))
     await until(partial(has_running, db, 0))
     assert len(first_starts) == 5

@@ -1,15 +1,21 @@
-"""Deleting what has been kept long enough. How long that is, all live nodes decide: see bikesched_retention."""
+"""Deleting what is past its retention, which the database works out from the settings of all live nodes."""
 
 from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
 from bikesched._model.settings import Settings
-from bikesched._node.service import Service
+from bikesched._node.services.service import Service
 from bikesched._store.pool import Pool
+from bikesched._store.retention import expire_jobs, expire_rest, expired_buckets
+from bikesched._store.session import Session
+
+T = TypeVar("T")
 
 INTERVAL = 30.0
 
@@ -23,17 +29,17 @@ class Retention(Service):
         self._interval = max(min([INTERVAL, *halves]), 1)
 
     async def work(self) -> float:
-        for state, name, queue, keep in await self._pool.run(lambda session: session.fetch("expired_buckets")):
+        for bucket in await self._pool.run(expired_buckets):
             since: datetime | None = datetime.min.replace(tzinfo=UTC)
             while since is not None:
-                since = await self._batch("expire_jobs", state, name, queue, keep, since)
-        while await self._batch("expire_rest"):
+                since = await self._batch(partial(expire_jobs, bucket=bucket, since=since))
+        while await self._batch(expire_rest):
             pass
         return self._interval
 
-    async def _batch(self, function: str, *arguments: object) -> Any:
+    async def _batch(self, delete: Callable[[Session], Awaitable[T]]) -> T:
         started = time.monotonic()
-        [[result]] = await self._pool.run(lambda session: session.call(function, *arguments))
-        if result:  # there is more, and dispatch comes first
+        result = await self._pool.run(delete)
+        if result:  # more batches follow, so leave the database some time for dispatch
             await asyncio.sleep(min(time.monotonic() - started, 0.1) / 2)
         return result

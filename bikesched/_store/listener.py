@@ -1,4 +1,4 @@
-"""Hearing notifications, and finding out when none can be heard."""
+"""Receiving notifications, and detecting when they do not arrive."""
 
 from __future__ import annotations
 
@@ -8,50 +8,54 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
+import anyio
+
 from bikesched._base.errors import BikeschedError, DatabaseUnavailable
 from bikesched._store.connector import Connector
 from bikesched._store.database import Database
+from bikesched._store.notifications import Notification, parse_notification
 from bikesched._store.pool import LONGEST_PAUSE
 from bikesched._store.session import Connection, Session
 
 logger = logging.getLogger("bikesched")
 
-ECHO_PATIENCE = 1.0
+ECHO_TIMEOUT = 1.0
 
 
 class Listener:
     """Keeps a LISTEN connection open, and tests it with an echo.
 
     Attributes:
-        hearing: Whether notifications can be counted on right now.
+        receiving: Whether notifications can be counted on right now.
     """
 
     def __init__(
         self,
         connector: Connector,
         database: Database,
-        channels: list[str],
+        works: bool,
         node_timeout: float,
-        on_message: Callable[[str, list[str]], None],
+        on_notification: Callable[[Notification], None],
         on_change: Callable[[], None],
     ) -> None:
-        self.hearing = False
+        """A node that does not work is told only of ended jobs. `on_change` is called when `receiving` is set."""
+        self.receiving = False
         self._connector = connector
         self._database = database
         self._echo_channel = f"{database.channel}_{secrets.token_hex(8)}"
-        self._channels = channels
+        self._channels = [f"{database.channel}_ended", *([database.channel] if works else [])]
         self._interval = node_timeout / 3
-        self._on_message = on_message
+        self._on_notification = on_notification
         self._on_change = on_change
         self._connection: Connection | None = None
         self._echo = asyncio.Event()
         self._lost = asyncio.Event()
-        self._said_deaf = False
+        self._warned_of_silence = False
 
     async def connect(self) -> None:
         connection = await self._connector.open(min(max(self._interval, 1), 10))
         try:
-            # A pooler may leave the LISTEN on a backend that serves others, so there an echo has to come first.
+            # A pooler may leave a LISTEN on a backend that serves others. So behind one, wait for an echo first.
             await self._listen(connection, [*([] if self._connector.pooled else self._channels), self._echo_channel])
         except BaseException as error:
             connection.terminate()
@@ -61,7 +65,7 @@ class Listener:
         self._lost = lost = asyncio.Event()
         connection.add_termination_listener(lambda _: lost.set())
         self._connection = connection
-        self._set_hearing(not self._connector.pooled)
+        self._set_receiving(not self._connector.pooled)
 
     def close(self) -> None:
         if self._connection is not None:
@@ -78,44 +82,43 @@ class Listener:
                     continue
             assert self._connection is not None
             if await self._probe(self._connection):
-                if self._said_deaf and self._connector.pooled:
+                if self._warned_of_silence and self._connector.pooled:
                     return self.close()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._interval):
-                        await self._lost.wait()
+                with anyio.move_on_after(self._interval):
+                    await self._lost.wait()
             if self._connection.is_closed():
                 logger.warning("the connection that listens for notifications was lost; opening another")
                 self.close()
                 self._database.drop_idle()
-                self._set_hearing(False)
+                self._set_receiving(False)
 
     async def _probe(self, connection: Connection) -> bool:
-        """Send a notification from another connection, the way real ones come. Returns whether this one is alive."""
+        """Send an echo from another connection, like a real notification. Returns whether `connection` is alive."""
         self._echo.clear()
         sent = False
-        with suppress(Exception):  # whatever keeps the echo from being sent must not end the node
-            async with asyncio.timeout(self._interval / 2 + ECHO_PATIENCE) as limit:
+        with suppress(Exception):  # a failure to send the echo must not end the node
+            async with asyncio.timeout(self._interval / 2 + ECHO_TIMEOUT) as limit:
                 await self._database.for_engine.run(lambda session: session.fetch("echo", self._echo_channel), 0)
                 sent = True
-                limit.reschedule(asyncio.get_running_loop().time() + min(ECHO_PATIENCE, self._interval / 2))
+                limit.reschedule(asyncio.get_running_loop().time() + min(ECHO_TIMEOUT, self._interval / 2))
                 await self._echo.wait()
         try:
-            if not self._echo.is_set():  # a notification that is only late comes before this answer
+            if not self._echo.is_set():  # make a round trip: an echo that is only late arrives before its answer
                 await self._session(connection).guard(connection.execute("SELECT"))
                 await asyncio.sleep(0)
-            if sent and self._echo.is_set() and not self.hearing:
+            if sent and self._echo.is_set() and not self.receiving:
                 await self._listen(connection, self._channels)
         except Exception:
             connection.terminate()
             return False
-        if sent and not self._echo.is_set() and not self._said_deaf:
-            self._said_deaf = True
+        if sent and not self._echo.is_set() and not self._warned_of_silence:
+            self._warned_of_silence = True
             logger.warning(
                 "LISTEN delivers nothing here, as behind a pooler in transaction mode, so this node polls instead. "
                 "For instant dispatch, pass a direct connection as listen_dsn"
             )
-        if sent and self.hearing != self._echo.is_set():
-            self._set_hearing(not self.hearing)
+        if sent and self.receiving != self._echo.is_set():
+            self._set_receiving(not self.receiving)
         return True
 
     async def _listen(self, connection: Connection, channels: list[str]) -> None:
@@ -125,13 +128,12 @@ class Listener:
     def _session(self, connection: Connection) -> Session:
         return Session(connection, self._database.schema, max(self._interval / 2, 0.25))
 
-    def _set_hearing(self, hearing: bool) -> None:
-        self.hearing = hearing
-        self._on_change()  # either way, something may have been missed
+    def _set_receiving(self, receiving: bool) -> None:
+        self.receiving = receiving
+        self._on_change()  # notifications may have been missed, whichever way it changed
 
     def _receive(self, connection: object, pid: int, channel: str, message: object) -> None:
         if channel == self._echo_channel:
             self._echo.set()
-        else:
-            word, *arguments = str(message).split("\n")
-            self._on_message(word, arguments)
+        elif (notification := parse_notification(str(message))) is not None:
+            self._on_notification(notification)

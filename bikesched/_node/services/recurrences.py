@@ -10,14 +10,12 @@ from datetime import datetime
 from functools import cache
 from uuid import UUID
 
-import asyncpg
-
 from bikesched._base.errors import MAX_MESSAGE, storable
 from bikesched._model.ids import new_id
 from bikesched._model.observations import JobScheduled
 from bikesched._model.recurring import NewRecurrence
-from bikesched._node.service import Service
-from bikesched._node.timers import LONGEST_SLEEP
+from bikesched._node.services.service import Service
+from bikesched._node.services.timers import LONGEST_SLEEP
 from bikesched._recurrence.stored import load_recurrence
 from bikesched._recurrence.ticks import Missed, Tick, plan_tick
 from bikesched._run.node_context import NodeContext
@@ -25,6 +23,14 @@ from bikesched._store.batcher import MAX_WEIGHT
 from bikesched._store.held import StillHeld, when_free
 from bikesched._store.pool import FOREVER
 from bikesched._store.recurrences import set_recurrences
+from bikesched._store.ticks import (
+    DueRecurrence,
+    PlannedTick,
+    PlanningFailure,
+    due_recurrences,
+    report_recurrences,
+    store_ticks,
+)
 
 logger = logging.getLogger("bikesched")
 
@@ -51,8 +57,8 @@ class Recurrences(Service):
         self._history = history
         self._after_write = after_write
 
-    async def declare(self, deadline: float = FOREVER, patience: float = 0) -> bool:
-        """Store the recurrences of new handlers. Returns False if one was held for longer than `patience`."""
+    async def declare(self, deadline: float = FOREVER, timeout: float = 0) -> bool:
+        """Store the recurrences of new handlers. Returns False if one stayed locked for longer than `timeout`."""
         known = set(self.declared)
         new = [
             NewRecurrence.build(self._context.builder, name, handler.timing, handler.job, handler.payload, {})
@@ -64,7 +70,7 @@ class Recurrences(Service):
         with suppress(StillHeld):
             await when_free(
                 lambda: self._pool.run(lambda session: set_recurrences(session, new, self._node_id), deadline),
-                patience,
+                timeout,
             )
             self.declared += [recurrence.id for recurrence in new]
             self.wake()
@@ -74,43 +80,39 @@ class Recurrences(Service):
     async def work(self) -> float | None:
         now = time.monotonic()
         self.skipped = {revision: retry_at for revision, retry_at in self.skipped.items() if retry_at > now}
-        *due, summary = await self._pool.run(
-            lambda session: session.call("due_recurrences", self.declared, list(self.skipped))
-        )
-        if due and await self._tick(due, summary["moment"]):
+        due = await self._pool.run(lambda session: due_recurrences(session, self.declared, list(self.skipped)))
+        if due.batch and await self._tick(due.batch, due.now):
             self.pause(blocked=False)
             return 0
         # What is due and was not ticked is held by a caller's transaction, or by another node that is ticking it.
-        waits = (LONGEST_SLEEP, summary["next_in"], self.pause(blocked=summary["any_due"]))
+        waits = (LONGEST_SLEEP, due.next_in, self.pause(blocked=due.any_due))
         return min(wait for wait in waits if wait is not None)
 
-    async def _tick(self, due: list[asyncpg.Record], now: datetime) -> bool:
+    async def _tick(self, due: list[DueRecurrence], now: datetime) -> bool:
         """Returns whether that changed anything."""
         plans, failures = _plan(due, now)
         if failures:
             await self._report(failures)
         if not plans:
             return True
-        columns = (*zip(*plans, strict=True), [new_id() for _ in plans])
-        ticked = await self._pool.run(lambda session: session.call("tick", self._history, *columns))
+        job_ids = [new_id() for _ in plans]
+        ticked = await self._pool.run(lambda session: store_ticks(session, self._history, plans, job_ids))
         self._after_write()
         if self._context.observers:
-            for job_id, name, queue in ticked:
-                if job_id is not None:
-                    self._context.observers.tell(JobScheduled(UUID(int=job_id.int), name, queue))
+            for tick in ticked:
+                if (job_id := tick["job_id"]) is not None:
+                    self._context.observers.tell(JobScheduled(UUID(int=job_id.int), tick["name"], tick["queue"]))
         return bool(ticked)
 
-    async def _report(self, failures: list[tuple[str, UUID, str]]) -> None:
+    async def _report(self, failures: list[PlanningFailure]) -> None:
         for recurrence_id, revision, error in failures:
             self.skipped[revision] = time.monotonic() + SKIP_FOR
             logger.error("this node cannot plan the recurrence %r, and leaves it to others: %s", recurrence_id, error)
-        await self._pool.run(lambda session: session.call("report_recurrences", *zip(*failures, strict=True)))
+        await self._pool.run(lambda session: report_recurrences(session, failures))
 
 
-def _plan(
-    due: list[asyncpg.Record], now: datetime
-) -> tuple[list[tuple[str, UUID, datetime | None, datetime | None]], list[tuple[str, UUID, str]]]:
-    """The arguments of `bikesched_tick`, and those of `bikesched_report_recurrences`."""
+def _plan(due: list[DueRecurrence], now: datetime) -> tuple[list[PlannedTick], list[PlanningFailure]]:
+    """Plan the next tick of as many recurrences as fit in one statement."""
 
     @cache  # those that fall due together mostly share their rule
     def plan(rule: str, missed: Missed, next_at: datetime, until: datetime | None) -> Tick:
@@ -124,9 +126,10 @@ def _plan(
             else:
                 tick = plan(row["rule"], row["missed"], row["next_at"], row["until"])
         except Exception as error:
-            failures.append((row["id"], row["revision"], storable(f"{type(error).__name__}: {error}", MAX_MESSAGE)))
+            message = storable(f"{type(error).__name__}: {error}", MAX_MESSAGE)
+            failures.append(PlanningFailure(row["id"], row["revision"], message))
             continue
-        plans.append((row["id"], row["revision"], *tick))
+        plans.append(PlannedTick(row["id"], row["revision"], *tick))
         if (weight := weight + row["weight"]) > MAX_WEIGHT:
             break
     return plans, failures

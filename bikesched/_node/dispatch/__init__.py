@@ -1,0 +1,1 @@
+"""Claiming jobs, starting them in slots, and storing their outcomes."""

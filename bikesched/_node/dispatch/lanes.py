@@ -1,0 +1,174 @@
+"""What a node knows of where the claimable jobs are.
+
+A lane is the due jobs of one name, queue, priority and kind, in order. For each lane that may have work, the node
+keeps a cursor: a sort key that is no later than that of the lane's first job. Claims move a cursor forward, and
+notifications of new jobs move it back.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from uuid import UUID
+
+from bikesched._base.backoff import grown
+from bikesched._model.limits import NO_LIMITS, Limits
+from bikesched._store.dispatch import Answer, Claim
+from bikesched._store.lanes import BEFORE_ALL, PAST_ALL, LaneKey
+
+MAX_SPAN = 500
+FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # for a lane whose first job another transaction has locked
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    key: str
+    name: str
+    queue: str
+    priority: int = 0
+    kind: str = "first"
+    limits: Limits = NO_LIMITS
+    cursor: bytes = PAST_ALL
+    suspect: bool = False  # its jobs may have crashed nodes, and so run one at a time
+    limited: bool = False  # it has limits, or is suspect
+    held_until: float = 0  # no claim asks for it before then
+    times_locked: int = 0  # how many claims in a row have found its first job locked
+    plenty: bool = False  # the last claim left some jobs, so two claims at once will both get work
+    asked: bool = False  # a claim in flight asks for it, and no new job has been announced since
+
+    @property
+    def family(self) -> tuple[str, str, str]:
+        """Lanes that differ only in priority are held by the same limits and pauses."""
+        return self.name, self.queue, self.kind
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """One claim. It collects the notifications that come while it is in flight, which its answer may not reflect."""
+
+    wanted: int
+    lanes: list[Lane]
+    cursors: list[bytes]
+    cutoff: bytes
+    prefetch: bool = False  # it reserves no slots
+    rooms: dict[str, int] = field(default_factory=dict)  # the slots reserved for each name that has a `slots` limit
+    announced: dict[str, bytes] = field(default_factory=dict)  # the earliest cursor announced for each lane
+    holds_outdated: bool = False  # a limit or a pause may have lifted
+
+    def claim(self, pass_permits_of: list[UUID]) -> Claim:
+        keys, rooms = [lane.key for lane in self.lanes], [self.rooms.get(lane.name) for lane in self.lanes]
+        return Claim(self.wanted, keys, self.cursors, self.cutoff, rooms, pass_permits_of or None)
+
+
+class Lanes:
+    def __init__(self, limits_of: Callable[[str, str], Limits | None]) -> None:
+        """`limits_of(name, queue)` is None for the jobs that the node does not work on."""
+        self._limits_of = limits_of
+        self._lanes: dict[str, Lane] = {}
+        self._requests: list[Request] = []
+        self._span = MAX_SPAN  # how many lanes a claim looks into; each costs it up to a batch of rows
+
+    def announce(self, key: str, cursor: bytes) -> bool:
+        """Record that a job at or after the cursor is claimable. Returns whether this node works on that lane."""
+        if (lane := self._lanes.get(key)) is None:
+            name, queue, priority, kind = LaneKey.parse(key)
+            if (limits := self._limits_of(name, queue)) is None:
+                return False
+            suspect = kind == "suspect"
+            limited = suspect or limits != NO_LIMITS
+            lane = self._lanes[key] = Lane(key, name, queue, priority, kind, limits, cursor, suspect, limited)
+        lane.cursor, lane.asked = min(lane.cursor, cursor), False
+        if lane.times_locked:
+            lane.held_until = 0
+        for request in self._requests:
+            request.announced[key] = min(request.announced.get(key, PAST_ALL), cursor)
+        return True
+
+    def expect_successor(self, ended: Lane) -> bool:
+        """A job of that lane has ended, and the next job of its group is likely to have the same priority.
+
+        If that priority is above some other lane's, make the next claim look for that job, and return True.
+        """
+        if not any(lane.priority < ended.priority for lane in self._lanes.values()):
+            return False
+        return self.announce(str(LaneKey(ended.name, ended.queue, ended.priority, "first")), BEFORE_ALL)
+
+    def release(self, names: Iterable[str] | None = None) -> None:
+        """End the holds on the lanes of these names, or on all lanes: a limit or a pause may have lifted."""
+        chosen = None if names is None else set(names)
+        for lane in self._lanes.values():
+            if lane.held_until and (chosen is None or lane.name in chosen):
+                lane.held_until = 0
+        for request in self._requests:
+            request.holds_outdated = True
+
+    def request(
+        self, want: Callable[[list[Lane], float], tuple[int, bool]], now: float, has_room: Callable[[Lane], bool]
+    ) -> Request | None:
+        """Plan a claim on the lanes whose cursors come first. None if there is nothing to ask for."""
+        open_lanes = self._open(now, has_room)
+        if all(lane.asked and not lane.plenty for lane in open_lanes):
+            return None
+        wanted, prefetch = want(open_lanes, now)
+        if wanted <= 0:
+            return None
+        best = heapq.nsmallest(min(wanted, self._span) + 1, open_lanes, key=attrgetter("cursor"))
+        second_suspect = [n for n, lane in enumerate(best) if lane.suspect][1:]
+        count = min([wanted, self._span, *second_suspect])
+        cutoff = best[count].cursor if count < len(best) else PAST_ALL
+        request = Request(wanted, best[:count], [lane.cursor for lane in best[:count]], cutoff, prefetch)
+        for lane in request.lanes:
+            lane.asked = True
+        self._requests.append(request)
+        return request
+
+    def _open(self, now: float, has_room: Callable[[Lane], bool]) -> list[Lane]:
+        """The lanes that may be claimed from now.
+
+        A lane is left out if a limit has closed an earlier one of its family. Otherwise, if the limit lifted during
+        the claim, its jobs would overtake more urgent ones.
+        """
+        open_lanes, closed = [], dict[tuple[str, str, str], bytes]()
+        for lane in self._lanes.values():
+            if lane.held_until <= now and has_room(lane):
+                open_lanes.append(lane)
+            elif lane.limited and not lane.times_locked:
+                closed[lane.family] = min(lane.cursor, closed.get(lane.family, PAST_ALL))
+        if not closed:
+            return open_lanes
+        return [lane for lane in open_lanes if lane.cursor < closed.get(lane.family, PAST_ALL)]
+
+    def update(self, request: Request, answer: Answer, now: float) -> None:
+        """Move the cursors and set the holds as the answer to a claim says."""
+        self._requests.remove(request)
+        if answer.cursors is None:  # the claim was not made
+            for lane in request.lanes:
+                lane.asked = False
+            return
+        served = {job["lane"] - 1 for job in answer.jobs}
+        self._span = 2 * len(served) - 1 if len(answer.jobs) == request.wanted else min(4 * self._span, MAX_SPAN)
+        for n, (lane, cursor, hold) in enumerate(zip(request.lanes, answer.cursors, answer.holds, strict=True)):
+            if self._lanes.get(lane.key) is not lane:  # the other claim in flight found it empty
+                continue
+            announced = request.announced.get(lane.key)
+            # If the best lane gave no job and no limit explains that, its first job is locked.
+            if n == 0 and cursor == request.cursors[n] and n not in served and hold is None and announced is None:
+                lane.held_until = now + grown(FIRST_PAUSE, 2, lane.times_locked, LONGEST_PAUSE)
+                lane.times_locked += 1
+            else:
+                lane.held_until = now + (0 if request.holds_outdated else hold) if hold else 0
+                lane.times_locked = 0
+            lane.plenty, lane.asked = cursor is not None and n in served, False
+            lane.cursor = min(cursor or PAST_ALL, announced or PAST_ALL)
+            if lane.cursor is PAST_ALL:
+                del self._lanes[lane.key]
+
+    def all_held(self, now: float) -> bool:
+        return all(lane.held_until > now for lane in self._lanes.values())
+
+    def next_release(self, now: float) -> float:
+        """Seconds until a held lane is worth asking for again."""
+        return min((lane.held_until for lane in self._lanes.values() if lane.held_until > now), default=math.inf) - now

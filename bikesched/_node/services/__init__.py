@@ -1,0 +1,1 @@
+"""The background services of a node, a module each."""

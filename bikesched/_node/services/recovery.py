@@ -1,0 +1,74 @@
+"""Taking back the jobs of dead nodes, and this node's own claims whose answers were lost."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from uuid import UUID
+
+from bikesched._base.backoff import Backoff
+from bikesched._base.errors import DatabaseUnavailable
+from bikesched._node.dispatch.dispatcher import Dispatcher
+from bikesched._node.lease import Lease
+from bikesched._node.services.service import Service
+from bikesched._store.dispatch import release_unstarted
+from bikesched._store.nodes import RunningJob, recover
+from bikesched._store.pool import LONGEST_PAUSE, Pool
+
+logger = logging.getLogger("bikesched")
+
+INTERVAL = 30.0
+# After an outage every node looks dead. Waiting this long lets the others reconnect and keep their jobs.
+RECONNECT_GRACE = 1.0
+
+
+class Recovery(Service):
+    def __init__(
+        self, pool: Pool, node_id: UUID, lease: Lease, dispatcher: Dispatcher, after_write: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self._pool = pool
+        self._node_id = node_id
+        self._lease = lease
+        self._dispatcher = dispatcher
+        self._after_write = after_write
+        self._next_death: asyncio.TimerHandle | None = None
+        self._rechecks: Backoff | None = None
+
+    def expect_death(self, seconds: float | None) -> None:
+        """Recover after that long. Each heartbeat postpones this, unless some node has stopped beating."""
+        if self._next_death is not None:
+            self._next_death.cancel()
+        if seconds is not None:
+            self._next_death = self._loop.call_later(max(seconds, 0) + 0.02, self.wake)
+
+    def look_for_lost_claims(self) -> None:
+        """A claim got no answer. It may still be on its way to the database, so look several times."""
+        self._rechecks = Backoff(INTERVAL / 32, INTERVAL)
+        self.wake()
+
+    async def work(self) -> float | None:
+        steady_for = time.monotonic() - self._lease.steady_since
+        if steady_for < RECONNECT_GRACE or not self._lease.holds():
+            return LONGEST_PAUSE / 2
+        try:  # only once: a retry would run as soon as the database is back, with no grace for other nodes
+            recovered = await self._pool.run(lambda session: recover(session, self._node_id), deadline=0)
+        except DatabaseUnavailable:
+            return LONGEST_PAUSE
+        self.expect_death(recovered.next_death)
+        if recovered.count:
+            logger.warning("took back %d running jobs from dead nodes", recovered.count)
+            self._after_write()
+        await self._release_lost_claims(recovered.own_jobs)
+        return INTERVAL if self._rechecks is None else self._rechecks.next()
+
+    async def _release_lost_claims(self, own_jobs: list[RunningJob]) -> None:
+        if own_jobs and self._dispatcher.in_flight:  # the answers to these may be about to bring the same jobs
+            await asyncio.wait(self._dispatcher.in_flight)
+        known = {(run.id, run.number) for run in self._dispatcher.runs.values()}
+        # Most unknown jobs have simply finished since they were read. Releasing those changes nothing.
+        if unknown := [job for job in own_jobs if (job.id, job.run) not in known]:
+            await self._pool.run(lambda session: release_unstarted(session, self._node_id, unknown))
+            self._after_write()

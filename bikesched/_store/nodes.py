@@ -1,0 +1,107 @@
+"""A working node in the database: declaring its handlers, heartbeats, polling, recovery and leaving."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, TypedDict, cast
+from uuid import UUID
+
+from bikesched._base.arguments import seconds
+from bikesched._model.limits import Limits, Rate
+from bikesched._model.settings import Settings
+from bikesched._store.release import release
+from bikesched._store.session import Session
+
+
+class HandlerDeclaration(NamedTuple):
+    name: str
+    queue: str | None
+    priority: int | None
+    limits: Limits
+
+
+class Activity(NamedTuple):
+    """What a node is running, and what it has done since its last heartbeat."""
+
+    busy_slots: int
+    started: int
+    succeeded: int
+    failed: int
+    queue_delay: float  # seconds, summed over the runs that started
+
+
+class HeartbeatAnswer(TypedDict):
+    was_dead: bool  # other nodes had declared this one dead
+    next_death: float | None  # seconds until the next node times out, unless it beats again
+
+
+class Poll(TypedDict):
+    """All that notifications would have said."""
+
+    lanes: list[str]
+    cursors: list[bytes]
+    cancelled: list[UUID]
+    inbox: bool
+    next_timer: float | None  # seconds from now
+    next_tick: float | None  # likewise
+
+
+class RunningJob(NamedTuple):
+    id: UUID
+    run: int
+    name: str
+
+
+@dataclass(slots=True)
+class Recovered:
+    count: int  # jobs taken back from dead nodes
+    next_death: float | None
+    own_jobs: list[RunningJob]  # what the database has as running on the node that asked
+
+
+async def declare_handlers(session: Session, handlers: Iterable[HandlerDeclaration]) -> None:
+    await session.call("declare_handlers", json.dumps(list(map(_handler_row, handlers)), ensure_ascii=False))
+
+
+async def heartbeat(
+    session: Session, node_id: UUID, node_name: str, settings: Settings, handlers: list[str], activity: Activity
+) -> HeartbeatAnswer:
+    [row] = await session.call(
+        "heartbeat", node_id, node_name, os.getpid(), settings.slots, settings.queues and sorted(settings.queues),
+        handlers, settings.node_timeout, settings.retention, settings.failed_retention, activity.busy_slots,
+        activity.started, activity.succeeded, activity.failed, activity.queue_delay, release().version,
+    )  # fmt: skip
+    return cast(HeartbeatAnswer, row)
+
+
+async def poll(session: Session, running: list[UUID], declared: list[str], skipped: list[UUID]) -> Poll:
+    """`running` are the jobs to check for a cancel. The other two are as for `due_recurrences`."""
+    [row] = await session.fetch("poll", running, declared, skipped)
+    return cast(Poll, row)
+
+
+async def recover(session: Session, node_id: UUID) -> Recovered:
+    """Take back the jobs of dead nodes."""
+    [row] = await session.call("recover", node_id)
+    own_jobs = list(map(RunningJob, row["own_ids"], row["own_runs"], row["own_names"])) if row["own_ids"] else []
+    return Recovered(row["recovered"], row["next_in"], own_jobs)
+
+
+async def leave(session: Session, node_id: UUID) -> None:
+    """Mark the node as stopped, and release any jobs that it still holds."""
+    await session.call("leave", node_id)
+
+
+def _handler_row(handler: HandlerDeclaration) -> dict[str, object]:
+    def rate(prefix: str, given: Rate | None) -> dict[str, object]:
+        return {f"{prefix}_count": given.count, f"{prefix}_per": seconds(given.per, "per")} if given else {}
+
+    limits = handler.limits
+    return {
+        "name": handler.name, "queue": handler.queue, "priority": handler.priority,
+        "concurrency": limits.concurrency, "group_concurrency": limits.group_concurrency,
+        **rate("rate", limits.rate), **rate("group_rate", limits.group_rate),
+    }  # fmt: skip

@@ -1,0 +1,81 @@
+"""What the SQL functions announce with NOTIFY. A message is a word and its arguments, a line each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from uuid import UUID
+
+
+@dataclass(slots=True)
+class JobsDue:
+    """A lane has a new job to claim, at that cursor or after it."""
+
+    lane: str
+    cursor: bytes
+
+
+@dataclass(slots=True)
+class JobsEnded:
+    """Jobs that somebody is watching have ended."""
+
+    ids: Iterator[UUID]  # parsed on demand, since most nodes wait for none of them
+
+
+@dataclass(slots=True)
+class CancelRequested:
+    job_id: UUID
+
+
+@dataclass(slots=True)
+class InboxFilled:
+    """The inbox has new entries."""
+
+
+@dataclass(slots=True)
+class TimerSet:
+    due_in: float
+
+
+@dataclass(slots=True)
+class RecurrenceSet:
+    due_in: float
+
+
+@dataclass(slots=True)
+class LimitFreed:
+    """The limits of these names may let more jobs start."""
+
+    names: list[str]
+
+
+@dataclass(slots=True)
+class RulesChanged:
+    """A queue was paused or resumed, or a handler's limits have changed."""
+
+
+Notification = (
+    JobsDue | JobsEnded | CancelRequested | InboxFilled | TimerSet | RecurrenceSet | LimitFreed | RulesChanged
+)
+
+
+def parse_notification(message: str) -> Notification | None:
+    """None for a message that this release does not know, which a newer schema may send."""
+    match message.split("\n"):
+        case ["lane", lane, cursor]:
+            return JobsDue(lane, bytes.fromhex(cursor))
+        case ["ended", *ids]:
+            return JobsEnded(map(UUID, ids))
+        case ["inbox", *_]:
+            return InboxFilled()
+        case ["timer", due_in]:
+            return TimerSet(float(due_in))
+        case ["recurrence", due_in]:
+            return RecurrenceSet(float(due_in))
+        case ["room", *names]:
+            return LimitFreed(names)
+        case ["cancel", job_id]:
+            return CancelRequested(UUID(job_id))
+        case ["poll", *_]:
+            return RulesChanged()
+    return None

@@ -1,0 +1,32 @@
+"""Deleting, a batch at a time, what is past its retention."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import TypedDict, cast
+
+from bikesched._store.session import Session
+
+
+class ExpiredBucket(TypedDict):
+    """The jobs of one state, name and queue, of which some may be past their retention."""
+
+    state: str
+    name: str
+    queue: str
+    retention: float
+
+
+async def expired_buckets(session: Session) -> list[ExpiredBucket]:
+    return cast(list[ExpiredBucket], await session.fetch("expired_buckets"))
+
+
+async def expire_jobs(session: Session, bucket: ExpiredBucket, since: datetime) -> datetime | None:
+    """Delete a batch of those created since then. Returns the `since` of the next batch, or None at the end."""
+    arguments = bucket["state"], bucket["name"], bucket["queue"], bucket["retention"], since
+    return cast(datetime | None, await session.value("expire_jobs", *arguments))
+
+
+async def expire_rest(session: Session) -> bool:
+    """Delete a batch of everything but jobs. Returns whether there may be more."""
+    return bool(await session.value("expire_rest"))

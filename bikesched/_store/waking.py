@@ -1,0 +1,28 @@
+"""Waking the jobs that wait: for a time, or for an entry of the inbox."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Literal, TypedDict, cast
+
+from bikesched._store.session import Session
+
+InboxState = Literal["more", "blocked", "done"]
+
+
+class PromotedTimers(TypedDict):
+    promoted: int
+    reached: datetime | None  # the time of the last timer in the batch
+    crowded: str | None  # the commonest lane of a batch that was full
+    next_in: float | None  # seconds until the next timer
+
+
+async def process_inbox(session: Session) -> InboxState:
+    """Work off one batch. "blocked" means that entries are left whose jobs another transaction has locked."""
+    return cast(InboxState, await session.value("process_inbox"))
+
+
+async def promote_timers(session: Session, skip: tuple[datetime | None, list[str]] | None = None) -> PromotedTimers:
+    """Fire a batch of due timers, oldest first. `skip` is a time to start from, and lanes to leave out."""
+    [row] = await session.call("promote_timers", *(skip or ()))
+    return cast(PromotedTimers, row)
