@@ -149,7 +149,7 @@ class Node:
             await self.worker.retention.work()
 
     def listen(self) -> None:
-        """Start listening. A node that only schedules puts this off: a notification costs each listener a transaction."""
+        """Start listening. A node that only schedules defers this: a NOTIFY costs each listener a transaction."""
         self._needs_listener.set()
 
     async def _close_in_time(self, resources: AsyncExitStack) -> None:

@@ -19,7 +19,7 @@ FIRST_PART = 128  # a list that is longer is serialized part by part, while Post
 # The columns that bikesched_insert_jobs unfolds.
 _FOLDS = [name in ("name", "queue", "priority", "parent_id", "parent_step", "tie") for name in JobOptions._fields]
 
-# For each new job: None if it was created, else the existing job that holds its key. None as a whole if all were created.
+# For each new job: None if it was created, else the job that holds its key. None as a whole if all were created.
 Holders = Sequence[UUID | None] | None
 
 

@@ -7,7 +7,6 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from datetime import datetime
 from functools import cache
 from typing import Any, Protocol, TypeVar
 from uuid import UUID
@@ -113,13 +112,6 @@ class JobStore:
 
         # Retrying an occurrence locks its recurrence, which a caller's transaction may hold.
         return await when_free(lambda: self.write(send), self._timeout)
-
-    async def pause_queue(self, name: str, until: datetime | None, seconds: float | None) -> None:
-        """Pause until that time, or for that long, or with neither until `resume_queue`."""
-        await self.write(lambda session: session.call("pause_queue", name, until, seconds))
-
-    async def resume_queue(self, name: str) -> None:
-        await self.write(lambda session: session.call("resume_queue", name))
 
     async def info(self, job_id: UUID) -> JobInfo | None:
         text = await self._infos.submit(job_id)

@@ -236,9 +236,7 @@ def test_a_wrong_limit_is_refused_by_name(option, value):
         Handlers().handler("job", **{option: value})
 
 
-async def test_a_job_does_not_overtake_a_more_urgent_one_while_the_notification_of_room_is_on_its_way(
-    make_node, producer, db
-):
+async def test_a_job_does_not_overtake_a_more_urgent_one_before_a_freed_limit_is_announced(make_node, producer, db):
     node, started = make_node(), []
 
     @node.handler("single", concurrency=1)
@@ -253,9 +251,7 @@ async def test_a_job_does_not_overtake_a_more_urgent_one_while_the_notification_
     urgent = await producer.schedule("single", "urgent", priority=10)
     await until(lambda: db.fetchval("SELECT count(*) FROM bikesched_rivals"))
     await until(lambda: not is_dispatching(node))
-    await db.execute(
-        "UPDATE bikesched_handlers SET concurrency = 1 WHERE name = 'single'"
-    )  # room, and no notification of it
+    await db.execute("UPDATE bikesched_handlers SET concurrency = 1 WHERE name = 'single'")  # sends no notification
     plain = await producer.schedule("single", "plain")
     await (await producer.schedule("witness")).result(20)
     await producer.queue("default").resume()

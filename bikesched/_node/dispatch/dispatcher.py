@@ -228,7 +228,7 @@ class Dispatcher:
             await asyncio.sleep(0)
 
     async def _send(self, outcomes: Outcomes | None, claim: Claim | None) -> tuple[Answer, bool]:
-        """Retry for ever, since the outcomes must not be lost. Also returns whether an earlier try may have committed."""
+        """Retry for ever, so that no outcome is lost. Also returns whether an earlier try may have committed."""
         resent = False
 
         async def send(session: Session) -> Answer:
