@@ -49,6 +49,7 @@ class Heartbeat:
         on_lapse: Callable[[], None],
     ) -> None:
         self._lease = lease
+        self.lease_holds = lease.holds
         self._on_beat = on_beat
         self._on_lapse = on_lapse
         self._context = context
