@@ -1,4 +1,4 @@
-"""Wrong arguments to `job.*`."""
+"""Checking the arguments of `job.*` methods."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def blame(error: InvalidArgument, step: object) -> InvalidArgument:
 
 
 class checked:
-    """Blames the step for an `InvalidArgument` in its block."""
+    """Applies `blame` to an `InvalidArgument` that its block raises."""
 
     __slots__ = ("_step",)
 
@@ -38,7 +38,7 @@ class checked:
 
 
 def when(value: object, argument: str) -> float | datetime:
-    """Seconds or a moment. The time left until some moment turns negative on a replay, and counts as none."""
+    """Seconds or a moment. A negative duration counts as 0, since `deadline - now` turns negative on a late replay."""
     length = value.total_seconds() if isinstance(value, timedelta) else value
     return 0.0 if isinstance(length, int | float) and length < 0 else seconds_or_moment(value, argument)
 

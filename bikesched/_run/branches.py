@@ -1,4 +1,6 @@
-"""The tasks of one run, and the question of when it may suspend.
+"""Tracks the tasks of one run, and decides when the run may suspend.
+
+A branch is a task that calls `job.*`, other than the handler's own.
 
 A wait does not raise at once, which would cut short the steps of other branches. It parks its task. The run suspends
 when nothing is in flight and no branch has called for a while; until then, parked waits are checked now and again.
@@ -8,20 +10,17 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from bikesched._base.errors import Suspended
 from bikesched._base.tasks import spawn
 from bikesched._run.outcome import Outcome
 
-if TYPE_CHECKING:
-    from bikesched._run.run import Run
-
 T = TypeVar("T")
 Task = asyncio.Task[Any]
 
 LOOP_TURNS = 8  # enough for a task that was just created, even through a wrapper, to make its first call
-LOOP_TURNS_WITH_BRANCHES = 40  # on a busy loop the quiet time may pass in one turn, and nested groups need many
+LOOP_TURNS_WITH_BRANCHES = 40  # a busy loop may spend the quiet time in one turn, and nested groups need many
 QUIET_WITH_BRANCHES = 0.05
 QUIET_WITH_ACTIVE_BRANCH = 1.0
 FIRST_CHECK, LAST_CHECK = 0.05, 2.0
@@ -34,18 +33,31 @@ def this_task() -> Task:
     return task
 
 
+class BranchOwner(Protocol):
+    """What `Branches` needs of its run. `Run` documents the members."""
+
+    task: asyncio.Task[None] | None
+    outcome: Outcome | None
+
+    def seal(self, outcome: Outcome) -> None: ...
+    def when_quiet(self, awaiting: list[str]) -> None: ...
+    def check_waits(self, names: list[str]) -> None: ...
+    def wind_down(self) -> None: ...
+    def abandon(self) -> None: ...
+
+
 class Branches:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: BranchOwner) -> None:
         self._run = run
         self._loop = asyncio.get_running_loop()
-        self.interruptible: set[Task] = set()  # inside a step's function
-        self._protected: set[Task] = set()  # the same, for a step that must be recorded in order to be undone
+        self.interruptible: set[Task] = set()  # tasks that are inside a step's function
+        self._protected: set[Task] = set()  # attempts of compensable steps, which a cancel lets finish
         self._writes = 0
         self._parked: dict[asyncio.Future[None], tuple[Task, str | None]] = {}
-        self._known: set[Task] = set()  # all but the handler's own
-        self._active: set[Task] = set()  # those of them that are neither parked nor done
-        self.leaving: Outcome | None = None
-        self.hasty = False  # quiet takes loop turns only, and no time: for a replay that seeks compensations
+        self._known: set[Task] = set()  # every branch so far
+        self._active: set[Task] = set()  # the branches that are neither parked nor done
+        self.leaving: Outcome | None = None  # the outcome to seal once the steps in flight have ended
+        self.skips_quiet_time = False  # count loop turns only, so that the search for compensations is quick
         self._quiet_timer: asyncio.Handle | None = None
         self._check_timer: asyncio.TimerHandle | None = None
         self._check_pause = FIRST_CHECK
@@ -57,18 +69,18 @@ class Branches:
 
     @property
     def alive(self) -> bool:
-        """Asked by a task that is not parked: whether any but the handler's own has called, and not yet ended."""
+        """Whether a branch has yet to end. It counts any parked task, so call it from one that is not parked."""
         return bool(self._active or self._parked)
 
     def note_call(self) -> None:
-        """A `job.*` call has come, so the handler is still on its way."""
+        """Register the task that makes a `job.*` call, and restart the count-down to suspension."""
         task = this_task()
         if task is not self._run.task and task not in self._known:
             self._known.add(task)
             self._active.add(task)
             task.add_done_callback(self._branch_ended)
         if self._parked:
-            self._reconsider()
+            self._reset_count_down()
 
     async def perform(self, attempt: Coroutine[Any, Any, T], protected: bool) -> T:
         """Run a step's attempt, during which the run does not suspend."""
@@ -90,7 +102,7 @@ class Branches:
 
     def end_write(self) -> None:
         self._writes -= 1
-        self._reconsider()
+        self._reset_count_down()
 
     async def park(self, step: str | None, future: asyncio.Future[None] | None = None) -> None:
         """Wait until `resume` names the step. If the run is sealed first, this raises."""
@@ -99,14 +111,14 @@ class Branches:
         future, task = future or self._loop.create_future(), this_task()
         self._parked[future] = task, step
         self._active.discard(task)
-        self._reconsider()
+        self._reset_count_down()
         try:
             await future
         finally:
             self._parked.pop(future, None)
             if task in self._known:
                 self._active.add(task)
-            self._reconsider()
+            self._reset_count_down()
 
     def resume(self, steps: set[str]) -> None:
         for future, (_, step) in list(self._parked.items()):
@@ -121,9 +133,9 @@ class Branches:
             await self.park(None)
 
     async def refuse(self) -> NoReturn:
-        """Answer a call that comes after the seal."""
+        """Raise in a `job.*` call that is made after the run was sealed."""
         self._refusals += 1
-        if self._refusals > MAX_REFUSALS + 2 * len(self._known):  # it catches the signal in a loop
+        if self._refusals > MAX_REFUSALS + 2 * len(self._known):  # the handler catches this in a loop
             self._run.abandon()
             await self._loop.create_future()
         await asyncio.sleep(0)
@@ -159,13 +171,13 @@ class Branches:
 
     def _branch_ended(self, task: Task) -> None:
         self._active.discard(task)
-        self._reconsider()
+        self._reset_count_down()
 
     def _protected_ended(self, task: Task) -> None:
         self._protected.discard(task)
         self.interruptible.discard(task)
         if not task.cancelled():
-            task.exception()  # its caller may have been cancelled, and will not ask
+            task.exception()  # avoids asyncio's warning if the caller was cancelled and never retrieves it
         self._step_ended()
 
     def _step_ended(self) -> None:
@@ -173,9 +185,9 @@ class Branches:
             self._check_timer.cancel()
             self._check_pause = FIRST_CHECK / 2
             self._check()
-        self._reconsider()
+        self._reset_count_down()
 
-    def _reconsider(self) -> None:
+    def _reset_count_down(self) -> None:
         """After every change: start the count-down to suspension anew, or call it off."""
         if self._run.outcome is not None:
             self._run.wind_down()
@@ -189,15 +201,15 @@ class Branches:
             if self._check_timer is None and (self.interruptible or self._protected):
                 self._check_timer = self._loop.call_later(self._check_pause, self._check)
         elif self._known and self.leaving is None:
-            quiet = 0 if self.hasty else QUIET_WITH_ACTIVE_BRANCH if self._active else QUIET_WITH_BRANCHES
+            quiet = 0 if self.skips_quiet_time else QUIET_WITH_ACTIVE_BRANCH if self._active else QUIET_WITH_BRANCHES
             self._quiet_timer = self._loop.call_later(quiet, self._count_down, LOOP_TURNS_WITH_BRANCHES)
         else:
             self._quiet_timer = self._loop.call_soon(self._count_down, LOOP_TURNS)
 
     def _count_down(self, turns: int) -> None:
         self._quiet_timer = None
-        if self.busy:  # whatever began since will reconsider when it ends
-            self._reconsider()
+        if self.busy:  # a step or write has begun, and its end restarts the count-down
+            self._reset_count_down()
         elif turns:
             self._quiet_timer = self._loop.call_soon(self._count_down, turns - 1)
         elif self.leaving is not None:
@@ -209,7 +221,7 @@ class Branches:
         self._check_timer = None
         self._check_pause = min(self._check_pause * 2, LAST_CHECK)
         if self._run.outcome is None:
-            self._run.journal.check(self._awaited())
+            self._run.check_waits(self._awaited())
 
     def _awaited(self) -> list[str]:
         return [step for _, step in self._parked.values() if step is not None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 from uuid import UUID
 
 from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, JobCancelled, JobFailed, UsageError
@@ -13,22 +13,20 @@ from bikesched._model.info import StepKind
 from bikesched._model.new_jobs import JobBatch, many
 from bikesched._model.typed import ChildOptions, TypedJob
 from bikesched._run.arguments import When, checked
-from bikesched._run.journal import RESERVED, UNWINDING, Step
 from bikesched._run.outcome import permanent
-from bikesched._run.waits import mark, optional_deadline, wait
-
-if TYPE_CHECKING:
-    from bikesched._run.run import Run
+from bikesched._run.protocols import WaitContext
+from bikesched._run.step import RESERVED, UNWINDING, Step
+from bikesched._run.waits.record import optional_deadline, record_once, wait
 
 R = TypeVar("R")
 
 MAX_CHILDREN = 100_000
 
 
-class Brood:
+class Children:
     """The children of one step."""
 
-    def __init__(self, run: Run, step: str, job: object, options: Mapping[str, Any]) -> None:
+    def __init__(self, run: WaitContext, step: str, job: object, options: Mapping[str, Any]) -> None:
         self._run = run
         self._step = step
         self._job = run.node.builder.resolve(job)
@@ -36,11 +34,11 @@ class Brood:
 
     async def spawn(self, payload: object, detach: bool) -> ChildJob[Any]:
         def prepare() -> tuple[str, JobBatch]:
-            # A failure handler's children outlast the failure that cancels the others.
-            jobs = self._draft([payload], "detached" if detach or self._run.unwinding else "attached")
+            # A failure handler's children are detached, or the job's failure would cancel them.
+            jobs = self._new_jobs([payload], "detached" if detach or self._run.unwinding else "attached")
             return jobs.ids[0], jobs
 
-        return ChildJob(UUID(await mark(self._run, self._step, "spawn", prepare)), self, self._step)
+        return ChildJob(UUID(await record_once(self._run, self._step, "spawn", prepare)), self, self._step)
 
     async def start_and_collect(
         self,
@@ -48,22 +46,24 @@ class Brood:
         payloads: Sequence[object],
         limit: dict[str, Any],
         parallelism: int | None = None,
-        tolerant: bool = False,
+        return_exceptions: bool = False,
     ) -> list[Any]:
         children: dict[str, object] = {"step": self._step, "count": len(payloads), "owned": True}
         if parallelism is not None:
             children["parallelism"] = parallelism
-        if tolerant:
+        if return_exceptions:
             children["tolerant"] = True
-        prepare = (lambda: self._draft(payloads, "attached", parallelism)) if payloads else None
-        return self._results(await wait(self._run, self._step, kind, prepare, children=children, **limit), tolerant)
+        prepare = (lambda: self._new_jobs(payloads, "attached", parallelism)) if payloads else None
+        return self._results(
+            await wait(self._run, self._step, kind, prepare, children=children, **limit), return_exceptions
+        )
 
     async def collect(self, name: str, limit: dict[str, Any]) -> Any:
         step = await wait(self._run, name, "children", children={"step": self._step, "count": 1}, **limit)
         return self._results(step, False)[0]
 
-    def _draft(
-        self, payloads: Sequence[object], tie: Literal["attached", "detached"], parallelism: int | None = None
+    def _new_jobs(
+        self, payloads: Sequence[object], relation: Literal["attached", "detached"], parallelism: int | None = None
     ) -> JobBatch:
         run = self._run
         inherited = {"reference": run.claim["reference"]} if self._options.get("reference") is None else {}
@@ -71,12 +71,12 @@ class Brood:
             jobs = run.node.builder.jobs(self._job, payloads, {**self._options, **inherited}, ChildOptions)
         starting = len(payloads) if parallelism is None else parallelism
         jobs.options = [
-            options.as_child(run.id, self._step, n, tie if n < starting else "held")
+            options.as_child(run.id, self._step, n, relation if n < starting else "held")
             for n, options in enumerate(jobs.options)
         ]
         return jobs
 
-    def _results(self, step: Step, tolerant: bool) -> list[Any]:
+    def _results(self, step: Step, return_exceptions: bool) -> list[Any]:
         if step.result is None:
             raise permanent(UsageError(f"step {self._step!r}: {step.error_info.message}"))
         result_type = self._job.result_type if isinstance(self._job, TypedJob) else Any
@@ -88,9 +88,9 @@ class Brood:
                 continue
             position, job_id, state, error, reason = outcome
             results[position] = unsuccessful(UUID(job_id), state, error, reason)
-            if not tolerant:
+            if not return_exceptions:
                 raise self._to_raise(results[position])
-        if not tolerant and (deleted := next((r for r in results if isinstance(r, JobCancelled)), None)):
+        if not return_exceptions and (deleted := next((r for r in results if isinstance(r, JobCancelled)), None)):
             raise self._to_raise(deleted)
         return results
 
@@ -109,7 +109,7 @@ def within_limit(payloads: object) -> list[object]:
 def unsuccessful(
     job_id: UUID, state: str, error: dict[str, str] | None, reason: str | None
 ) -> JobFailed | JobCancelled:
-    """What those who ask for the result of such a job get."""
+    """The exception that asking for the result of a failed or cancelled job raises."""
     if state == "cancelled" or error is None:
         return JobCancelled(job_id, reason)
     return JobFailed(job_id, ErrorInfo(**error))
@@ -122,9 +122,9 @@ class ChildJob(Generic[R]):
         id: The child's job id.
     """
 
-    def __init__(self, job_id: UUID, brood: Brood, step: str) -> None:
+    def __init__(self, job_id: UUID, siblings: Children, step: str) -> None:
         self.id = job_id
-        self._brood = brood
+        self._siblings = siblings
         self._step = step
         self._waits = 0
 
@@ -137,5 +137,5 @@ class ChildJob(Generic[R]):
             limit = optional_deadline(timeout)
         self._waits += 1
         prefix = UNWINDING if self._step.startswith(UNWINDING) else RESERVED
-        result: R = await self._brood.collect(f"{prefix}result-{self._waits}:{self._step}", limit)
+        result: R = await self._siblings.collect(f"{prefix}result-{self._waits}:{self._step}", limit)
         return result

@@ -6,13 +6,24 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Protocol
 from uuid import UUID, uuid5
 
 from bikesched._base.errors import UsageError
+from bikesched._run.handler import Handler
+from bikesched._run.node_context import NodeContext
+from bikesched._store.dispatch import ClaimedJob
 
-if TYPE_CHECKING:
-    from bikesched._run.run import Run
+
+class RunIdentity(Protocol):
+    """Which run of which job this is, and on which node."""
+
+    id: UUID
+    number: int
+    claim: ClaimedJob
+    handler: Handler
+    node: NodeContext
+    reported: bool  # the run is over
 
 
 class CurrentStep:
@@ -40,7 +51,7 @@ class CurrentStep:
 
 StepWrapper = Callable[[CurrentStep], AbstractContextManager[object]]
 
-running: ContextVar[Run | None] = ContextVar("bikesched.run", default=None)
+running: ContextVar[RunIdentity | None] = ContextVar("bikesched.run", default=None)
 stepping: ContextVar[CurrentStep | None] = ContextVar("bikesched.step", default=None)
 
 

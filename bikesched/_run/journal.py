@@ -4,85 +4,79 @@ from __future__ import annotations
 
 import asyncio
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import Any, NoReturn, Protocol
 from uuid import UUID
 
 from pydantic_core import to_json
 
-from bikesched._base.arguments import name_of
-from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, SerializationError, UsageError
+from bikesched._base.errors import BikeschedError, SerializationError, UsageError
 from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.new_jobs import NewEvent
 from bikesched._model.observations import EventPublished, JobScheduled, Observation
-from bikesched._run.context import stepping
+from bikesched._run.branches import Branches, BranchOwner
+from bikesched._run.completion_order import CompletionOrder
+from bikesched._run.context import RunIdentity, stepping
 from bikesched._run.outcome import permanent
-from bikesched._run.playback import Playback
-from bikesched._store.steps import Answer, Effect, StepWrite
-
-if TYPE_CHECKING:
-    from bikesched._run.run import Run
-    from bikesched._run.steps import Plan
+from bikesched._run.step import UNWINDING, Step
+from bikesched._store.steps import Effect, StepWrite, WriteResult
 
 MAX_STEPS = 25_000
-RESERVED = "bikesched:"
-UNWINDING = RESERVED + "unwind:"  # a manual retry forgets the steps that start with this
-UNDO = UNWINDING + "undo:"
 
 
-@dataclass(slots=True)
-class Step:
-    """In the order of `bikesched_load_steps`."""
-
-    name: str
-    kind: StepKind
-    state: StepState | Literal["new"] = "new"
-    revision: int = 0
-    sequence: int = 0
-    attempts: int = 0
-    generation: int = 0
-    result: str | None = None
-    error: str | None = None
-    label: str | None = None
-    overdue: bool | None = None
-    compensable: bool | None = None
-    child_count: int | None = None
-    wave: int | None = None
+class JournalOwner(RunIdentity, BranchOwner, Protocol):
+    """What `Journal` needs of its run. `Run` documents the members."""
 
     @property
-    def error_info(self) -> ErrorInfo:
-        assert self.error is not None
-        return ErrorInfo(**json.loads(self.error))
+    def branches(self) -> Branches: ...
+    def fail_now(self, error: Exception) -> None: ...
+    def cancel(self, reason: str | None = None) -> None: ...
+    def hand_back(self) -> None: ...
 
 
-def step_name(name: object) -> str:
-    name = name_of(name, "a step's name")
-    if name.startswith(RESERVED):
-        raise InvalidArgument(f"a step's name must not start with {RESERVED!r}, which is kept for bikesched's own")
-    return name
+class StepHook(Protocol):
+    """Follows a handler through its steps, and may delay or end the run at each."""
+
+    def called(self, name: str, inputs: Mapping[str, object]) -> None:
+        """A `job.*` method was called for this step. `inputs` are the arguments that a replay should repeat.
+
+        Durations are left out: a deadline is fixed when first reached, so a replay may compute another.
+        """
+
+    async def before(self, name: str) -> None:
+        """The step is about to be looked up. This is also called for bikesched's own steps."""
+
+    async def after(self, name: str) -> None:
+        """The step is settled, and the handler is about to get its outcome."""
 
 
 class Journal:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: JournalOwner) -> None:
         self._run = run
         self.steps: dict[str, Step] = {}
         self.reached: set[str] = set()  # in this run
+        self.hook: StepHook | None = None
         self._sequence = 0
-        self._playback: Playback | None = None
+        self._order: CompletionOrder | None = None
 
     async def load(self) -> None:
-        for _, *fields in await self._run.node.steps.loads.submit(self._run.id):
-            step = Step(*fields)
+        for row in await self._run.node.steps.load(self._run.id):
+            step = Step.stored(row)
             self.steps[step.name] = step
             self._sequence = max(self._sequence, step.sequence)
-        if settled := [step for step in self.steps.values() if step.state not in ("waiting", "due")]:
-            self._playback = Playback(self._run, settled)
+        if settled := [step for step in self.steps.values() if step.settled]:
+            self._order = self._new_order(settled)
 
-    async def reach(self, name: str, kind: StepKind, plan: Plan | None = None) -> Step:
-        """The handler has come to this step. Returns it as recorded, or new."""
+    async def reach(self, name: str, kind: StepKind, plan: object = None) -> Step:
+        """The handler has come to this step. Returns it as recorded, or new.
+
+        `plan` is the `Plan` of a step that calls a function. The search for compensations collects those.
+        """
         run = self._run
+        if self.hook is not None:
+            await self.hook.before(name)
         if run.outcome is not None:
             await run.branches.refuse()
         if (outer := stepping.get()) is not None:
@@ -100,19 +94,21 @@ class Journal:
             self.misuse(UsageError(f"step {name!r} was recorded as kind {step.kind!r}, and is now {kind!r}. Rename it"))
         branches = run.branches
         branches.note_call()
-        if self._playback is None and branches.alive:
-            self._playback = Playback(run, [])
-        if self._playback is not None:
-            await self._playback.before(step)
+        if self._order is None and branches.alive:
+            self._order = self._new_order([])
+        if self._order is not None:
+            await self._order.before(step)
         return step
 
     async def deliver(self, step: Step) -> None:
         """The step is settled. Returns when the handler may have its outcome."""
-        if self._playback is not None:
-            await self._playback.after(step)
+        if self._order is not None:
+            await self._order.after(step)
+        if self.hook is not None:
+            await self.hook.after(step.name)
 
     def recall(self, codec: Codec, text: str, what: str) -> Any:
-        """A stored value that no longer fits its type would not fit on any replay, so it fails the job."""
+        """Load a stored value. One that no longer fits its type would fit on no replay, so it fails the job."""
         try:
             return codec.load(text, what)
         except SerializationError as error:
@@ -126,7 +122,7 @@ class Journal:
             self._run.fail_now(error)
             raise
 
-    def draft(
+    def next_revision(
         self,
         step: Step,
         state: StepState,
@@ -134,7 +130,7 @@ class Journal:
         duration: float = 0,
         detail: dict[str, object] | None = None,
     ) -> StepWrite:
-        """The step's next revision. `detail` is what `bikesched_record_steps` reads from its JSON."""
+        """The write that gives the step this state. `detail` is what `bikesched_record_steps` reads from its JSON."""
         self._sequence += 1
         run = self._run
         given = detail and {key: value for key, value in detail.items() if value is not None}
@@ -152,30 +148,31 @@ class Journal:
             to_json(given).decode() if given else None,
         )
 
-    async def write(self, step: Step, draft: StepWrite, effect: Effect | None = None) -> None:
+    async def write(self, step: Step, write: StepWrite, effect: Effect | None = None) -> None:
         """Returns after the commit. Cancelling the caller does not stop the write."""
         branches, store = self._run.branches, self._run.node.steps
         branches.begin_write()
         try:
-            self._stored(step, draft, effect, await store.write(draft, effect))
+            self._stored(step, write, effect, await store.write(write, effect))
         except asyncio.CancelledError:
-            # That may have withdrawn it. A revision counts once, and sending it again is cheaper than shielding all.
+            # The cancellation may have taken the write out of its batch, so send it again. The database ignores a
+            # repeated revision, and this is cheaper than shielding every write.
             branches.begin_write()
-            store.write(draft, effect).add_done_callback(partial(self._stored_late, step, draft, effect))
+            store.write(write, effect).add_done_callback(partial(self._stored_late, step, write, effect))
             raise
         finally:
             branches.end_write()
 
-    def apply(self, step: Step, draft: StepWrite, answer: Answer) -> None:
+    def apply(self, step: Step, write: StepWrite, answer: WriteResult) -> None:
         """Bring a step up to what the database says after a write."""
         if answer is not None and answer["lost"]:
             self._run.hand_back()
             return
-        if draft.revision > step.revision:
-            step.revision, step.sequence = draft.revision, draft.sequence
+        if write.revision > step.revision:
+            step.revision, step.sequence = write.revision, write.sequence
         if answer is None:
-            step.state, step.result = draft.state, draft.result  # type: ignore[assignment]
-            step.error = json.dumps(json.loads(draft.detail or "")["error"]) if draft.state == "failed" else None
+            step.state, step.result = write.state, write.result
+            step.error = json.dumps(json.loads(write.detail or "")["error"]) if write.state == "failed" else None
             return
         step.state, step.attempts, step.result = answer["state"], answer["attempts"], answer["result"]
         step.error, step.label, step.overdue = answer["error"], answer["label"], answer["overdue"]
@@ -183,38 +180,45 @@ class Journal:
             self._run.cancel()
 
     def check(self, names: list[str]) -> None:
-        """Ask how these waits stand, and resume those that are settled."""
+        """Read the state of these waits, and resume those that are settled."""
         run = self._run
         asked = [(self.steps[name], self.steps[name].revision) for name in names]
-        drafts = [
+        writes = [
             StepWrite(run.id, run.number, step.name, step.kind, "waiting", 0, 0, 0, None, 0, None) for step, _ in asked
         ]
         run.branches.begin_write()
-        answers = asyncio.gather(*map(run.node.steps.write, drafts), return_exceptions=True)
-        answers.add_done_callback(partial(self._checked, asked, drafts))
+        answers = asyncio.gather(*map(run.node.steps.write, writes), return_exceptions=True)
+        answers.add_done_callback(partial(self._checked, asked, writes))
+
+    def _new_order(self, settled: list[Step]) -> CompletionOrder:
+        run = self._run
+        store = partial(run.node.steps.record_completion_order, run.id, run.number)
+        return CompletionOrder(run, run.branches, store, settled)
 
     def _checked(
         self,
         asked: list[tuple[Step, int]],
-        drafts: list[StepWrite],
-        answers: asyncio.Future[list[Answer | BaseException]],
+        writes: list[StepWrite],
+        answers: asyncio.Future[list[WriteResult | BaseException]],
     ) -> None:
-        for (step, revision), draft, answer in zip(asked, drafts, answers.result(), strict=True):
-            # A slow answer must not undo what has happened to the step since.
+        for (step, revision), write, answer in zip(asked, writes, answers.result(), strict=True):
+            # Ignore the reply if the step has changed since it was asked about.
             if not isinstance(answer, BaseException) and (step.state, step.revision) == ("waiting", revision):
-                self.apply(step, draft, answer)
+                self.apply(step, write, answer)
         self._run.branches.resume({step.name for step, _ in asked if step.state != "waiting"})
         self._run.branches.end_write()
 
-    def _stored(self, step: Step, draft: StepWrite, effect: Effect | None, answer: Answer) -> None:
-        self.apply(step, draft, answer)
+    def _stored(self, step: Step, write: StepWrite, effect: Effect | None, answer: WriteResult) -> None:
+        self.apply(step, write, answer)
         if effect is not None and (observers := self._run.node.observers) and not (answer and answer["lost"]):
             for observation in _observations(effect):
                 observers.tell(observation)
 
-    def _stored_late(self, step: Step, draft: StepWrite, effect: Effect | None, answer: asyncio.Future[Answer]) -> None:
+    def _stored_late(
+        self, step: Step, write: StepWrite, effect: Effect | None, answer: asyncio.Future[WriteResult]
+    ) -> None:
         if answer.exception() is None:
-            self._stored(step, draft, effect, answer.result())
+            self._stored(step, write, effect, answer.result())
         self._run.branches.end_write()
 
 

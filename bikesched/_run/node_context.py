@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import contextvars
-import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-import anyio
+from typing import Any
 
 from bikesched._model.new_jobs import JobBuilder
 from bikesched._model.observations import Observers
+from bikesched._run.execution import Executor
+from bikesched._run.handler import FailureHandler, Handler
 from bikesched._store.database import Database
 from bikesched._store.steps import StepStore
-
-if TYPE_CHECKING:
-    from bikesched._run.registry import FailureHandler, Handler
 
 Middleware = Callable[[Any, Callable[[], Awaitable[object]]], Awaitable[object]]
 
@@ -35,8 +31,7 @@ class NodeContext:
     resources: object = None
     stopping: bool = False
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)  # each handler gets a copy
-    # Slots already bound the threads. anyio's default limiter is the web framework's, and must not be used up.
-    threads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(math.inf))
+    executor: Executor = field(default_factory=Executor)
 
     def failure_handler(self, name: str) -> FailureHandler | None:
         return self.failure_handlers.get(name) or self.failure_handlers.get(None)

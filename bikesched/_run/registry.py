@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any, Never, Protocol, TypeVar, Unpack, get_args, get_origin, overload
 
 from bikesched._base.arguments import name_of, wrong_type
@@ -22,24 +22,14 @@ from bikesched._model.typed import (
     TypedJob,
     refuse_unknown,
 )
+from bikesched._run.handler import FailureHandler, Handler
 from bikesched._run.job import Job
+
+__all__ = ["FailureHandler", "Handler", "Handlers", "check_function"]
 
 P = TypeVar("P")
 R = TypeVar("R")
 F = TypeVar("F", bound="Callable[[Job[Any, Any], ErrorInfo], Awaitable[object]]")
-
-FailureHandler = Callable[[Any, ErrorInfo], Awaitable[object]]
-
-
-@dataclass(frozen=True, slots=True)
-class Handler:
-    job: TypedJob[Any, Any]
-    fn: Callable[[Any], Awaitable[object]]
-    payload_type: object
-    result_type: object
-    limits: Limits
-    timing: Timing | None = None  # of its recurrence
-    payload: object = None  # of each occurrence
 
 
 class _Declares(Protocol):
@@ -141,7 +131,7 @@ class Handlers:
             including._add_failure_handler(name, fn)
 
     def _handlers_changed(self) -> None:
-        """For a node that is running to take note."""
+        """Overridden to tell a running node about the new handler."""
 
 
 def check_function(fn: Any, what: str, *parameters: str) -> None:

@@ -12,32 +12,28 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 
-import asyncpg
-
 from bikesched._base.errors import SerializationError, Suspended
+from bikesched._run.abandon import abandon_task
 from bikesched._run.branches import Branches
 from bikesched._run.context import StepWrapper, running
+from bikesched._run.handler import Handler
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal
+from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import Outcome, judge, permanent
-
-if TYPE_CHECKING:
-    from bikesched._run.node_context import NodeContext
-    from bikesched._run.registry import Handler
+from bikesched._store.dispatch import ClaimedJob
 
 logger = logging.getLogger("bikesched")
 
 GRACE = 3.0  # seconds that a sealed handler has to wind down
 _PAUSES = ("suspended", "postponed", "released")
 
-_abandoned: set[asyncio.Task[Any]] = set()
-
 
 class Run:
-    # One is made for every job and read at every step, and Python finds slots soonest.
+    # Slots are faster, and one of these is made for every job and read at every step.
     __slots__ = (
         "_branches",
         "_grace",
@@ -59,10 +55,10 @@ class Run:
         "took",
     )  # fmt: skip
 
-    unwinding = False
+    unwinding = False  # whether this run undoes its job
 
     def __init__(
-        self, node: NodeContext, handler: Handler, claim: asyncpg.Record, queue: str, report: Callable[[Run], None]
+        self, node: NodeContext, handler: Handler, claim: ClaimedJob, queue: str, report: Callable[[Run], None]
     ) -> None:
         self.node = node
         self.handler = handler
@@ -71,7 +67,7 @@ class Run:
         self.id: UUID = claim["id"]
         self.number: int = claim["run"]  # the fence: a write counts only if it names the job's latest run
         self.claimed = time.monotonic()
-        self.started: float | None = None  # not until it has a slot
+        self.started: float | None = None  # set once it has a slot
         self.took = 0.0
         self.outcome: Outcome | None = None
         self.task: asyncio.Task[None] | None = None  # the handler's, while it runs
@@ -119,15 +115,21 @@ class Run:
         self.seal(outcome)
 
     async def execute(self) -> Outcome:
-        handler, builder = self.handler, self.node.builder
+        handler, node = self.handler, self.node
         if timeout := self.run_timeout:
             self._timeout = asyncio.get_running_loop().call_later(timeout, self._time_out)
         job = Job(self, self.load_payload())
-        value = await (self.through_middleware(job, handler.fn) if self.node.middleware else handler.fn(job))
+        if node.middleware:
+            value = await self.through_middleware(job, self.call_handler)
+        else:
+            value = await self.call_handler(job)
         try:
-            return Outcome("succeeded", builder.dumper(handler.result_type)(value, "the job's result"))
+            return Outcome("succeeded", node.builder.dumper(handler.result_type)(value, "the job's result"))
         except SerializationError as error:
             raise permanent(error) from None
+
+    def call_handler(self, job: Job[Any]) -> Awaitable[object]:
+        return self.node.executor.call(self.handler.fn, (job,), "loop")
 
     def load_payload(self) -> Any:
         try:
@@ -140,7 +142,7 @@ class Run:
             try:
                 return await fn(job)
             finally:
-                # However the signal came through the handler's own tasks, middleware sees it as what it is.
+                # The handler's own tasks may have wrapped or replaced `Suspended`. Middleware gets it plain.
                 if self.outcome is not None and self.outcome.kind in _PAUSES:
                     raise Suspended from None
 
@@ -150,6 +152,7 @@ class Run:
         return call_next()
 
     def failure(self, error: BaseException) -> Outcome:
+        """The outcome for an exception that the handler raised."""
         return judge(error, self.handler.job.retry, self.claim["attempt"], self.max_attempts)
 
     def fail_now(self, error: Exception) -> None:
@@ -157,8 +160,12 @@ class Run:
         self.seal(self.failure(error))
 
     def when_quiet(self, awaiting: list[str]) -> None:
-        """No branch can go on until one of these steps is settled."""
+        """Called when no branch can go on until one of these steps is settled."""
         self.seal(Outcome("suspended", awaiting=awaiting))
+
+    def check_waits(self, names: list[str]) -> None:
+        """Resume those of these parked waits that were settled while other branches kept the run busy."""
+        self.journal.check(names)
 
     def cancel(self, reason: str | None = None) -> None:
         self.seal(Outcome("cancelled", reason=reason))
@@ -171,6 +178,7 @@ class Run:
             self.wind_down()
 
     def seal(self, outcome: Outcome) -> None:
+        """Decide the outcome, unless it is decided already, and interrupt the handler."""
         if self.outcome is None:
             self.outcome = outcome
             if self._timeout is not None:
@@ -182,7 +190,7 @@ class Run:
         self.wind_down()
 
     def wind_down(self) -> None:
-        """Report the outcome if nothing of the run is left. Called whenever something of it ends."""
+        """Report the outcome if no task or write of the run is left. Called whenever one ends."""
         if self.outcome is None or self.reported:
             return
         branches = self._branches
@@ -201,17 +209,11 @@ class Run:
         tasks = self.branches.forget_interruptible() | ({self.task} if self.task else set())
         self.task = None
         for task in tasks:
-            where = "".join(f"\n  {f.f_code.co_filename}:{f.f_lineno}" for f in _awaiting_frames(task.get_coro()))
-            logger.warning(
-                "job %s (%s) ignores its cancellation, and is abandoned%s", self.id, self.handler.job.name, where
-            )
-            _abandoned.add(task)
-            task.add_done_callback(_abandoned.discard)
-            asyncio._unregister_task(task)  # or asyncio.run() would wait for it for ever
+            abandon_task(task, f"job {self.id} ({self.handler.job.name})")
         self.wind_down()
 
     def let_go(self) -> None:
-        """Once the outcome is stored. These point back here, and cycles keep the garbage collector busy."""
+        """Break the reference cycles once the outcome is stored, which spares the garbage collector."""
         self._branches = self._journal = None
 
     def extend_timeout(self, seconds: float) -> None:
@@ -232,11 +234,3 @@ class Run:
 
     def _running_for(self) -> float:
         return 0 if self.started is None else time.monotonic() - self.started
-
-
-def _awaiting_frames(coroutine: Any) -> list[Any]:
-    frames = []
-    while frame := getattr(coroutine, "cr_frame", None):
-        frames.append(frame)
-        coroutine = coroutine.cr_await
-    return frames

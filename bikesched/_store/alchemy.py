@@ -1,10 +1,9 @@
-"""From SQLAlchemy's sessions and connections to the asyncpg connection under them. Imported only once one is met."""
+"""From SQLAlchemy's sessions and connections to the asyncpg connection under them. Imported on first use."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from contextlib import asynccontextmanager
 
 import sqlalchemy
 from sqlalchemy.exc import UnboundExecutionError
@@ -39,7 +38,7 @@ async def driver_of(given: object) -> Connection | None:
 async def transaction(using: object) -> AsyncIterator[tuple[AsyncSession, Connection]]:
     """A new session inside a transaction that only this block can end.
 
-    To the session it is a savepoint, so a `commit()` or `rollback()` cannot part the work from its record.
+    To the session it is a savepoint, so a `commit()` or `rollback()` cannot separate the work from its record.
     """
     session, engine = _new_session(using)
     async with engine.connect() as connection, session:
@@ -82,15 +81,8 @@ def _check_driver(dialect: sqlalchemy.Dialect, argument: str) -> None:
 
 def _begun(connection: sqlalchemy.Connection) -> Connection:
     """SQLAlchemy sends BEGIN only with its own first statement. Before that, ours would commit by itself."""
-    if connection.in_transaction() and not connection.invalidated:
-        adapter: Any = connection.connection.dbapi_connection
-        if not _driver(connection).is_in_transaction():
-            # This saves a round trip, but is private. However it fails, the statement below begins or says why not.
-            with suppress(Exception):
-                adapter.run_async(lambda _: adapter._start_transaction())
-        if (driver := _driver(connection)).is_in_transaction():
-            return driver
-    connection.exec_driver_sql("SELECT")
+    if not connection.in_transaction() or connection.invalidated or not _driver(connection).is_in_transaction():
+        connection.exec_driver_sql("SELECT")
     return _driver(connection)
 
 

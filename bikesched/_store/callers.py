@@ -15,7 +15,7 @@ from bikesched._store.session import Connection, Session
 
 
 class SQLAlchemyAsync(Protocol):
-    """An `AsyncSession`, `async_scoped_session` or `AsyncConnection`, told by a method that only those have."""
+    """An `AsyncSession`, `async_scoped_session` or `AsyncConnection`, recognised by a method that only those have."""
 
     @property
     def stream_scalars(self) -> Callable[..., object]: ...
@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 else:
     CallersConnection = Connection | SQLAlchemyAsync
 
-REMEMBERED = 1000
+MAX_VERIFIED = 1000
 
 
 class Callers:
-    """Lets a caller's connection in, once it is known to reach the same tables as the node."""
+    """Makes sessions on callers' connections, after checking once that each reaches the node's own tables."""
 
     def __init__(self, schema: str, installation: str) -> None:
         self._schema = schema
@@ -44,7 +44,7 @@ class Callers:
         if (settings := driver.get_settings()) not in self._verified:
             if await identify(session) != self._installation:
                 raise InvalidArgument(f"{argument} leads to another database than the one that bikesched uses")
-            if len(self._verified) >= REMEMBERED:
+            if len(self._verified) >= MAX_VERIFIED:
                 del self._verified[next(iter(self._verified))]
             self._verified[settings] = None
         return session
@@ -81,5 +81,7 @@ def _sqlalchemy_in_use() -> bool:
 
 
 async def identify(session: Session) -> str:
-    installation: str = (await session.fetch("identify", session.schema))[0][0]
+    """The id of the installation of bikesched that the connection reaches, if it reaches one."""
+    [row] = await session.fetch("identify", session.schema)
+    installation: str = row["installation"]
     return installation

@@ -6,11 +6,10 @@ import asyncio
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict, cast
 from uuid import UUID
 
-import asyncpg
-
+from bikesched._model.info import StepKind, StepState
 from bikesched._model.new_jobs import JobBatch, NewEvent
 from bikesched._store.batcher import Batcher
 from bikesched._store.columns import columns, folded
@@ -18,19 +17,17 @@ from bikesched._store.inserts import insert_events, insert_jobs
 from bikesched._store.pool import Pool
 from bikesched._store.session import Session
 
-# None: stored as it was sent. Otherwise a row of bikesched_record_steps.
-Answer = asyncpg.Record | None
 Effect = JobBatch | NewEvent
 
 
 class StepWrite(NamedTuple):
-    """In the order of `bikesched_record_steps`."""
+    """One revision of a step. The fields are in the order of the arguments of `bikesched_record_steps`."""
 
     job_id: UUID
     run: int
     name: str
-    kind: str
-    state: str
+    kind: StepKind
+    state: StepState
     revision: int
     sequence: int
     attempts: int
@@ -39,61 +36,107 @@ class StepWrite(NamedTuple):
     detail: str | None
 
 
+class _StepColumns(TypedDict):
+    state: StepState
+    attempts: int
+    result: str | None
+    error: str | None
+    label: str | None
+    overdue: bool | None
+
+
+class StoredStep(_StepColumns):
+    """A row of `bikesched_load_steps`."""
+
+    name: str
+    kind: StepKind
+    revision: int
+    sequence: int
+    generation: int
+    compensable: bool | None
+    child_count: int | None
+    wave: int | None
+
+
+class WrittenStep(_StepColumns):
+    """A row of `bikesched_record_steps`: the step as it stands after a write."""
+
+    lost: bool  # the job no longer belongs to this run, and nothing was written
+    repeated: bool  # this revision was stored already
+    cancelled: bool  # the job has been asked to cancel
+
+
+WriteResult = WrittenStep | None  # None: the step was stored as it was sent
+
+
+def was_stored(result: WriteResult) -> bool:
+    """Whether this very write took effect."""
+    return result is None or not (result["lost"] or result["repeated"])
+
+
 class StepStore:
-    """These never give up: a run waits for the database for as long as it is allowed to go on."""
+    """Batches the calls of a node's runs. They have no deadline: in an outage, a run waits until it is stopped."""
 
     def __init__(self, pool: Pool, node_id: UUID, history: float | None, slots: int) -> None:
         self._node_id = node_id
         self._history = history
-        # Jobs are claimed for half of the slots at a time. Kept together, they also end in one exchange.
+        # Jobs are claimed for half of the slots at a time. Keeping their writes in one batch lets them finish in one.
         self._writes = Batcher(pool, self.record, split_from=slots * 3 // 5)
         self._writes_with_effects = Batcher(pool, self._record_with_effects)
-        self.loads = Batcher(pool, self._load, width=1)
-        self.waves = Batcher(pool, self._record_waves)
-        self.progress = Batcher(pool, self._report_progress, width=1)
+        self._loads = Batcher(pool, self._load, width=1)
+        self._orders = Batcher(pool, self._record_orders)
+        self._progress = Batcher(pool, self._report_progress, width=1)
 
-    def write(self, step: StepWrite, effect: Effect | None = None) -> asyncio.Future[Answer]:
+    def write(self, step: StepWrite, effect: Effect | None = None) -> asyncio.Future[WriteResult]:
         """An effect, which is children or an event, is stored with the step, and so exactly once."""
         if effect is None:
             return self._writes.submit(step, len(step.result or ""))
         weight = sum(map(len, effect.payloads)) if isinstance(effect, JobBatch) else len(effect.payload)
         return self._writes_with_effects.submit((step, effect), weight)
 
+    def load(self, job_id: UUID) -> asyncio.Future[list[StoredStep]]:
+        """The job's steps, in the order in which they were settled."""
+        return self._loads.submit(job_id)
+
+    def record_completion_order(self, job_id: UUID, run: int, number: int, names: list[str]) -> asyncio.Future[None]:
+        return self._orders.submit((job_id, run, number, names))
+
+    def report_progress(self, job_id: UUID, run: int, progress: str) -> asyncio.Future[None]:
+        return self._progress.submit((job_id, run, progress))
+
     async def close(self) -> None:
-        for batcher in (self._writes, self._writes_with_effects, self.loads, self.waves, self.progress):
+        for batcher in (self._writes, self._writes_with_effects, self._loads, self._orders, self._progress):
             await batcher.close(0)
 
-    async def record(self, session: Session, steps: Sequence[StepWrite]) -> list[Answer]:
-        answers: list[Answer] = [None] * len(steps)
+    async def record(self, session: Session, steps: Sequence[StepWrite]) -> list[WriteResult]:
+        answers: list[WriteResult] = [None] * len(steps)
         job_ids, *often_alike, results, durations, details = columns(steps)
         arguments = job_ids, *map(folded, often_alike), results, durations, details
         for row in await session.call("record_steps", self._node_id, *arguments):
-            answers[row["n"] - 1] = row
+            answers[row["n"] - 1] = cast("WrittenStep", row)
         return answers
 
-    async def _record_with_effects(self, session: Session, items: list[tuple[StepWrite, Effect]]) -> list[Answer]:
+    async def _record_with_effects(self, session: Session, items: list[tuple[StepWrite, Effect]]) -> list[WriteResult]:
         async with session.atomic():
             answers = await self.record(session, [step for step, _ in items])
-            effects = [
-                effect
-                for (_, effect), answer in zip(items, answers, strict=True)
-                if answer is None or not (answer["lost"] or answer["repeated"])
-            ]
+            effects = [effect for (_, effect), answer in zip(items, answers, strict=True) if was_stored(answer)]
             if children := [effect for effect in effects if isinstance(effect, JobBatch)]:
                 await insert_jobs(session, children, self._history)
             if events := [effect for effect in effects if isinstance(effect, NewEvent)]:
                 await insert_events(session, events)
         return answers
 
-    async def _load(self, session: Session, job_ids: list[UUID]) -> list[list[asyncpg.Record]]:
+    async def _load(self, session: Session, job_ids: list[UUID]) -> list[list[StoredStep]]:
         steps = defaultdict(list)
         for row in await session.call("load_steps", job_ids):
-            steps[row["job_id"]].append(row)
+            steps[row["job_id"]].append(cast("StoredStep", row))
         return [steps[job_id] for job_id in job_ids]
 
-    async def _record_waves(self, session: Session, waves: list[tuple[UUID, int, int, list[str]]]) -> list[None]:
-        await session.call("record_completion_order", self._node_id, json.dumps(waves, default=str, ensure_ascii=False))
-        return [None] * len(waves)
+    async def _record_orders(self, session: Session, orders: list[tuple[UUID, int, int, list[str]]]) -> list[None]:
+        await session.call(
+            "record_completion_order", self._node_id, json.dumps(orders, default=str, ensure_ascii=False)
+        )
+        return [None] * len(orders)
 
     async def _report_progress(self, session: Session, reports: list[tuple[UUID, int, str]]) -> list[None]:
         await session.call("report_progress", self._node_id, *zip(*reports, strict=True))

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
-from bikesched import Bikesched, BikeschedError, Job, UsageError
+from bikesched import Bikesched, UsageError
 from bikesched._base import arguments as check
 from bikesched._base.arguments import Duration
 from bikesched._model.observations import Observer
 from bikesched._node.node import Node, Resources
 from bikesched._run.node_context import Middleware
-from bikesched._run.outcome import Outcome
 from bikesched._store.dsn import parse_dsn
 from bikesched._store.session import Connection, quoted
 
-__all__ = ["Connection", "Duration", "Nodes", "RunView", "check", "diverted", "parse_dsn", "quoted", "schema_of"]
+__all__ = ["Connection", "Duration", "Nodes", "check", "diverted", "parse_dsn", "quoted", "schema_of"]
 
 SHUTDOWN_TIMEOUT = 1.0  # a test that has ended has no use for what its handlers would still do
 
@@ -103,42 +102,3 @@ class Nodes(list[Bikesched]):
         for node in self._live():
             if node.worker is not None:
                 node.loop.call_soon_threadsafe(node.worker.wake)
-
-
-class RunView:
-    """What replay checking sees of a run, and may do to it."""
-
-    def __init__(self, job: Job[Any, Any]) -> None:
-        self._run = job._run
-        self._steps = job._run.journal.steps
-        self.unwinding = job._run.unwinding
-
-    def is_recorded(self, name: str) -> bool:
-        return name in self._steps and self._steps[name].state != "new"
-
-    def is_settled(self, name: str) -> bool:
-        return name in self._steps and self._steps[name].state in ("succeeded", "failed", "timed_out")
-
-    @property
-    def was_retried(self) -> bool:
-        """`handle.retry()` resets steps, after which the handler may rightly go another way."""
-        return any(step.generation for step in self._steps.values())
-
-    @property
-    def unreached(self) -> list[str]:
-        return sorted(self._steps.keys() - self._run.journal.reached)
-
-    @contextmanager
-    def kept_awake(self) -> Iterator[None]:
-        self._run.branches.begin_write()
-        try:
-            yield
-        finally:
-            self._run.branches.end_write()
-
-    async def restart(self) -> object:
-        """Hands the job back, and so never returns."""
-        return await self._run.branches.leave(Outcome("released"))
-
-    def fail(self, error: BikeschedError) -> NoReturn:
-        self._run.journal.misuse(error)

@@ -12,7 +12,8 @@ from itertools import combinations
 import asyncpg
 import pytest
 
-from bikesched._run.journal import UNDO, Journal
+from bikesched._run.journal import Journal
+from bikesched._run.step import UNDO
 from bikesched._store.session import Session
 from tests.sagas.programs import Interpreter, generate
 from tests.support.nodes import QUICK
@@ -26,7 +27,7 @@ ROUND = 40
 def interrupted(monkeypatch, seeds):
     """Takes runs away from their node just before or after a commit, and loses answers. Gives the jobs that it hit."""
     chance, hit = random.Random(seeds.start), set()
-    apply, draft, call = Journal.apply, Journal.draft, Session.call
+    apply, next_revision, call = Journal.apply, Journal.next_revision, Session.call
 
     def sometimes_interrupt(journal):
         if int(journal._run.claim["reference"]) % 2 and chance.random() < 0.08:
@@ -38,7 +39,7 @@ def interrupted(monkeypatch, seeds):
     def before_a_commit(journal, *args, **detail):
         if sometimes_interrupt(journal):
             raise asyncio.CancelledError
-        return draft(journal, *args, **detail)
+        return next_revision(journal, *args, **detail)
 
     def after_a_commit(journal, *args):
         apply(journal, *args)
@@ -54,7 +55,7 @@ def interrupted(monkeypatch, seeds):
             raise ConnectionResetError
         return rows
 
-    monkeypatch.setattr(Journal, "draft", before_a_commit)
+    monkeypatch.setattr(Journal, "next_revision", before_a_commit)
     monkeypatch.setattr(Journal, "apply", after_a_commit)
     monkeypatch.setattr(Session, "call", losing_answers)
     return hit

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from bikesched._run.job.children import JobChildren
 from bikesched._run.job.steps import JobSteps
 from bikesched._run.job.waits import JobWaits
+from bikesched._run.protocols import JobContext
 
 if TYPE_CHECKING:
     import typing_extensions
-
-    from bikesched._run.run import Run
 
     P = typing_extensions.TypeVar("P", covariant=True, default=object)
     S = typing_extensions.TypeVar("S", covariant=True, default=object)
@@ -35,7 +34,7 @@ class Job(JobSteps, JobWaits, JobChildren, Generic[P, S]):
     if not TYPE_CHECKING:
         __class_getitem__ = classmethod(GenericAlias)  # before Python 3.13, Generic insists on both parameters
 
-    def __init__(self, run: Run, payload: P, prefix: str = "") -> None:
+    def __init__(self, run: JobContext, payload: P, prefix: str = "") -> None:
         self.payload = payload
         self._run = run
         self._prefix = prefix

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cache
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 from uuid import UUID
 
 from pydantic import TypeAdapter
@@ -17,17 +17,15 @@ from bikesched._base.errors import Suspended, UsageError
 from bikesched._model.info import Occurrence
 from bikesched._run.arguments import When, checked, duration_or_until, when
 from bikesched._run.context import stepping
-from bikesched._run.journal import step_name
 from bikesched._run.outcome import Outcome, permanent
-
-if TYPE_CHECKING:
-    from bikesched._run.run import Run
+from bikesched._run.protocols import JobContext
+from bikesched._run.step import step_name
 
 
 class JobBasics:
     __slots__ = ("_prefix", "_run")
 
-    _run: Run
+    _run: JobContext
     _prefix: str  # keeps a failure handler's steps apart from the handler's
 
     @property
@@ -48,7 +46,7 @@ class JobBasics:
     @property
     def attempt(self) -> int:
         """Counts from 1. Waits, step retries, crashes and restarts use none."""
-        return int(self._run.claim["attempt"])
+        return self._run.claim["attempt"]
 
     @property
     def max_attempts(self) -> int:
@@ -58,12 +56,12 @@ class JobBasics:
     @property
     def reference(self) -> str | None:
         """The `reference=` that the job was scheduled with, or inherited from its parent."""
-        return self._run.claim["reference"]  # type: ignore[no-any-return]
+        return self._run.claim["reference"]
 
     @property
     def group(self) -> str | None:
         """The `group=` that the job was scheduled with."""
-        return self._run.claim["group_key"]  # type: ignore[no-any-return]
+        return self._run.claim["group_key"]
 
     @property
     def created_at(self) -> datetime:
@@ -115,10 +113,14 @@ class JobBasics:
             report["total"] = None if total is None else check.number(total, "total")
         run = self._run
         if run.outcome is None:
-            await run.node.steps.progress.submit((run.id, run.number, json.dumps(report)))
+            await run.node.steps.report_progress(run.id, run.number, json.dumps(report))
 
-    def _name(self, name: object) -> str:
-        return self._prefix + step_name(name)
+    def _name(self, name: object, **inputs: object) -> str:
+        """The name that the step is stored under. It also shows the call's `inputs` to the journal's hook."""
+        stored = self._prefix + step_name(name)
+        if (hook := self._run.journal.hook) is not None:
+            hook.called(stored, inputs)
+        return stored
 
 
 @cache

@@ -12,9 +12,9 @@ from bikesched._base.errors import JobCancelled, JobFailed
 from bikesched._model.new_jobs import Payloads
 from bikesched._model.typed import ChildOptions, MapOptions, TypedJob
 from bikesched._run.arguments import When, checked
-from bikesched._run.children import Brood, ChildJob, within_limit
+from bikesched._run.children import ChildJob, Children, within_limit
 from bikesched._run.job.basics import JobBasics
-from bikesched._run.waits import optional_deadline
+from bikesched._run.waits.record import optional_deadline
 
 C = TypeVar("C")
 T = TypeVar("T")
@@ -41,8 +41,9 @@ class JobChildren(JobBasics):
         Raises `JobFailed` or `JobCancelled` as the child ends, or `WaitTimeout`, which cancels the child.
         """
         with checked(name):
-            brood, limit = Brood(self._run, self._name(name), job, options), optional_deadline(timeout)
-        return (await brood.start_and_collect("call", [payload], limit))[0]
+            children = Children(self._run, self._name(name, job=job, payload=payload), job, options)
+            limit = optional_deadline(timeout)
+        return (await children.start_and_collect("call", [payload], limit))[0]
 
     @overload
     async def spawn(
@@ -59,8 +60,9 @@ class JobChildren(JobBasics):
     async def spawn(self, name: str, job: object, payload: object = None, detach: bool = False, **options: Any) -> Any:
         """Start a child and go on. Unless it is detached, it is cancelled if this job fails or is cancelled."""
         with checked(name):
-            brood, detach = Brood(self._run, self._name(name), job, options), flag(detach, "detach")
-        return await brood.spawn(payload, detach)
+            children = Children(self._run, self._name(name, job=job, payload=payload), job, options)
+            detach = flag(detach, "detach")
+        return await children.spawn(payload, detach)
 
     @overload
     async def map(
@@ -111,7 +113,8 @@ class JobChildren(JobBasics):
             timeout: Raise `WaitTimeout`, and cancel the children that have not ended.
         """
         with checked(name):
-            brood, limit = Brood(self._run, self._name(name), job, options), optional_deadline(timeout)
+            children = Children(self._run, self._name(name, job=job, payloads=payloads), job, options)
+            limit = optional_deadline(timeout)
             parallelism = optional_integer(parallelism, "parallelism")
-            tolerant, items = flag(return_exceptions, "return_exceptions"), within_limit(payloads)
-        return await brood.start_and_collect("map", items, limit, parallelism, tolerant)
+            return_exceptions, items = flag(return_exceptions, "return_exceptions"), within_limit(payloads)
+        return await children.start_and_collect("map", items, limit, parallelism, return_exceptions)

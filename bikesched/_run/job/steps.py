@@ -12,13 +12,13 @@ from bikesched._model.info import StepKind
 from bikesched._model.retry import policy_of
 from bikesched._model.typed import PollOptions, StepOptions
 from bikesched._run.arguments import blame, checked, function
-from bikesched._run.compensable import CompensablePlan
 from bikesched._run.context import StepWrapper
 from bikesched._run.job.basics import JobBasics
-from bikesched._run.poll import PollPlan
-from bikesched._run.steps import Plan
-from bikesched._run.transaction import TransactionPlan
-from bikesched._run.waits import mark
+from bikesched._run.steps.compensable import CompensablePlan
+from bikesched._run.steps.plan import Plan
+from bikesched._run.steps.poll import PollPlan
+from bikesched._run.steps.transaction import TransactionPlan
+from bikesched._run.waits.record import record_once
 from bikesched._store.session import Connection
 
 T = TypeVar("T")
@@ -159,14 +159,14 @@ class JobSteps(JobBasics):
         """
         plan = self._plan(PollPlan, "poll", name, check, args, {"returns": options.pop("returns", None)})
         with checked(name):
-            plan.pace(**options)
+            plan.configure(**options)
         return await plan.perform()
 
     async def drop_compensations(self, name: str) -> None:
         """The point of no return: whatever happens later, the steps before this stay done."""
         with checked(name):
             name = self._name(name)
-        await mark(self._run, name, "no_return")
+        await record_once(self._run, name, "no_return")
 
     def wrap_steps(self, wrapper: StepWrapper) -> None:
         """For middleware: enter the context manager `wrapper(step)` around each attempt of a step in this run."""
@@ -184,7 +184,7 @@ class JobSteps(JobBasics):
         try:
             fn, returns = function(fn, "fn"), options.pop("returns", None)
             codec = self._run.node.builder.codecs.of(result_annotation(fn) if returns is None else returns)
-            plan = plan_class(self._run, self._name(name), kind, fn, args, codec)
+            plan = plan_class(self._run, self._name(name, fn=fn, args=args), kind, fn, args, codec)
             for option, value in options.items():
                 if option not in _OPTIONS:
                     raise WrongType(f"{option} is no option; to pass it to the function, use functools.partial")

@@ -12,9 +12,9 @@ from pydantic import JsonValue
 from bikesched._base.arguments import Key, key_of
 from bikesched._model.typed import TypedEvent, event_of
 from bikesched._run.arguments import When, checked, duration_or_until
-from bikesched._run.events import event_choices, publish_once, take_event
 from bikesched._run.job.basics import JobBasics
-from bikesched._run.waits import deadline, mark, wait
+from bikesched._run.waits.events import event_choices, publish_once, take_event
+from bikesched._run.waits.record import deadline, record_once, wait
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class JobWaits(JobBasics):
         """The database's time when this was first reached."""
         with checked(name):
             name = self._name(name)
-        return datetime.fromtimestamp(float(await mark(self._run, name, "now")), UTC)
+        return datetime.fromtimestamp(float(await record_once(self._run, name, "now")), UTC)
 
     @overload
     async def wait_for_event(
@@ -55,7 +55,7 @@ class JobWaits(JobBasics):
             since: See the events published from then on, whether or not other jobs have taken them.
         """
         with checked(name):
-            name, choices = self._name(name), {"": (event_of(event), key_of(key, "key"))}
+            name, choices = self._name(name, event=event, key=key), {"": (event_of(event), key_of(key, "key"))}
         return (await take_event(self._run, name, "event", choices, timeout, since))[1]
 
     async def wait_for_any(
@@ -68,7 +68,7 @@ class JobWaits(JobBasics):
     ) -> tuple[str, object]:
         """Wait for the first of several events, given as `{label: (event, key)}`. Returns its label and payload."""
         with checked(name):
-            name, choices = self._name(name), event_choices(events)
+            name, choices = self._name(name, events=events), event_choices(events)
         return await take_event(self._run, name, "any_event", choices, timeout, since)
 
     @overload
@@ -80,5 +80,5 @@ class JobWaits(JobBasics):
     async def publish(self, name: str, event: object, key: Key, payload: object = None) -> UUID:
         """Publish an event once, however often the handler replays. Returns its id."""
         with checked(name):
-            name = self._name(name)
+            name = self._name(name, event=event, key=key, payload=payload)
         return await publish_once(self._run, name, event, key, payload)

@@ -13,9 +13,9 @@ from bikesched._base.errors import InvalidArgument
 from bikesched._model.info import StepState
 from bikesched._model.typed import PollOptions, refuse_unknown
 from bikesched._run.arguments import when
-from bikesched._run.events import event_and_key
-from bikesched._run.journal import Step
-from bikesched._run.steps import NOTHING, Plan
+from bikesched._run.step import Step
+from bikesched._run.steps.plan import NOTHING, Plan
+from bikesched._run.waits.events import event_and_key
 from bikesched._store.steps import StepWrite
 
 
@@ -29,7 +29,7 @@ class PollPlan(Plan):
     events: list[tuple[str, str, str]] | None = None
     reached: float = field(default_factory=time.monotonic)
 
-    def pace(self, every: object = None, **options: Any) -> None:
+    def configure(self, every: object = None, **options: Any) -> None:
         refuse_unknown(options, PollOptions)
         self.every = seconds(every, "every", positive=True)
         self.max_every = optional_seconds(options.get("max_every"), "max_every", positive=True) or self.every
@@ -46,10 +46,10 @@ class PollPlan(Plan):
             return await Plan.succeed(self, step, value)
         step.attempts = 0
         pause = grown(self.every, 2, step.revision, self.max_every)
-        await self.run.journal.write(step, self.draft(step, "waiting", pause=pause))
+        await self.run.journal.write(step, self.next_revision(step, "waiting", pause=pause))
         return NOTHING
 
-    def draft(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
+    def next_revision(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
         if state == "waiting" and step.overdue:  # that was the last check, at the deadline
             state = "timed_out"
         elif state == "waiting":
@@ -58,4 +58,4 @@ class PollPlan(Plan):
                 detail["until"] = self.limit
             elif self.limit is not None:
                 detail["timeout"] = self.limit - (time.monotonic() - self.reached)
-        return Plan.draft(self, step, state, result, **detail)
+        return Plan.next_revision(self, step, state, result, **detail)

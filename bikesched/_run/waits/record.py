@@ -1,30 +1,30 @@
-"""Steps that the database decides: sleeps, events, and those that only record something."""
+"""Recording a wait or a plain fact as a step."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bikesched._base.errors import WaitTimeout
 from bikesched._model.info import StepKind
 from bikesched._run.arguments import when
-from bikesched._run.journal import Step
+from bikesched._run.protocols import WaitContext
+from bikesched._run.step import Step
 from bikesched._store.steps import Effect
 
-if TYPE_CHECKING:
-    from bikesched._run.run import Run
 
-
-async def wait(run: Run, name: str, kind: StepKind, prepare: Callable[[], Effect] | None = None, **detail: Any) -> Step:
-    """Record a wait if it is new, with what `prepare` makes, and return it once it is settled."""
+async def wait(
+    run: WaitContext, name: str, kind: StepKind, prepare: Callable[[], Effect] | None = None, **detail: Any
+) -> Step:
+    """Record a wait if it is new, and return it once it is settled. `prepare` makes the children to store with it."""
     step = await run.journal.reach(name, kind)
     if step.state in ("new", "due"):
         effect = prepare() if prepare and step.state == "new" else None
         if children := detail.get("children"):
             step.child_count = children["count"] = step.child_count or children["count"]
         detail["creates"] = effect and True
-        await run.journal.write(step, run.journal.draft(step, "waiting", detail=detail), effect)
+        await run.journal.write(step, run.journal.next_revision(step, "waiting", detail=detail), effect)
     while step.state == "waiting":
         await run.branches.park(name)
     if run.outcome is not None:
@@ -35,12 +35,14 @@ async def wait(run: Run, name: str, kind: StepKind, prepare: Callable[[], Effect
     return step
 
 
-async def mark(run: Run, name: str, kind: StepKind, prepare: Callable[[], tuple[str, Effect]] | None = None) -> str:
-    """Record a step that is done as soon as it is stored, with what `prepare` makes. Returns its result."""
+async def record_once(
+    run: WaitContext, name: str, kind: StepKind, prepare: Callable[[], tuple[str, Effect]] | None = None
+) -> str:
+    """Record a step that succeeds by being stored, and return its result. `prepare` makes that and its effect."""
     step = await run.journal.reach(name, kind)
     if step.state == "new":
         result, effect = prepare() if prepare else (None, None)
-        await run.journal.write(step, run.journal.draft(step, "succeeded", result), effect)
+        await run.journal.write(step, run.journal.next_revision(step, "succeeded", result), effect)
         if run.outcome is not None:
             await run.branches.refuse()
     await run.journal.deliver(step)

@@ -17,12 +17,14 @@ from bikesched._base.tasks import spawn
 from bikesched._model.info import StepKind
 from bikesched._run.context import stepping
 from bikesched._run.job import Job
-from bikesched._run.journal import Journal, Step
+from bikesched._run.journal import Journal
 from bikesched._run.outcome import Outcome
+from bikesched._run.protocols import JobContext
 from bikesched._run.run import Run
-from bikesched._run.steps import Plan
+from bikesched._run.step import Step
+from bikesched._run.steps.plan import Plan
 
-PATIENCE = 60.0  # for a handler with no run_timeout that never gets to a step that it once reached
+REPLAY_TIMEOUT = 60.0  # for a handler that has no run_timeout, and hangs before a step that it once reached
 MOST_WITHHELD = 20
 MOST_POSTPONEMENTS = 20
 
@@ -50,9 +52,9 @@ class Search:
 
 
 @asynccontextmanager
-async def find_plans(unwinding: Run, payload: Callable[[], object], wanted: set[str]) -> AsyncIterator[Search]:
-    """No step runs or is written. In the block, the handler stands at the last step found, so that a client which it
-    opened around its steps is open for their compensations too.
+async def find_plans(unwinding: JobContext, payload: Callable[[], object], wanted: set[str]) -> AsyncIterator[Search]:
+    """No step runs or is written. Inside the block, the handler is paused at the last step found, so that a client
+    which it opened around its steps is open for their compensations too.
 
     One branch may raise, or win a race, before another has come as far as it once did. So if steps are missing, the
     handler is replayed with its outcomes given one at a time, as they were recorded; and while steps are still missing,
@@ -62,7 +64,7 @@ async def find_plans(unwinding: Run, payload: Callable[[], object], wanted: set[
     async with AsyncExitStack() as stack:
         while not search.complete and len(search.withheld) < MOST_WITHHELD:
             await stack.aclose()
-            replay = await stack.enter_async_context(_Replay(unwinding, payload(), search).at_rest())
+            replay = await stack.enter_async_context(_SearchRun(unwinding, payload(), search).until_paused())
             if search.in_order:
                 if replay.journal.last_released is None:
                     break
@@ -71,25 +73,27 @@ async def find_plans(unwinding: Run, payload: Callable[[], object], wanted: set[
         yield search
 
 
-class _Replay(Run):
-    def __init__(self, unwinding: Run, payload: object, search: Search) -> None:
+class _SearchRun(Run):
+    """One replay of the handler, in which no step runs and nothing is written."""
+
+    def __init__(self, unwinding: JobContext, payload: object, search: Search) -> None:
         super().__init__(unwinding.node, unwinding.handler, unwinding.claim, unwinding.queue, self._note_end)
-        self._recollection = _Recollection(self, unwinding.journal.steps, search)
+        self._search_journal = _SearchJournal(self, unwinding.journal.steps, search)
         self._job = _ReplayedJob(self, Job(unwinding, payload))
         self._search = search
-        self._resting, self._over = asyncio.Event(), asyncio.Event()
+        self._paused, self._over = asyncio.Event(), asyncio.Event()
 
     @property
-    def journal(self) -> _Recollection:
-        return self._recollection
+    def journal(self) -> _SearchJournal:
+        return self._search_journal
 
     @asynccontextmanager
-    async def at_rest(self) -> AsyncIterator[_Replay]:
+    async def until_paused(self) -> AsyncIterator[_SearchRun]:
         """Enters once the handler has ended, or goes no further."""
-        limit = asyncio.get_running_loop().call_later(self.run_timeout or PATIENCE, self.rest)
+        limit = asyncio.get_running_loop().call_later(self.run_timeout or REPLAY_TIMEOUT, self.pause)
         task = spawn(self.main())
         try:
-            await self._resting.wait()
+            await self._paused.wait()
             yield self
         finally:
             limit.cancel()
@@ -97,15 +101,15 @@ class _Replay(Run):
             await self._over.wait()
             del task  # held until here, since the loop keeps only a weak reference
 
-    def rest(self) -> None:
-        self._resting.set()
+    def pause(self) -> None:
+        self._paused.set()
 
     @property
-    def resting(self) -> bool:
-        return self._resting.is_set()
+    def paused(self) -> bool:
+        return self._paused.is_set()
 
     async def execute(self) -> Outcome:
-        await self.handler.fn(self._job)
+        await self.call_handler(self._job)
         return _OVER
 
     def failure(self, error: BaseException) -> Outcome:
@@ -113,26 +117,26 @@ class _Replay(Run):
         return _OVER
 
     def fail_now(self, error: Exception) -> None:
-        """The mistake that failed the job comes again, and must not stop the other branches."""
+        """Ignored: the replay repeats the error that failed the job, and the other branches must go on."""
 
     def cancel(self, reason: str | None = None) -> None:
-        """Likewise for the handler's own `job.cancel()`."""
+        """Ignored: the replay repeats the handler's own `job.cancel()`, and the other branches must go on."""
 
     def when_quiet(self, awaiting: list[str]) -> None:
-        if self.resting or not self.journal.release_next():
-            self.rest()
+        if self.paused or not self.journal.release_next():
+            self.pause()
 
     def _note_end(self, _: Run) -> None:
-        self.rest()
+        self.pause()
         self._over.set()
 
 
 class _ReplayedJob(Job[Any]):
-    """A compensation that closes over `job` gets this one, and what it asks concerns the run that undoes the job."""
+    """A compensation may close over this `job`. Its `postpone` and `cancel` are passed to the unwinding run."""
 
     __slots__ = ("_replay", "_unwinding")
 
-    def __init__(self, replay: _Replay, unwinding: Job[Any]) -> None:
+    def __init__(self, replay: _SearchRun, unwinding: Job[Any]) -> None:
         super().__init__(replay, unwinding.payload)
         self._replay = replay
         self._unwinding = unwinding
@@ -147,11 +151,11 @@ class _ReplayedJob(Job[Any]):
         await Job.cancel(self if stepping.get() is None else self._unwinding, reason)
 
 
-class _Recollection(Journal):
+class _SearchJournal(Journal):
     """Steps with no result park. Failures are held back until all branches are quiet, and then come one at a time:
     in a task group the first would cancel the branches that have yet to reach their steps."""
 
-    def __init__(self, replay: _Replay, steps: dict[str, Step], search: Search) -> None:
+    def __init__(self, replay: _SearchRun, steps: dict[str, Step], search: Search) -> None:
         super().__init__(replay)
         self.steps = dict(steps)
         self.last_released: str | None = None
@@ -161,50 +165,51 @@ class _Recollection(Journal):
         self._postponements = 0
 
     async def load(self) -> None:
-        """The unwinding run has loaded them."""
+        """The steps are copied from the unwinding run."""
 
     async def deliver(self, step: Step) -> None:
         """`reach` has put the outcomes in order, and nothing may be written."""
 
-    async def reach(self, name: str, kind: StepKind, plan: Plan | None = None) -> Step:
-        step = await super().reach(name, kind, plan)
+    async def reach(self, name: str, kind: StepKind, plan: object = None) -> Step:
+        step = await super().reach(name, kind)
         search, branches = self._search, self._run.branches
-        if name in search.wanted and plan is not None and not self._replay.resting:
+        plan = plan if isinstance(plan, Plan) else None
+        if name in search.wanted and plan is not None and not self._replay.paused:
             search.found[name] = plan
             if search.complete:
-                self._replay.rest()
+                self._replay.pause()
         if step.state == "new" and search.in_order:
-            # A deploy may have put it before the steps that are wanted.
-            if self._gives_nothing(kind, plan):
+            # A deploy may have added it before the wanted steps. Skip it if the handler needs no result from it.
+            if self._returns_none(kind, plan):
                 step = Step(name, kind, "succeeded", sequence=sys.maxsize)
             else:
                 search.obstacle = search.obstacle or f"it stops at step {name!r}, which has no result"
-        if step.state in ("new", "due", "waiting") or name in search.withheld or self._replay.resting:
+        if step.state in ("new", "due", "waiting") or name in search.withheld or self._replay.paused:
             await branches.park(None)
         elif search.in_order or step.state != "succeeded":
-            turn = asyncio.get_running_loop().create_future()
-            # By wave, since a wait's sequence tells when it began, and not when its outcome came.
-            heapq.heappush(self._held, (step.wave or math.inf, step.sequence, name, turn))
-            branches.hasty = search.in_order
-            await branches.park(None, turn)
+            release = asyncio.get_running_loop().create_future()
+            # By completion order, since a wait's sequence tells when it began, and not when its outcome came.
+            heapq.heappush(self._held, (step.order or math.inf, step.sequence, name, release))
+            branches.skips_quiet_time = search.in_order
+            await branches.park(None, release)
         return step
 
     def passes_postponement(self) -> bool:
-        """The handler once got past it, if the missing steps lie behind it. Undoing does not wait for that again."""
+        """Whether to ignore a `job.postpone()`. If wanted steps come after it, an earlier run got past it."""
         self._postponements += 1
-        return self._search.in_order and not self._replay.resting and self._postponements <= MOST_POSTPONEMENTS
+        return self._search.in_order and not self._replay.paused and self._postponements <= MOST_POSTPONEMENTS
 
-    def _gives_nothing(self, kind: StepKind, plan: Plan | None) -> bool:
+    def _returns_none(self, kind: StepKind, plan: Plan | None) -> bool:
         if plan is None:
             return kind in ("sleep", "no_return")
         return any(plan.codec is self._run.node.builder.codecs.of(nothing) for nothing in (None, NoneType))
 
     def release_next(self) -> bool:
         while self._held:
-            _, _, name, turn = heapq.heappop(self._held)
-            if not turn.done():
+            _, _, name, release = heapq.heappop(self._held)
+            if not release.done():
                 self.last_released = name
-                self._run.branches.hasty = self._search.in_order and bool(self._held)
-                turn.set_result(None)
+                self._run.branches.skips_quiet_time = self._search.in_order and bool(self._held)
+                release.set_result(None)
                 return True
         return False

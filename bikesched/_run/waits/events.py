@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 from uuid import UUID
 
 from bikesched._base.arguments import aware, key_of, name_of, wrong_type
@@ -12,37 +12,36 @@ from bikesched._model.info import StepKind
 from bikesched._model.new_jobs import NewEvent
 from bikesched._model.typed import TypedEvent, event_of
 from bikesched._run.arguments import checked
-from bikesched._run.journal import RESERVED, UNWINDING, Step
-from bikesched._run.waits import mark, optional_deadline, wait
-
-if TYPE_CHECKING:
-    from bikesched._run.run import Run
+from bikesched._run.protocols import WaitContext
+from bikesched._run.step import RESERVED, UNWINDING, Step
+from bikesched._run.waits.record import optional_deadline, record_once, wait
 
 Choices = Mapping[str, tuple[TypedEvent[Any], str]]
 
 
 async def take_event(
-    run: Run, name: str, kind: StepKind, choices: Choices, timeout: object, since: object
+    run: WaitContext, name: str, kind: StepKind, choices: Choices, timeout: object, since: object
 ) -> tuple[str, Any]:
     with checked(name):
         limits = {"since": None if since is None else aware(since, "since"), **optional_deadline(timeout)}
     events = [(label, event.name, key) for label, (event, key) in choices.items()]
     step, misfits = await wait(run, name, kind, events=events, **limits), 0
     while True:
-        # An event that does not fit fails the job. After a manual retry it fits a mended type, or the next is taken.
+        # An event that does not fit its type fails the job. After a manual retry it is loaded again, since the type
+        # may have been mended. If it still does not fit, a further wait takes the next event.
         misfits += 1
-        sequel = f"{UNWINDING if run.unwinding else RESERVED}next-{misfits}:{name}"
-        state = run.journal.steps[sequel].state if sequel in run.journal.steps else "new"
+        next_wait = f"{UNWINDING if run.unwinding else RESERVED}next-{misfits}:{name}"
+        state = run.journal.steps[next_wait].state if next_wait in run.journal.steps else "new"
         if state in ("new", "failed", "due"):
             try:
                 return _taken(run, name, step, choices)
             except SerializationError as error:
                 if state != "due":
-                    await _fail_until_retried(run, sequel, kind, error)
-        step = await wait(run, sequel, kind, events=events, **limits)
+                    await _fail_until_retried(run, next_wait, kind, error)
+        step = await wait(run, next_wait, kind, events=events, **limits)
 
 
-def _taken(run: Run, name: str, step: Step, choices: Choices) -> tuple[str, Any]:
+def _taken(run: WaitContext, name: str, step: Step, choices: Choices) -> tuple[str, Any]:
     if step.label is None or step.label not in choices:
         run.journal.misuse(UsageError(f"step {name!r} took the event {step.label!r}, which it no longer waits for"))
     event = choices[step.label][0]
@@ -50,20 +49,20 @@ def _taken(run: Run, name: str, step: Step, choices: Choices) -> tuple[str, Any]
     return step.label, codec.load(step.result or "", f"the event {event.name!r} in step {name!r}")
 
 
-async def _fail_until_retried(run: Run, name: str, kind: StepKind, error: SerializationError) -> NoReturn:
+async def _fail_until_retried(run: WaitContext, name: str, kind: StepKind, error: SerializationError) -> NoReturn:
     step = await run.journal.reach(name, kind)
     if step.state == "new":
-        await run.journal.write(step, run.journal.draft(step, "failed", detail={"error": ErrorInfo.of(error)}))
+        await run.journal.write(step, run.journal.next_revision(step, "failed", detail={"error": ErrorInfo.of(error)}))
     run.journal.misuse(error)
 
 
-async def publish_once(run: Run, name: str, event: object, key: object, payload: object) -> UUID:
+async def publish_once(run: WaitContext, name: str, event: object, key: object, payload: object) -> UUID:
     def prepare() -> tuple[str, NewEvent]:
         with checked(name):
-            draft = run.node.builder.event(event, key, payload, reference=run.claim["reference"])
-        return draft.id, draft
+            new = run.node.builder.event(event, key, payload, reference=run.claim["reference"])
+        return new.id, new
 
-    return UUID(await mark(run, name, "publish", prepare))
+    return UUID(await record_once(run, name, "publish", prepare))
 
 
 def event_choices(events: object) -> Choices:

@@ -3,38 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import anyio.to_thread
+from typing import Any
 
 from bikesched._base.errors import ErrorInfo, SerializationError, StepFailed, Suspended, UsageError, WaitTimeout
-from bikesched._codec.annotations import is_async
 from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.observations import StepEnded
 from bikesched._model.retry import Retry
 from bikesched._run.branches import this_task
 from bikesched._run.context import CurrentStep, current_step, stepping
-from bikesched._run.journal import UNDO, Step
 from bikesched._run.outcome import Outcome, judge
+from bikesched._run.protocols import StepContext
+from bikesched._run.step import UNDO, Step
 from bikesched._store.steps import StepWrite
 
-if TYPE_CHECKING:
-    from bikesched._run.run import Run
-
-NOTHING: Any = object()  # an attempt has no value to hand on; the step's record says what came of it
+NOTHING: Any = object()  # returned by an attempt whose outcome must be read from the step's record
 
 
 @dataclass(slots=True)
 class Plan:
-    """A step as the handler asks for it. Transactions and polls are plans that end an attempt their own way."""
+    """A step's function and options. Subclasses change how an attempt is called or recorded."""
 
-    run: Run
+    run: StepContext
     name: str
     kind: StepKind
     fn: Callable[..., Any]
@@ -76,12 +70,12 @@ class Plan:
 
     async def succeed(self, step: Step, value: object) -> Any:
         try:
-            draft, value = self.success(step, value)
+            write, value = self.success(step, value)
         except SerializationError as error:
             await self._undo_unrecorded(step, value, error)
             self.run.journal.misuse(error)
-        await self.run.journal.write(step, draft)
-        return value if step.result == draft.result else NOTHING
+        await self.run.journal.write(step, write)
+        return value if step.result == write.result else NOTHING
 
     def success(self, step: Step, value: object) -> tuple[StepWrite, Any]:
         """The write that records the value, and the value as a replay will load it."""
@@ -89,30 +83,24 @@ class Plan:
         if self.codec is not None:
             text, value = self.codec.round_trip(value, f"the result of step {self.name!r}")
         if self.compensate is None:
-            return self.draft(step, "succeeded", text), value
-        return self.draft(step, "succeeded", text, compensable=True), value
+            return self.next_revision(step, "succeeded", text), value
+        return self.next_revision(step, "succeeded", text, compensable=True), value
 
-    def draft(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
-        return self.run.journal.draft(step, state, result, time.monotonic() - self.started, detail)
+    def next_revision(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
+        return self.run.journal.next_revision(step, state, result, time.monotonic() - self.started, detail)
 
     def invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Awaitable[Any]:
-        return self._invoke(fn, args) if self.timeout is None else self._invoke_in_time(fn, args)
+        """Call the step's function, fallback or compensation, within the step's timeout."""
+        return self.run.node.executor.call(fn, args) if self.timeout is None else self._invoke_in_time(fn, args)
 
     async def _invoke_in_time(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         try:
             async with asyncio.timeout(self.timeout) as limit:
-                return await self._invoke(fn, args)
+                return await self.run.node.executor.call(fn, args)
         except TimeoutError as error:
             if limit.expired():
                 error.args = (f"step {self.name!r} passed its timeout of {self.timeout:g} s",)
             raise
-
-    def _invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Awaitable[Any]:
-        return fn(*args) if is_async(fn) else self._invoke_in_thread(fn, args)
-
-    async def _invoke_in_thread(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        value = await anyio.to_thread.run_sync(fn, *args, abandon_on_cancel=True, limiter=self.run.node.threads)
-        return await value if inspect.isawaitable(value) else value
 
     async def _attempt(self, step: Step) -> Any:
         run = self.run
@@ -152,7 +140,7 @@ class Plan:
         raise UsageError(f"a wrapper swallowed the exception of step {self.name!r}, which therefore has no result")
 
     async def _undo_unrecorded(self, step: Step, value: object, error: SerializationError) -> None:
-        """Only this run will ever hold the step's result. So it is undone now, or marked as not undone."""
+        """Compensate now, since the result cannot be stored for a later run. Record whether that worked."""
         if self.compensate is None:
             return
         undone = True
@@ -164,8 +152,8 @@ class Plan:
             self.run.log_failure(judge(failure, Retry(), 1, 1), f"the compensation of step {step.name!r}")
         finally:
             stepping.reset(token)
-        draft = self.draft(step, "failed", error=ErrorInfo.of(error), compensable=None if undone else True)
-        await self.run.journal.write(step, draft)
+        write = self.next_revision(step, "failed", error=ErrorInfo.of(error), compensable=None if undone else True)
+        await self.run.journal.write(step, write)
 
     async def _fail(self, step: Step, exception: BaseException) -> Any:
         run = self.run
@@ -185,7 +173,7 @@ class Plan:
                 return await self.succeed(step, value)
         state: StepState = "failed" if verdict.kind == "failed" else "waiting"
         run.log_failure(verdict, f"step {step.name!r}, attempt {step.attempts}")
-        await run.journal.write(step, self.draft(step, state, error=verdict.error, pause=verdict.delay))
+        await run.journal.write(step, self.next_revision(step, state, error=verdict.error, pause=verdict.delay))
         return NOTHING
 
     def _interrupts(self, error: BaseException) -> bool:

@@ -1,0 +1,1 @@
+"""Steps that call a function: `job.step`, `job.transaction` and `job.poll`."""

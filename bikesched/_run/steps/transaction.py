@@ -1,0 +1,54 @@
+"""A step whose database work commits together with its record, and so happens exactly once."""
+
+from __future__ import annotations
+
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from bikesched._base.errors import InvalidArgument, SerializationError, UsageError
+from bikesched._run.arguments import blame
+from bikesched._run.context import current_step
+from bikesched._run.outcome import permanent
+from bikesched._run.step import Step
+from bikesched._run.steps.plan import NOTHING, Plan
+from bikesched._store.step_transactions import step_transaction
+from bikesched._store.steps import was_stored
+
+
+class _Rollback(Exception):
+    """The step must not commit, though its function raised nothing."""
+
+
+class TransactionPlan(Plan):
+    """If the reply to the commit is lost, the attempt's failure is written under the same revision as its success.
+    The database keeps the first write of a revision and returns it, so a step that did commit counts as succeeded."""
+
+    using: object = None
+
+    async def call(self, step: Step) -> Any:
+        run, node = self.run, self.run.node
+        with suppress(_Rollback):
+            async with AsyncExitStack() as stack:
+                try:
+                    transaction = await stack.enter_async_context(
+                        step_transaction(node.database, node.node_timeout, run.id, run.number, self.using)
+                    )
+                except InvalidArgument as error:
+                    run.journal.misuse(blame(error, self.name))
+                value = await self.invoke(self.fn, (transaction.argument, *self.args))
+                if current_step()._postponed:
+                    raise _Rollback
+                if not transaction.is_open:
+                    raise permanent(
+                        UsageError(f"step {self.name!r} ended its own transaction; leave that to bikesched")
+                    )
+                try:
+                    write, _ = self.success(step, value)
+                except SerializationError as error:
+                    run.journal.misuse(error)
+                answer = await transaction.record(node.steps, write)
+                if not was_stored(answer):
+                    run.journal.apply(step, write, answer)
+                    raise _Rollback
+            run.journal.apply(step, write, answer)
+        return NOTHING

@@ -1,0 +1,56 @@
+"""A running job as replay checking sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from bikesched._base.errors import BikeschedError
+from bikesched._run.job import Job
+from bikesched._run.journal import StepHook
+from bikesched._run.outcome import Outcome
+
+
+class RunView:
+    """Reads the steps of a job's run, and can restart or fail the run."""
+
+    def __init__(self, job: Job[Any, Any]) -> None:
+        self._run = job._run
+        self._steps = job._run.journal.steps
+        self.unwinding = job._run.unwinding
+
+    def follow(self, hook: StepHook) -> None:
+        """Call the hook at each further step of this run."""
+        self._run.journal.hook = hook
+
+    def is_recorded(self, name: str) -> bool:
+        return name in self._steps and self._steps[name].state != "new"
+
+    def is_settled(self, name: str) -> bool:
+        return name in self._steps and self._steps[name].settled
+
+    @property
+    def was_retried(self) -> bool:
+        """`handle.retry()` resets steps, after which the handler may rightly go another way."""
+        return any(step.generation for step in self._steps.values())
+
+    @property
+    def unreached(self) -> list[str]:
+        return sorted(self._steps.keys() - self._run.journal.reached)
+
+    @contextmanager
+    def kept_awake(self) -> Iterator[None]:
+        """The run does not suspend inside the block."""
+        self._run.branches.begin_write()
+        try:
+            yield
+        finally:
+            self._run.branches.end_write()
+
+    async def restart(self) -> NoReturn:
+        """Release the job, so that its handler runs again from the top."""
+        await self._run.branches.leave(Outcome("released"))
+
+    def fail(self, error: BikeschedError) -> NoReturn:
+        self._run.journal.misuse(error)

@@ -1,0 +1,1 @@
+"""Steps that call no function, and that the database settles: sleeps, events and plain records."""

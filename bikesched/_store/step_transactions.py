@@ -1,0 +1,128 @@
+"""The database transaction of a `job.transaction` step."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from secrets import token_hex
+from uuid import UUID
+
+from bikesched._base.backoff import Backoff
+from bikesched._base.errors import BikeschedError, DatabaseUnavailable
+from bikesched._store.busy import is_busy
+from bikesched._store.database import Database
+from bikesched._store.pool import LONGEST_PAUSE, Pool
+from bikesched._store.session import Session, milliseconds
+from bikesched._store.steps import StepStore, StepWrite, WriteResult
+
+
+@dataclass(slots=True)
+class StepTransaction:
+    argument: object  # for the step's function: an asyncpg connection or a SQLAlchemy session
+    _session: Session
+    _node_timeout: float
+
+    @property
+    def is_open(self) -> bool:
+        return self._session.connection.is_in_transaction()
+
+    async def record(self, store: StepStore, write: StepWrite) -> WriteResult:
+        """Write the step. That locks its job, so first limit how long a frozen process can hold the lock."""
+        await self._session.fetch("limit_idling", milliseconds(self._node_timeout))
+        [result] = await store.record(self._session, [write])
+        return result
+
+
+@asynccontextmanager
+async def step_transaction(
+    database: Database, node_timeout: float, job_id: UUID, run: int, using: object
+) -> AsyncIterator[StepTransaction]:
+    """Commits unless the block raises. `using` is the user's sessionmaker, or None for a connection of our own."""
+    tag = f"bikesched {job_id.hex} {run} {token_hex(4)}"  # `bikesched_end_stale_transactions` parses this
+    set_tag = f"SET LOCAL application_name = '{tag}'"
+    session = None
+
+    async def free_locks() -> None:
+        """The server may not notice that we closed a silent connection. The next attempt would wait for its locks."""
+        if session is not None and session.went_silent:
+            await _end_stale_transactions(database.for_engine, tag)
+
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(free_locks)
+        argument: object
+        if using is None:
+            session = await stack.enter_async_context(_pooled(database.for_transactions, node_timeout / 2, set_tag))
+            argument = session.connection
+        else:
+            argument, session = await stack.enter_async_context(database.callers.transaction(using))
+            await session.connection.execute(set_tag)
+        stack.callback(asyncio.create_task(_watch(database.for_engine, session, tag, node_timeout / 3)).cancel)
+        yield StepTransaction(argument, session, node_timeout)
+
+
+@asynccontextmanager
+async def _pooled(pool: Pool, timeout: float, first_statement: str) -> AsyncIterator[Session]:
+    session = await _begin(pool, timeout, first_statement)
+    try:
+        yield session
+        await session.guard(session.connection.execute("COMMIT"))
+    except Exception:
+        with suppress(Exception):
+            await session.guard(session.connection.execute("ROLLBACK"))
+        raise
+    except BaseException:
+        session.connection.terminate()  # a cancelled task cannot be sure to finish a rollback
+        raise
+    finally:
+        pool.release(session.connection)
+
+
+async def _begin(pool: Pool, timeout: float, first_statement: str) -> Session:
+    """Waits out an outage: nothing of the step has run yet, so no attempt is spent."""
+    backoff = Backoff(0.02, LONGEST_PAUSE)
+    while True:
+        with suppress(DatabaseUnavailable):
+            session = Session(await pool.acquire(), pool.schema, timeout)
+            try:
+                await session.guard(session.connection.execute(f"BEGIN; {first_statement}"))
+            except BaseException as error:
+                session.connection.terminate()
+                pool.release(session.connection)
+                if not isinstance(error, Exception):
+                    raise
+                pool.drop_idle()
+            else:
+                return session
+        await backoff.sleep()
+
+
+async def _watch(pool: Pool, session: Session, tag: str, interval: float) -> None:
+    """Close the step's connection if it goes silent. No timeout can tell, since the function may take any time.
+
+    It is silent if, at two checks in a row, the function awaits a reply while the server has stayed idle.
+    Each check also ends the transactions of dead nodes, whose locks may be what the function waits for.
+    """
+    stalled_since = None
+    with suppress(BikeschedError):
+        while True:
+            await asyncio.sleep(interval)
+            await _end_stale_transactions(pool)
+            idle_since = await _idle_since(pool, tag) if is_busy(session.connection) else None
+            if idle_since is not None and idle_since == stalled_since:
+                await _end_stale_transactions(pool, tag)
+                return session.connection.terminate()
+            stalled_since = idle_since
+
+
+async def _end_stale_transactions(pool: Pool, tag: str | None = None) -> None:
+    """End the transactions of runs that are over, and the one with this tag."""
+    await pool.run(lambda session: session.call("end_stale_transactions", tag))
+
+
+async def _idle_since(pool: Pool, tag: str) -> float | None:
+    """Since when the tagged backend has been idle, in epoch seconds. None if it is working, and 0 if it is gone."""
+    [row] = await pool.run(lambda session: session.call("idle_since", tag))
+    since: float | None = row["bikesched_idle_since"]
+    return since
