@@ -1,4 +1,4 @@
-"""The templates, and how they spell numbers, times and values. All that they print is escaped."""
+"""The templates, and how they format numbers, times and values. All that they print is escaped."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bikesched import JobState
 from bikesched._app.internal import ACTS_ON, EXACT_UP_TO
+from bikesched._base.wording import plural
 
 LONGEST_VALUE = 20_000
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 
-# Where errors repeat the data that they were given. pydantic, SQLAlchemy and asyncpg keep it on one line.
+# The parts of an error message that quote data. pydantic, SQLAlchemy and asyncpg keep it on one line.
 _DATA_IN_A_LINE = re.compile(r"(input_value=|\[parameters: |for query argument \$\d+: ).*")
 # PostgreSQL keeps its line breaks, so it may reach up to SQLAlchemy's statement or the next exception.
 _DATA_IN_LINES = re.compile(
@@ -31,12 +32,8 @@ def number(count: int) -> str:
 
 
 def estimate(count: int) -> str:
-    """A count that was not counted to its end shows only the digits that can be trusted."""
+    """A count above the limit for exact counts is an estimate, so show only its first two digits."""
     return number(count) if count <= EXACT_UP_TO else f"about {round(count, 2 - len(str(count))):,}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
@@ -73,7 +70,7 @@ def _exact_float(digits: str) -> float:
     return value
 
 
-def discreet(error: object, show_payloads: bool) -> str:
+def redacted(error: object, show_payloads: bool) -> str:
     """An error's text, which must not give away a payload that is hidden."""
     if show_payloads:
         return str(error)
@@ -99,5 +96,5 @@ TEMPLATES = Environment(
 )
 TEMPLATES.globals.update(STATES=list(JobState), ACTS_ON=ACTS_ON)
 TEMPLATES.filters.update(
-    {fn.__name__: fn for fn in (number, estimate, plural, duration, relative, utc, pretty, discreet, words, step_name)}
+    {fn.__name__: fn for fn in (number, estimate, plural, duration, relative, utc, pretty, redacted, words, step_name)}
 )
