@@ -231,7 +231,7 @@ async def test_a_flood_that_falls_due_at_once_is_released_in_batches(node, db):
 
 async def test_other_timers_overtake_floods_and_each_lane_keeps_its_order(producer, make_node, db):
     async def release_of(reference):
-        """The transaction that put it in line."""
+        """The transaction that made it claimable."""
         return await db.fetchval("SELECT xmin::text::bigint FROM bikesched_jobs WHERE reference = $1", reference)
 
     async def released_up_to(transaction):

@@ -32,7 +32,7 @@ class Gated:
 
 
 def with_witness(node):
-    """Returns a function that sends a job through all of the node's duties: whatever could start before it, has."""
+    """Returns a function that runs a job through all services, by when any job that could start has started."""
 
     @node.handler("witness", queue="witness", priority=-1000, group_concurrency=1)
     async def witness(job):

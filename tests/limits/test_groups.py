@@ -1,4 +1,4 @@
-"""Turns within a group."""
+"""Permits within a group."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -26,7 +26,7 @@ async def test_a_group_goes_by_due_time_then_scheduling_order_and_priority_is_be
     assert gated.started == ["urgent", "first", "second", "third"]
 
 
-async def test_a_job_keeps_its_turn_through_waits_and_retries(node):
+async def test_a_job_keeps_its_permit_through_waits_and_retries(node):
     runs = []
 
     @node.handler("job", group_concurrency=1, retry=QUICK)
@@ -47,7 +47,7 @@ async def test_a_job_that_is_not_due_holds_up_nobody(node):
     await results([await node.schedule("job", group="g", delay=0.05), await node.schedule("job", group="g")])
 
 
-async def test_each_group_has_its_own_turns_and_a_job_without_one_needs_none(make_node):
+async def test_each_group_has_its_own_permits_and_a_job_without_one_needs_none(make_node):
     node = make_node(shutdown_timeout=0)
     gated, settle = Gated(node, group_concurrency=2), with_witness(node)
     await node.start()
@@ -58,7 +58,7 @@ async def test_each_group_has_its_own_turns_and_a_job_without_one_needs_none(mak
     assert sorted(gated.started) == ["7"] * 2 + ["None"] * 4 + ["a"] * 2
 
 
-async def test_every_ending_passes_the_turn_on_and_a_retried_job_queues_again(node, db):
+async def test_every_ending_passes_the_permit_on_and_a_retried_job_queues_again(node, db):
     @node.handler("job", group_concurrency=1)
     async def obey(job):
         if await job.wait_for_event("order", "order", job.id) == "fail" and not mended:

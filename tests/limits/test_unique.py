@@ -65,7 +65,7 @@ async def test_debounce_starts_the_delay_anew(node):
         await node.schedule("job", debounce=1)
 
 
-async def test_a_job_that_is_put_off_gives_back_its_groups_turn(node):
+async def test_a_job_that_is_put_off_gives_back_its_groups_permit(node):
     Gated(node, group_concurrency=1).release()
     settle = with_witness(node)
     await node.queue("default").pause()

@@ -14,7 +14,7 @@ async def test_a_killed_listener_is_replaced_and_misses_nothing(proxy, make_node
     async with make_node(proxy.dsn) as worker, make_node(work=False) as producer:
         worker.include(handlers)
         await round_trip(worker)
-        proxy.freeze(existing_only=True)  # so that it hears neither of its end nor of the next job
+        proxy.freeze(existing_only=True)  # so that it is notified neither of its end nor of the next job
         killed = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE datname = current_database()"
         assert await db.fetchval(killed + " AND query LIKE 'LISTEN%'") == 1
         in_the_gap = await producer.schedule("echo", 1)

@@ -65,13 +65,15 @@ async def test_everything_works_by_polling(pooled, make_node, caplog, through):
 @pytest.mark.parametrize(
     ("pooled", "direct"), [(("transaction", 3), True), (("session", 20), False)], indirect=["pooled"]
 )
-async def test_a_node_hears_through_listen_dsn_or_a_pooler_in_session_mode(pooled, make_node, dsn, db, caplog, direct):
+async def test_a_node_listens_through_listen_dsn_or_a_pooler_in_session_mode(
+    pooled, make_node, dsn, db, caplog, direct
+):
     async with make_node(pooled, listen_dsn=dsn if direct else None) as node:
         node.include(handlers)
         await round_trip(node)
         await db.execute("BEGIN")
         handle = await node.schedule("echo", 1, connection=db)
-        await asyncio.sleep(1.2)  # long enough for it to have found itself deaf
+        await asyncio.sleep(1.2)  # long enough for it to notice that no notifications arrive
         await db.execute("COMMIT")
         assert await handle.result(20) == 1
     assert caplog.messages == []

@@ -13,7 +13,7 @@ def recorder(node, name="tick", **options):
 
 
 async def rested(recurring, count):
-    """Wait until that many occurrences have been and gone, and return the info."""
+    """Wait until that many occurrences have ended, and return the info."""
 
     async def arrived():
         info = await recurring.info()
