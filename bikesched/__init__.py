@@ -1,31 +1,21 @@
 """An asyncio job scheduler with durable steps that needs nothing but PostgreSQL.
 
-The layers, each importing only from those above it:
+Each layer imports only from those listed before it:
 
-    _model   values and rules, with no I/O
-    _store   all that talks to PostgreSQL
-    _run     one run of one job
-    _node    one node, a module per duty
-    _app     what users hold
-    web, testing, contrib, _cli   faces on the public API
+    _base         errors, argument checks and small utilities
+    _codec        serialization of payloads and results
+    _recurrence   cron and other rules for recurring jobs
+    _model        values and rules, with no I/O
+    _store        all access to PostgreSQL
+    _run          one run of one job
+    _node         one node: its dispatcher and background services
+    _embedded     the embedded PostgreSQL server
+    _app          the public objects, and the internal API for the packages below
+    web, testing, contrib, _cli   the web UI, test harness, integrations and command line
 """
 
-from bikesched._app.admin import (
-    Activity,
-    Admin,
-    Attention,
-    Backlog,
-    Counts,
-    EventInfo,
-    FailureGroup,
-    HistoryEntry,
-    JobDetail,
-    JobFilter,
-    MissedEvent,
-    NodeInfo,
-    Page,
-    QueueInfo,
-)
+from bikesched._app.admin.admin import Admin
+from bikesched._app.admin.filters import JobFilter
 from bikesched._app.bikesched import Bikesched
 from bikesched._app.blocking import Blocking, BlockingAdmin, BlockingHandle, BlockingQueue, BlockingRecurring
 from bikesched._app.handle import JobHandle
@@ -53,6 +43,20 @@ from bikesched._base.errors import (
 )
 from bikesched._codec.serialization import JsonSerializer, Serializer
 from bikesched._embedded import Embedded
+from bikesched._model.admin import (
+    Activity,
+    Attention,
+    Backlog,
+    Counts,
+    EventInfo,
+    FailureGroup,
+    HistoryEntry,
+    JobDetail,
+    MissedEvent,
+    NodeInfo,
+    Page,
+    QueueInfo,
+)
 from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepInfo
 from bikesched._model.limits import Rate
 from bikesched._model.observations import EventPublished, JobScheduled, Observation, RunEnded, RunStarted, StepEnded

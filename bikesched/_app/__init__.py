@@ -1,1 +1,1 @@
-"""What users hold."""
+"""The public objects: `Bikesched`, its handles, admin and the blocking face."""

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 from uuid import UUID
 
 from pydantic import JsonValue
 
 from bikesched._app import bridge
-from bikesched._app.admin import Admin
+from bikesched._app.admin.admin import Admin
+from bikesched._app.client import Client
 from bikesched._app.handle import JobHandle
-from bikesched._app.health import PATIENCE, Health
+from bikesched._app.health import PROBE_TIMEOUT, Health
 from bikesched._app.queue import Queue
 from bikesched._app.recurring import Recurring
 from bikesched._base.arguments import Duration, Key
@@ -21,9 +22,6 @@ from bikesched._model.info import JobInfo
 from bikesched._model.new_jobs import many
 from bikesched._model.typed import RecurringOptions, ScheduleOptions, TypedEvent, TypedJob, WithOptions
 from bikesched._recurrence.rules import Recurrence
-
-if TYPE_CHECKING:
-    from bikesched._app.bikesched import Bikesched
 
 A = ParamSpec("A")
 P = TypeVar("P")
@@ -39,11 +37,11 @@ class PublishOptions(TypedDict, total=False):
     ttl: Duration
 
 
-class _Face(Generic[Target]):
-    """The blocking face of an async object. That is found anew for each call, as the node may be another by then."""
+class _BlockingWrapper(Generic[Target]):
+    """Wraps an async object. `target` looks that up for each call, because the node may have been restarted."""
 
-    def __init__(self, bikesched: Bikesched, target: Callable[[Bikesched], Target]) -> None:
-        self._bikesched = bikesched
+    def __init__(self, client: Client, target: Callable[[Client], Target]) -> None:
+        self._client = client
         self._target = target
 
     def _call(self, method: Callable[..., Awaitable[R]], /, *args: object, **kwargs: object) -> R:
@@ -52,24 +50,24 @@ class _Face(Generic[Target]):
                 "bikesched.sync takes no connection. To join a blocking connection's transaction, "
                 "call the SQL function bikesched_schedule or bikesched_publish on it"
             )
-        return bridge.call(self._bikesched, lambda started: method(self._target(started), *args, **kwargs))
+        return bridge.call(self._client, lambda started: method(self._target(started), *args, **kwargs))
 
 
-def _blocking(method: Callable[Concatenate[T, A], Awaitable[R]]) -> Callable[Concatenate[_Face[T], A], R]:
+def _blocking(method: Callable[Concatenate[T, A], Awaitable[R]]) -> Callable[Concatenate[_BlockingWrapper[T], A], R]:
     """The method with its signature and docstring, but blocking."""
 
     @wraps(method)
-    def blocks(self: _Face[T], /, *args: A.args, **kwargs: A.kwargs) -> R:
+    def blocks(self: _BlockingWrapper[T], /, *args: A.args, **kwargs: A.kwargs) -> R:
         return self._call(method, *args, **kwargs)
 
     return blocks
 
 
-class BlockingHandle(_Face[JobHandle[Result]]):
+class BlockingHandle(_BlockingWrapper[JobHandle[Result]]):
     """A `JobHandle` whose methods block."""
 
-    def __init__(self, bikesched: Bikesched, handle: JobHandle[Result]) -> None:
-        super().__init__(bikesched, lambda started: JobHandle(started._node, handle.id, handle._result_type, False))
+    def __init__(self, client: Client, handle: JobHandle[Result]) -> None:
+        super().__init__(client, lambda started: JobHandle(started._node, handle.id, handle._result_type, False))
         self.created = handle.created
         self._handle = handle
 
@@ -101,14 +99,14 @@ class BlockingHandle(_Face[JobHandle[Result]]):
     retry = _blocking(JobHandle[object].retry)
 
 
-class BlockingQueue(_Face[Queue]):
+class BlockingQueue(_BlockingWrapper[Queue]):
     """A `Queue` whose methods block."""
 
     pause = _blocking(Queue.pause)
     resume = _blocking(Queue.resume)
 
 
-class BlockingRecurring(_Face[Recurring]):
+class BlockingRecurring(_BlockingWrapper[Recurring]):
     """A `Recurring` whose methods block."""
 
     @overload
@@ -132,7 +130,7 @@ class BlockingRecurring(_Face[Recurring]):
     delete = _blocking(Recurring.delete)
 
 
-class BlockingAdmin(_Face[Admin]):
+class BlockingAdmin(_BlockingWrapper[Admin]):
     """An `Admin` whose methods block."""
 
     now = _blocking(Admin.now)
@@ -154,24 +152,24 @@ class BlockingAdmin(_Face[Admin]):
     delete = _blocking(Admin.delete)
 
 
-class Blocking(_Face["Bikesched"]):
-    """What `bikesched.sync` is. Any thread may call it, but for the one that runs the node's event loop.
+class Blocking(_BlockingWrapper[Client]):
+    """What `bikesched.sync` is. Any thread may call it, except the one that runs the node's event loop.
 
-    It uses the started node. Where none is, as in a script or a forked child, it connects on first use, runs no
-    jobs, and disconnects at exit.
+    It uses the started node. If there is none, as in a script or a forked child, it connects on first use, runs
+    no jobs, and disconnects at exit.
     """
 
-    def __init__(self, bikesched: Bikesched) -> None:
-        super().__init__(bikesched, lambda started: started)
-        self.admin = BlockingAdmin(bikesched, lambda started: started.admin)
+    def __init__(self, client: Client) -> None:
+        super().__init__(client, lambda started: started)
+        self.admin = BlockingAdmin(client, lambda started: started.admin)
 
     def start(self, work: bool | None = None) -> None:
         """Start the node on a background thread, for a blocking program that wants to run jobs too."""
-        bridge.start(self._bikesched, work)
+        bridge.start(self._client, work)
 
     def stop(self) -> None:
-        """Stop what this face has started, on request or on first use. It also happens at exit."""
-        bridge.stop(self._bikesched)
+        """Stop the node that `start` or the first blocking call started. This also happens at exit."""
+        bridge.stop(self._client)
 
     def __enter__(self) -> Self:
         self.start()
@@ -182,7 +180,7 @@ class Blocking(_Face["Bikesched"]):
 
     def migrate(self) -> None:
         """Create or upgrade the tables, and do nothing else."""
-        bridge.aside(self._bikesched.migrate())
+        bridge.run_in_background(self._client.migrate())
 
     @overload
     def schedule(self, job: TypedJob[None, R], **options: Unpack[ScheduleOptions]) -> BlockingHandle[R]: ...
@@ -194,7 +192,7 @@ class Blocking(_Face["Bikesched"]):
     ) -> BlockingHandle[JsonValue]: ...
     def schedule(self, job: object, payload: object = None, **options: Any) -> BlockingHandle[Any]:
         """As `Bikesched.schedule`. When this returns, the job is committed."""
-        return BlockingHandle(self._bikesched, self._call(type(self._bikesched).schedule, job, payload, **options))
+        return BlockingHandle(self._client, self._call(type(self._client).schedule, job, payload, **options))
 
     @overload
     def schedule_many(
@@ -206,9 +204,9 @@ class Blocking(_Face["Bikesched"]):
     ) -> list[BlockingHandle[JsonValue]]: ...
     def schedule_many(self, job: object, payloads: object, **options: Any) -> list[BlockingHandle[Any]]:
         """As `Bikesched.schedule_many`."""
-        items = list(many(payloads))  # in this thread: a lazy one, such as a Django queryset, may block
-        handles = self._call(type(self._bikesched).schedule_many, job, items, **options)
-        return [BlockingHandle(self._bikesched, handle) for handle in handles]
+        items = list(many(payloads))  # Iterate in this thread, because a Django queryset, for one, blocks.
+        handles = self._call(type(self._client).schedule_many, job, items, **options)
+        return [BlockingHandle(self._client, handle) for handle in handles]
 
     @overload
     def publish(self, event: TypedEvent[None], key: Key, **options: Unpack[PublishOptions]) -> UUID: ...
@@ -218,7 +216,7 @@ class Blocking(_Face["Bikesched"]):
     def publish(self, event: str, key: Key, payload: object = None, **options: Unpack[PublishOptions]) -> UUID: ...
     def publish(self, event: object, key: Key, payload: object = None, **options: Any) -> UUID:
         """As `Bikesched.publish`."""
-        return self._call(type(self._bikesched).publish, event, key, payload, **options)
+        return self._call(type(self._client).publish, event, key, payload, **options)
 
     @overload
     def job(self, job_id: UUID | str, job: TypedJob[Any, R]) -> BlockingHandle[R]: ...
@@ -226,23 +224,23 @@ class Blocking(_Face["Bikesched"]):
     def job(self, job_id: UUID | str, job: str | None = None) -> BlockingHandle[JsonValue]: ...
     def job(self, job_id: UUID | str, job: Any = None) -> BlockingHandle[Any]:
         """As `Bikesched.job`."""
-        return BlockingHandle(self._bikesched, self._bikesched.job(job_id, job))
+        return BlockingHandle(self._client, self._client.job(job_id, job))
 
     def queue(self, name: str) -> BlockingQueue:
         """As `Bikesched.queue`."""
-        self._bikesched.queue(name)  # a wrong name raises here, not at the first call
-        return BlockingQueue(self._bikesched, lambda started: started.queue(name))
+        self._client.queue(name)  # a wrong name raises here, not at the first call
+        return BlockingQueue(self._client, lambda started: started.queue(name))
 
     def recurring(self, recurrence_id: Key) -> BlockingRecurring:
         """As `Bikesched.recurring`."""
-        self._bikesched.recurring(recurrence_id)
-        return BlockingRecurring(self._bikesched, lambda started: started.recurring(recurrence_id))
+        self._client.recurring(recurrence_id)
+        return BlockingRecurring(self._client, lambda started: started.recurring(recurrence_id))
 
     def health(self) -> Health:
-        """As `Bikesched.health`. Failing to connect on first use is a reason too."""
+        """As `Bikesched.health`. A failure to connect on first use is reported as one of the `reasons`."""
         try:
-            return bridge.call(self._bikesched, lambda started: started.health(), timeout=2 * PATIENCE)
+            return bridge.call(self._client, lambda started: started.health(), timeout=2 * PROBE_TIMEOUT)
         except TimeoutError:
-            return Health(False, (f"bikesched gave no answer within {2 * PATIENCE:g} s",))
+            return Health(False, (f"bikesched gave no answer within {2 * PROBE_TIMEOUT:g} s",))
         except BikeschedError as error:
             return Health(False, (str(error),))

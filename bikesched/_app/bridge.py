@@ -1,7 +1,12 @@
-"""From a thread that blocks to the event loop of a started node.
+"""Running a blocking caller's operation on the event loop of a node.
 
-An anyio portal does not fit. Handing it a call waits for the loop with no timeout, so a health check would hang with
-the loop; and it cancels through a scope, which cuts asyncpg's rollback short and leaves the transaction open.
+If the application has started its `Bikesched`, that node is used. Otherwise a fallback client is started on a
+background thread: a copy of the `Bikesched` that runs no jobs. The original stays unstarted, so that the application
+can still start it on its own loop.
+
+An anyio portal does not fit, for two reasons. Submitting a call to it waits for the loop with no timeout, so a health
+check would hang on a blocked loop. And it cancels through a cancel scope, which also cancels asyncpg's rollback and so
+leaves the transaction open.
 """
 
 from __future__ import annotations
@@ -9,71 +14,72 @@ from __future__ import annotations
 import asyncio
 import atexit
 import concurrent.futures
-import copy
 import math
 import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from bikesched._app.lifecycle import Life
+from bikesched._app.client import Client
+from bikesched._app.lifecycle import NodeTask
 from bikesched._base.errors import UsageError
 
-if TYPE_CHECKING:
-    from bikesched._app.bikesched import Bikesched
-
 T = TypeVar("T")
+Operation = Callable[[Client], Awaitable[T]]
 
-LOOK_UP_EVERY = 0.5  # seconds: a loop that ends takes the calls that it has not begun with it, and tells nobody
-
-
-def call(bikesched: Bikesched, operation: Callable[[Bikesched], Awaitable[T]], timeout: float = math.inf) -> T:
-    """Run the operation where `bikesched` is started, or else on a stand-in that runs no jobs."""
-    if (life := _life_of(bikesched)) is not None:
-        return _wait(life.loop, _once_started(life, bikesched, operation), timeout)
-    background = _Background.of_this_process()
-    return _wait(background.loop, background.on_stand_in(bikesched, bikesched, operation), timeout)
+# A loop that stops drops its pending calls without notice, so waiters check on it this often, in seconds.
+LIVENESS_INTERVAL = 0.5
 
 
-def call_apart(bikesched: Bikesched, operation: Callable[[Bikesched], Awaitable[T]]) -> T:
-    """As `call`, but without the node's loop, which may be waiting for the answer. The stand-in ends with the node."""
-    life = _life_of(bikesched)
-    if life is None or callable(bikesched._source):  # the user's function that connects may work only on that loop
-        return call(bikesched, operation)
-    background = _Background.of_this_process()
-    return _wait(background.loop, background.on_stand_in(life, bikesched, operation))
+def call(client: Client, operation: Operation[T], timeout: float = math.inf) -> T:
+    """Run the operation on the started node, or else on a fallback client, and wait for its result."""
+    if (task := client._lifecycle.task) is not None:
+        return _run_on(task.loop, _once_started(task, client, operation), timeout)
+    background = _BackgroundLoop.of_this_process()
+    return _run_on(background.loop, background.run_on_fallback(client, client, operation), timeout)
 
 
-def aside(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run what needs no started node."""
-    return _wait(_Background.of_this_process().loop, coroutine)
+def call_off_node_loop(client: Client, operation: Operation[T]) -> T:
+    """As `call`, for when the node's loop may be blocked on the result. The fallback client stops with the node."""
+    task = client._lifecycle.task
+    if task is None or callable(client._lifecycle.config.source):  # A connect function may need the node's loop.
+        return call(client, operation)
+    background = _BackgroundLoop.of_this_process()
+    return _run_on(background.loop, background.run_on_fallback(task, client, operation))
 
 
-def start(bikesched: Bikesched, work: bool | None) -> None:
-    aside(_Background.of_this_process().start(bikesched, work))
+def run_in_background(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that needs no started node, and wait for its result."""
+    return _run_on(_BackgroundLoop.of_this_process().loop, coroutine)
 
 
-def stop(bikesched: Bikesched) -> None:
-    if (background := _Background.by_pid.get(os.getpid())) is not None:
-        _wait(background.loop, background.stop(bikesched))
+def start(client: Client, work: bool | None) -> None:
+    run_in_background(_BackgroundLoop.of_this_process().start(client, work))
 
 
-def _life_of(bikesched: Bikesched) -> Life | None:
-    life = bikesched._life
-    return None if life is None or life.over else life
+def stop(client: Client) -> None:
+    if (background := _BackgroundLoop.by_pid.get(os.getpid())) is not None:
+        _run_on(background.loop, background.stop(client))
 
 
-async def _once_started(life: Life, bikesched: Bikesched, operation: Callable[[Bikesched], Awaitable[T]]) -> T:
-    if life.node is None:
-        await asyncio.shield(life.started())  # cancelling this call must not cancel the start
-    return await operation(bikesched)
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
 
 
-def _wait(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T], timeout: float = math.inf) -> T:
-    """The coroutine sees the calling thread's context variables, and so its trace and request id."""
-    if asyncio._get_running_loop() is loop:
+async def _once_started(task: NodeTask, client: Client, operation: Operation[T]) -> T:
+    if task.node is None:
+        await asyncio.shield(task.started())  # Cancelling this call must not cancel the start.
+    return await operation(client)
+
+
+def _run_on(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T], timeout: float = math.inf) -> T:
+    """Block until the coroutine ends. It sees the calling thread's context variables, such as the current trace."""
+    if running_loop() is loop:
         coroutine.close()
         raise UsageError(
             "bikesched.sync was called on bikesched's own event loop, and would block it for ever. "
@@ -83,98 +89,94 @@ def _wait(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T], ti
     try:
         while True:
             with suppress(TimeoutError):
-                future.exception(LOOK_UP_EVERY)
+                future.exception(LIVENESS_INTERVAL)
                 break
             if time.monotonic() > deadline:
                 raise TimeoutError
-            if not loop.is_running() and all(loop is not b.loop for b in _Background.by_pid.values()):
+            # A background loop never stops, but its thread may not have started it yet.
+            if not loop.is_running() and all(loop is not b.loop for b in _BackgroundLoop.by_pid.values()):
                 raise concurrent.futures.CancelledError
     except concurrent.futures.CancelledError:
         raise UsageError("bikesched, or the event loop that it was started on, stopped during this call") from None
     finally:
-        with suppress(RuntimeError):  # the loop is closed
-            future.cancel()  # after Ctrl-C
+        with suppress(RuntimeError):  # The loop is closed.
+            future.cancel()  # The call is still running after a timeout or Ctrl-C.
     return future.result()
 
 
-class _Background:
+class _BackgroundLoop:
     """An event loop in a thread, for programs that have none. A forked child makes its own."""
 
-    by_pid: dict[int, _Background] = {}  # noqa: RUF012
+    by_pid: ClassVar[dict[int, _BackgroundLoop]] = {}
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self._pid = os.getpid()
-        self._stand_ins: dict[Bikesched | Life, asyncio.Task[Bikesched]] = {}
-        self._lives: dict[Bikesched, Life | None] = {}
-        self._followers: dict[Life, asyncio.Task[None]] = {}
+        self._started: dict[Client, NodeTask | None] = {}
+        # By owner. A client's fallback lasts until `stop`, and a node's until its watcher sees that the node has ended.
+        self._fallbacks: dict[Client | NodeTask, asyncio.Task[Client]] = {}
+        self._watchers: dict[NodeTask, asyncio.Task[None]] = {}
 
     @classmethod
-    def of_this_process(cls) -> _Background:
+    def of_this_process(cls) -> _BackgroundLoop:
         if (background := cls.by_pid.get(os.getpid())) is None:
             new = cls()
             if (background := cls.by_pid.setdefault(new._pid, new)) is new:
                 threading.Thread(target=new._serve, name="bikesched-sync", daemon=True).start()
                 atexit.register(new._at_exit)
-            else:  # another thread came first
+            else:  # Another thread won the race.
                 new.loop.close()
         return background
 
-    async def start(self, bikesched: Bikesched, work: bool | None) -> None:
-        await bikesched.start(work)
-        self._lives[bikesched] = bikesched._life
+    async def start(self, client: Client, work: bool | None) -> None:
+        await client.start(work)
+        self._started[client] = client._lifecycle.task
 
-    async def stop(self, bikesched: Bikesched) -> None:
-        if (life := self._lives.pop(bikesched, None)) is not None and life is _life_of(bikesched):
-            await bikesched.stop()
-        await self._dismiss(bikesched)
+    async def stop(self, client: Client) -> None:
+        if (task := self._started.pop(client, None)) is not None and task is client._lifecycle.task:
+            await client.stop()
+        await self._stop_fallback(client)
 
-    async def on_stand_in(
-        self, owner: Bikesched | Life, bikesched: Bikesched, operation: Callable[[Bikesched], Awaitable[T]]
-    ) -> T:
-        """A copy is started, not `bikesched` itself, which the application may yet start on its own loop."""
-        starting = self._stand_ins.get(owner)
+    async def run_on_fallback(self, owner: Client | NodeTask, client: Client, operation: Operation[T]) -> T:
+        starting = self._fallbacks.get(owner)
         if starting is None or (starting.done() and starting.exception() is not None):
-            starting = self._stand_ins[owner] = self.loop.create_task(_start_copy(bikesched))
-        if isinstance(owner, Life) and owner not in self._followers:
-            self._followers[owner] = self.loop.create_task(self._follow(owner))
+            starting = self._fallbacks[owner] = self.loop.create_task(_start_fallback(client))
+        if isinstance(owner, NodeTask) and owner not in self._watchers:
+            self._watchers[owner] = self.loop.create_task(self._stop_fallback_when_ended(owner))
         return await operation(await asyncio.shield(starting))
 
-    async def _follow(self, life: Life) -> None:
-        while not life.over:
-            await asyncio.sleep(LOOK_UP_EVERY)
-        await self._dismiss(life)
-        del self._followers[life]
+    async def _stop_fallback_when_ended(self, task: NodeTask) -> None:
+        while not task.ended:
+            await asyncio.sleep(LIVENESS_INTERVAL)
+        await self._stop_fallback(task)
+        del self._watchers[task]
 
-    async def _dismiss(self, owner: Bikesched | Life) -> None:
-        if (starting := self._stand_ins.pop(owner, None)) is not None:
+    async def _stop_fallback(self, owner: Client | NodeTask) -> None:
+        if (starting := self._fallbacks.pop(owner, None)) is not None:
             starting.cancel()
             await asyncio.wait([starting])
             if not starting.cancelled() and starting.exception() is None:
                 await starting.result().stop()
 
     async def _close(self) -> None:
-        for bikesched in list(self._lives):
-            await self.stop(bikesched)
-        for follower in self._followers.values():
-            follower.cancel()
-        for owner in list(self._stand_ins):
-            await self._dismiss(owner)
+        for client in list(self._started):
+            await self.stop(client)
+        for watcher in self._watchers.values():
+            watcher.cancel()
+        for owner in list(self._fallbacks):
+            await self._stop_fallback(owner)
 
     def _serve(self) -> None:
-        # A forked child inherits this frame and never unwinds it. So it never collects the parent's connections,
-        # which would close them for the parent too.
+        # This frame keeps `self` alive in a forked child. Otherwise the child's garbage collector would close the
+        # inherited connections, for the parent too.
         self.loop.run_forever()
 
     def _at_exit(self) -> None:
         if self._pid == os.getpid():
-            _wait(self.loop, self._close())
+            _run_on(self.loop, self._close())
 
 
-async def _start_copy(bikesched: Bikesched) -> Bikesched:
-    stand_in = copy.copy(bikesched)
-    stand_in._life = None
-    for name in vars(bikesched).keys() & dir(type(bikesched)):  # cached or patched, and bound to the original
-        delattr(stand_in, name)
-    await stand_in.start(work=False)
-    return stand_in
+async def _start_fallback(client: Client) -> Client:
+    fallback = client._unstarted_copy()
+    await fallback.start(work=False)
+    return fallback

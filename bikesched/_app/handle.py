@@ -25,7 +25,7 @@ class JobHandle(Generic[R]):
     """What `schedule` and `bikesched.job` return.
 
     Attributes:
-        created: False if the `idempotency_key` or `unique_key` already had a job, which this is the handle of.
+        created: False if the `idempotency_key` or `unique_key` already had a job. This is then that job's handle.
     """
 
     __slots__ = ("_id", "_node", "_result_type", "created")
@@ -99,7 +99,7 @@ class JobHandle(Generic[R]):
         """
         if await self._node().store.cancel(self.id, reason_of(reason), flag(compensate, "compensate")):
             return True
-        await self.info()
+        await self.info()  # Raises JobNotFound.
         return False
 
     async def retry(self) -> bool:

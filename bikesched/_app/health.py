@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from bikesched._base.errors import BikeschedError
 from bikesched._node.node import Node
+from bikesched._store.diagnostics import ping
 
-PATIENCE = 2.0  # seconds: a probe must get its answer, also while the database gives none
+PROBE_TIMEOUT = 2.0  # In seconds. A health check must answer even while the database does not.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,30 +34,27 @@ async def check_health(started_node: Callable[[], Node]) -> Health:
         node = started_node()
     except BikeschedError as error:
         return Health(False, (str(error),))
-    reasons = tuple(filter(None, [await _database_trouble(node), _worker_trouble(node)]))
+    reasons = tuple(filter(None, [await _database_problem(node), _worker_problem(node)]))
     return Health(not reasons, reasons)
 
 
-async def _database_trouble(node: Node) -> str | None:
-    async def probe() -> None:
-        await node.database.for_callers.run(lambda session: session.fetch("schema_version"), deadline=0)
-
+async def _database_problem(node: Node) -> str | None:
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(PROBE_TIMEOUT):
             try:
-                await probe()
-            except ConnectionError:  # an idle connection may have died in an outage that is over
-                await probe()
+                await ping(node.database)
+            except ConnectionError:  # An idle connection may have died in an earlier outage, so try a new one.
+                await ping(node.database)
     except TimeoutError:
-        return f"the database gave no answer within {PATIENCE:g} s"
+        return f"the database gave no answer within {PROBE_TIMEOUT:g} s"
     except BikeschedError as error:
         return str(error)
     return None
 
 
-def _worker_trouble(node: Node) -> str | None:
-    if node.context.stopping:
+def _worker_problem(node: Node) -> str | None:
+    if node.stopping:
         return "the node is stopping"
-    if node.worker is not None and not node.worker.heartbeat.lease_holds():
+    if node.cut_off:
         return "no heartbeat has reached the database for too long, so the node claims nothing"
     return None

@@ -1,28 +1,30 @@
 """The internal API: what the command line, the web UI, the test harness and `contrib` need beyond the public one.
 
-They import values and checks straight from `_model`, `_codec` and `_base`. Whatever they need of a `Bikesched`'s
-private state is here. None of it is promised to users.
+They may import values, checks and typed store functions straight from the lower layers. Whatever they need of a
+`Bikesched`'s private state is here. None of it is promised to users.
 """
 
 from __future__ import annotations
 
-import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from bikesched._app.admin.admin import ACTS_ON
-from bikesched._app.admin.records import without_notes
-from bikesched._app.bikesched import Bikesched, payload_type_of
+from bikesched._app.bikesched import Bikesched
+from bikesched._app.config import Config, dsn_from_environment
+from bikesched._app.lifecycle import Lifecycle
 from bikesched._base.errors import InvalidArgument
+from bikesched._model.admin import ACTS_ON, Action, without_envelope
 from bikesched._model.info import EXACT_UP_TO
+from bikesched._model.observations import Observer
 from bikesched._model.settings import Settings, schema_of
 from bikesched._node.node import Node
-from bikesched._store.admin import Action
+from bikesched._run.node_context import Middleware
 from bikesched._store.connector import Connector
 from bikesched._store.dsn import parse_dsn
 from bikesched._store.dsn_syntax import without_passwords
+from bikesched._store.own_transaction import own_transaction
 from bikesched._store.release import release
 from bikesched._store.scripts import install_script, upgrade_statement
 from bikesched._store.session import Connection
@@ -32,66 +34,89 @@ __all__ = [
     "EXACT_UP_TO",
     "Action",
     "Connection",
-    "listener_connection",
+    "lifecycle_of",
+    "listen_connector",
     "node_of",
     "override",
     "payload_type_of",
+    "reconfigured",
     "schema_script",
     "schema_version",
     "settings_of",
     "transaction",
-    "without_notes",
+    "without_envelope",
     "without_passwords",
 ]
 
 
-def override(bikesched: Bikesched, dsn: str | None, listen_dsn: str | None, settings: Mapping[str, Any]) -> None:
-    """Put a command's options in the place of what the application chose."""
-    checked = Bikesched(**settings)._settings
-    bikesched._settings = replace(bikesched._settings, **{name: getattr(checked, name) for name in settings})
-    if dsn is not None:
-        bikesched._source, bikesched._listen_dsn = parse_dsn(dsn, "--dsn"), None
-    elif bikesched._source is None and not os.environ.get("BIKESCHED_DSN", "").strip():
-        raise InvalidArgument("no database: pass --dsn, or set BIKESCHED_DSN")
-    if listen_dsn is not None:
-        bikesched._listen_dsn = parse_dsn(listen_dsn, "--listen-dsn")
+def lifecycle_of(bikesched: Bikesched) -> Lifecycle:
+    """The object that holds its config, and starts and stops its node."""
+    return bikesched._lifecycle
 
 
 def settings_of(bikesched: Bikesched) -> Settings:
-    return bikesched._settings
+    return bikesched._lifecycle.config.settings
 
 
 def node_of(bikesched: Bikesched) -> Node:
-    return bikesched._node()
+    """Its started node. Raises `UsageError` if it has none on this event loop."""
+    return bikesched._lifecycle.node()
+
+
+def payload_type_of(bikesched: Bikesched, name: str) -> object:
+    """The type to parse a job's payload into when it is given as text. `Any` if the job has no handler here."""
+    job = bikesched._typed_job(name)
+    return Any if job is None else job.payload_type
+
+
+def override(bikesched: Bikesched, dsn: str | None, listen_dsn: str | None, settings: Mapping[str, Any]) -> None:
+    """Replace what the application chose by a command's options. `settings` are arguments of `Bikesched`."""
+    config, checked = bikesched._lifecycle.config, settings_of(Bikesched(**settings))
+    config = replace(config, settings=replace(config.settings, **{name: getattr(checked, name) for name in settings}))
+    if dsn is not None:
+        config = replace(config, source=parse_dsn(dsn, "--dsn"), listen_dsn=None)
+    elif config.source is None and not dsn_from_environment():
+        raise InvalidArgument("no database: pass --dsn, or set BIKESCHED_DSN")
+    if listen_dsn is not None:
+        config = replace(config, listen_dsn=parse_dsn(listen_dsn, "--listen-dsn"))
+    bikesched._lifecycle.config = config
+
+
+@contextmanager
+def reconfigured(
+    bikesched: Bikesched, config: Config, observer: Observer, middleware: Middleware | None
+) -> Iterator[None]:
+    """Give a stopped instance another config, one more observer and an outermost middleware, until the block ends."""
+    lifecycle = bikesched._lifecycle
+    with ExitStack() as undo:
+        # The blocking face connects on first use, and those connections must not outlive the config they came from.
+        bikesched.sync.stop()
+        undo.callback(bikesched.sync.stop)
+        undo.callback(setattr, lifecycle, "config", lifecycle.config)
+        lifecycle.config = config
+        undo.callback(lifecycle.application.observers.remove, bikesched.observe(observer))
+        if middleware is not None:
+            bikesched._middleware.insert(0, middleware)
+            undo.callback(bikesched._middleware.remove, middleware)
+        yield
 
 
 def schema_version() -> int:
+    """The version of the tables that this release installs."""
     return release().version
 
 
 def schema_script(schema: str | None, upgrade: bool) -> str:
+    """The SQL that installs the tables in an empty schema or, with `upgrade`, in a schema of any version."""
     schema = None if schema is None else schema_of(schema)
     return f"{upgrade_statement(schema)};" if upgrade else f"BEGIN;\n{install_script(schema)}COMMIT;"
 
 
-@asynccontextmanager
-async def transaction(bikesched: Bikesched) -> AsyncIterator[Connection]:
-    """A connection of its own to the same database. It commits, unless the block raises."""
-    connection = await node_of(bikesched).database.connector.open(for_engine=False)
-    try:
-        await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
-        yield connection
-        await connection.execute("COMMIT")
-    finally:
-        connection.terminate()
+def transaction(bikesched: Bikesched) -> AbstractAsyncContextManager[Connection]:
+    """A transaction on a new connection to a started instance's database. It commits unless the block raises."""
+    return own_transaction(node_of(bikesched).database.connector)
 
 
-@asynccontextmanager
-async def listener_connection(bikesched: Bikesched) -> AsyncIterator[Connection]:
-    """A connection like the one that its node would listen on."""
-    direct, timeout = bikesched._listen_dsn, settings_of(bikesched).statement_timeout
-    connection = await (Connector(direct, timeout) if direct else node_of(bikesched).database.connector).open()
-    try:
-        yield connection
-    finally:
-        connection.terminate()
+def listen_connector(bikesched: Bikesched) -> Connector:
+    """The connector through which a started instance listens for notifications."""
+    return bikesched._lifecycle.config.listen_connector(node_of(bikesched).database)

@@ -1,76 +1,97 @@
-"""Starting and stopping a node. It lives in a task of its own, so any task may do either."""
+"""Starting and stopping the node of a `Bikesched`."""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
 import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import Protocol
 
-import asyncpg
-
-from bikesched._base.errors import InvalidArgument, UsageError, WrongType
+from bikesched._app.config import Config
+from bikesched._base.arguments import flag
+from bikesched._base.errors import UsageError
 from bikesched._base.tasks import spawn
-from bikesched._embedded import Embedded
-from bikesched._model.settings import Settings
 from bikesched._node.node import Application, Node
 from bikesched._run.context import running, stepping
-from bikesched._store.connector import ConnectFunction, Connector
-from bikesched._store.database import Database
-from bikesched._store.dsn import Dsn, parse_dsn
-
-Source = Dsn | ConnectFunction | Embedded | None
 
 
-def source_of(database: object) -> Source:
-    if isinstance(database, str):
-        return parse_dsn(database)
-    if database is None or isinstance(database, Embedded):
-        return database
-    if callable(database) and not isinstance(database, asyncpg.Pool | type):
-        return database
-    raise WrongType(
-        "database must be a DSN, an async function that returns a new asyncpg connection, or Embedded(folder), not "
-        f"{type(database).__name__}. bikesched keeps a few connections of its own, so that yours cannot starve it"
-    )
+class StartStop(Protocol):
+    async def start(self, work: bool | None = None) -> None: ...
+    async def stop(self) -> None: ...
 
 
-@asynccontextmanager
-async def opened(source: Source, settings: Settings, migrate: bool) -> AsyncIterator[Database]:
-    async with AsyncExitStack() as stack:
-        if source is None:
-            if not (dsn := os.environ.get("BIKESCHED_DSN", "").strip()):
-                raise InvalidArgument(
-                    "no database: pass a DSN as Bikesched(database), or set BIKESCHED_DSN. "
-                    "To try it out with no server, pass Embedded(folder)"
-                )
-            source = parse_dsn(dsn, "BIKESCHED_DSN")
-        elif isinstance(source, Embedded):
-            source = parse_dsn(await stack.enter_async_context(source.running()))
-        database = await Database.open(Connector(source, settings.statement_timeout), settings, migrate)
-        stack.callback(database.close)
-        yield database
+class Lifecycle:
+    """Makes a new node at each `start`, from the application and the config as they are then.
+
+    Attributes:
+        controller: If set, it receives the calls of `Bikesched.start` and `stop`, and decides which to pass on.
+            The test harness uses this to keep a node running across an app's lifespan.
+    """
+
+    def __init__(self, application: Application, config: Config) -> None:
+        self.application = application
+        self.config = config
+        self.controller: StartStop | None = None
+        self._latest: NodeTask | None = None
+
+    @property
+    def task(self) -> NodeTask | None:
+        """The task of the node that is starting, running or stopping, if there is one."""
+        task = self._latest
+        return None if task is None or task.ended else task
+
+    async def start(self, work: bool | None = None) -> None:
+        if self.task is not None:
+            raise UsageError("this Bikesched is started already; stop() it first")
+        config = self.config
+        if work is not None:
+            config = replace(config, settings=replace(config.settings, work=flag(work, "work")))
+        self._latest = NodeTask(self.application, config)
+        await self._latest.started()
+
+    async def stop(self) -> None:
+        if (task := self.task) is not None:
+            await task.stop()
+
+    def node(self) -> Node:
+        """The started node, for use on its own event loop. Raises `UsageError` otherwise."""
+        task = self._latest
+        if task is None or task.node is None or task.ended:
+            raise UsageError(
+                "this Bikesched is not started: await bikesched.start() first, or pass bikesched.lifespan to your app"
+            )
+        if task.loop is not asyncio.get_running_loop():
+            raise UsageError(
+                "this Bikesched was started on another event loop, and can be awaited only there. "
+                "From other threads, use bikesched.sync"
+            )
+        return task.node
+
+    def node_if_started(self) -> Node | None:
+        """Unlike `node`, this may be called from any thread."""
+        return None if (task := self.task) is None else task.node
 
 
-class Life:
-    """One stretch from `start()` to `stop()`."""
+class NodeTask:
+    """Runs one node in an asyncio task of its own, so that one task may start it and another stop it."""
 
-    def __init__(self, application: Application, settings: Settings, source: Source, listen_dsn: Dsn | None) -> None:
+    def __init__(self, application: Application, config: Config) -> None:
         self.node: Node | None = None
         self.loop = asyncio.get_running_loop()
-        self._pid = os.getpid()  # and no fork hook, since uWSGI calls none
+        self._pid = os.getpid()  # Forks are detected by pid, because uWSGI runs no fork hooks.
         self._started = asyncio.Event()
         self._stop = asyncio.Event()
+        # A handler may start a node, whose tasks must not count as part of that handler's run.
         context = contextvars.copy_context()
         context.run(running.set, None)
         context.run(stepping.set, None)
-        self._task = spawn(self._live(application, settings, source, listen_dsn), context)
+        self._task = spawn(self._run(application, config), context)
         self._task.add_done_callback(lambda _: self._started.set())
 
     @property
-    def over(self) -> bool:
-        """Also in a forked child, and after its loop was closed: there it cannot be stopped, only left behind."""
+    def ended(self) -> bool:
+        """Also true in a forked child and once the loop is closed, where the node can no longer be stopped."""
         return self._task.done() or self.loop.is_closed() or self._pid != os.getpid()
 
     async def started(self) -> None:
@@ -90,20 +111,20 @@ class Life:
         self._stop.set()
         if self._started.is_set():
             await asyncio.shield(self._task)
-        else:  # a start can wait long: for a silent server, or for another's migration
+        else:  # The start may be stuck on an unresponsive server, or on another node's migration.
             await self._abort()
 
     async def _abort(self) -> None:
-        if not self._task.cancelling():  # a second cancel would cut the cleaning up short
+        if not self._task.cancelling():  # A second cancel would interrupt the clean-up.
             self._task.cancel()
         await asyncio.wait([self._task])
 
-    async def _live(self, application: Application, settings: Settings, source: Source, listen_dsn: Dsn | None) -> None:
+    async def _run(self, application: Application, config: Config) -> None:
         try:
-            async with opened(source, settings, settings.migrate) as database:
-                listen_to = Connector(listen_dsn, settings.statement_timeout) if listen_dsn else database.connector
+            async with config.open_database(config.settings.migrate) as database:
+                application = replace(application, resources=config.resources)
                 # Set this early so that opening and closing the resources can schedule jobs.
-                self.node = Node(application, settings, database, listen_to)
+                self.node = Node(application, config.settings, database, config.listen_connector(database))
                 async with self.node.running():
                     self._started.set()
                     await self._stop.wait()

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from bikesched._base.arguments import Duration, name_of, seconds_or_moment
 from bikesched._node.node import Node
+from bikesched._store.queues import pause_queue, resume_queue
 
 
 class Queue:
@@ -24,8 +25,8 @@ class Queue:
         """Start no job of this queue on any node, until `resume` or that time. Those that are running go on."""
         end = None if until is None else seconds_or_moment(until, "until")
         moment, seconds = (end, None) if isinstance(end, datetime) else (None, end)
-        await self._node().store.change("pause_queue", self.name, moment, seconds)
+        await pause_queue(self._node().store, self.name, moment, seconds)
 
     async def resume(self) -> None:
         """Undo `pause`."""
-        await self._node().store.change("resume_queue", self.name)
+        await resume_queue(self._node().store, self.name)

@@ -78,10 +78,9 @@ class Recurring:
         node, timing = self._node(), Timing.take(recurrence, options)
         new = NewRecurrence.build(node.context.builder, self.id, timing, job, payload, options)
         await node.store.recurrences.set(new, connection)
-        node.store.after_write()
 
     async def info(self) -> RecurringInfo | None:
-        """Where it stands, or None if there is no such recurrence."""
+        """Its current state, or None if there is no such recurrence."""
         page = await self._node().store.recurrences.page(self.id, None, 1)
         return page[0] if page and page[0].id == self.id else None
 
@@ -94,15 +93,12 @@ class Recurring:
         return await self._control("resume")
 
     async def run_now(self) -> bool:
-        """Have one extra occurrence, also while paused or finished: now, or when the live one ends."""
+        """Run one extra occurrence, even while paused or finished: now, or when the live one ends."""
         return await self._control("run_now")
 
     async def delete(self) -> bool:
-        """Remove it. An occurrence that is live goes on. One on a handler comes back when a node next starts."""
+        """Remove it. A live occurrence goes on. One declared on a handler returns when a node starts."""
         return await self._control("delete")
 
     async def _control(self, action: Action) -> bool:
-        node = self._node()
-        found = await node.store.recurrences.control(self.id, action)
-        node.store.after_write()
-        return found
+        return await self._node().store.recurrences.control(self.id, action)

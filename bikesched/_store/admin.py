@@ -1,34 +1,123 @@
-"""What operators ask of the store: reads, and actions on all the jobs that match a filter, a batch at a time."""
+"""The reads behind `bikesched.admin`: one method for each SQL function."""
 
 from __future__ import annotations
 
-import asyncio
 import json
-import logging
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal
-from uuid import UUID, uuid4
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+from uuid import UUID
 
 import asyncpg
+from pydantic import TypeAdapter
 
-from bikesched._base.errors import DatabaseError
-from bikesched._store.jobs import JobStore
-from bikesched._store.pool import LONGEST_PAUSE
+from bikesched._model.admin import (
+    Activity,
+    Backlog,
+    Counts,
+    EventInfo,
+    FailureGroup,
+    HistoryEntry,
+    JobDetail,
+    NodeInfo,
+    QueueInfo,
+)
+from bikesched._model.info import JobInfo, JobState
+from bikesched._store.jobs import JobStore, job_info
 
-Action = Literal["retry", "cancel", "run_now", "delete"]
+T = TypeVar("T")
 
-logger = logging.getLogger("bikesched")
-
-FOUND_AT_ONCE = 10_000
-LOCKED_AT_ONCE = 1_000
-UNWINDING_PATIENCE = 5.0
+Filters = Mapping[str, Any]  # The keywords of `JobFilter`, already checked.
 
 
-def filter_json(filters: Mapping[str, Any]) -> str:
+class Cursor(NamedTuple):
+    """The sort key of the last row that a page has read."""
+
+    time: datetime
+    id: UUID
+
+
+class AdminStore:
+    def __init__(self, store: JobStore) -> None:
+        self._store = store
+
+    async def now(self) -> datetime:
+        [row] = await self._call("now")
+        moment: datetime = row["bikesched_now"]
+        return moment
+
+    async def list_jobs(
+        self, filters: Filters, limit: int, after: Cursor | None
+    ) -> tuple[list[JobInfo], Cursor | None]:
+        """Newest first, with the cursor to continue from. The scan is bounded, so even an empty list may have one."""
+        [row] = await self._call("list_jobs", filter_json(filters), limit, *(after or (None, None)))
+        return [job_info(job) for job in row["jobs"]], _cursor(row)
+
+    async def find_ids(self, filters: Filters, limit: int, after: Cursor | None) -> tuple[list[UUID], Cursor | None]:
+        """As `list_jobs`, but only the ids, and oldest first."""
+        [row] = await self._call("find", filter_json(filters), False, limit, *(after or (None, None)))
+        return row["ids"], _cursor(row)
+
+    async def job_detail(self, job_id: UUID, with_values: bool) -> JobDetail | None:
+        if not (rows := await self._call("job_detail", job_id, with_values)):
+            return None
+        [row] = rows
+        children = {state: count for state, count in (await self.count_jobs({"parent": job_id})).items() if count}
+        return _record(JobDetail, {**json.loads(row["detail"]), "info": job_info(row["info"]), "children": children})
+
+    async def job_history(self, job_id: UUID) -> list[HistoryEntry]:
+        rows = await self._call("job_history", job_id)
+        return [_record(HistoryEntry, {**row, "error": json.loads(row["error"] or "null")}) for row in rows]
+
+    async def count_jobs(self, filters: Filters) -> Counts:
+        found = {row["state"]: row["count"] for row in await self._call("count_jobs", filter_json(filters))}
+        return Counts({state: found.get(state, 0) for state in JobState})
+
+    async def similar_keys(self, text: str) -> list[str]:
+        return [row["key"] for row in await self._call("similar_keys", text)]
+
+    async def list_failures(self, filters: Filters) -> list[FailureGroup]:
+        return await self._records(FailureGroup, "list_failures", filter_json(filters))
+
+    async def list_nodes(self) -> list[NodeInfo]:
+        return await self._records(NodeInfo, "list_nodes")
+
+    async def list_queues(self) -> list[QueueInfo]:
+        return await self._records(QueueInfo, "list_queues")
+
+    async def list_pauses(self) -> dict[str, datetime | None]:
+        """When each paused queue resumes, or None if its pause has no end."""
+        return {row["queue"]: row["until"] for row in await self._call("list_pauses")}
+
+    async def list_events(
+        self,
+        name: str | None,
+        key: str | None,
+        reference: str | None,
+        with_values: bool,
+        limit: int,
+        after: Cursor | None,
+    ) -> list[EventInfo]:
+        position = after or (None, None)
+        return await self._records(EventInfo, "list_events", name, key, reference, with_values, limit, *position)
+
+    async def list_activity(self, period: float, points: int) -> list[Activity]:
+        return await self._records(Activity, "list_activity", period, points)
+
+    async def unhandled_backlog(self) -> list[Backlog]:
+        """The due jobs that no live node has a handler for."""
+        return await self._records(Backlog, "backlog", True)
+
+    async def _records(self, kind: type[T], function: str, *arguments: object) -> list[T]:
+        return [_record(kind, dict(row)) for row in await self._call(function, *arguments)]
+
+    async def _call(self, function: str, *arguments: object) -> list[asyncpg.Record]:
+        return await self._store.run(lambda session: session.call(function, *arguments))
+
+
+def filter_json(filters: Filters) -> str:
     """Checked filters as the JSON of a `bikesched_filter`."""
     fields = {**filters, "ids": filters.get("id"), "states": filters.get("state"), "id": None}
     with suppress(ValueError):
@@ -36,78 +125,13 @@ def filter_json(filters: Mapping[str, Any]) -> str:
     return json.dumps(fields, default=str)
 
 
-async def read(store: JobStore, function: str, *arguments: object) -> list[asyncpg.Record]:
-    """The rows of a SQL function that changes nothing."""
-    return await store.run(lambda session: session.call(function, *arguments))
+def _cursor(row: asyncpg.Record) -> Cursor | None:
+    return None if row["past_time"] is None else Cursor(row["past_time"], row["past_id"])
 
 
-@dataclass(slots=True)
-class Sweep:
-    """One operator's call. It goes oldest first, so parents come before their children and retries keep their order."""
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
-    store: JobStore
-    action: Action
-    filter: Mapping[str, Any]
-    began: datetime
-    actor: str
-    reason: str | None
-    compensate: bool
-    _id: UUID = field(default_factory=uuid4)
-    _done: int = 0
-    _busy: list[UUID] = field(default_factory=list)
-    _unwinding: list[UUID] = field(default_factory=list)
-    _spared: list[UUID] = field(default_factory=list)
 
-    async def run(self, patience: float) -> int:
-        """Returns how many jobs it changed. `patience` is for jobs that another transaction holds."""
-        past_time = past_id = None
-        while True:
-            [[past_time, past_id, ids]] = await read(
-                self.store, "find", filter_json(self.filter), False, FOUND_AT_ONCE, past_time, past_id
-            )
-            await self._act(ids, LOCKED_AT_ONCE)
-            if past_time is None:
-                break
-        await self._finish_the_rest(patience)
-        await self._delete_orphans(patience)
-        return self._done
-
-    async def _act(self, ids: list[UUID], batch: int) -> None:
-        rest = filter_json({**self.filter, "id": None})  # a long list of ids is not sent with every batch
-        call = ("id" in self.filter, self._id, self.began, self.actor, self.reason, self.compensate)
-        for start in range(0, len(ids), batch):
-            [row] = await self.store.change("act", self.action, rest, ids[start : start + batch], *call)
-            self._done += row["done"]
-            self._busy += row["busy"]
-            self._unwinding += row["unwinding"]
-            self._spared += row["spared"]
-
-    async def _finish_the_rest(self, patience: float) -> None:
-        started, pause = time.monotonic(), 0.01
-        while self._busy or (self._unwinding and time.monotonic() - started < UNWINDING_PATIENCE):
-            if self._busy and time.monotonic() - started > patience:
-                raise DatabaseError(
-                    f"{self.action} changed {self._done:,} jobs, but not {len(self._busy):,} more that another "
-                    f"transaction keeps locked, such as {self._busy[0]}"
-                )
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, LONGEST_PAUSE)
-            busy, unwinding, self._busy, self._unwinding = self._busy, self._unwinding, [], []
-            # Ever smaller batches, since one locked child holds up its parent's whole batch.
-            await self._act(busy, min(len(busy) // 10 + 1, LOCKED_AT_ONCE))
-            await self._act(unwinding, LOCKED_AT_ONCE)
-        if self._unwinding:
-            logger.warning(
-                "%d jobs, such as %s, were cancelled but not deleted, as they are still being stopped or undone",
-                len(self._unwinding),
-                self._unwinding[0],
-            )
-            self._unwinding = []
-
-    async def _delete_orphans(self, patience: float) -> None:
-        """A child was spared for its parent's sake, and this call may since have deleted that parent."""
-        done_before = 0
-        while self._spared and self._done > done_before:
-            done_before, spared, self._spared = self._done, self._spared, []
-            await self._act(spared, LOCKED_AT_ONCE)
-            await self._finish_the_rest(patience)
+def _record(kind: type[T], fields: Mapping[str, object]) -> T:
+    record: T = _adapter(kind).validate_python(fields)
+    return record

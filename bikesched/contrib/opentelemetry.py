@@ -51,7 +51,7 @@ class _Tracing:
     async def around_run(self, job: Job[object], call_next: Callable[[], Awaitable[object]]) -> object:
         carrier = {key: value for key, value in job.metadata.items() if isinstance(value, str)}
         parent, links = propagate.extract(carrier, context.Context()), []
-        if job.occurrence is not None:  # or all occurrences would be one trace without end
+        if job.occurrence is not None:  # Each occurrence starts a trace, or they would all share an endless one.
             origin = trace.get_current_span(parent).get_span_context()
             parent, links = context.Context(), [Link(origin)] if origin.is_valid else []
         attributes: dict[str, str | int] = {
@@ -72,7 +72,7 @@ class _Tracing:
             context.detach(token)
 
     def observe(self, record: Observation) -> None:
-        """The span ends here, because a handler sees a timeout, a cancel and a shutdown alike."""
+        """End the run's span here, because middleware cannot tell a timeout, a cancel and a shutdown apart."""
         if isinstance(record, RunEnded) and (span := self._runs.pop(record.job_id, None)) is not None:
             span.set_attribute("bikesched.outcome", record.outcome)
             if record.exception is not None:
@@ -89,7 +89,7 @@ class _Tracing:
         ) as span:
             try:
                 yield
-            except Exception as error:  # neither a suspension nor a cancellation is one
+            except Exception as error:  # Suspensions and cancellations are not Exceptions, and not failures.
                 _mark_failed(span, error)
                 raise
 

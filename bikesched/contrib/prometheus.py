@@ -17,12 +17,12 @@ from bikesched import (
     JobScheduled,
     MissingExtra,
     Observation,
+    QueueInfo,
     RunEnded,
     RunStarted,
     StepEnded,
 )
 from bikesched._app import bridge
-from bikesched._app.admin import QueueInfo
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
@@ -38,18 +38,18 @@ M = TypeVar("M")
 logger = logging.getLogger("bikesched")
 
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
-MAX_SERIES = 1000  # for each metric: names and queues may be made from data
+MAX_SERIES = 1000  # For each metric. Job and queue names may come from data, and so be unbounded.
 OTHER = "(other)"
 LARGEST_BATCH = 1000
-SCRAPE_PATIENCE = 2.0
-LOOP_PATIENCE = 0.25  # a scrape on an event loop holds up all else there
+SCRAPE_TIMEOUT = 2.0
+ON_LOOP_TIMEOUT = 0.25  # Shorter, because a scrape on an event loop blocks that loop.
 
 
 def instrument(bikesched: Bikesched, registry: CollectorRegistry = REGISTRY) -> QueueCollector:
     """Keep the `bikesched_*` metrics in the registry. Returns the collector of the queues' gauges."""
     queues = QueueCollector(bikesched)
     registry.register(queues)
-    bikesched.observe(_Counting(registry).observe)
+    bikesched.observe(_ProcessMetrics(registry).observe)
     return queues
 
 
@@ -58,7 +58,7 @@ class _Series(dict[tuple[str, ...], M], Generic[M]):
 
     def __init__(self, labelled: Callable[..., M], unbounded: int) -> None:
         self._labelled = labelled
-        self._unbounded = unbounded  # how many of the labels, from the first
+        self._unbounded = unbounded  # How many of the leading labels can have any value.
 
     def __missing__(self, labels: tuple[str, ...]) -> M:
         if len(self) >= MAX_SERIES:
@@ -66,7 +66,7 @@ class _Series(dict[tuple[str, ...], M], Generic[M]):
         return self.setdefault(labels, self._labelled(*labels))
 
 
-class _Counting(Collector):
+class _ProcessMetrics(Collector):
     def __init__(self, registry: CollectorRegistry) -> None:
         self._pending: list[Observation] = []
         self._lock = threading.Lock()
@@ -94,13 +94,13 @@ class _Counting(Collector):
         return ()
 
     def observe(self, record: Observation) -> None:
-        """The records of one turn of the loop are counted together: one by one, that costs a fifth of a quick job."""
+        """Count once for each iteration of the event loop. Counting each record would cost a fifth of a quick job."""
         self._pending.append(record)
         if len(self._pending) % LARGEST_BATCH == 1:
             asyncio.get_running_loop().call_soon(self._count_pending)
 
     def _count_pending(self) -> None:
-        with self._lock:  # scrapes and the blocking face have threads of their own
+        with self._lock:  # Scrapes and the blocking face run on other threads.
             while records := self._pending[:]:
                 del self._pending[: len(records)]
                 self._count(records)
@@ -138,8 +138,8 @@ def _observe_all(histogram: Histogram, values: list[float]) -> None:
 class QueueCollector(Collector):
     """Depth and age per queue, read from the database at each scrape. While it cannot be read, they are left out.
 
-    A scrape on an event loop reads on a connection apart from the node's, and waits a quarter of a second at most.
-    If the reading takes longer, it reports the one before.
+    A scrape on an event loop uses a separate connection, and waits a quarter of a second at most.
+    If the query takes longer, the scrape reports the previous values.
     """
 
     def __init__(self, bikesched: Bikesched) -> None:
@@ -150,24 +150,24 @@ class QueueCollector(Collector):
         self._lock = threading.Lock()
 
     def describe(self) -> Iterator[GaugeMetricFamily]:
-        """For the registry, which would otherwise scrape at once to learn the names."""
+        """Name the gauges. Without this, the registry would scrape at once to learn their names."""
         return _gauges(())
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        """For the registry."""
-        on_a_loop = asyncio._get_running_loop() is not None
+        """Read the queues. The registry calls this at each scrape."""
+        on_a_loop = bridge.running_loop() is not None
         with self._lock:
             if (reader := self._reader) is None or not reader.is_alive():
                 reader = threading.Thread(target=self._read, args=[on_a_loop], name="bikesched-metrics", daemon=True)
                 self._reader, self._read_began = reader, time.monotonic()
                 reader.start()
-        # Counted from the reading's start, so that a database that hangs holds up one scrape, and not each.
-        reader.join(self._read_began + (LOOP_PATIENCE if on_a_loop else SCRAPE_PATIENCE) - time.monotonic())
-        hangs = reader.is_alive() and time.monotonic() - self._read_began >= SCRAPE_PATIENCE
+        # The timeout runs from the start of the query, so that a hung database delays only the first scrape.
+        reader.join(self._read_began + (ON_LOOP_TIMEOUT if on_a_loop else SCRAPE_TIMEOUT) - time.monotonic())
+        hangs = reader.is_alive() and time.monotonic() - self._read_began >= SCRAPE_TIMEOUT
         return _gauges(() if hangs else self._queues)
 
-    def _read(self, apart: bool) -> None:
-        call = bridge.call_apart if apart else bridge.call
+    def _read(self, on_a_loop: bool) -> None:
+        call = bridge.call_off_node_loop if on_a_loop else bridge.call
         try:
             self._queues = call(self._bikesched, lambda started: started.admin.queues())
         except BikeschedError as error:

@@ -10,12 +10,12 @@ from typing import Protocol, Self, TypeVar, Unpack
 from anyio.from_thread import BlockingPortal, BlockingPortalProvider
 
 from bikesched import Bikesched, UsageError
-from bikesched.testing._harness import PATIENCE, Harness, HarnessOptions
-from bikesched.testing._seam import Duration
+from bikesched._base.arguments import Duration
+from bikesched.testing._harness import SETTLE_TIMEOUT, Harness, HarnessOptions
 
 T = TypeVar("T")
 
-_shared_portal = BlockingPortalProvider()  # harnesses on one database share a clock, and so a loop
+_shared_portal = BlockingPortalProvider()  # Harnesses on one database share a clock, and so need one loop.
 
 
 class StartBlockingHarness(Protocol):
@@ -68,11 +68,11 @@ class BlockingHarness:
         """As `Harness.now`."""
         return self._call(self._harness.now)
 
-    def settle(self, timeout: Duration = PATIENCE) -> None:
+    def settle(self, timeout: Duration = SETTLE_TIMEOUT) -> None:
         """As `Harness.settle`."""
         self.advance(0, timeout)
 
-    def advance(self, duration: Duration | datetime, timeout: Duration = PATIENCE) -> None:
+    def advance(self, duration: Duration | datetime, timeout: Duration = SETTLE_TIMEOUT) -> None:
         """As `Harness.advance`."""
         self._call(lambda: self._harness.advance(duration, timeout))
 
@@ -87,4 +87,4 @@ class BlockingHarness:
         try:
             return call.result()
         finally:
-            call.cancel()  # after Ctrl-C, or a test's timeout
+            call.cancel()  # The call is still running after Ctrl-C or a test's timeout.

@@ -6,19 +6,16 @@ import asyncio
 import atexit
 import os
 import tempfile
-import uuid
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import cache
 
 import anyio.to_thread
-import asyncpg
 
 from bikesched import Bikesched, Embedded
-from bikesched.testing._seam import parse_dsn
-
-EMPTY = "template0"
+from bikesched._store.dsn import parse_dsn
+from bikesched._store.scratch_databases import EMPTY_TEMPLATE, create_database, drop_database
 
 
 @contextmanager
@@ -35,31 +32,6 @@ def dsn_of(server: str, database: str) -> str:
     return parse_dsn(server, "BIKESCHED_TEST_DSN").url(dbname=database)
 
 
-async def execute(dsn: str, *statements: str) -> None:
-    connection = await parse_dsn(dsn, "BIKESCHED_TEST_DSN").connect()
-    try:
-        for statement in statements:
-            await connection.execute(statement)
-    finally:
-        await connection.close()
-
-
-async def create(server_dsn: str, template: str) -> str:
-    name = f"bikesched_test_{uuid.uuid4().hex}"
-    # Nothing in it outlives the test, so a commit need not wait for the disk.
-    no_waiting = f"ALTER DATABASE {name} SET synchronous_commit = off"
-    await execute(server_dsn, f"CREATE DATABASE {name} TEMPLATE {template}", no_waiting)
-    return name
-
-
-async def drop(server_dsn: str, name: str) -> None:
-    try:
-        await execute(server_dsn, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
-    except asyncpg.InsufficientPrivilegeError:  # an ordinary role may not force autovacuum out; a plain drop ends it
-        own = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}' AND usename = user"
-        await execute(server_dsn, own, f"DROP DATABASE IF EXISTS {name}")
-
-
 @cache
 def _server_until_exit() -> str:
     stack = ExitStack()
@@ -69,16 +41,16 @@ def _server_until_exit() -> str:
 
 @asynccontextmanager
 async def fresh_database() -> AsyncIterator[str]:
-    """For a harness outside pytest, where nothing says whether another test will follow."""
+    """A new database for a harness outside pytest. Its server runs until exit, in case more tests follow."""
     server_dsn = await anyio.to_thread.run_sync(_server_until_exit)
-    name = await create(server_dsn, EMPTY)
+    name = await create_database(server_dsn, EMPTY_TEMPLATE)
     try:
         yield dsn_of(server_dsn, name)
     finally:
-        await drop(server_dsn, name)
+        await drop_database(server_dsn, name)
 
 
-class Stock:
+class DatabaseSupply:
     """Databases for a run of many tests. Threads make the next one, and drop the last, while a test runs."""
 
     def __init__(self, server_dsn: str) -> None:
@@ -92,7 +64,7 @@ class Stock:
     def template(self, schema: str | None) -> str:
         """A database that has bikesched's tables in that schema."""
         if schema not in self._templates:
-            name = self._make(EMPTY).result()
+            name = self._make(EMPTY_TEMPLATE).result()
             try:
                 self._maker.submit(asyncio.run, Bikesched(dsn_of(self._server, name), schema=schema).migrate()).result()
             except BaseException:
@@ -119,7 +91,7 @@ class Stock:
             dropped.result()
 
     def _make(self, template: str) -> Future[str]:
-        return self._maker.submit(asyncio.run, create(self._server, template))
+        return self._maker.submit(asyncio.run, create_database(self._server, template))
 
     def _discard(self, name: str) -> None:
-        self._drops.append(self._dropper.submit(asyncio.run, drop(self._server, name)))
+        self._drops.append(self._dropper.submit(asyncio.run, drop_database(self._server, name)))

@@ -1,10 +1,10 @@
-"""What only a test raises."""
+"""The errors that the test harness raises."""
 
 from bikesched import BikeschedError, UsageError
 
 
 class NotSettled(BikeschedError, TimeoutError):
-    """Jobs were still running or due when the harness's patience ended. The message names them."""
+    """Jobs were still running or due when the harness's timeout passed. The message names them."""
 
 
 class ReplayError(UsageError):

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, nullcontext
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Protocol, Self, TypedDict, Unpack
 from uuid import UUID
 
 from bikesched import Bikesched, ErrorInfo, InvalidArgument, Observation, RunEnded, StepEnded, UsageError
+from bikesched._app.config import Config
+from bikesched._app.internal import lifecycle_of, reconfigured
+from bikesched._base import arguments as check
+from bikesched._base.arguments import Duration
+from bikesched._store.dsn import parse_dsn
 from bikesched.testing._databases import fresh_database
-from bikesched.testing._lifespans import Lifespans
+from bikesched.testing._lifespans import LifespanController
 from bikesched.testing._replay import ReplayChecker
-from bikesched.testing._seam import Duration, check, diverted
 from bikesched.testing._timeline import Timeline
 
-PATIENCE = 30
-MOST_REPORTED = 10
+SETTLE_TIMEOUT = 30
+SHUTDOWN_TIMEOUT = 1.0  # Short, because a test that has ended no longer needs its handlers to finish.
+MAX_REPORTED = 10
 
 
 class HarnessOptions(TypedDict, total=False):
@@ -51,7 +57,7 @@ class Harness:
         start_at: What the clock says at first. None: the real time.
     """
 
-    _has_own_loop = False
+    _has_own_loop = False  # True in a `BlockingHarness`, whose node may move to an app's loop and back.
 
     def __init__(
         self,
@@ -82,14 +88,18 @@ class Harness:
 
     async def start(self) -> None:
         """Stop the clock and start the instance."""
-        if "start" in vars(self.bikesched):
+        lifecycle = lifecycle_of(self.bikesched)
+        if lifecycle.controller is not None:
             raise UsageError("this Bikesched is in a harness already")
+        if lifecycle.node_if_started() is not None:
+            raise UsageError("this Bikesched is started already. Start the harness first, and then your app's lifespan")
         async with AsyncExitStack() as stack:
             dsn = await stack.enter_async_context(fresh_database()) if self._dsn is None else self._dsn
             middleware = ReplayChecker().around if self._replay else None
-            stack.enter_context(diverted(self.bikesched, dsn, self._resources, self._note_failure, middleware))
+            config = self._test_config(lifecycle.config, dsn)
+            stack.enter_context(reconfigured(self.bikesched, config, self._record_failure, middleware))
             timeline = await stack.enter_async_context(Timeline.joined(self.bikesched, dsn, self._start_at))
-            await stack.enter_async_context(Lifespans(self.bikesched, self._has_own_loop).running())
+            await stack.enter_async_context(LifespanController(self.bikesched, self._has_own_loop).running())
             self._started, self._stack = (dsn, timeline), stack.pop_all()
 
     async def stop(self) -> None:
@@ -109,7 +119,7 @@ class Harness:
         """The time on the database's clock."""
         return await self._running()[1].now()
 
-    async def settle(self, timeout: Duration = PATIENCE) -> None:
+    async def settle(self, timeout: Duration = SETTLE_TIMEOUT) -> None:
         """Wait until nothing is running or due. Jobs that no handler takes, or that a pause or a limit holds, stay.
 
         Raises:
@@ -117,23 +127,35 @@ class Harness:
         """
         await self.advance(0, timeout)
 
-    async def advance(self, duration: Duration | datetime, timeout: Duration = PATIENCE) -> None:
+    async def advance(self, duration: Duration | datetime, timeout: Duration = SETTLE_TIMEOUT) -> None:
         """Settle, and move the clock by a duration or to a moment, stopping to settle at each deadline on the way.
 
-        `timeout` is that of each settling.
+        `timeout` applies to each of those stops.
         """
-        timeline, patience = self._running()[1], check.seconds(timeout, "timeout", positive=True)
+        timeline, seconds = self._running()[1], check.seconds(timeout, "timeout", positive=True)
         goal = check.seconds_or_moment(duration, "duration")
         by = goal - await timeline.now() if isinstance(goal, datetime) else timedelta(seconds=goal)
-        if by < timedelta(seconds=-1):  # a moment that was just read has passed by some microseconds
+        if by < timedelta(seconds=-1):  # A time that was just read is already some microseconds in the past.
             raise InvalidArgument(f"the clock cannot go back, and {goal} was {-by} ago")
-        await timeline.advance(by, patience)
+        await timeline.advance(by, seconds)
 
     def report(self) -> str:
         """The traceback of the latest error in each job and step that had one. Empty if none had."""
         reports = list(self._failures.values())
-        more = [f"(and {len(reports) - MOST_REPORTED} more)"] if len(reports) > MOST_REPORTED else []
-        return "\n".join([*reports[:MOST_REPORTED], *more])
+        more = [f"(and {len(reports) - MAX_REPORTED} more)"] if len(reports) > MAX_REPORTED else []
+        return "\n".join([*reports[:MAX_REPORTED], *more])
+
+    def _test_config(self, config: Config, dsn: str) -> Config:
+        # Retention runs on real time, so after a jump of the clock it would delete jobs at a random point of the test.
+        settings = replace(
+            config.settings,
+            work=True,
+            migrate=True,
+            retention=None,
+            failed_retention=None,
+            shutdown_timeout=SHUTDOWN_TIMEOUT,
+        )
+        return Config(parse_dsn(dsn, "dsn"), None, settings, self._resources or config.resources)
 
     def _running(self) -> tuple[str, Timeline]:
         if self._started is None:
@@ -144,7 +166,7 @@ class Harness:
         if isinstance(error, Exception) and (report := self.report()):
             error.add_note(f"\nErrors in jobs:\n{report}")
 
-    def _note_failure(self, record: Observation) -> None:
+    def _record_failure(self, record: Observation) -> None:
         if isinstance(record, RunEnded | StepEnded) and record.exception is not None:
             step = record.step if isinstance(record, StepEnded) else None
             where = f"job {record.job_id} ({record.name}), {f'step {step!r}, ' if step else ''}attempt {record.attempt}"

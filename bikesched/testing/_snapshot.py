@@ -17,7 +17,7 @@ _VALUES = (str, bytes, Number, date, time, timedelta, UUID, Enum, PurePath, froz
 
 class Snapshot:
     """Data is compared by content. Any other object, such as a client that each run makes anew, only by its type.
-    The very same object always matches, since a fake that notes its calls is changed by the step itself."""
+    The very same object always matches, because the step itself changes a mock that records its calls."""
 
     def __init__(self, value: object, ancestors: frozenset[int] = frozenset()) -> None:
         self._original = value

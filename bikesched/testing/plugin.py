@@ -18,13 +18,14 @@ import anyio.to_thread
 import pytest
 
 from bikesched import Bikesched
+from bikesched._app.internal import settings_of
+from bikesched._store.scratch_databases import EMPTY_TEMPLATE
 from bikesched.testing._blocking import BlockingHarness, StartBlockingHarness
-from bikesched.testing._databases import EMPTY, Stock, server
+from bikesched.testing._databases import DatabaseSupply, server
 from bikesched.testing._harness import Harness, HarnessOptions, StartHarness
-from bikesched.testing._seam import schema_of
 
 _harnesses: dict[pytest.Item, list[Harness | BlockingHarness]] = {}
-_stocks: WeakKeyDictionary[pytest.Config, Stock] = WeakKeyDictionary()
+_supplys: WeakKeyDictionary[pytest.Config, DatabaseSupply] = WeakKeyDictionary()
 
 
 class _TestDatabase:
@@ -37,19 +38,21 @@ class _TestDatabase:
 
     def dsn(self, bikesched: Bikesched | None = None) -> str:
         if self._dsn is None:
-            stock = _stock(self._config)
-            template = stock.template(schema_of(bikesched)) if isinstance(bikesched, Bikesched) else EMPTY
-            self._dsn = self._stack.enter_context(stock.lend(template))
+            supply = _supply(self._config)
+            template = (
+                supply.template(settings_of(bikesched).schema) if isinstance(bikesched, Bikesched) else EMPTY_TEMPLATE
+            )
+            self._dsn = self._stack.enter_context(supply.lend(template))
         return self._dsn
 
 
-def _stock(config: pytest.Config) -> Stock:
+def _supply(config: pytest.Config) -> DatabaseSupply:
     """No fixture, so that tests which bring their own `dsn` start no server."""
-    if config not in _stocks:
+    if config not in _supplys:
         stack = ExitStack()
         config.add_cleanup(stack.close)
-        _stocks[config] = stack.enter_context(closing(Stock(stack.enter_context(server()))))
-    return _stocks[config]
+        _supplys[config] = stack.enter_context(closing(DatabaseSupply(stack.enter_context(server()))))
+    return _supplys[config]
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 
 from bikesched import DatabaseError, InvalidArgument, JobFailed, JobNotFound, PermanentError, Retry
-from bikesched._store import admin as store
+from bikesched._store import bulk_actions
 from tests.admin.filling import fill
 from tests.support.nodes import reaches
 from tests.support.waiting import until
@@ -23,8 +23,8 @@ async def test_no_filter_is_refused_unless_all_is_meant(node):
 
 
 async def test_jobs_that_fail_again_at_once_are_retried_once(node, db, monkeypatch):
-    monkeypatch.setattr(store, "FOUND_AT_ONCE", 70)
-    monkeypatch.setattr(store, "LOCKED_AT_ONCE", 20)
+    monkeypatch.setattr(bulk_actions, "FOUND_AT_ONCE", 70)
+    monkeypatch.setattr(bulk_actions, "LOCKED_AT_ONCE", 20)
     await fill(db, "failed", 300, at_once=45)
     runs = []
 
@@ -116,7 +116,7 @@ async def booked_trip(node, undo):
 
 
 async def test_a_live_job_is_undone_before_it_is_deleted(node, monkeypatch):
-    monkeypatch.setattr(store, "UNWINDING_PATIENCE", 20)
+    monkeypatch.setattr(bulk_actions, "UNWINDING_TIMEOUT", 20)
     undone = []
     handle = await booked_trip(node, lambda seat: undone.append(seat))
     assert await node.admin.delete(state="waiting") == 1
@@ -137,7 +137,7 @@ async def test_a_job_that_cannot_be_undone_is_not_deleted(node):
 
 
 async def test_a_job_that_no_node_undoes_stays_and_the_log_says_so(node, monkeypatch, caplog):
-    monkeypatch.setattr(store, "UNWINDING_PATIENCE", 0.05)
+    monkeypatch.setattr(bulk_actions, "UNWINDING_TIMEOUT", 0.05)
     handle = await booked_trip(node, lambda seat: None)
     await node.queue("default").pause()
     assert await node.admin.delete(all=True) == 0
@@ -189,7 +189,7 @@ async def test_a_failed_parent_can_be_retried_after_deleting_by_filter(node):
 
 @pytest.mark.parametrize("state", ["failed", "waiting"])
 async def test_a_whole_family_is_deleted_in_one_call(node, monkeypatch, state):
-    monkeypatch.setattr(store, "UNWINDING_PATIENCE", 20)
+    monkeypatch.setattr(bulk_actions, "UNWINDING_TIMEOUT", 20)
 
     @node.handler("generation")
     async def generation(job):

@@ -1,6 +1,6 @@
 """What a page reads must not grow with the table. It is measured in rows, so the machine's load has no say."""
 
-from bikesched._app.admin import admin as admin_module
+from bikesched._store.admin import AdminStore
 from bikesched._store.session import Session
 from tests.admin.filling import fill
 
@@ -36,7 +36,7 @@ async def test_the_overview_a_filtered_list_and_a_late_page_read_no_more_in_a_la
 
     async with make_node(work=False) as node:
         admin = node.admin
-        monkeypatch.setattr(admin_module, "read", read_here)
+        monkeypatch.setattr(AdminStore, "_call", read_here)
         await admin.jobs(search="planned while the table is empty"), await admin.jobs(), await admin.counts()
         await fill(db, "failed", 100, at_once=100)
         await fill(db, "succeeded", 105_000, at_once=5_000, names=4)

@@ -71,7 +71,7 @@ async def test_depth_and_age_count_only_what_is_due(node, db, registry, from_a_t
 async def test_each_scrape_on_the_loop_is_current_and_its_connection_ends_with_the_node(
     node, db, registry, monkeypatch
 ):
-    monkeypatch.setattr(prometheus, "LOOP_PATIENCE", 20)
+    monkeypatch.setattr(prometheus, "ON_LOOP_TIMEOUT", 20)
     prometheus.instrument(node, registry)
     for depth in (1, 2):
         await node.schedule("unhandled")

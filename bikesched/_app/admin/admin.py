@@ -1,4 +1,4 @@
-"""Finding jobs, seeing why they are stuck, and mending them."""
+"""Finding jobs, seeing why they are stuck, and acting on them."""
 
 from __future__ import annotations
 
@@ -6,17 +6,18 @@ import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
-from functools import cache
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 from uuid import UUID
 
-from pydantic import TypeAdapter
-
-from bikesched._app.admin.filters import FurtherFilters, JobFilter, checked, cursor_of, name_of, position_of
-from bikesched._app.admin.records import (
+from bikesched._app.admin.filters import FurtherFilters, JobFilter, checked, format_cursor, name_of, parse_cursor
+from bikesched._base import arguments as check
+from bikesched._base.arguments import Duration, Key
+from bikesched._base.errors import InvalidArgument, JobNotFound
+from bikesched._model.admin import (
+    ACTS_ON,
+    Action,
     Activity,
     Attention,
-    Backlog,
     Counts,
     EventInfo,
     FailureGroup,
@@ -26,32 +27,20 @@ from bikesched._app.admin.records import (
     Page,
     QueueInfo,
 )
-from bikesched._base import arguments as check
-from bikesched._base.arguments import Duration, Key
-from bikesched._base.errors import InvalidArgument, JobNotFound
 from bikesched._model.info import JobInfo, JobState
 from bikesched._model.recurring import RecurringInfo
 from bikesched._model.typed import TypedEvent, TypedJob
 from bikesched._node.node import Node
-from bikesched._store.admin import Action, Sweep, filter_json, read
-from bikesched._store.jobs import job_info
-
-T = TypeVar("T")
+from bikesched._store.admin import AdminStore, Cursor
+from bikesched._store.bulk_actions import BulkAction
 
 logger = logging.getLogger("bikesched")
 
 MAX_PAGE = 10_000
 
-ACTS_ON: Mapping[Action, tuple[JobState, ...]] = {
-    "retry": (JobState.FAILED, JobState.CANCELLED, JobState.COMPENSATION_FAILED),
-    "cancel": (JobState.SCHEDULED, JobState.RUNNING, JobState.WAITING),
-    "run_now": (JobState.SCHEDULED, JobState.WAITING),
-    "delete": tuple(JobState),
-}
-
 
 class Admin:
-    """What `bikesched.admin` is. The web UI and the command line are faces on it.
+    """What `bikesched.admin` is. The web UI and the command line are built on it.
 
     `retry`, `cancel`, `run_now` and `delete` take the keywords of `JobFilter`, and need one of them or `all=True`.
     They work in batches, oldest first, on the jobs that existed when they were called, and return how many they
@@ -63,8 +52,7 @@ class Admin:
 
     async def now(self) -> datetime:
         """The database's time, which decides when anything is due."""
-        moment: datetime = (await self._read("now"))[0][0]
-        return moment
+        return await self._store.now()
 
     async def jobs(
         self,
@@ -80,38 +68,37 @@ class Admin:
 
         With an error filter, a page may have fewer than `limit` jobs and still a `next`.
         """
-        chosen = filter_json(checked({"state": state, "name": name, "queue": queue, "reference": reference, **filters}))
+        chosen = checked({"state": state, "name": name, "queue": queue, "reference": reference, **filters})
         limit = check.integer(limit, "limit", 1, MAX_PAGE)
-        past_time, past_id = position_of(after)
+        cursor = parse_cursor(after)
         while True:
-            [[past_time, past_id, jobs]] = await self._read("list_jobs", chosen, limit, past_time, past_id)
-            if jobs or past_time is None:
-                return Page(list(map(job_info, jobs)), past_time and cursor_of(past_time, past_id))
+            jobs, cursor = await self._store.list_jobs(chosen, limit, cursor)
+            if jobs or cursor is None:
+                return Page(jobs, None if cursor is None else format_cursor(cursor))
 
     async def job(self, job_id: UUID | str, *, values: bool = True) -> JobDetail:
         """One job in full. `values=False` leaves out its payload and results. Raises `JobNotFound`."""
         job_id = check.job_id_of(job_id)
-        if not (rows := await self._read("job_detail", job_id, check.flag(values, "values"))):
+        if (detail := await self._store.job_detail(job_id, check.flag(values, "values"))) is None:
             raise JobNotFound(job_id)
-        [[info, detail]] = rows
-        children = {state: count for state, count in (await self.counts(parent=job_id)).items() if count}
-        return _record(JobDetail, {**json.loads(detail), "info": job_info(info), "children": children})
+        return detail
 
     async def history(self, job_id: UUID | str) -> list[HistoryEntry]:
         """Oldest first: what operators did to the job, and, where `history=` is set, its changes of state."""
-        rows = await self._read("job_history", job_id := check.job_id_of(job_id))
-        if not rows and await self._node().store.info(job_id) is None:
+        job_id = check.job_id_of(job_id)
+        entries = await self._store.job_history(job_id)
+        if not entries and await self._node().store.info(job_id) is None:
             raise JobNotFound(job_id)
-        return [_record(HistoryEntry, {**row, "error": json.loads(row["error"] or "null")}) for row in rows]
+        return entries
 
     async def counts(self, **filters: Unpack[JobFilter]) -> Counts:
         """How many matching jobs are in each state. Those above 100,000 may be estimates: see `Counts.estimated`."""
-        found = dict(await self._read("count_jobs", filter_json(checked(filters))))
-        return Counts({state: found.get(state, 0) for state in JobState})
+        chosen = checked(filters)
+        return await self._store.count_jobs(chosen)
 
     async def suggest(self, text: Key) -> list[str]:
         """Up to ten references and idempotency keys that contain `text`, of recent jobs that have not succeeded."""
-        return [key for [key] in await self._read("similar_keys", check.key_of(text, "text"))]
+        return await self._store.similar_keys(check.key_of(text, "text"))
 
     async def failures(
         self, *, name: str | TypedJob[Any, Any] | None = None, queue: str | None = None
@@ -119,15 +106,15 @@ class Admin:
         """Failed jobs grouped by error: the 200 largest groups among the newest 5,000, shared fairly among names."""
         states = (JobState.FAILED, JobState.COMPENSATION_FAILED)
         chosen = checked({"name": name, "queue": queue, "state": states})
-        return await self._list(FailureGroup, "list_failures", filter_json(chosen))
+        return await self._store.list_failures(chosen)
 
     async def nodes(self) -> list[NodeInfo]:
         """The working nodes, live ones first."""
-        return await self._list(NodeInfo, "list_nodes")
+        return await self._store.list_nodes()
 
     async def queues(self) -> list[QueueInfo]:
         """Each queue's depth, age and pause, by name."""
-        return await self._list(QueueInfo, "list_queues")
+        return await self._store.list_queues()
 
     async def recurring(
         self, *, name: str | TypedJob[Any, Any] | None = None, limit: int | None = None, after: Key | None = None
@@ -135,7 +122,7 @@ class Admin:
         """The recurrences in the order of their ids: all, or `limit` of those whose id comes `after` that one."""
         after = check.optional_key(after, "after")
         return await self._node().store.recurrences.page(
-            "" if after is None else after + "\x01",  # no id holds a NUL, so this is the least that follows it
+            "" if after is None else after + "\x01",  # The smallest id after it, since ids contain no NUL.
             None if name is None else name_of(name, "name"),
             check.optional_integer(limit, "limit") or check.MAX_INT,
         )
@@ -151,37 +138,35 @@ class Admin:
         values: bool = True,
     ) -> Page[EventInfo]:
         """A page of the events that are kept, newest first. `values=False` leaves out their payloads."""
-        events = await self._list(
-            EventInfo,
-            "list_events",
+        events = await self._store.list_events(
             None if name is None else name_of(name, "name"),
             check.optional_key(key, "key"),
             check.optional_key(reference, "reference"),
             check.flag(values, "values"),
             check.integer(limit, "limit", 1, MAX_PAGE) + 1,
-            *position_of(after),
+            parse_cursor(after),
         )
         items = events[:limit]
-        return Page(items, cursor_of(items[-1].published_at, items[-1].id) if len(events) > limit else None)
+        return Page(items, format_cursor(Cursor(items[-1].published_at, items[-1].id)) if len(events) > limit else None)
 
     async def activity(self, *, period: Duration = timedelta(minutes=1), points: int = 60) -> list[Activity]:
         """The last `points` whole periods, oldest first. Nodes report with each heartbeat, and a day is kept."""
         if not 1 <= (seconds := check.seconds(period, "period")) <= 86_400:
             raise InvalidArgument(f"period must be from a second to a day, not {seconds:g} seconds")
-        return await self._list(Activity, "list_activity", seconds, check.integer(points, "points", 1, MAX_PAGE))
+        return await self._store.list_activity(seconds, check.integer(points, "points", 1, MAX_PAGE))
 
     async def attention(self) -> Attention:
         """Failed compensations, due jobs that no node handles, paused queues and dead nodes."""
         return Attention(
             (await self.counts(state=JobState.COMPENSATION_FAILED))[JobState.COMPENSATION_FAILED],
-            tuple(await self._list(Backlog, "backlog", True)),
-            dict(await self._read("list_pauses")),
+            tuple(await self._store.unhandled_backlog()),
+            await self._store.list_pauses(),
             tuple(node for node in await self.nodes() if not node.alive),
         )
 
     async def retry(self, *, all: bool = False, actor: str | None = None, **filters: Unpack[JobFilter]) -> int:
         """Let failed and cancelled jobs go on from where they stopped, as `handle.retry()` does."""
-        return await self._sweep("retry", filters, all, actor)
+        return await self._act("retry", filters, all, actor)
 
     async def cancel(
         self,
@@ -194,11 +179,11 @@ class Admin:
     ) -> int:
         """Cancel jobs that have not ended, as `handle.cancel()` does."""
         undo = check.flag(compensate, "compensate")
-        return await self._sweep("cancel", filters, all, actor, check.reason_of(reason), undo)
+        return await self._act("cancel", filters, all, actor, check.reason_of(reason), undo)
 
     async def run_now(self, *, all: bool = False, actor: str | None = None, **filters: Unpack[JobFilter]) -> int:
         """End delays, sleeps and the pauses before retries and polls. Waits for events and children go on."""
-        return await self._sweep("run_now", filters, all, actor)
+        return await self._act("run_now", filters, all, actor)
 
     async def delete(self, *, all: bool = False, actor: str | None = None, **filters: Unpack[JobFilter]) -> int:
         """Delete jobs with their steps, and free their idempotency keys.
@@ -207,9 +192,9 @@ class Admin:
         stays and is not counted. So does an ended child whose parent may yet run or be retried,
         unless `id` names it.
         """
-        return await self._sweep("delete", filters, all, actor, "it is being deleted")
+        return await self._act("delete", filters, all, actor, "it is being deleted")
 
-    async def _sweep(
+    async def _act(
         self,
         action: Action,
         filters: Mapping[str, object],
@@ -228,21 +213,11 @@ class Admin:
             "state": [state for state in given.get("state", JobState) if state in ACTS_ON[action]],
             "created_before": min(given.get("created_before", just_after), just_after),
         }
-        sweep = Sweep(node.store, action, chosen, began, actor, reason, compensate)
-        count = await sweep.run(node.settings.statement_timeout)
+        bulk = BulkAction(node.store, action, chosen, began, actor, reason, compensate)
+        count = await bulk.run(node.settings.statement_timeout)
         logger.info("%s of %d jobs by %r, matching %.500s", action, count, actor, json.dumps(given, default=str))
         return count
 
-    async def _read(self, function: str, *arguments: object) -> list[Any]:
-        return await read(self._node().store, function, *arguments)
-
-    async def _list(self, kind: type[T], function: str, *arguments: object) -> list[T]:
-        return [_record(kind, dict(row)) for row in await self._read(function, *arguments)]
-
-
-_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
-
-
-def _record(kind: type[T], fields: Mapping[str, object]) -> T:
-    record: T = _adapter(kind).validate_python(fields)
-    return record
+    @property
+    def _store(self) -> AdminStore:
+        return AdminStore(self._node().store)

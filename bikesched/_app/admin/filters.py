@@ -1,4 +1,4 @@
-"""Which jobs an operator means, and where a page goes on."""
+"""Checking the filters and page cursors of `bikesched.admin`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from bikesched._base.arguments import Key
 from bikesched._base.errors import InvalidArgument, WrongType
 from bikesched._model.info import JobState
 from bikesched._model.typed import TypedEvent, TypedJob
+from bikesched._store.admin import Cursor
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -57,16 +58,16 @@ def name_of(value: object, argument: str) -> str:
     return value.name if isinstance(value, TypedJob | TypedEvent) else check.name_of(value, argument)
 
 
-def _several(value: object) -> Iterable[object]:
+def _one_or_many(value: object) -> Iterable[object]:
     return value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
 
 
 def _ids(value: object, argument: str) -> list[UUID]:
-    return [check.job_id_of(one, argument) for one in _several(value)]
+    return [check.job_id_of(one, argument) for one in _one_or_many(value)]
 
 
 def _states(value: object, argument: str) -> list[JobState]:
-    states = list(_several(value))
+    states = list(_one_or_many(value))
     for state in states:
         if state not in list(JobState):
             raise InvalidArgument(f"{argument} must be one of {', '.join(JobState)}, not {str(state)[:50]!r}")
@@ -95,15 +96,15 @@ def checked(filters: Mapping[str, object]) -> dict[str, Any]:
     return {name: _CHECKS[name](value, name) for name, value in filters.items() if value is not None}
 
 
-def cursor_of(moment: datetime, row_id: UUID) -> str:
-    return f"{(moment - _EPOCH) // _MICROSECOND}-{row_id.hex}"
+def format_cursor(cursor: Cursor) -> str:
+    return f"{(cursor.time - _EPOCH) // _MICROSECOND}-{cursor.id.hex}"
 
 
-def position_of(cursor: object) -> tuple[datetime, UUID] | tuple[None, None]:
+def parse_cursor(cursor: object) -> Cursor | None:
     if cursor is None:
-        return None, None
+        return None
     if not isinstance(cursor, str):
         raise check.wrong_type("after", "the `next` cursor of a page", cursor)
     if not (parts := re.fullmatch(r"([0-9]{1,17})-([0-9a-f]{32})", cursor.strip())):
         raise InvalidArgument(f"after must be the `next` cursor of a page, not {cursor[:60]!r}")
-    return _EPOCH + int(parts[1]) * _MICROSECOND, UUID(parts[2])
+    return Cursor(_EPOCH + int(parts[1]) * _MICROSECOND, UUID(parts[2]))

@@ -1,24 +1,22 @@
 """`bikesched doctor`: what is wrong, and what to do about it."""
 
-import asyncio
-import secrets
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, Literal
 
 import typer
-from asyncpg import PostgresError, Record
 from rich.table import Column, Table
 
 from bikesched import Bikesched, DatabaseError, SchemaError
-from bikesched._app.internal import listener_connection, node_of, schema_version
+from bikesched._app.internal import listen_connector, node_of, schema_version
 from bikesched._base.wording import plural
 from bikesched._cli.failures import ExitCode
 from bikesched._cli.options import duration_option
 from bikesched._cli.output import AsJson, cell, console, print_json, status
 from bikesched._cli.target import Target
+from bikesched._store import diagnostics
+from bikesched._store.diagnostics import ServerFacts
 
 NOTIFICATION_TIMEOUT = 3.0
 MANY_DEAD_ROWS = 100_000
@@ -64,7 +62,8 @@ async def _examine(bikesched: Bikesched, old_after: timedelta) -> AsyncIterator[
         yield Finding("connection", "problem", str(error), "Check the DSN, its role, and that the server is running.")
         return
     try:
-        [server], database = await _query(bikesched, "server_facts"), node_of(bikesched).database
+        node = node_of(bikesched)
+        server, database = await diagnostics.server_facts(node.store), node.database
         yield Finding("connection", "ok", f"PostgreSQL {server['version']} at {database.connector}")
         yield Finding("schema", "ok", f"the tables in {database.schema!r} are at version {schema_version()}")
         yield _durability(server)
@@ -79,26 +78,22 @@ async def _examine(bikesched: Bikesched, old_after: timedelta) -> AsyncIterator[
         await bikesched.stop()
 
 
-def _durability(server: Record) -> Finding:
-    if off := [setting for setting in ("fsync", "synchronous_commit") if server[setting] == "off"]:
+def _durability(server: ServerFacts) -> Finding:
+    if off := [setting for setting in ("fsync", "synchronous_commit") if server.get(setting) == "off"]:
         message = f"with {' and '.join(off)} off, a crash of the server can lose committed jobs"
         return Finding("durability", "warning", message, f"Set {' and '.join(off)} to on.")
     return Finding("durability", "ok", "commits reach the disk")
 
 
 async def _notifications(bikesched: Bikesched) -> Finding:
-    arrived, channel = asyncio.Event(), f"bikesched_doctor_{secrets.token_hex(8)}"
     advice = "Behind a pooler in transaction mode, give the nodes a direct connection to the same database: listen_dsn."
     try:
-        async with listener_connection(bikesched) as connection:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(NOTIFICATION_TIMEOUT):
-                    await connection.add_listener(channel, lambda *_: arrived.set())
-                    await _query(bikesched, "echo", channel)
-                    await arrived.wait()
-    except (DatabaseError, PostgresError) as error:
+        arrived = await diagnostics.notification_arrives(
+            node_of(bikesched).store, listen_connector(bikesched), NOTIFICATION_TIMEOUT
+        )
+    except DatabaseError as error:
         return Finding("notifications", "problem", f"cannot listen: {error}", advice)
-    if arrived.is_set():
+    if arrived:
         return Finding("notifications", "ok", "they arrive, so jobs start at once")
     return Finding("notifications", "warning", "none arrives, so nodes poll and jobs start later", advice)
 
@@ -121,38 +116,35 @@ async def _jobs(bikesched: Bikesched) -> list[Finding]:
     return findings
 
 
-async def _transactions(bikesched: Bikesched, old_after: timedelta, server: Record) -> list[Finding]:
+async def _transactions(bikesched: Bikesched, old_after: timedelta, server: ServerFacts) -> list[Finding]:
     findings = [
         Finding(
             "transactions",
             "warning",
-            f"{holder} has been open for {cell(age)}, which keeps vacuum from removing dead rows",
-            f"Let it end, or run {remedy}. idle_in_transaction_session_timeout prevents most of these.",
+            f"{old['holder']} has been open for {cell(old['age'])}, which keeps vacuum from removing dead rows",
+            f"Let it end, or run {old['remedy']}. idle_in_transaction_session_timeout prevents most of these.",
         )
-        for holder, age, remedy in await _query(bikesched, "old_transactions", old_after)
+        for old in await diagnostics.old_transactions(node_of(bikesched).store, old_after)
     ]
     whose = "" if server["sees_all_sessions"] else " of this role (seeing others' takes pg_read_all_stats)"
     return findings or [Finding("transactions", "ok", f"none{whose} is older than {cell(old_after)}")]
 
 
-async def _bloat(bikesched: Bikesched, server: Record) -> list[Finding]:
-    rows = await _query(bikesched, "bloated_tables", node_of(bikesched).database.schema, MANY_DEAD_ROWS)
+async def _bloat(bikesched: Bikesched, server: ServerFacts) -> list[Finding]:
+    tables = await diagnostics.bloated_tables(node_of(bikesched).store, MANY_DEAD_ROWS)
     findings = [
         Finding(
             "bloat",
             "warning",
-            f"{name} ({size}) has {dead:,} dead rows and {live:,} live ones",
-            f"That is normal for a minute after a burst. If it lasts, end old transactions and run VACUUM {name}.",
+            f"{table['name']} ({table['size']}) has {table['dead']:,} dead rows and {table['live']:,} live ones",
+            "That is normal for a minute after a burst. "
+            f"If it lasts, end old transactions and run VACUUM {table['name']}.",
         )
-        for name, dead, live, size in rows
+        for table in tables
     ]
     if server["autovacuum"] == "off":
         findings.append(Finding("bloat", "problem", "autovacuum is off, so the tables only grow", "Set it to on."))
     return findings or [Finding("bloat", "ok", "vacuum keeps up")]
-
-
-async def _query(bikesched: Bikesched, name: str, *arguments: object) -> list[Record]:
-    return await node_of(bikesched).store.run(lambda session: session.fetch(name, *arguments))
 
 
 def _print(findings: list[Finding]) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from bikesched import Bikesched, InvalidArgument, JobHandle, SerializationError, TypedJob
-from bikesched._app.internal import transaction, without_notes
+from bikesched._app.internal import transaction, without_envelope
 from bikesched._base.arguments import key_of
 from bikesched._base.wording import plural
 from bikesched._cli.failures import Failure
@@ -103,7 +103,7 @@ async def schedule(
             print_result(as_json, facts, str(handle.id))
             return
         result = await _result(handle, timeout)
-        result = parse(without_notes(result)) if target.app is None else result
+        result = parse(without_envelope(result)) if target.app is None else result
         print_json(facts | {"result": result} if as_json else result)
 
 

@@ -1,4 +1,4 @@
-"""What `bikesched.admin` returns."""
+"""The records that `bikesched.admin` returns, and the actions that it takes."""
 
 from __future__ import annotations
 
@@ -17,16 +17,26 @@ from bikesched._model.info import EXACT_UP_TO, JobInfo, JobState
 
 T = TypeVar("T", covariant=True)
 
+Action = Literal["retry", "cancel", "run_now", "delete"]
+
+# The states in which each action applies to a job.
+ACTS_ON: Mapping[Action, tuple[JobState, ...]] = {
+    "retry": (JobState.FAILED, JobState.CANCELLED, JobState.COMPENSATION_FAILED),
+    "cancel": (JobState.SCHEDULED, JobState.RUNNING, JobState.WAITING),
+    "run_now": (JobState.SCHEDULED, JobState.WAITING),
+    "delete": tuple(JobState),
+}
+
 Obstacle = Literal["dead_node", "unhandled", "paused", "map", "unique", "group", "concurrency", "rate"]
 
 
-def without_notes(stored: str) -> str:
-    with suppress(ValueError):  # a step's result may be cut short within its notes
+def without_envelope(stored: str) -> str:
+    with suppress(ValueError):  # A truncated step result may end inside its envelope.
         return unwrap(stored)[0]
     return stored
 
 
-ValueText = Annotated[str, AfterValidator(without_notes)]
+ValueText = Annotated[str, AfterValidator(without_envelope)]
 
 
 @dataclass(frozen=True)
@@ -73,7 +83,7 @@ class MissedEvent:
 
 @dataclass(frozen=True, slots=True)
 class JobDetail:
-    """One job, with all that explains it.
+    """One job in full, with the reasons why it is not running.
 
     Attributes:
         as_of: The database's time when this was read.
@@ -82,8 +92,8 @@ class JobDetail:
         payload: As the serializer wrote it, as is `result`. Both are None with `values=False`.
         step_results: The start of each, up to 4,000 characters, by step name.
         obstacles: What holds it up besides its own waits: its node is dead (`dead_node`), no live node handles it
-            (`unhandled`), its queue is `paused`, it waits for its turn in a `map`, for its `unique` key or in its
-            `group`, its name's `concurrency` is used up, or its name has a `rate`.
+            (`unhandled`), its queue is `paused`, it is blocked on the concurrency of a `map`, on its `unique` key or
+            on its `group`'s limit, its name's `concurrency` is used up, or its name has a `rate`.
         children: How many it has in each state.
     """
 
@@ -113,7 +123,7 @@ class HistoryEntry:
     attempt: int | None
     node: str | None
     error: ErrorInfo | None
-    action: Literal["retry", "cancel", "run_now", "delete"] | None
+    action: Action | None
     actor: str | None
     reason: str | None
 
@@ -146,7 +156,7 @@ class QueueInfo:
     """A queue that has live jobs, a handler or a pause. Counts above 100,000 may be estimates.
 
     Attributes:
-        due: Its depth: the jobs whose time has come, apart from those that wait for a turn in a group or a map.
+        due: Its depth: the jobs whose time has come, except those blocked on the limit of a group or a map.
         oldest_due_age: For how many seconds the oldest of them has been due. None if there is none.
         scheduled: How many jobs are in that state, due or not. Likewise `running` and `waiting`.
         paused_until: None if it is not paused, or is paused until it is resumed.
@@ -210,8 +220,8 @@ class Activity:
     """What all nodes did in the period that starts `at`.
 
     Attributes:
-        started: Runs, of which a job with waits or retries has several.
-        failed: Attempts.
+        started: Runs started. A job with waits or retries has several.
+        failed: Failed attempts.
         queue_delay: The mean seconds from due to started. None if nothing started.
     """
 
@@ -234,7 +244,7 @@ class Backlog:
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """What will not mend itself. It is false if there is nothing.
+    """The problems that need an operator. It is false if there are none.
 
     Attributes:
         compensation_failed: How many jobs could not be undone.

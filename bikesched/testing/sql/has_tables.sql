@@ -1,1 +1,0 @@
-SELECT to_regclass(quote_ident(current_schema()) || '.bikesched_jobs') IS NOT NULL
