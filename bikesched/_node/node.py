@@ -18,8 +18,8 @@ from bikesched._model.observations import Observers
 from bikesched._model.settings import Settings
 from bikesched._node.services.results import Results
 from bikesched._node.worker import CLEANUP_TIMEOUT, Worker, poll_interval
+from bikesched._run.handler import FailureHandler, Handler
 from bikesched._run.node_context import Middleware, NodeContext
-from bikesched._run.registry import FailureHandler, Handler
 from bikesched._run.run import Run
 from bikesched._store.connector import Connector
 from bikesched._store.database import Database
