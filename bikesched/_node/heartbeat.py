@@ -49,7 +49,6 @@ class Heartbeat:
         on_lapse: Callable[[], None],
     ) -> None:
         self._lease = lease
-        self.lease_holds = lease.holds
         self._on_beat = on_beat
         self._on_lapse = on_lapse
         self._context = context

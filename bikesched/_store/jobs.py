@@ -11,7 +11,6 @@ from functools import cache
 from typing import Any, Protocol, TypeVar
 from uuid import UUID
 
-import asyncpg
 from pydantic import TypeAdapter
 
 from bikesched._model.info import JobInfo
@@ -74,12 +73,6 @@ class JobStore:
     def after_write(self) -> None:
         if self._worker is not None:
             self._worker.after_write()
-
-    async def change(self, function: str, *arguments: object) -> list[asyncpg.Record]:
-        """Call a SQL function that writes, and is safe to repeat."""
-        rows = await self.run(lambda session: session.call(function, *arguments))
-        self.after_write()
-        return rows
 
     async def schedule(self, jobs: JobBatch, connection: object) -> Holders:
         if connection is not None:

@@ -51,7 +51,6 @@ class Dispatcher:
         self.slots = Slots(Runner(context), settings.slots, self._collect)
         self.runs = self.slots.runs
         self.in_flight: set[asyncio.Future[None]] = set()
-        self.exchanges = self.in_flight
         self._on_outcomes = on_outcomes
         self._on_lost_answer = on_lost_answer
         self._context = context
