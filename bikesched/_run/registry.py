@@ -25,8 +25,6 @@ from bikesched._model.typed import (
 from bikesched._run.handler import FailureHandler, Handler
 from bikesched._run.job import Job
 
-__all__ = ["FailureHandler", "Handler", "Handlers", "check_function"]
-
 P = TypeVar("P")
 R = TypeVar("R")
 F = TypeVar("F", bound="Callable[[Job[Any, Any], ErrorInfo], Awaitable[object]]")
