@@ -27,10 +27,11 @@ from bikesched._store.dsn_syntax import without_passwords
 from bikesched._store.own_transaction import own_transaction
 from bikesched._store.release import release
 from bikesched._store.scripts import install_script, upgrade_statement
-from bikesched._store.session import Connection
+from bikesched._store.session import DRIVER_ERRORS, Connection
 
 __all__ = [
     "ACTS_ON",
+    "DRIVER_ERRORS",
     "EXACT_UP_TO",
     "Action",
     "Connection",

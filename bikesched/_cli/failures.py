@@ -4,11 +4,10 @@ import sys
 import traceback
 from enum import IntEnum
 
-import asyncpg
 import typer
 
 from bikesched import BikeschedError, DatabaseError, InvalidArgument, JobNotFound, MissingExtra, SchemaError, UsageError
-from bikesched._app.internal import without_passwords
+from bikesched._app.internal import DRIVER_ERRORS, without_passwords
 from bikesched._cli.output import printable
 
 
@@ -28,7 +27,7 @@ class Failure(Exception):
 
 _CODES: dict[tuple[type[Exception], ...], ExitCode] = {
     (InvalidArgument, UsageError, MissingExtra): ExitCode.BAD_INPUT,
-    (DatabaseError, asyncpg.PostgresError, asyncpg.InterfaceError, ConnectionError): ExitCode.DATABASE,
+    (DatabaseError, *DRIVER_ERRORS, ConnectionError): ExitCode.DATABASE,
     (JobNotFound,): ExitCode.NOT_FOUND,
     (BikeschedError,): ExitCode.FAILED,
 }

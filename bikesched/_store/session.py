@@ -17,6 +17,9 @@ from bikesched._store.release import read_sql
 
 T = TypeVar("T")
 
+# What asyncpg raises on a caller's connection, where bikesched does not translate errors.
+DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError)
+
 if TYPE_CHECKING:
     Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
 else:
