@@ -47,12 +47,12 @@ class JobOptions(NamedTuple):
     parent_id: UUID | None = None
     parent_step: str | None = None
     position: int | None = None
-    tie: str | None = None  # of a child: "attached", "detached", or "held" for attached and not yet allowed to start
+    child_mode: str | None = None  # "attached", "detached", or "held": attached, but not yet allowed to start
     recurrence_id: str | None = None
     occurrence: str | None = None
 
-    def as_child(self, parent_id: UUID, step: str, position: int, tie: str) -> JobOptions:
-        return JobOptions._make((*self[:-6], parent_id, step, position, tie, None, None))  # _replace is far slower
+    def as_child(self, parent_id: UUID, step: str, position: int, child_mode: str) -> JobOptions:
+        return JobOptions._make((*self[:-6], parent_id, step, position, child_mode, None, None))  # faster than _replace
 
 
 @dataclass(slots=True)

@@ -17,7 +17,9 @@ MAX_ROWS = 5000  # in one statement, so that each stays short
 FIRST_PART = 128  # a list that is longer is serialized part by part, while PostgreSQL stores the part before
 
 # The columns that bikesched_insert_jobs unfolds.
-_FOLDS = [name in ("name", "queue", "priority", "parent_id", "parent_step", "tie") for name in JobOptions._fields]
+_FOLDS = [
+    name in ("name", "queue", "priority", "parent_id", "parent_step", "child_mode") for name in JobOptions._fields
+]
 
 # For each new job: None if it was created, else the job that holds its key. None as a whole if all were created.
 Holders = Sequence[UUID | None] | None
