@@ -97,8 +97,8 @@ async def test_the_next_release_dumps_alike_too(how, old_node, make_node, db, du
 async def test_the_first_migration_is_the_tables_of_version_1(old_node, db, dump):
     await old_node()
     await db.execute("""DO $$ DECLARE f text; BEGIN
-        FOR f IN SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace = 'jobs'::regnamespace
-                 AND proname NOT IN ('bikesched_place', 'bikesched_standing')
+        FOREACH f IN ARRAY ARRAY(SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace = 'jobs'::regnamespace
+                                 AND proname NOT IN ('bikesched_place', 'bikesched_standing'))
         LOOP EXECUTE 'DROP FUNCTION IF EXISTS ' || f || ' CASCADE'; END LOOP; END $$""")
     released = await dump()
     first = "".join(step.sql for step in release.release().steps_after(0) if step.version == 1)
