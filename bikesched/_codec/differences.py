@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import AliasChoices, AliasPath, BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_json
 
-from bikesched._codec.structure import SCALARS, SEQUENCES, Layout, layout_of, parts_of
+from bikesched._codec.structure import SCALARS, SEQUENCES, Layout, is_array_scalar, layout_of, parts_of
 
 MAX_DEPTH = 200  # pydantic's JSON parser reads no deeper
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself"
@@ -164,7 +164,8 @@ def _accepted_keys(kind: Any) -> dict[object, str]:
 
 def _leaf(sent: Any, arrived: Any, exact: bool) -> Fault | None:
     kind: Any = type(sent)
-    if kind is type(arrived) or not (exact or bool in (kind, type(arrived))):
+    stands_for = type(sent.item()) if is_array_scalar(sent) and not exact else kind
+    if stands_for is type(arrived) or kind is type(arrived) or not (exact or bool in (stands_for, type(arrived))):
         if sent == arrived or (sent != sent and arrived != arrived):
             return None
         # In the hour that a clock change repeats, `==` is False for any two times in different zones.
@@ -184,7 +185,13 @@ def _defines_equality(kind: type) -> bool:
 
 
 def _changed_type(sent: object, arrived: object) -> Fault:
-    return Fault(f"is of type {type(sent).__name__} and would arrive as {type(arrived).__name__}")
+    return Fault(f"is of type {_type_name(sent)} and would arrive as {_type_name(arrived)}")
+
+
+def _type_name(value: object) -> str:
+    """numpy calls its own truth values `bool` too."""
+    kind = type(value)
+    return f"{kind.__module__}.{kind.__name__}" if is_array_scalar(value) else kind.__name__
 
 
 def unwritable(value: Any, depth: int = 0) -> Fault | None:
@@ -203,5 +210,5 @@ def unwritable(value: Any, depth: int = 0) -> Fault | None:
             return Fault("holds a lone surrogate, which is not valid Unicode")
         if isinstance(value, bytes | bytearray):
             return Fault("holds bytes that are not UTF-8: encode them, for example in base64")
-        return Fault(f"is of type {type(value).__name__}, which has no JSON form")
+        return Fault(f"is of type {_type_name(value)}, which has no JSON form")
     return None

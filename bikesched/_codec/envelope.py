@@ -10,7 +10,6 @@ value: a zone's name for a datetime, and an object for a container, with a model
 from __future__ import annotations
 
 import json
-from collections import deque
 from collections.abc import Iterable
 from datetime import datetime, time
 from typing import Any
@@ -18,7 +17,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic_core import to_json
 
-from bikesched._codec.structure import JSON_SCALARS, parts_of
+from bikesched._codec.structure import JSON_SCALARS, parts_of, with_parts
 
 KEY = "$notes"
 MARK = f'{{"{KEY}":'
@@ -69,22 +68,11 @@ def restored(value: Any, hints: object) -> Any:
 
 
 def _with_parts_restored(value: Any, hints: dict[str, object]) -> Any:
-    before = dict(_labelled_parts(value))
-    parts = {
-        label: restored(part, hints[str(label)]) if str(label) in hints else part for label, part in before.items()
-    }
-    if isinstance(value, dict):
-        value.update(zip(list(value), parts.values(), strict=True))
-    elif isinstance(value, tuple):
-        return tuple.__new__(type(value), parts.values())
-    elif isinstance(value, list | deque):
-        value.clear()
-        value.extend(parts.values())
-    else:
-        for name, part in parts.items():
-            if part is not before[name]:
-                object.__setattr__(value, str(name), part)
-    return value
+    keys = [key for key, _ in parts_of(value, skip_scalar_fields=True)]
+    labelled = zip(keys, _labelled_parts(value), strict=True)
+    return with_parts(
+        value, {key: restored(part, hints[str(label)]) for key, (label, part) in labelled if str(label) in hints}
+    )
 
 
 def _labelled_parts(value: Any) -> Iterable[tuple[str | int, Any]]:

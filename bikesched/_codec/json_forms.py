@@ -14,7 +14,8 @@ from pydantic_core import SchemaSerializer, from_json, to_json
 
 from bikesched._codec.differences import TOO_DEEP, Fault, difference, item_step, unwritable
 from bikesched._codec.envelope import KEY, MARK, restored, unwrap, wrap
-from bikesched._codec.structure import layout_of
+from bikesched._codec.sets import with_sorted_sets
+from bikesched._codec.structure import is_array_scalar, layout_of
 
 T = TypeVar("T")
 
@@ -100,6 +101,7 @@ class _Typed:
         self._is_record = isinstance(annotation, type) and layout_of(annotation) is not None
         parts = list(_subschemas(adapter.core_schema))
         self._may_need_hints = any(part["type"] in ("datetime", "time", "default") for part in parts)
+        self._has_sets = any(part["type"] in ("set", "frozenset") for part in parts)
         self._has_decimals = any(part["type"] == "decimal" for part in parts)
         self._reorders_keys = not self._is_record and any(part["type"] == "typed-dict" for part in parts)
         # Some models read only their aliases: those with an __init__ or a validator that looks at the raw keys.
@@ -126,7 +128,7 @@ class _Typed:
                 _order_keys(value, given)
         try:
             # pydantic's warnings quote values, and reading the text back finds the same problems.
-            data = self._serializer.to_json(value, by_alias=False, round_trip=True, warnings=False)
+            data = self._serializer.to_json(value, by_alias=False, round_trip=True, warnings=False, fallback=_item)
             return self._verified(value, data, limit)
         except TooLarge:
             raise
@@ -152,7 +154,7 @@ class _Typed:
         value = self._parse(text, by_alias=True, by_name=True)
         if self._reorders_keys:
             _order_keys(value, from_json(text))
-        return value
+        return with_sorted_sets(value) if self._has_sets else value
 
     def _verified(self, value: Any, data: bytes, limit: int) -> tuple[str, Any]:
         if self._may_need_hints:
@@ -164,6 +166,11 @@ class _Typed:
         if fault := difference(value, arrived):
             raise fault
         return text, arrived
+
+
+def _item(unknown: Any) -> Any:
+    """For what pydantic cannot write: a dataclass holds whatever it was given, such as numpy's numbers."""
+    return unknown.item() if is_array_scalar(unknown) else to_json(unknown)
 
 
 def _quoted_if_inexact(found: re.Match[str]) -> str:

@@ -16,6 +16,7 @@ from bikesched._base.errors import SerializationError, WrongType
 from bikesched._codec.differences import Fault, difference, item_step
 from bikesched._codec.envelope import wrap
 from bikesched._codec.json_forms import ByAnnotation, Form, TooLarge, explain, form_of
+from bikesched._codec.sets import with_sorted_sets
 from bikesched._codec.structure import JSON_SCALARS, layout_of, parts_of
 
 
@@ -80,7 +81,7 @@ class _CustomForm:
         return text, arrived
 
     def load(self, text: str) -> Any:
-        return self._serializer.load(text, self._annotation)
+        return with_sorted_sets(self._serializer.load(text, self._annotation))
 
 
 class Codec:

@@ -61,6 +61,23 @@ def parts_of(value: Any, skip_scalar_fields: bool = False) -> Iterable[tuple[Any
     return enumerate(value) if isinstance(value, SEQUENCES) else ()
 
 
+def with_parts(value: Any, replaced: dict[Any, Any]) -> Any:
+    """`value` with the parts that have these keys of `parts_of` replaced: in place, unless it is a tuple."""
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), (replaced.get(index, part) for index, part in enumerate(value)))
+    for key, part in replaced.items():
+        if layout_of(type(value)):
+            object.__setattr__(value, key, part)  # it may be frozen
+        else:
+            value[key] = part
+    return value
+
+
+def is_array_scalar(value: object) -> bool:
+    """Whether it is a number or a truth value of numpy or a like library, whose `item()` gives Python's own."""
+    return getattr(value, "shape", None) == () and hasattr(value, "item")
+
+
 def _compares_by_equality(annotation: Any) -> bool:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (list, dict, tuple, set, frozenset, Union, UnionType):
