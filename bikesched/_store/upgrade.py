@@ -25,8 +25,9 @@ T = TypeVar("T")
 
 logger = logging.getLogger("bikesched")
 
+# The second keeps a process that freezes in the middle of a batch from holding its rows for long.
 _LIMITS = (
-    "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '1s';"
+    "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '10s';"
     f"SET LOCAL lock_timeout = '{scripts.LOCK_TIMEOUT}';"
 )
 
@@ -64,10 +65,7 @@ class Upgrade:
         self._pooled = pooled
 
     async def run(self, installed: int) -> None:
-        try:
-            await self._transaction(scripts.refuse_old_nodes())
-        except asyncpg.ObjectInUseError as error:
-            raise SchemaError(error.args[0]) from None
+        await self._refuse_old_nodes()
         if not self._pooled:  # an index is built outside any transaction, and may take long
             await self._connection.execute("SET statement_timeout = 0")
         steps = release().steps_after(installed)
@@ -79,10 +77,20 @@ class Upgrade:
             elif step.kind is StepKind.BATCHES:
                 await self._in_batches(step)
         last = scripts.last_transaction(self._schema, [s for s in steps if s.kind is StepKind.WITH_FUNCTIONS])
-        await self._when_unlocked("the functions", partial(self._transaction, last))
+        await self._when_unlocked("the functions", partial(self._switch, last))
         logger.info(
             "upgraded the tables in schema %r from version %d to %d", self._schema, installed, release().version
         )
+
+    async def _switch(self, last_transaction: str) -> None:
+        await self._refuse_old_nodes()  # one may have started since the upgrade did
+        await self._transaction(last_transaction)
+
+    async def _refuse_old_nodes(self) -> None:
+        try:
+            await self._when_unlocked("the nodes", partial(self._transaction, scripts.refuse_old_nodes()))
+        except asyncpg.ObjectInUseError as error:
+            raise SchemaError(error.args[0]) from None
 
     async def _transaction(self, sql: str) -> None:
         """One message is one transaction, which the server finishes or undoes whatever becomes of this process."""

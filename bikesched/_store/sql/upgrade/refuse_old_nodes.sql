@@ -15,7 +15,7 @@ BEGIN
         IF old.seen_at > began THEN
             RAISE object_in_use USING MESSAGE = format(
                 'cannot upgrade bikesched''s tables in schema %L while nodes of a release that cannot use the new '
-                'ones are running: %s. Stop those nodes, and try again. Nothing was changed',
+                'ones are running: %s. Stop those nodes, and try again',
                 current_schema(), old.names);
         END IF;
         PERFORM pg_sleep(0.05);
