@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 
 from bikesched._base.arguments import MAX_SECONDS
 from bikesched._base.errors import InvalidArgument
@@ -19,8 +19,11 @@ def parse_duration(text: str) -> timedelta:
     return duration
 
 
-def parse_time(text: str, *, past: bool) -> datetime:
-    """An ISO 8601 time, in UTC unless it has an offset. Or a duration, counted from now: backwards, if `past`."""
+def parse_time(text: str, *, past: bool, shown_in: tzinfo | None = None) -> datetime:
+    """An ISO 8601 time, or a duration counted from now: backwards, if `past`.
+
+    A time needs its offset, unless the reader is shown all times in one zone, `shown_in`.
+    """
     # Here a duration needs its unit, since 20270131 is also a date.
     if not text.strip().isdigit() and (duration := _duration_or_none(text)) is not None:
         return datetime.now(UTC) + (-duration if past else duration)
@@ -30,7 +33,9 @@ def parse_time(text: str, *, past: bool) -> datetime:
         raise InvalidArgument(
             f"{text!r} is neither a time such as 2027-01-31T09:00Z, nor a duration such as 15m"
         ) from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    if (zone := moment.tzinfo or shown_in) is None:
+        raise InvalidArgument(f"{text!r} has no time zone. Write it as in 2027-01-31T09:00Z or 2027-01-31T09:00+01:00")
+    return moment.replace(tzinfo=zone)
 
 
 def _duration_or_none(text: str) -> timedelta | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from bikesched import InvalidArgument, JobFilter
@@ -27,7 +27,7 @@ def moment(fields: Mapping[str, str], name: str, *, past: bool) -> datetime | No
     if not (text := fields.get(name, "").strip()):
         return None
     try:
-        return parse_time(text, past=past)
+        return parse_time(text, past=past, shown_in=UTC)
     except InvalidArgument:
         raise InvalidArgument(f"{name} must be a time such as 2030-01-31 14:00, not {text[:50]!r}") from None
 

@@ -19,7 +19,7 @@ def test_durations(text, seconds):
     ["2027-01-31", "20270131", "2027-01-31 00:00", "2027-01-31t00:00z", "2027-01-31 00:00 utc", "2027-01-31T01+01"],
 )
 def test_spellings_of_one_time(text):
-    assert parse_time(text, past=False) == parse_time(text, past=True) == MIDNIGHT
+    assert parse_time(text, past=False, shown_in=UTC) == parse_time(text, past=True, shown_in=UTC) == MIDNIGHT
 
 
 def test_a_duration_counts_from_now():

@@ -11,6 +11,7 @@ REFUSED = {
     "jobs list --state broken": "not 'broken'",
     "jobs list --after 12": "cursor",
     "jobs list --limit 0": "limit must be",
+    "jobs list --since 2027-01-31": "has no time zone",
     "jobs list --since 2027-01-32": "'2027-01-32' is neither",
     "jobs list --since yesterday": "'yesterday' is neither",
     "jobs list --before 0001-01-01T00:00+14:00": "out of range",
