@@ -3,7 +3,7 @@
 SELECT format('ALTER FUNCTION %s SET search_path = %I, pg_temp', p.oid::regprocedure, n.nspname) AS remedy,
        n.nspname = $1::text AS own
 FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace,
-     to_regnamespace(substring(p.proconfig[1] FROM '^search_path=(.*), pg_temp$')) AS leads_to
+     unnest(p.proconfig) AS setting, to_regnamespace(substring(setting FROM '^search_path=(.*), pg_temp$')) AS leads_to
 WHERE p.proname >= 'bikesched_' AND p.proname < 'bikesched`' AND 'enable_bitmapscan=off' = ANY (p.proconfig)
-  AND leads_to IS DISTINCT FROM n.oid
+  AND starts_with(setting, 'search_path=') AND leads_to IS DISTINCT FROM n.oid
   AND (n.nspname = $1::text OR leads_to = to_regnamespace(quote_ident($1::text)) AND pg_has_role(p.proowner, 'USAGE'))
