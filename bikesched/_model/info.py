@@ -73,6 +73,8 @@ class StepInfo:
         attempts: How often its function has run, not counting runs that a crash cut short.
         wake_at: While it is `waiting`: its deadline, or the time of its next try.
         events: The name and key of each event that it waits for.
+        compensable: It is undone if the job fails or is cancelled, by its `compensate=` or `abort=`.
+        outcome_unknown: It may have had its effect, but gave no result, and has not been undone.
     """
 
     name: str
@@ -84,6 +86,8 @@ class StepInfo:
     ended_at: datetime | None
     wake_at: datetime | None
     events: tuple[tuple[str, str], ...]
+    compensable: bool
+    outcome_unknown: bool
 
 
 @dataclass(frozen=True, slots=True)

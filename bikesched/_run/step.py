@@ -15,6 +15,8 @@ RESERVED = "bikesched:"
 UNWINDING = RESERVED + "unwind:"  # a manual retry forgets the steps that start with this
 UNDO = UNWINDING + "undo:"
 
+Call = Literal["function", "fallback"]  # which of a step's two callables
+
 
 @dataclass(slots=True)
 class Step:
@@ -34,6 +36,7 @@ class Step:
     compensable: bool | None = None
     child_count: int | None = None
     order: int | None = None  # its number in the completion order
+    unknown_calls: tuple[Call, ...] = ()  # those that may have had an effect of which no result is recorded
 
     @classmethod
     def stored(cls, row: StoredStep) -> Step:
@@ -52,6 +55,7 @@ class Step:
             compensable=row["compensable"],
             child_count=row["child_count"],
             order=row["wave"],
+            unknown_calls=tuple(json.loads(row["unknown_calls"])) if row["unknown_calls"] else (),
         )
 
     @property

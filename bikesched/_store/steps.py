@@ -56,6 +56,7 @@ class StoredStep(_StepColumns):
     compensable: bool | None
     child_count: int | None
     wave: int | None
+    unknown_calls: str | None
 
 
 class WrittenStep(_StepColumns):

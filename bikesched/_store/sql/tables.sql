@@ -123,7 +123,7 @@ CREATE TABLE bikesched_steps (
     state       text NOT NULL,                -- waiting, due, succeeded, failed or timed_out
     result      text,
     error       jsonb,
-    compensable boolean,
+    compensable boolean,                      -- unwinding has to undo it, or to find out whether it must
     wave        integer,                      -- the order in which concurrent steps' outcomes reached the handler
 
     -- Only for steps that wait.
@@ -136,6 +136,8 @@ CREATE TABLE bikesched_steps (
     label       text,                         -- and which of `events` that was
     seen        uuid[],                       -- the events that have already woken a poll step
     children    jsonb,                        -- {step, count, parallelism, tolerant, owned}
+
+    unknown_calls jsonb,                      -- see bikesched_unknown_calls
     PRIMARY KEY (job_id, name)
 );
 

@@ -105,9 +105,7 @@ BEGIN
         SELECT j.id, j.ending, j.run_at,
                j.run > 0 AND bikesched_has_children(j.id, NULL, '{live,held}') AS has_children,
                j.ending = 'failed' AND coalesce(j.id = ANY (with_failure_handler), false)
-               OR j.run > 0 AND j.compensate
-                  AND (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id AND s.compensable LIMIT 1) IS NOT NULL
-               AS has_work
+               OR j.run > 0 AND j.compensate AND bikesched_has_undoing(j.id) AS has_work
         FROM bikesched_jobs j WHERE j.id = ANY (ids) OFFSET 0
     ) classified;
     PERFORM bikesched_add_to_inbox('orphans', NULL, batch.parents);

@@ -87,8 +87,7 @@ BEGIN
             END
         FROM orphan o WHERE j.id = ANY (ARRAY[o.id])
         RETURNING j.id, j.name, j.ending, o.gives_up AND o.ending_before IS NOT NULL AS cannot_unwind,
-                  j.compensate AND EXISTS (
-                      SELECT FROM bikesched_steps s WHERE s.job_id = j.id AND s.compensable) AS undoable
+                  j.compensate AND bikesched_has_undoing(j.id) AS undoable
     )
     SELECT count(*) AS count, array_agg(DISTINCT name) AS names,
            array_agg(id) FILTER (WHERE ending IS NULL) AS queued,

@@ -4,13 +4,13 @@
 CREATE OR REPLACE FUNCTION bikesched_load_steps(ids uuid[]) RETURNS TABLE (
     job_id uuid, name text, kind text, state text, revision integer, sequence integer, attempts integer,
     generation integer, result text, error text, label text, overdue boolean, compensable boolean,
-    child_count integer, wave integer
+    child_count integer, wave integer, unknown_calls text
 ) LANGUAGE plpgsql :settings AS $$
 BEGIN
     RETURN QUERY
     SELECT s.job_id, s.name COLLATE "default", s.kind, s.state, s.revision, s.sequence, s.attempts,
            s.generation, s.result, s.error::text, s.label, s.deadline <= bikesched_now(), s.compensable,
-           (s.children->'count')::integer, s.wave
+           (s.children->'count')::integer, s.wave, bikesched_unknown_calls(s)::text
     FROM bikesched_steps s WHERE s.job_id = ANY (ids) ORDER BY s.ended_at, s.sequence;
 END $$;
 
@@ -29,7 +29,9 @@ BEGIN
             SELECT json_build_object(
                 'name', s.name, 'kind', s.kind, 'state', s.state, 'attempts', s.attempts, 'error', s.error,
                 'started_at', bikesched_utc(s.started_at), 'ended_at', bikesched_utc(s.ended_at),
-                'wake_at', bikesched_utc(s.wake_at),
+                'wake_at', bikesched_utc(s.wake_at), 'compensable', s.compensable IS TRUE,
+                -- An attempt is recorded as unknown before it begins, which means nothing while it runs.
+                'outcome_unknown', (s.state <> 'due' OR j.node_id IS NULL) AND bikesched_outcome_unknown(s),
                 'events', ARRAY(SELECT event - 0 FROM jsonb_array_elements(s.events) event))
             FROM bikesched_steps s WHERE s.job_id = j.id AND with_steps ORDER BY s.sequence))
         FROM bikesched_jobs j WHERE j.id = job);

@@ -38,7 +38,7 @@ BEGIN
     WITH written AS (
         INSERT INTO bikesched_steps AS s (
             job_id, name, kind, state, revision, sequence, attempts, started_at, ended_at, result, error, compensable,
-            deadline, wake_at, since, events, topics, children)
+            deadline, wake_at, since, events, topics, children, unknown_calls)
         SELECT g.job_id, g.name, g.kind, g.state, g.revision, g.sequence, g.attempts,
                bikesched_after(moment, -g.duration),
                CASE WHEN g.state NOT IN ('waiting', 'due') THEN moment END,
@@ -46,7 +46,8 @@ BEGIN
                detail->'error', (detail->'compensable')::boolean,
                due.deadline, least(bikesched_after(moment, (detail->'pause')::float8), due.deadline),
                (detail->>'since')::timestamptz, detail->'events',
-               CASE WHEN detail ? 'events' THEN bikesched_topics(detail->'events') END, detail->'children'
+               CASE WHEN detail ? 'events' THEN bikesched_topics(detail->'events') END, detail->'children',
+               detail->'unknown_calls'
         FROM (SELECT generate_series(1, count) AS n, unnest(job_ids) AS job_id, unnest(names) AS name,
                      unnest(kinds) AS kind, unnest(states) AS state, unnest(revisions) AS revision,
                      unnest(sequences) AS sequence, unnest(attempt_counts) AS attempts, unnest(results) AS result,
@@ -59,7 +60,7 @@ BEGIN
             attempts = excluded.attempts, ended_at = excluded.ended_at,
             result = excluded.result, error = excluded.error,
             compensable = excluded.compensable, events = excluded.events, topics = excluded.topics,
-            children = excluded.children, since = excluded.since,
+            children = excluded.children, since = excluded.since, unknown_calls = excluded.unknown_calls,
             deadline = coalesce(s.deadline, excluded.deadline),  -- fixed when first reached
             wake_at = CASE WHEN excluded.state = 'waiting' THEN least(excluded.wake_at, s.deadline) END
         WHERE s.revision < excluded.revision
