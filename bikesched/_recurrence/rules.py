@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from bikesched._base.arguments import aware, seconds
 from bikesched._base.errors import InvalidArgument, MissingExtra
 from bikesched._base.wording import plural
-from bikesched._recurrence.spellings import WEEKDAYS, cron_expression, time_of_day, weekdays
+from bikesched._recurrence.cron_syntax import cron_expression
+from bikesched._recurrence.spellings import WEEKDAYS, time_of_day, weekdays
 from bikesched._recurrence.wall_clock import next_instant, zone_name
 
 if TYPE_CHECKING:
@@ -132,14 +133,25 @@ class Cron(_WallClockRule):
 
     The fields are minute, hour, day of month, month and day of week, after an optional one for the second. If both day
     fields are set, either may match. An expression that matches every hour keeps its interval through a clock change;
-    any other names times of day, which are treated as in `Daily`.
+    any other names times of day, which are treated as in `Daily`. An expression that dialects of cron read differently
+    is refused, with the way to write it.
     """
 
     expr: str
     tz: str
 
     def __init__(self, expr: str, tz: str | tzinfo | None = None) -> None:
-        vars(self).update(expr=cron_expression(expr), tz=zone_name(tz))
+        self._set_expression(cron_expression(expr), tz)
+
+    @classmethod
+    def _from_stored(cls, expr: str, tz: str) -> Cron:
+        """An expression that is refused as ambiguous today may be stored already, and must go on running."""
+        rule = object.__new__(cls)
+        rule._set_expression(expr, tz)
+        return rule
+
+    def _set_expression(self, expr: str, tz: str | tzinfo | None) -> None:
+        vars(self).update(expr=expr, tz=zone_name(tz))
         if self._next_wall(_ANY_DAY) is None:
             raise InvalidArgument(f"expr {expr!r} never matches: no date fits its day-of-month, month and day-of-week")
 

@@ -1,4 +1,4 @@
-"""Normalizes the ordinary ways to write a time of day, weekdays and a cron expression."""
+"""Normalizes the ordinary ways to write a time of day and weekdays."""
 
 from __future__ import annotations
 
@@ -10,21 +10,8 @@ from datetime import time
 from bikesched._base.errors import InvalidArgument, WrongType
 
 WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
-_DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _TIME = re.compile(r"(\d\d?)(?::(\d\d)(?::(\d\d))?)?\s*([ap]m)?")
-_CRON_LONG_NAMES = re.compile(
-    "|".join(_DAY_NAMES) + "|tues|thurs?"
-    "|january|february|march|april|june|july|august|sept(ember)?|october|november|december"
-)
-_CRON_MACROS = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
 
 
 def time_of_day(at: object) -> time:
@@ -63,17 +50,7 @@ def weekdays(days: object) -> tuple[str, ...]:
 
 
 def _weekday(word: str) -> int:
-    for number, name in enumerate(_DAY_NAMES):
+    for number, name in enumerate(DAY_NAMES):
         if len(word) >= 2 and name.startswith(word.lower()):
             return number
     raise InvalidArgument(f"days must be weekdays, such as 'mon' or 'Monday', not {word!r:.100}")
-
-
-def cron_expression(expr: object) -> str:
-    """Rewritten in cronsim's syntax. cronsim validates it later."""
-    if not isinstance(expr, str):
-        raise WrongType(f"expr must be a cron expression, such as '0 3 * * *', not {type(expr).__name__}")
-    text = re.sub(" ?, ?", ",", " ".join(expr.removeprefix("\ufeff").lower().split()))
-    text = _CRON_LONG_NAMES.sub(lambda name: name[0][:3], _CRON_MACROS.get(text, text)).replace("?", "*")
-    # Sunday is 0 to cronsim, so a range that ends with it would run backwards.
-    return re.sub(r"(?<!sun)(?<!0)-sun", "-7", text).upper()

@@ -82,7 +82,7 @@ def _read_rule(stored: dict[str, Any]) -> Recurrence:
     if "module" not in stored:
         if name not in _BUILT_IN:
             raise LookupError(f"this release has no rule named {name}")
-        return _BUILT_IN[name](**stored)
+        return Cron._from_stored(**stored) if name == "Cron" else _BUILT_IN[name](**stored)
     rule: Recurrence = object.__new__(_imported(Recurrence, stored["module"], name))
     for field, value in stored["fields"].items():
         object.__setattr__(rule, field, _read(value))

@@ -152,7 +152,7 @@ def test_ordinary_spellings_give_one_rule(text, spellings):
         (lambda: Weekly([0], "03:00"), "^days "),
         (lambda: Weekly("someday", "03:00"), "^days "),
         (lambda: Cron("0 0 31 2 *"), "day-of-month"),
-        (lambda: Cron("0 0 */31 * MON#2"), "never matches"),
+        (lambda: Cron("0 0 */31 * MON#2"), "both day fields"),
         (lambda: Cron("60 * * * *"), "minute"),
         (lambda: Cron("* * *"), "number of fields"),
         (lambda: Daily("03:00").next_after(datetime(2026, 1, 1)), "moment"),
