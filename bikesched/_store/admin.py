@@ -122,7 +122,7 @@ def filter_json(filters: Filters) -> str:
     fields = {**filters, "ids": filters.get("id"), "states": filters.get("state"), "id": None}
     with suppress(ValueError):
         fields["search_id"] = UUID(filters.get("search", ""))
-    return json.dumps(fields, default=str)
+    return json.dumps(fields, default=str, ensure_ascii=False)  # a SQL_ASCII database cannot read \u escapes
 
 
 def _cursor(row: asyncpg.Record) -> Cursor | None:

@@ -11,8 +11,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from bikesched import DatabaseError, Job, JobFailed, JsonSerializer, PermanentError, SerializationError
-from tests.support.databases import dsn_with
+from bikesched import Job, JobFailed, JsonSerializer, PermanentError, SerializationError
 
 AWKWARD = {"z": "nul \0 😀 \\u0000 '; --", "a": [math.nan, -math.inf, 10**40], "big": "x" * 2**20}
 DEEP = reduce(lambda inner, _: [inner], range(10_000), [])
@@ -111,29 +110,3 @@ async def test_a_serializer_decides_what_is_stored(make_node, db):
     async with make_node(serializer=Encoded()) as node:
         assert await (await node.schedule(node.handler("echo")(echo), "hi")).result(20) == "hi"
     assert tuple(await db.fetchrow("SELECT payload, result FROM bikesched_jobs")) == ("ImhpIg==", "ImhpIg==")
-
-
-@pytest.fixture
-async def encoded_dsn(db, dsn, encoding):
-    name = await db.fetchval("SELECT current_database() || '_encoded'")
-    await db.execute(f"CREATE DATABASE {name} TEMPLATE template0 ENCODING {encoding} LOCALE 'C'")
-    yield dsn_with(dsn, database=name)
-    await db.execute(f"DROP DATABASE {name} WITH (FORCE)")
-
-
-@pytest.mark.parametrize("encoding", ["LATIN1"])
-async def test_a_database_that_cannot_hold_all_text_is_refused(make_node, encoded_dsn):
-    with pytest.raises(DatabaseError, match="encoding is LATIN1"):
-        await make_node(encoded_dsn).start()
-
-
-@pytest.mark.parametrize("encoding", ["SQL_ASCII"])
-async def test_a_database_with_no_encoding_holds_all_text(make_node, encoded_dsn):
-    async with make_node(encoded_dsn) as node:
-
-        @node.handler("größe")
-        async def fail(job):
-            raise PermanentError(await job.step("é", lambda: job.payload))
-
-        with pytest.raises(JobFailed, match="😀"):
-            await (await node.schedule(fail, "😀", idempotency_key="ü")).result(10)

@@ -45,7 +45,8 @@ BEGIN
         'as_of', bikesched_utc(bikesched_now()), 'max_attempts', j.max_attempts,
         'node', (SELECT n.name FROM bikesched_nodes n WHERE n.id = j.node_id),
         'payload', CASE WHEN with_values THEN j.payload END, 'result', CASE WHEN with_values THEN j.result END,
-        'step_results', (SELECT coalesce(json_object_agg(s.name, left(s.result, 4000)), '{}') FROM bikesched_steps s
+        'step_results', (SELECT coalesce(json_object_agg(s.name, bikesched_left(s.result, 4000)), '{}')
+                         FROM bikesched_steps s
                          WHERE s.job_id = j.id AND with_values AND s.result IS NOT NULL AND s.children IS NULL),
         'obstacles', coalesce(bikesched_obstacles(j.id), '{}'),
         'missed_events', bikesched_missed_events(j.id, j.created_at))::text

@@ -8,7 +8,7 @@ IMMUTABLE RETURN (error->>'type') || coalesce(': ' || nullif(error->>'message', 
 -- or PostgreSQL quotes. Cutting with a regular expression instead of split_part would take 50% longer.
 CREATE OR REPLACE FUNCTION bikesched_error_group(line text) RETURNS text
 IMMUTABLE RETURN regexp_replace(
-    split_part(split_part(split_part(split_part(left(line, 120) COLLATE "C",
+    split_part(split_part(split_part(split_part(bikesched_left(line, 120) COLLATE "C",
         E'\n', 1), ' argument $', 1), ' syntax for type ', 1), ' value for enum ', 1),
     '\m[0-9a-f]*[0-9][-0-9a-f]*|(?<=_)\w*[0-9]\w*', '#', 'g');
 

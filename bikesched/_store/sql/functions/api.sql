@@ -12,9 +12,11 @@ END $$;
 
 CREATE OR REPLACE FUNCTION bikesched_api_text(argument text, value text, max_length integer) RETURNS text
 LANGUAGE plpgsql STRICT :settings AS $$
+DECLARE
+    characters integer := length(convert_to(value, 'UTF8'), 'UTF8');  -- length(value) counts bytes in SQL_ASCII
 BEGIN
-    PERFORM bikesched_api_require(length(value) BETWEEN 1 AND max_length,
-        format('%s must have 1 to %s characters, not %s', argument, max_length, length(value)));
+    PERFORM bikesched_api_require(characters BETWEEN 1 AND max_length,
+        format('%s must have 1 to %s characters, not %s', argument, max_length, characters));
     RETURN value;
 END $$;
 

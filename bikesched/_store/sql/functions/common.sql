@@ -16,6 +16,16 @@ RETURNS anyarray LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN cardinality(folded) < rows THEN array_fill(folded[1], ARRAY[rows]) ELSE folded END
 $$;
 
+-- left() for users' text. In a SQL_ASCII database left() counts bytes, and would cut a UTF-8 character in two.
+CREATE OR REPLACE FUNCTION bikesched_left_of_bytes(value text, characters integer) RETURNS text IMMUTABLE STRICT
+RETURN array_to_string(ARRAY(
+    SELECT (regexp_matches(left(value, 4 * characters), E'[^\\x80-\\xbf][\\x80-\\xbf]*', 'g'))[1] LIMIT characters), '');
+
+-- The test of the encoding is a constant, so that the planner reduces this to left() in a UTF8 database.
+CREATE OR REPLACE FUNCTION bikesched_left(value text, characters integer) RETURNS text IMMUTABLE
+RETURN CASE WHEN length(E'\xc3\xa9') = 1 THEN left(value, characters)
+            WHEN octet_length(value) <= characters THEN value ELSE bikesched_left_of_bytes(value, characters) END;
+
 -- A short hash of a name and a key, which together may be too long for an index entry. No name contains a tab.
 CREATE OR REPLACE FUNCTION bikesched_digest(name text, key text) RETURNS bytea
 STABLE RETURN substr(sha256(convert_to(name || E'\t' || key, 'UTF8')), 1, 16);
