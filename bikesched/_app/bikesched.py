@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from bikesched._app.blocking import Blocking
 from bikesched._app.client import Client
-from bikesched._app.config import Config, source_of
+from bikesched._app.config import Config, listen_source_of, source_of
 from bikesched._app.lifecycle import Lifecycle
 from bikesched._base import arguments as check
 from bikesched._base.arguments import Duration
@@ -24,7 +24,6 @@ from bikesched._node.node import Application, Resources
 from bikesched._run.node_context import Middleware
 from bikesched._run.registry import Handlers, check_function
 from bikesched._store.connector import ConnectFunction
-from bikesched._store.dsn import parse_dsn
 
 M = TypeVar("M", bound=Middleware)
 O = TypeVar("O", bound=Observer)  # noqa: E741
@@ -50,7 +49,7 @@ class Bikesched(Client, Handlers):
         history: Keep every change of state this long, for `admin.history`.
         statement_timeout: How long a call waits for the database, including during an outage.
         migrate: False makes `start()` only verify the tables.
-        listen_dsn: A direct connection for LISTEN, where the database is behind a pooler.
+        listen_dsn: A DSN or a connection function for LISTEN, which goes direct where the database is behind a pooler.
         serializer: Turns values into text and back. The default is `JsonSerializer`.
         max_payload: The most bytes in a stored payload or result.
         resources: Returns an async context manager that is open while this node works; see `job.resources`.
@@ -74,7 +73,7 @@ class Bikesched(Client, Handlers):
         history: Duration | None = None,
         statement_timeout: Duration = 30,
         migrate: bool = True,
-        listen_dsn: str | None = None,
+        listen_dsn: str | ConnectFunction | None = None,
         serializer: Serializer | None = None,
         max_payload: int = DEFAULT_MAX_PAYLOAD,
         resources: Resources | None = None,
@@ -82,7 +81,7 @@ class Bikesched(Client, Handlers):
     ) -> None:
         Handlers.__init__(self)
         source = source_of(database)
-        parsed_listen_dsn = None if listen_dsn is None else parse_dsn(listen_dsn, "listen_dsn")
+        listen_source = listen_source_of(listen_dsn)
         settings = Settings(
             schema=None if schema is None else schema_of(schema),
             node_name=None if node_name is None else check.name_of(node_name, "node_name"),
@@ -107,7 +106,7 @@ class Bikesched(Client, Handlers):
         application = Application(
             builder, self._handlers, self._failure_handlers, self._middleware, Observers(), resources
         )
-        Client.__init__(self, Lifecycle(application, Config(source, parsed_listen_dsn, settings, resources)))
+        Client.__init__(self, Lifecycle(application, Config(source, listen_source, settings, resources)))
 
     def __repr__(self) -> str:
         source = self._lifecycle.config.source

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
+from bikesched._base.arguments import wrong_type
 from bikesched._base.errors import InvalidArgument, WrongType
 from bikesched._embedded import Embedded
 from bikesched._model.settings import Settings
@@ -31,6 +32,14 @@ def source_of(database: object) -> Source:
     )
 
 
+def listen_source_of(listen_dsn: object) -> Dsn | ConnectFunction | None:
+    if isinstance(listen_dsn, str):
+        return parse_dsn(listen_dsn, "listen_dsn")
+    if listen_dsn is None or (callable(listen_dsn) and not isinstance(listen_dsn, type)):
+        return listen_dsn
+    raise wrong_type("listen_dsn", "a DSN or an async function that returns a new asyncpg connection", listen_dsn)
+
+
 def dsn_from_environment() -> str:
     return os.environ.get("BIKESCHED_DSN", "").strip()
 
@@ -44,7 +53,7 @@ class Config:
     """
 
     source: Source
-    listen_dsn: Dsn | None
+    listen_dsn: Dsn | ConnectFunction | None
     settings: Settings
     resources: Resources | None
 
@@ -61,11 +70,13 @@ class Config:
                     )
                 source = parse_dsn(dsn, "BIKESCHED_DSN")
             elif isinstance(source, Embedded):
-                source = parse_dsn(await stack.enter_async_context(source.running()))
+                source = parse_dsn(await stack.enter_async_context(source.running()), defaults=False)
             database = await Database.open(Connector(source, self.settings.statement_timeout), self.settings, migrate)
             stack.callback(database.close)
             yield database
 
     def listen_connector(self, database: Database) -> Connector:
         """The connector for LISTEN: to `listen_dsn` if there is one, and otherwise the database's own."""
-        return Connector(self.listen_dsn, self.settings.statement_timeout) if self.listen_dsn else database.connector
+        if self.listen_dsn is None:
+            return database.connector
+        return Connector(self.listen_dsn, self.settings.statement_timeout, "listen_dsn")

@@ -19,7 +19,7 @@ class Health:
 
     Attributes:
         ok: Whether the node is started and reaches its tables, and, if it works, is free to claim jobs.
-        reasons: A sentence for each thing that is wrong.
+        reasons: A sentence for each thing that is wrong. A `listen_dsn` that cannot be reached leaves `ok` true.
     """
 
     ok: bool
@@ -35,7 +35,8 @@ async def check_health(started_node: Callable[[], Node]) -> Health:
     except BikeschedError as error:
         return Health(False, (str(error),))
     reasons = tuple(filter(None, [await _database_problem(node), _worker_problem(node)]))
-    return Health(not reasons, reasons)
+    # A node that cannot listen still works, by polling.
+    return Health(not reasons, (*reasons, *filter(None, [node.listener.problem])))
 
 
 async def _database_problem(node: Node) -> str | None:

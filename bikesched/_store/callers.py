@@ -11,6 +11,7 @@ import asyncpg
 
 from bikesched._base.arguments import wrong_type
 from bikesched._base.errors import InvalidArgument, WrongType
+from bikesched._store.pooler import UncachedSession, through_pooler
 from bikesched._store.session import Connection, Session
 
 
@@ -36,18 +37,21 @@ class Callers:
         self._schema = schema
         self._installation = installation
         # By their settings object, which stays the same when a pool lends a connection under a new proxy.
-        self._verified: dict[object, None] = {}
+        self._verified: dict[object, type[Session]] = {}
 
-    async def session(self, connection: object, argument: str = "connection") -> Session:
+    async def session(self, connection: object) -> Session:
         driver = await _driver_of(connection)
-        session = Session(driver, self._schema)
-        if (settings := driver.get_settings()) not in self._verified:
-            if await identify(session) != self._installation:
+        return await self._checked(driver, "connection", of_sqlalchemy=driver is not connection)
+
+    async def _checked(self, driver: Connection, argument: str, *, of_sqlalchemy: bool) -> Session:
+        if (kind := self._verified.get(settings := driver.get_settings())) is None:
+            kind = UncachedSession if of_sqlalchemy and await through_pooler(driver) else Session
+            if await identify(kind(driver, self._schema)) != self._installation:
                 raise InvalidArgument(f"{argument} leads to another database than the one that bikesched uses")
             if len(self._verified) >= MAX_VERIFIED:
                 del self._verified[next(iter(self._verified))]
-            self._verified[settings] = None
-        return session
+            self._verified[settings] = kind
+        return kind(driver, self._schema)
 
     @asynccontextmanager
     async def transaction(self, using: object) -> AsyncIterator[tuple[object, Session]]:
@@ -57,7 +61,7 @@ class Callers:
         from bikesched._store import alchemy
 
         async with alchemy.transaction(using) as (theirs, driver):
-            yield theirs, await self.session(driver, "using")
+            yield theirs, await self._checked(driver, "using", of_sqlalchemy=True)
 
 
 async def _driver_of(connection: object) -> Connection:

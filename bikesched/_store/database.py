@@ -59,7 +59,6 @@ async def _inspect(
     session = Session(connection, "", settings.statement_timeout)
     try:
         await settle_schema(session, connector, settings.schema, migrate)
-        await _check_privileges(session)
         channel = await session.value("channel")
         return session.schema, channel, await identify(session)
     except DatabaseError:
@@ -68,12 +67,3 @@ async def _inspect(
         if connection.is_closed():
             raise DatabaseUnavailable(f"the connection to the database was lost: {error}") from error
         raise DatabaseError(f"the database refused: {error}") from error
-
-
-async def _check_privileges(session: Session) -> None:
-    if missing := await session.fetch("missing_privileges", session.schema):
-        privilege, table = missing[0]["privilege"], missing[0]["relname"]
-        raise DatabaseError(
-            f"permission denied: this role lacks the {privilege} privilege on {table}. "
-            f"It needs SELECT, INSERT, UPDATE and DELETE on all bikesched_ tables in schema {session.schema!r}"
-        )

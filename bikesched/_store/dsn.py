@@ -26,8 +26,9 @@ _NOT_IN_URL = ("connect_timeout", "load_balance_hosts", "statement_cache_size")
 class Dsn:
     """Where a database is and how to log in. The environment and the service file are read at each connection."""
 
-    def __init__(self, keywords: dict[str, str]) -> None:
+    def __init__(self, keywords: dict[str, str], defaults: bool) -> None:
         self._keywords = keywords
+        self._defaults = defaults
         self._failed_at: dict[str, float] = {}
 
     def __str__(self) -> str:
@@ -39,7 +40,7 @@ class Dsn:
     def hosts(self) -> list[dict[str, str]]:
         """The keywords for each host, with the defaults filled in."""
         try:
-            return _for_each_host(in_libpq_terms(with_defaults(self._keywords)))
+            return _for_each_host(in_libpq_terms(with_defaults(self._keywords)) if self._defaults else self._keywords)
         except UnusableDsn as error:
             variable = variable_for(error.keyword) if isinstance(error, UnusableParameter) else None
             reason = f"{error} ({variable} is set)" if variable else str(error)
@@ -83,14 +84,17 @@ class Dsn:
         raise DatabaseUnavailable("; ".join(failures))
 
 
-def parse_dsn(text: str, argument: str = "database") -> Dsn:
-    """Read a URL or libpq's keyword form. Errors name `argument` and never quote the text."""
+def parse_dsn(text: str, argument: str = "database", *, defaults: bool = True) -> Dsn:
+    """Read a URL or libpq's keyword form. Errors name `argument` and never quote the text.
+
+    `defaults=False` is for an embedded server, which a service or PG* variable that is set for another must not affect.
+    """
     if not isinstance(text, str):
         raise WrongType(f"{argument} must be a DSN string, not {type(text).__name__}")
     try:
         keywords = in_libpq_terms(read_keywords(text))
         _for_each_host(keywords)  # finds keywords that contradict each other now, not at start()
-        return Dsn(keywords)
+        return Dsn(keywords, defaults)
     except UnusableDsn as error:
         reason = str(error)
     raise InvalidArgument(f"{argument} is not a usable DSN: {reason}")
@@ -116,7 +120,7 @@ def _arguments(keywords: dict[str, str]) -> dict[str, Any]:
     if "statement_cache_size" in keywords:
         arguments["statement_cache_size"] = int(keywords["statement_cache_size"])
     if keywords.get("host", "").startswith("/"):  # libpq, too, uses no TLS on a unix socket
-        arguments["ssl"] = False
+        arguments |= {"ssl": False, "direct_tls": False}
     elif keywords.get("sslmode") == "verify-full" and _trusts_system_roots(keywords):
         more_options = any(key.startswith("ssl") for key in keywords.keys() - {"sslmode", "sslrootcert"})
         if more_options or _has_own_file("postgresql.crt") or _has_own_file("root.crl"):

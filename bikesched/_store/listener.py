@@ -10,16 +10,19 @@ from contextlib import suppress
 
 import anyio
 
+from bikesched._base.backoff import Backoff
 from bikesched._base.errors import BikeschedError, DatabaseUnavailable
+from bikesched._base.wording import plural
 from bikesched._store.connector import Connector
 from bikesched._store.database import Database
 from bikesched._store.notifications import Notification, parse_notification
-from bikesched._store.pool import LONGEST_PAUSE
 from bikesched._store.session import Connection, Session
 
 logger = logging.getLogger("bikesched")
 
 ECHO_TIMEOUT = 1.0
+LONGEST_PAUSE = 2.0  # between tries to connect; the node polls meanwhile
+WARN_EVERY = 30  # failed tries, from the second on
 
 
 class Listener:
@@ -27,6 +30,7 @@ class Listener:
 
     Attributes:
         receiving: Whether notifications can be counted on right now.
+        problem: Why the connection to `listen_dsn` cannot be opened, for as long as it cannot.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class Listener:
     ) -> None:
         """A node that does not work is told only of ended jobs. `on_change` is called when `receiving` is set."""
         self.receiving = False
+        self.problem: str | None = None
         self._connector = connector
         self._database = database
         self._echo_channel = f"{database.channel}_{secrets.token_hex(8)}"
@@ -75,11 +80,7 @@ class Listener:
     async def run(self) -> None:
         while True:
             if self._connection is None:
-                try:
-                    await self.connect()
-                except BikeschedError:
-                    await asyncio.sleep(LONGEST_PAUSE)
-                    continue
+                await self._reconnect()
             assert self._connection is not None
             if await self._probe(self._connection):
                 if self._warned_of_silence and self._connector.pooled:
@@ -91,6 +92,24 @@ class Listener:
                 self.close()
                 self._database.drop_idle()
                 self._set_receiving(False)
+
+    async def _reconnect(self) -> None:
+        backoff = Backoff(0.05, min(self._interval, LONGEST_PAUSE))
+        while True:
+            try:
+                await self.connect()
+                break
+            except BikeschedError as error:
+                attempts = plural(backoff.failures + 1, "attempt")
+                problem = f"LISTEN has no connection after {attempts}, so this node polls: {error}"
+            if self._connector is not self._database.connector:  # the database's own outage shows by itself
+                self.problem = problem
+            if backoff.failures % WARN_EVERY == 1:
+                logger.warning("%s", problem)
+            await backoff.sleep()
+        if backoff.failures > 1:
+            logger.info("LISTEN has a connection again")
+        self.problem = None
 
     async def _probe(self, connection: Connection) -> bool:
         """Send an echo from another connection, like a real notification. Returns whether `connection` is alive."""

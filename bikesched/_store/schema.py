@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 import asyncpg
 
@@ -10,7 +12,7 @@ from bikesched._base.errors import DatabaseError, SchemaError
 from bikesched._store.connector import Connector
 from bikesched._store.release import release
 from bikesched._store.scripts import install_script
-from bikesched._store.session import Session
+from bikesched._store.session import Session, quoted
 from bikesched._store.upgrade import Upgrade, upgrade_lock
 
 OLDEST_SERVER = 14
@@ -26,7 +28,11 @@ class Installed:
 
 async def settle_schema(session: Session, connector: Connector, wanted: str | None, migrate: bool) -> Installed:
     """Find the schema and set it on the session. Raises `SchemaError` if this release cannot use it."""
-    installed, own = await _inspect(session, wanted), release().version
+    try:
+        installed, own = await _inspect(session, wanted or await _default_schema(session, connector)), release().version
+    except asyncpg.InsufficientPrivilegeError:
+        await _check_privileges(session)
+        raise
     try:
         if migrate and not installed.version:
             installed = await _install(session)
@@ -50,6 +56,7 @@ async def settle_schema(session: Session, connector: Connector, wanted: str | No
             f"bikesched's tables in schema {session.schema!r} are {found}, and migrate=False. "
             "Run `bikesched migrate`, or await bikesched.migrate()"
         )
+    await _check_privileges(session)
     return installed
 
 
@@ -91,6 +98,33 @@ async def _follow_renaming(session: Session, connector: Connector, migrate: bool
         )
 
 
+async def _check_privileges(session: Session) -> None:
+    if missing := await session.fetch("missing_privileges", session.schema):
+        lacks = ", ".join(f"the {row['privilege']} privilege on {row['example']}" for row in missing)
+        role = (await session.fetch("inspect_server", session.schema))[0]["role"]
+        grants = " ".join(
+            f"GRANT {', '.join(row['privilege'] for row in rows)} ON {target} {quoted(session.schema)} TO {role};"
+            for target, rows in groupby(missing, itemgetter("target"))
+        )
+        raise DatabaseError(f"permission denied: this role lacks {lacks}. As the tables' owner, run: {grants}")
+
+
+async def _default_schema(session: Session, connector: Connector) -> str | None:
+    """The first schema of the DSN's search_path, where a pooler keeps that from being the connection's own."""
+    if not connector.transaction_setup:
+        return None
+    async with session.atomic():
+        await session.guard(session.connection.execute(connector.transaction_setup))
+        [server] = await session.fetch("inspect_server", None)
+    return _require_schema(server["schema"])
+
+
+def _require_schema(found: str | None) -> str:
+    if found is None:
+        raise SchemaError("the connection's search_path names no schema that this role may use: pass schema=")
+    return found
+
+
 async def _inspect(session: Session, wanted: str | None) -> Installed:
     [server] = await session.fetch("inspect_server", wanted)
     if server["version"] < OLDEST_SERVER * 10_000:
@@ -105,7 +139,5 @@ async def _inspect(session: Session, wanted: str | None) -> Installed:
             f"bikesched's own transactions must be READ COMMITTED, not {server['isolation'].upper()}. "
             "Set it for bikesched's role: ALTER ROLE ... SET default_transaction_isolation = 'read committed'"
         )
-    if server["schema"] is None:
-        raise SchemaError("the connection's search_path names no schema that this role may use: pass schema=")
-    session.schema = server["schema"]
+    session.schema = _require_schema(server["schema"])
     return await installed_version(session) if server["has_tables"] else Installed()

@@ -62,7 +62,7 @@ def upgrade_statement(schema: str | None) -> str:
             "upgrade/in_one_statement.sql",
             schema=_schema_name(schema),
             lock_key=lock_key(schema),
-            lock_timeout=_literal(LOCK_TIMEOUT),
+            lock_timeout=literal(LOCK_TIMEOUT),
             version=release().version,
             refuse_old_nodes=_dollar_quoted(refuse_old_nodes()),
             tables=_dollar_quoted(read_sql("tables.sql")),
@@ -102,13 +102,15 @@ def _switch(schema: str | None) -> str:
     settings = f"SET search_path {search_path} {_PLANNER_SETTINGS}"
     functions = _substituted(function_definitions(), {"settings": settings, **_CONSTANTS})
     tables = re.findall(r"^CREATE TABLE (\w+)", read_sql("tables.sql"), re.MULTILINE)
-    names = re.findall(r"^CREATE OR REPLACE FUNCTION (\w+)", function_definitions(), re.MULTILINE)
+    names = re.findall(r"^CREATE (?:OR REPLACE )?FUNCTION (\w+)", read_sql("tables.sql") + functions, re.MULTILINE)
+    privileges = _filled(
+        "upgrade/privileges.sql", table_names=f"'{{{','.join(tables)}}}'", function_names=f"'{{{','.join(names)}}}'"
+    )
     return _filled(
         "upgrade/switch.sql",
         functions=functions,
         triggers=read_sql("triggers.sql"),
-        table_names=f"'{{{','.join(tables)}}}'",
-        function_names=f"'{{{','.join(names)}}}'",
+        privileges=privileges,
         version=release().version,
         oldest_client=release().oldest_client,
     )
@@ -146,15 +148,15 @@ def _create_schema(schema: str | None) -> str:
     """Not IF NOT EXISTS, which needs the privilege to create schemas even if this one exists."""
     if schema is None:
         return ""
-    create = f"IF to_regnamespace({_literal(quoted(schema))}) IS NULL THEN CREATE SCHEMA {quoted(schema)}; END IF;"
+    create = f"IF to_regnamespace({literal(quoted(schema))}) IS NULL THEN CREATE SCHEMA {quoted(schema)}; END IF;"
     return f"DO {_dollar_quoted(f'BEGIN {create} END')};\n"
 
 
 def _schema_name(schema: str | None) -> str:
-    return "current_schema()" if schema is None else _literal(schema)
+    return "current_schema()" if schema is None else literal(schema)
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
 
 

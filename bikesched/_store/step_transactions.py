@@ -53,7 +53,8 @@ async def step_transaction(
         stack.push_async_callback(free_locks)
         argument: object
         if using is None:
-            session = await stack.enter_async_context(_pooled(database.for_transactions, node_timeout / 2, set_tag))
+            setup = database.connector.transaction_setup + set_tag
+            session = await stack.enter_async_context(_pooled(database.for_transactions, node_timeout / 2, setup))
             argument = session.connection
         else:
             argument, session = await stack.enter_async_context(database.callers.transaction(using))

@@ -3,7 +3,6 @@
 import asyncio
 import traceback
 from pathlib import Path
-from uuid import uuid4
 
 import asyncpg
 import pytest
@@ -98,14 +97,6 @@ async def test_an_embedded_server_serves_a_node_and_a_wrong_password_is_never_sh
     assert "hunter2" not in "".join(traceback.format_exception(error)) + repr(guest) + caplog.text
 
 
-@pytest.fixture
-async def role(db):
-    name = f"role_{uuid4().hex}"
-    await db.execute(f"CREATE ROLE {name} LOGIN PASSWORD 'secret'")
-    yield name
-    await db.execute(f"DROP OWNED BY {name}; DROP ROLE {name}")
-
-
 async def test_each_missing_privilege_is_named_and_the_documented_ones_suffice(make_node, dsn, db, role):
     node = make_node(dsn_with(dsn, user=role, password="secret"), schema="jobs")
     node.include(handlers)
@@ -113,8 +104,8 @@ async def test_each_missing_privilege_is_named_and_the_documented_ones_suffice(m
         await node.start()
     await make_node(schema="jobs").migrate()
     for message, grant in [
-        ("permission denied for schema jobs", "USAGE ON SCHEMA jobs"),
-        ("permission denied for table", "SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA jobs"),
+        ("lacks the USAGE privilege on jobs", "USAGE ON SCHEMA jobs"),
+        ("the SELECT privilege on bikesched_", "SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA jobs"),
         ("lacks the DELETE privilege", "DELETE ON ALL TABLES IN SCHEMA jobs"),
     ]:
         with pytest.raises(DatabaseError, match=message):

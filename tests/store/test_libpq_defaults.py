@@ -7,7 +7,7 @@ import asyncpg
 import pytest
 from psycopg import pq
 
-from bikesched import DatabaseError, InvalidArgument
+from bikesched import DatabaseError, Embedded, InvalidArgument
 from bikesched._store.dsn import parse_dsn
 from tests.support.databases import dsn_with, keywords_of
 
@@ -147,3 +147,12 @@ async def test_verify_full_uses_the_systems_roots_if_there_are_no_others(
     assert passed["sslmode"] == "verify-full"
     system = tls is True or passed.get("sslrootcert") == (paths.cafile or paths.openssl_cafile)
     assert system == (trusted == "system")
+
+
+async def test_variables_for_another_server_do_not_affect_an_embedded_one(make_node, environment, tmp_path):
+    environment.undo()
+    with environment.context() as patch:
+        for setting in ("PGCHANNELBINDING=require", "PGSERVICE=absent", "PGSSLNEGOTIATION=direct"):
+            patch.setenv(*setting.split("="))
+        async with make_node(Embedded(tmp_path / "data"), work=False) as node:
+            assert (await node.schedule("echo")).created

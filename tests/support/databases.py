@@ -63,3 +63,12 @@ async def db(dsn):
     connection = await parse_dsn(dsn).connect()
     yield connection
     connection.terminate()
+
+
+@pytest.fixture
+async def role(db):
+    """A role with no privileges, whose password is "secret"."""
+    name = f"role_{uuid.uuid4().hex}"
+    await db.execute(f"CREATE ROLE {name} LOGIN PASSWORD 'secret'")
+    yield name
+    await db.execute(f"DROP OWNED BY {name}; DROP ROLE {name}")
