@@ -20,12 +20,12 @@ _IGNORED = re.compile(
       | query_timeout | uselibpqcompat | supa | workaround  # node-postgres and Supabase
       | prepareThreshold | preparedStatementCache\w+ | preferQueryMode | autosave | cleanupSavepoints  # JDBC from here
       | (socket|login|cancelSignal|sslResponse|gssResponse)Timeout | tcpKeepAlive | tcpNoDelay | hostRecheckSeconds
-      | (send|maxSend|receive)BufferSize | maxResultBuffer | adaptiveFetch\w* | defaultRowFetchSize | binaryTransfer\w*
+      | (send|maxSend|recv|receive)BufferSize | maxResultBuffer | adaptiveFetch\w* | defaultRowFetchSize
       | reWriteBatchedInserts | stringtype | unknownLength | assumeMinServerVersion | protocolVersion | readOnlyMode
       | logger(Level|File) | loglevel | logUnclosedConnections | logServerErrorDetail | databaseMetadataCache\w+
       | allowEncodingChanges | charSet | characterEncoding | useUnicode | disableColumnSanitiser | escapeSyntaxCallMode
       | groupStartupParameters | hideUnprivilegedObjects | quoteReturningIdentifiers | xmlFactoryFactory
-      | jaasApplicationName | jaasLogin | useSpnego | gssUseDefaultCreds""",
+      | jaasApplicationName | jaasLogin | useSpnego | gssUseDefaultCreds | binaryTransfer\w* | \w+FactoryArg""",
     re.VERBOSE | re.IGNORECASE,
 )
 # By the name in lower case.
@@ -54,7 +54,9 @@ _SYNONYMS = {
     "ssl": {"true": "verify-full", "on": "require", "1": "require", "no-verify": "require"}
     | dict.fromkeys(("false", "off", "0"), "disable"),
     "sslmode": {"no-verify": "require"},
-    "target_session_attrs": {"master": "primary", "secondary": "standby", "prefersecondary": "prefer-standby"},
+    "target_session_attrs": {"master": "primary"}
+    | dict.fromkeys(("secondary", "slave"), "standby")
+    | dict.fromkeys(("prefersecondary", "preferslave"), "prefer-standby"),
     "load_balance_hosts": {"true": "random", "false": "disable"},
 }
 _VERIFY_INSTEAD = "use sslmode=verify-full to authenticate the server"

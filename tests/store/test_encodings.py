@@ -38,7 +38,7 @@ async def test_a_database_with_no_encoding_holds_all_text(make_node, encoded_dsn
         detail = await node.admin.job(handle.id)
         assert detail.step_results["é"] == f'"{text}'[:4000]
         await node.recurring("tâche").set("größe", FixedRate(3600), "é", metadata={"ç": "ñ"})
-        assert [recurrence.id for recurrence in (await node.admin.recurring()).items] == ["tâche"]
+        assert [recurrence.id for recurrence in await node.admin.recurring()] == ["tâche"]
         [group] = await node.admin.failures()
         assert await node.admin.delete(name="größe", reference="né", error="é😀", error_group=group.key) == 1
 
