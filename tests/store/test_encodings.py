@@ -40,7 +40,7 @@ async def test_a_database_with_no_encoding_holds_all_text(make_node, encoded_dsn
         await node.recurring("tâche").set("größe", FixedRate(3600), "é", metadata={"ç": "ñ"})
         assert [recurrence.id for recurrence in await node.admin.recurring()] == ["tâche"]
         [group] = await node.admin.failures()
-        assert await node.admin.delete(name="größe", reference="né", error="é😀", error_group=group.key) == 1
+        assert await node.admin.delete(name="größe", reference="né", error="é😀", error_group=group.error_group) == 1
 
 
 @pytest.mark.parametrize("encoded_dsn", ["SQL_ASCII", "UTF8"], indirect=True)
