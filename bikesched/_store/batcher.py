@@ -8,11 +8,15 @@ import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Generic, TypeVar
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from enum import Enum
+from typing import Any, Final, Generic, TypeVar
 
+from bikesched._base.backoff import grown
 from bikesched._base.errors import DatabaseUnavailable, UsageError
 from bikesched._base.tasks import spawn
-from bikesched._store.pool import FOREVER, LONGEST_PAUSE, Pool
+from bikesched._store.held import StillHeld
+from bikesched._store.pool import FOREVER, LONGEST_PAUSE, KeyBusy, Pool
 from bikesched._store.session import Session
 
 T = TypeVar("T")
@@ -24,19 +28,42 @@ MAX_WEIGHT = 8 * 2**20
 # From this many, the connections get equal shares of the items. Python works on one share while PostgreSQL has the
 # other, and a larger share would keep each waiting in turn.
 SPLIT_FROM = 24
+BRIEF_LOCK = 0.1  # seconds; bikesched's own transactions release a row sooner than this
+
+
+class Skipped(Enum):
+    """What `send` answers for an item that it has left out, as when another transaction has locked its row."""
+
+    SKIPPED = 0
+
+
+SKIPPED: Final = Skipped.SKIPPED
+
+
+def pause_after_skips(skips: int) -> float:
+    """Seconds until the next try. They grow slowly, since most locks are bikesched's own and last a millisecond."""
+    return grown(0.001, 1.25, skips, 0.5)
 
 
 class Batcher(Generic[T, R]):
-    """There is no timer, so a single item is sent at once. An item that the database refuses fails alone."""
+    """There is no timer, so a single item is sent at once.
+
+    An item that the database refuses fails alone, and a batch that takes too long is split. An item that is skipped
+    is sent again after a pause, and holds no connection meanwhile.
+
+    Attributes:
+        while_blocked: Gives a context that lasts from when an item has been skipped for a while until it is through.
+    """
 
     def __init__(
         self,
         pool: Pool,
-        send: Callable[[Session, list[T]], Awaitable[Sequence[R]]],
+        send: Callable[[Session, list[T]], Awaitable[Sequence[R | Skipped]]],
         give_up_after: float = FOREVER,
         width: int = 2,
         split_from: int = SPLIT_FROM,
     ) -> None:
+        self.while_blocked: Callable[[T], AbstractAsyncContextManager[object]] | None = None
         self._pool = pool
         self._send = send
         self._give_up_after = give_up_after
@@ -45,6 +72,7 @@ class Batcher(Generic[T, R]):
         self._loop = asyncio.get_running_loop()
         self._queue: deque[Entry[T, R]] = deque()
         self._senders: set[asyncio.Task[None]] = set()
+        self._resenders: set[asyncio.Task[None]] = set()  # one for each skipped item
         self._under_way = 0  # items
         self._starting = False
         self._delivering = asyncio.Lock()
@@ -62,12 +90,12 @@ class Batcher(Generic[T, R]):
         deadline = time.monotonic() + timeout
         while self._senders and (left := deadline - time.monotonic()) > 0:
             await asyncio.wait(self._senders, timeout=left)
-        for sender in self._senders:
+        for sender in (*self._senders, *self._resenders):
             sender.cancel()
         _fail(self._queue, UsageError("bikesched was stopped before this was sent"))
         self._queue.clear()
-        if self._senders:
-            await asyncio.wait(self._senders)
+        if tasks := self._senders | self._resenders:
+            await asyncio.wait(tasks)
 
     def _add_sender(self) -> None:
         self._starting = True
@@ -102,10 +130,12 @@ class Batcher(Generic[T, R]):
     async def _flush(self, batch: list[Entry[T, R]], resent: bool) -> list[Entry[T, R]]:
         """Send the batch. If its first entry's deadline passes in an outage, returns the entries with time left."""
 
-        async def send(session: Session) -> Sequence[R]:
+        async def send(session: Session) -> Sequence[R | Skipped] | None:
             nonlocal batch, resent
             resent = session.resent = session.resent or resent
             batch = [entry for entry in batch if not entry[1].done()]
+            if session.timeouts and len(batch) > 1:
+                return None
             return await self._send(session, [entry[0] for entry in batch]) if batch else ()
 
         try:
@@ -120,29 +150,81 @@ class Batcher(Generic[T, R]):
             return [entry for entry in batch if entry[3] > soon]
         except Exception as error:
             if len(batch) > 1 and not isinstance(error, UsageError):
-                halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
-                first, second = await asyncio.gather(*(self._flush(half, resent) for half in halves))
-                return first + second
-            _fail(batch, error)
-        else:
-            await self._deliver(batch, results)
+                return await self._flush_in_halves(batch, resent)
+            if not isinstance(error, KeyBusy) or self._give_up_after < FOREVER:
+                _fail(batch, error)
+                return []
+            results = [SKIPPED]
+        if results is None:
+            return await self._flush_in_halves(batch, resent)
+        await self._deliver(batch, results)
         return []
 
-    async def _deliver(self, batch: list[Entry[T, R]], results: Sequence[R]) -> None:
+    async def _flush_in_halves(self, batch: list[Entry[T, R]], resent: bool) -> list[Entry[T, R]]:
+        halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+        first, second = await asyncio.gather(*(self._flush(half, resent) for half in halves))
+        return first + second
+
+    async def _deliver(self, batch: list[Entry[T, R]], results: Sequence[R | Skipped]) -> None:
         """Deliver one batch at a time.
 
         Two batches often commit in one flush of the WAL. This way, the next items of the first batch's callers are
         sent before the second batch's callers run.
         """
         async with self._delivering:
-            for (_, future, _, _), result in zip(batch, results, strict=True):
-                if not future.done():
+            for entry, result in zip(batch, results, strict=True):
+                if (future := entry[1]).done():
+                    continue
+                if result is not SKIPPED:
                     future.set_result(result)
+                elif isinstance(future, _Retry):
+                    future.set_result(SKIPPED)
+                else:
+                    self._start_resending(entry)
             self._starting = True  # start no new sender: this one takes what the woken callers submit
             try:
                 await asyncio.sleep(0)
             finally:
                 self._starting = False
+
+    def _start_resending(self, entry: Entry[T, R]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._resenders.discard(task)
+            _fail([entry], UsageError("bikesched was stopped before this was sent"))
+
+        task = spawn(self._resend(entry), contextvars.Context())
+        self._resenders.add(task)
+        task.add_done_callback(ended)
+        entry[1].add_done_callback(lambda _: task.cancel())
+
+    async def _resend(self, entry: Entry[T, R]) -> None:
+        item, future, weight, deadline = entry
+        result: R | Skipped = SKIPPED
+        skips, since, while_blocked = 0, time.monotonic(), self.while_blocked
+        try:
+            async with AsyncExitStack() as blocked:
+                while result is SKIPPED:
+                    if (now := time.monotonic()) > deadline:
+                        raise StillHeld("the job is locked by another transaction that is still open")
+                    if while_blocked is not None and now - since > BRIEF_LOCK:
+                        await blocked.enter_async_context(while_blocked(item))
+                        while_blocked = None
+                    await asyncio.sleep(pause_after_skips(skips))
+                    skips += 1
+                    retry = _Retry(loop=self._loop)
+                    self._queue.append((item, retry, weight, deadline))
+                    if not self._senders:  # a second sender might meet the first one's lock again
+                        self._add_sender()
+                    result = await retry
+        except Exception as error:
+            _fail([entry], error)
+        else:
+            if not future.done():
+                future.set_result(result)
+
+
+class _Retry(asyncio.Future[Any]):
+    """The answer to one more try at a skipped item, which may be `SKIPPED` again."""
 
 
 def _fail(entries: Iterable[Entry[T, R]], error: Exception) -> None:

@@ -20,6 +20,7 @@ FIRST_PART = 128  # a list that is longer is serialized part by part, while Post
 _FOLDS = [
     name in ("name", "queue", "priority", "parent_id", "parent_step", "child_mode") for name in JobOptions._fields
 ]
+_IDEMPOTENCY_KEYS = JobOptions._fields.index("idempotency_key")
 
 # For each new job: None if it was created, else the job that holds its key. None as a whole if all were created.
 Holders = Sequence[UUID | None] | None
@@ -29,11 +30,11 @@ async def insert_jobs(session: Session, groups: Sequence[JobBatch], history: flo
     """Store all of the groups or none of them."""
     jobs = groups[0] if len(groups) == 1 else _joined(groups)
     holders: Holders
-    if len(jobs.ids) == len(jobs.options) and _fits_a_statement(jobs.payloads):
+    if len(jobs.ids) == len(jobs.options) and _fits_a_statement(session, jobs.payloads):
         holders = await _insert(session, jobs, history)
     else:
         async with session.atomic():
-            holders = await _insert_overlapping(session, _parts(jobs), history)
+            holders = await _insert_overlapping(session, _parts(session, jobs), history)
     if holders is None:
         return [None] * len(groups)
     ends = list(accumulate(len(group.ids) for group in groups))
@@ -42,12 +43,15 @@ async def insert_jobs(session: Session, groups: Sequence[JobBatch], history: flo
 
 async def insert_events(session: Session, events: Sequence[NewEvent]) -> Sequence[UUID | None]:
     """For each event: None if it was stored, else the one that holds its idempotency key."""
+    session.gives_way |= any(event.idempotency_key is not None for event in events)
     holders = await session.value("insert_events", session.shared, *columns(events))
     return holders or [None] * len(events)
 
 
 def insert_arguments(session: Session, jobs: NewJobs, history: float | None) -> tuple[object, ...]:
-    return session.shared, session.resent, history, jobs.ids, jobs.payloads, *_option_columns(jobs.options)
+    options = _option_columns(jobs.options)
+    session.gives_way |= options[_IDEMPOTENCY_KEYS] is not None
+    return session.shared, session.resent, history, jobs.ids, jobs.payloads, *options
 
 
 def _insert(session: Session, jobs: NewJobs, history: float | None) -> Awaitable[Holders]:
@@ -80,16 +84,18 @@ def _joined(groups: Sequence[JobBatch]) -> NewJobs:
     return joined
 
 
-def _fits_a_statement(payloads: list[str]) -> bool:
-    return len(payloads) == 1 or (len(payloads) <= MAX_ROWS and sum(map(len, payloads)) <= 4 * MAX_WEIGHT)
+def _fits_a_statement(session: Session, payloads: list[str]) -> bool:
+    return len(payloads) == 1 or (
+        len(payloads) <= session.batch_size(MAX_ROWS) and sum(map(len, payloads)) <= session.batch_size(4 * MAX_WEIGHT)
+    )
 
 
-def _parts(jobs: NewJobs) -> Iterator[NewJobs]:
+def _parts(session: Session, jobs: NewJobs) -> Iterator[NewJobs]:
     start, count = 0, min(len(jobs.ids), MAX_ROWS)
     while start < len(jobs.options):
         if isinstance(jobs, JobBatch):
             jobs.prepare(start + count)
-        while not _fits_a_statement(jobs.payloads[start : start + count]):
+        while not _fits_a_statement(session, jobs.payloads[start : start + count]):
             count //= 2
         part = slice(start, start := start + count)
         yield NewJobs(jobs.options[part], jobs.ids[part], jobs.payloads[part])

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 
 from bikesched._model.info import JobInfo
 from bikesched._model.new_jobs import JobBatch, NewEvent, NewJobs
-from bikesched._store.batcher import Batcher
+from bikesched._store.batcher import SKIPPED, Batcher, Skipped
 from bikesched._store.callers import Callers
 from bikesched._store.held import when_free
 from bikesched._store.inserts import Holders, insert_events, insert_jobs
@@ -53,7 +53,7 @@ class JobStore:
         self._timeout = timeout
         self._new_jobs = Batcher(pool, self._insert_jobs, timeout)
         self._new_events = Batcher(pool, self._insert_events, timeout)
-        self._cancels = Batcher(pool, self._cancel, timeout, width=1)
+        self._cancels: Batcher[tuple[UUID, str | None, bool], bool] = Batcher(pool, self._cancel, timeout, width=1)
         self._infos = Batcher(pool, self._describe, timeout)
 
     async def close(self, timeout: float) -> None:
@@ -97,7 +97,7 @@ class JobStore:
         """Retry a job. The caller has just checked that it ended without success."""
 
         async def send(session: Session) -> bool:
-            retried = await session.value("retry", [job_id])
+            retried = await session.giving_way().value("retry", [job_id])
             if retried or not session.resent:
                 return bool(retried)
             # The try whose answer was lost may have retried it.
@@ -131,18 +131,21 @@ class JobStore:
         self.after_write()
         return holders
 
-    async def _cancel(self, session: Session, requests: list[tuple[UUID, str | None, bool]]) -> list[bool]:
+    async def _cancel(self, session: Session, requests: list[tuple[UUID, str | None, bool]]) -> list[bool | Skipped]:
         alike: defaultdict[tuple[str | None, bool], list[UUID]] = defaultdict(list)
         for job_id, reason, compensate in requests:
             alike[reason, compensate].append(job_id)
         cancelled: set[UUID] = set()
+        locked: set[UUID] = set()
         for (reason, compensate), ids in alike.items():
-            cancelled.update(await session.value("cancel", ids, reason, compensate))
+            [row] = await session.call("try_cancel", ids, reason, compensate)
+            cancelled.update(row["cancelled"])
+            locked.update(row["skipped"])
         if session.resent:  # the try whose answer was lost may have ended them
             rows = await watch_jobs(session, [job_id for job_id, _, _ in requests])
             cancelled.update(row["id"] for row in rows if row["state"] == "cancelled")
         self.after_write()
-        return [job_id in cancelled for job_id, _, _ in requests]
+        return [job_id in cancelled or (job_id in locked and SKIPPED) for job_id, _, _ in requests]
 
     async def _describe(self, session: Session, ids: list[UUID]) -> list[str | None]:
         found = {row["id"]: row["info"] for row in await session.call("describe", ids)}

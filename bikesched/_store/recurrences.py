@@ -48,7 +48,8 @@ class RecurrenceStore:
     async def control(self, recurrence_id: str, action: Action) -> bool:
         arguments = recurrence_id, action, uuid4()
         found = await when_free(
-            lambda: self._run(lambda session: session.value("control_recurrence", *arguments)), self._timeout
+            lambda: self._run(lambda session: session.giving_way().value("control_recurrence", *arguments)),
+            self._timeout,
         )
         self._after_write()
         return bool(found)
@@ -68,7 +69,7 @@ async def set_recurrences(session: Session, batch: Sequence[NewRecurrence], node
     next_ats = {rule: next_due(recurrence, now) for rule, recurrence in rules.items()}
     rows = {new.id: new.row(next_ats[new.timing.rule]) for new in batch}
     definitions = json.dumps(list(rows.values()), default=datetime.isoformat, ensure_ascii=False)
-    await session.call("set_recurrences", session.shared, definitions, node_id)
+    await session.giving_way().call("set_recurrences", session.shared, definitions, node_id)
     return [None] * len(batch)
 
 

@@ -56,22 +56,35 @@ class Session:
     Attributes:
         timeout: Seconds to wait for each answer. None on a caller's connection.
         resent: An earlier try got no answer, and may have committed.
+        timeouts: How many earlier tries took too long.
         went_silent: The timeout has passed, and the connection was closed for it.
+        gives_way: The operation sets a short lock timeout of its own, and its caller handles `KeyBusy`.
     """
 
-    __slots__ = ("connection", "resent", "schema", "timeout", "went_silent")
+    __slots__ = ("connection", "gives_way", "resent", "schema", "timeout", "timeouts", "went_silent")
 
     def __init__(self, connection: Connection, schema: str, timeout: float | None = None, resent: bool = False) -> None:
         self.connection = connection
         self.schema = schema
         self.timeout = timeout
         self.resent = resent
+        self.timeouts = 0
         self.went_silent = False
+        self.gives_way = False
 
     @property
     def shared(self) -> bool:
         """Whether the transaction is the engine's, and so serves many callers and is short."""
         return self.timeout is not None
+
+    def batch_size(self, usual: int) -> int:
+        """How many rows to take on in this try: an eighth as many after each try that took too long."""
+        return max(usual >> 3 * self.timeouts, 1)
+
+    def giving_way(self) -> Session:
+        """Use this to call a function that sets its own lock timeout. The pool retries any other lock timeout."""
+        self.gives_way = True
+        return self
 
     def call(self, function: str, *arguments: object) -> Awaitable[list[asyncpg.Record]]:
         """The rows of the SQL function `bikesched_<function>`."""

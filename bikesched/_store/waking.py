@@ -7,6 +7,8 @@ from typing import Literal, TypedDict, cast
 
 from bikesched._store.session import Session
 
+BATCH = 1000
+
 InboxState = Literal["more", "blocked", "done"]
 
 
@@ -19,10 +21,10 @@ class PromotedTimers(TypedDict):
 
 async def process_inbox(session: Session) -> InboxState:
     """Work off one batch. "blocked" means that entries are left whose jobs another transaction has locked."""
-    return cast(InboxState, await session.value("process_inbox"))
+    return cast(InboxState, await session.value("process_inbox", session.batch_size(BATCH)))
 
 
 async def promote_timers(session: Session, skip: tuple[datetime | None, list[str]] | None = None) -> PromotedTimers:
     """Fire a batch of due timers, oldest first. `skip` is a time to start from, and lanes to leave out."""
-    [row] = await session.call("promote_timers", *(skip or ()))
+    [row] = await session.call("promote_timers", session.batch_size(BATCH), *(skip or ()))
     return cast(PromotedTimers, row)

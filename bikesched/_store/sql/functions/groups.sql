@@ -2,13 +2,15 @@
 -- this runs under the advisory lock 'turns', so that no permit is granted twice. A live job of a group holds a permit
 -- exactly when its `gate` is NULL, also while it waits or is between attempts.
 
--- Grants permits to the next due jobs of these groups. Returns the groups that may have more to grant than one batch.
-CREATE OR REPLACE FUNCTION bikesched_grant_permits(groups bytea[]) RETURNS bytea[] LANGUAGE plpgsql :settings AS $$
+-- Grants permits to the next due jobs of these groups. Returns the groups that may have more to grant than one batch,
+-- and those that are `blocked` because another transaction has locked the job that comes next.
+CREATE OR REPLACE FUNCTION bikesched_grant_permits(groups bytea[], OUT unfinished bytea[], OUT blocked bytea[])
+LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
     batch integer := greatest(2000 / cardinality(groups), 1);
     granted uuid[];
-    unfinished bytea[];
+    skipped uuid[];
     timed uuid[];
     times timestamptz[];
 BEGIN
@@ -31,26 +33,29 @@ BEGIN
         LEFT JOIN LATERAL (SELECT * FROM bikesched_rate_capacity(digest, h.group_rate_count, h.group_rate_per, moment)
                            WHERE h.group_rate_count IS NOT NULL OFFSET 0) rate ON true
     ), next AS (
-        SELECT job.id FROM allowed CROSS JOIN LATERAL (
+        -- A locked job's permit is set aside for it, so that it keeps its place in the order.
+        SELECT digest, job.id, (SELECT true FROM bikesched_jobs j WHERE j.id = job.id AND j.gate IS NOT NULL
+                                FOR NO KEY UPDATE SKIP LOCKED) AS free
+        FROM allowed CROSS JOIN LATERAL (
             SELECT * FROM bikesched_permit_waiters(digest, moment)
             LIMIT greatest(least(batch, by_concurrency, by_rate), 0)
         ) job
     )
-    -- Permits are granted strictly in order, so this waits for a locked job instead of skipping it.
-    SELECT ARRAY(SELECT job.id FROM next CROSS JOIN LATERAL (
-               SELECT j.id FROM bikesched_jobs j WHERE j.id = next.id AND j.gate IS NOT NULL FOR NO KEY UPDATE) job),
+    SELECT ARRAY(SELECT id FROM next WHERE free), ARRAY(SELECT DISTINCT digest FROM next WHERE free IS NULL),
            array_agg(digest) FILTER (WHERE coalesce(least(by_concurrency, by_rate) > batch, true)),
            array_agg(first_waiter) FILTER (WHERE by_rate <= 0 AND free_at IS NOT NULL),
            array_agg(free_at) FILTER (WHERE by_rate <= 0 AND free_at IS NOT NULL)
-    INTO granted, unfinished, timed, times FROM allowed;
+    INTO granted, blocked, unfinished, timed, times FROM allowed;
+    unfinished := nullif(bikesched_without(unfinished, blocked), '{}');
 
     PERFORM bikesched_enqueue(granted, NULL, 'group');
     IF timed IS NOT NULL THEN  -- set a timer, to look at the group again when its rate allows
+        skipped := bikesched_skip_locked_jobs(timed);
+        blocked := blocked || ARRAY(SELECT j.group_digest FROM bikesched_jobs j WHERE j.id = ANY (skipped));
         UPDATE bikesched_jobs j SET wake_at = least(given.at, j.start_by) FROM unnest(timed, times) AS given (id, at)
-        WHERE j.id = ANY (ARRAY[given.id]) AND j.gate IS NOT NULL;
+        WHERE j.id = ANY (ARRAY[given.id]) AND j.gate IS NOT NULL AND given.id <> ALL (skipped);
         PERFORM bikesched_notify_timer('timer', min(at)) FROM unnest(times) at;
     END IF;
-    RETURN unfinished;
 END $$;
 
 -- Passes the permits of jobs that a node has just ended to their groups' next jobs, so that the claim in the same
@@ -78,6 +83,23 @@ LANGUAGE sql STABLE AS $$
     WHERE j.group_digest = digest AND j.ended_at IS NULL AND j.gate IS NULL
 $$;
 
+-- Takes back the permits of those of these jobs that have not started. Returns the jobs that were locked.
+CREATE OR REPLACE FUNCTION bikesched_revoke_permits(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
+DECLARE
+    skipped uuid[] := bikesched_skip_locked_jobs(ids);
+    groups bytea[];
+BEGIN
+    WITH revoked AS (
+        UPDATE bikesched_jobs j SET gate = 'group', lane = NULL
+        WHERE j.id = ANY (bikesched_without(ids, skipped))
+          AND j.begun = 0 AND num_nonnulls(j.gate, j.node_id, j.ended_at) = 0
+        RETURNING j.group_digest
+    )
+    SELECT array_agg(group_digest) INTO groups FROM revoked;
+    PERFORM bikesched_add_to_inbox('group', groups);
+    RETURN skipped;
+END $$;
+
 -- Applies changed group limits (see bikesched_regroupings) to one batch of scheduled jobs. If jobs remain, it adds an
 -- empty group digest to the inbox, which makes bikesched_grant_permits call this again.
 CREATE OR REPLACE FUNCTION bikesched_regroup() RETURNS void LANGUAGE plpgsql :settings AS $$
@@ -88,7 +110,7 @@ DECLARE
 BEGIN
     FOR task IN SELECT * FROM bikesched_regroupings r ORDER BY r.name LOOP
         SELECT count(*) AS count, array_agg(id) FILTER (WHERE unused_permit AND task.stricter) AS revoked,
-               array_agg(group_digest) FILTER (WHERE gate = 'group' OR unused_permit AND task.stricter) AS groups,
+               array_agg(group_digest) FILTER (WHERE gate = 'group') AS groups,
                max(queue) AS queue, (array_agg(created_at ORDER BY queue DESC, created_at DESC))[1] AS created_at
         INTO found_jobs FROM (
             SELECT j.id, j.queue, j.created_at, j.gate, j.group_digest,
@@ -97,10 +119,7 @@ BEGIN
             WHERE j.state = 'scheduled' AND j.name = task.name
               AND (j.queue, j.created_at) > (task.queue, task.created_at)
             ORDER BY j.queue, j.created_at FETCH FIRST (budget) ROWS WITH TIES) batch;
-        UPDATE bikesched_jobs j SET gate = 'group', lane = NULL WHERE j.id = ANY (ARRAY(
-            SELECT j.id FROM bikesched_jobs j
-            WHERE j.id = ANY (found_jobs.revoked) AND j.begun = 0 AND j.node_id IS NULL AND j.ended_at IS NULL
-            ORDER BY j.id FOR NO KEY UPDATE));
+        PERFORM bikesched_add_to_inbox('revoke', NULL, bikesched_revoke_permits(found_jobs.revoked));
         PERFORM bikesched_add_to_inbox('group', found_jobs.groups);
         budget := budget - found_jobs.count;
         IF budget <= 0 THEN
@@ -118,6 +137,8 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_declare_handlers(declared text) RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     PERFORM bikesched_lock('turns');
+    -- If a handler's row is locked, give up the advisory lock at once. The node tries again.
+    PERFORM set_config('lock_timeout', '5ms', true);
     WITH changed AS (
         SELECT new.*, old.name IS NULL AS unknown, old.group_concurrency AS old_concurrency,
                (old.group_rate_count, old.group_rate_per) IS DISTINCT FROM (new.group_rate_count, new.group_rate_per)

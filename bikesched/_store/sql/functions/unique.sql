@@ -7,8 +7,42 @@
 CREATE OR REPLACE FUNCTION bikesched_is_joinable(run integer, start_by timestamptz, moment timestamptz) RETURNS boolean
 IMMUTABLE RETURN run = 0 AND (start_by IS NULL OR start_by > moment);
 
+-- Locks what merging these keys would change: their jobs that have not started or that wait for the permit, and those
+-- jobs' idempotency keys. Returns the keys for which another transaction holds some of that.
+CREATE OR REPLACE FUNCTION bikesched_skip_locked_unique(digests bytea[]) RETURNS bytea[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT DISTINCT j.unique_digest FROM bikesched_jobs j
+        WHERE j.unique_digest = ANY (digests) AND j.ended_at IS NULL
+          AND CASE WHEN j.run > 0 AND j.gate IS DISTINCT FROM 'unique' THEN false
+                   WHEN (SELECT true FROM bikesched_jobs own WHERE own.id = j.id FOR UPDATE SKIP LOCKED) IS NULL
+                   THEN true
+                   WHEN j.idempotency_key IS NOT NULL THEN (
+                       SELECT (SELECT true FROM bikesched_idempotency_keys own WHERE own.digest = k.digest
+                               FOR UPDATE SKIP LOCKED) IS NULL
+                       FROM bikesched_idempotency_keys k
+                       WHERE k.digest = bikesched_digest(j.name, j.idempotency_key)) END);
+END $$;
+
+-- As above, but it waits a moment for a lock that may be a claim's: a caller should not be given the id of a job that
+-- is just starting. A key that already has a duplicate waiting to be merged is not waited for.
+CREATE OR REPLACE FUNCTION bikesched_lock_unique(digests bytea[]) RETURNS bytea[] LANGUAGE plpgsql AS $$
+DECLARE
+    skipped bytea[] := bikesched_skip_locked_unique(digests);
+BEGIN
+    FOR tries IN 1 .. 20 LOOP
+        EXIT WHEN skipped = '{}' OR skipped <@ ARRAY(
+            SELECT j.unique_digest FROM bikesched_jobs j
+            WHERE j.unique_digest = ANY (skipped) AND j.ended_at IS NULL AND j.stand_in);
+        PERFORM pg_sleep(0.001 * greatest(tries - 10, 1));
+        skipped := bikesched_skip_locked_unique(skipped);
+    END LOOP;
+    RETURN skipped;
+END $$;
+
 -- For each of these keys, merges the jobs that have not started into one, which gets the newest payload. Then grants
--- the permit to one job of each key that has no holder. Returns which jobs were merged into which.
+-- the permit to one job of each key that has no holder. Returns which jobs were merged into which. Callers have locked
+-- the keys' jobs. A job that has been committed since has an inbox entry of its own, and may be skipped.
 CREATE OR REPLACE FUNCTION bikesched_merge_unique(
     digests bytea[], OUT merged uuid[], OUT survivors uuid[]
 ) LANGUAGE plpgsql :settings AS $$
@@ -22,7 +56,7 @@ BEGIN
             SELECT j.id, j.unique_digest, j.gate, j.created_at, j.run_at, j.payload, j.debounced, j.stand_in
             FROM bikesched_jobs j
             WHERE j.unique_digest = digest AND j.ended_at IS NULL AND bikesched_is_joinable(j.run, j.start_by, moment)
-            FOR UPDATE) job
+            FOR UPDATE SKIP LOCKED) job
     ), paired AS (
         SELECT *, first_value(id) OVER (
             PARTITION BY unique_digest
@@ -67,7 +101,7 @@ BEGIN
             ORDER BY j.gate IS NOT DISTINCT FROM 'unique', j.created_at, j.id LIMIT 1) first
         CROSS JOIN LATERAL (  -- lock it, or a job that is being cancelled could be enqueued again
             SELECT j.id FROM bikesched_jobs j WHERE j.id = first.id AND j.gate IS NOT DISTINCT FROM 'unique'
-            FOR NO KEY UPDATE) job
+            FOR NO KEY UPDATE SKIP LOCKED) job
     ), NULL, 'unique');
 END $$;
 
@@ -83,31 +117,39 @@ $$;
 
 -- Runs after jobs with unique keys are inserted. Returns `existing_ids`, with the id of the surviving job for each
 -- duplicate. A caller's transaction may stay open for long and must not lock live jobs, so there the merge is left to
--- the inbox.
+-- the inbox. So is that of a key whose job another transaction has locked.
 CREATE OR REPLACE FUNCTION bikesched_join_unique(ids uuid[], digests bytea[], existing_ids uuid[], shared boolean)
 RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
     merged uuid[];
     survivors uuid[];
+    keys bytea[] := array_remove(digests, NULL);
+    deferred bytea[] := keys;
+    joined record;
 BEGIN
     IF shared THEN
         PERFORM bikesched_lock('turns');
+        deferred := bikesched_lock_unique(keys);
         UPDATE bikesched_jobs j SET stand_in = true
         WHERE j.id = ANY (ids) AND bikesched_is_joinable(j.run, j.start_by, moment)
-          AND j.gate IS NOT DISTINCT FROM 'unique';
-        SELECT * INTO merged, survivors FROM bikesched_merge_unique(array_remove(digests, NULL));
-    ELSE
-        SELECT array_agg(new_id), array_agg(earlier.id) INTO merged, survivors
-        FROM (SELECT digest, array_agg(id) AS ids FROM unnest(ids, digests) AS given (id, digest) GROUP BY digest) keyed
+          AND j.gate IS NOT DISTINCT FROM 'unique' AND j.unique_digest <> ALL (deferred);
+        SELECT * INTO merged, survivors FROM bikesched_merge_unique(bikesched_without(keys, deferred));
+    END IF;
+    IF deferred <> '{}' THEN
+        SELECT array_agg(new_id) AS merged, array_agg(earlier.id) AS survivors INTO joined
+        FROM (SELECT digest, array_agg(id) AS ids FROM unnest(ids, digests) AS given (id, digest)
+              WHERE NOT shared OR digest = ANY (deferred) GROUP BY digest) keyed
         CROSS JOIN LATERAL (
             -- Try the first 20 jobs first: it is nearly always among them, and a million duplicates may follow.
             SELECT id FROM bikesched_job_to_join(keyed.digest, moment, 20) WHERE id <> ALL (keyed.ids)
             UNION ALL SELECT id FROM bikesched_job_to_join(keyed.digest, moment, NULL) LIMIT 1) earlier
         CROSS JOIN unnest(keyed.ids) AS new_id
         WHERE earlier.id <> new_id;
-        UPDATE bikesched_jobs j SET stand_in = true WHERE j.id = ANY (merged);
-        PERFORM bikesched_add_to_inbox('unique', array_remove(digests, NULL));
+        UPDATE bikesched_jobs j SET stand_in = true WHERE j.id = ANY (joined.merged);
+        PERFORM bikesched_add_to_inbox('unique', deferred);
+        merged := merged || joined.merged;
+        survivors := survivors || joined.survivors;
     END IF;
     RETURN ARRAY(
         SELECT coalesce(pair.survivor, given.existing_id)

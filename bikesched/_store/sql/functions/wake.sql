@@ -1,33 +1,44 @@
 -- Waking jobs: because of something in the inbox, or because their time has come.
 
--- Settles the waits of these locked jobs, and enqueues those that now have something to do.
-CREATE OR REPLACE FUNCTION bikesched_wake(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Settles the waits of these locked jobs, and enqueues those that now have something to do. A job whose step
+-- another transaction has locked is left to the inbox. Returns whether there was such a job.
+CREATE OR REPLACE FUNCTION bikesched_wake(ids uuid[]) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     job_ids uuid[];
     names text[];
     woken uuid[];
+    skipped uuid[];
 BEGIN
     SELECT array_agg(j.id), array_agg(step) INTO job_ids, names
     FROM bikesched_jobs j, unnest(j.awaiting) step WHERE j.id = ANY (ids);
     IF job_ids IS NOT NULL THEN
+        skipped := bikesched_skip_locked_steps(job_ids, names);
+        IF bikesched_return_to_inbox('job', NULL, skipped) THEN
+            -- Their timers would fire without pause. The inbox looks at the clock too.
+            UPDATE bikesched_jobs j SET wake_at = NULL WHERE j.id = ANY (skipped) AND j.wake_at <= bikesched_now();
+            PERFORM bikesched_wake(bikesched_without(ids, skipped));
+            RETURN true;
+        END IF;
         PERFORM bikesched_settle(job_ids, names);
         woken := ARRAY(SELECT DISTINCT job_id FROM (
             SELECT unnest(job_ids) EXCEPT ALL SELECT s.job_id FROM bikesched_waiting_steps(job_ids, names) s
         ) AS settled (job_id));
         PERFORM bikesched_enqueue(woken, array_fill(bikesched_now(), ARRAY[cardinality(woken)]));
     END IF;
+    RETURN false;
 END $$;
 
 -- Works off a batch of the inbox. What cannot be done now goes back into it.
 -- Returns 'more' if it should be called again at once, 'blocked' if after a pause, and otherwise 'done'.
-CREATE OR REPLACE FUNCTION bikesched_process_inbox() RETURNS text LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_process_inbox(batch integer DEFAULT 1000)
+RETURNS text LANGUAGE plpgsql :settings AS $$
 DECLARE
-    batch CONSTANT integer := 1000;
     entries bikesched_inbox[];
     by_kind record;
     candidates uuid[];
     locked uuid[];
     unfinished bytea[];
+    skipped bytea[];
     more boolean;
     blocked boolean := false;
 BEGIN
@@ -46,6 +57,7 @@ BEGIN
            array_agg(DISTINCT digest) FILTER (WHERE kind = 'group') AS groups,
            array_agg(digest) FILTER (WHERE kind = 'unique') AS unique_keys,
            array_agg(job_id) FILTER (WHERE kind IN ('job', 'child')) AS jobs,
+           array_agg(job_id) FILTER (WHERE kind = 'revoke') AS revoked,
            array_agg(job_id) FILTER (WHERE kind = 'occurrence') AS occurrences,
            array_agg(name) FILTER (WHERE kind = 'occurrence') AS recurrences,
            bool_or(kind IN ('child', 'orphans')) AS has_children
@@ -60,10 +72,16 @@ BEGIN
         blocked := FOUND;
     END IF;
     IF by_kind.unique_keys IS NOT NULL THEN
-        PERFORM bikesched_merge_unique(by_kind.unique_keys);
+        skipped := bikesched_skip_locked_unique(by_kind.unique_keys);
+        PERFORM bikesched_merge_unique(bikesched_without(by_kind.unique_keys, skipped));
+        blocked := bikesched_return_to_inbox('unique', skipped) OR blocked;
+    END IF;
+    IF by_kind.revoked IS NOT NULL THEN
+        blocked := bikesched_return_to_inbox('revoke', NULL, bikesched_revoke_permits(by_kind.revoked)) OR blocked;
     END IF;
     IF by_kind.groups IS NOT NULL THEN
-        unfinished := bikesched_grant_permits(by_kind.groups);
+        SELECT * INTO unfinished, skipped FROM bikesched_grant_permits(by_kind.groups);
+        blocked := bikesched_return_to_inbox('group', skipped) OR blocked;
         PERFORM bikesched_add_to_inbox('group', unfinished);
         more := more OR unfinished IS NOT NULL;
     END IF;
@@ -79,7 +97,7 @@ BEGIN
         locked := ARRAY(
             SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (candidates[:batch]) AND j.awaiting IS NOT NULL
             FOR NO KEY UPDATE SKIP LOCKED);
-        PERFORM bikesched_wake(locked);
+        blocked := bikesched_wake(locked) OR blocked;
         IF cardinality(locked) < cardinality(candidates) THEN
             INSERT INTO bikesched_inbox (kind, job_id)
             SELECT 'job', id FROM (SELECT unnest(candidates) EXCEPT SELECT unnest(locked)) AS left_over (id)
@@ -101,11 +119,10 @@ END $$;
 -- many it handled, the time that it reached, the most frequent lane if the batch was full, and the seconds until the
 -- next timer.
 CREATE OR REPLACE FUNCTION bikesched_promote_timers(
-    since timestamptz DEFAULT '-infinity', skipped_lanes text[] DEFAULT '{}',
+    batch integer DEFAULT 1000, since timestamptz DEFAULT '-infinity', skipped_lanes text[] DEFAULT '{}',
     OUT promoted integer, OUT reached timestamptz, OUT crowded text, OUT next_in double precision
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
-    batch CONSTANT integer := 1000;
     moment timestamptz := bikesched_now();
     due record;
 BEGIN
@@ -124,7 +141,10 @@ BEGIN
     crowded := CASE WHEN promoted = batch THEN due.most_frequent END;
     IF promoted > 0 THEN
         PERFORM bikesched_cancel(due.too_late, 'it did not start within its start_within', true),
-                bikesched_wake(due.waiting), bikesched_enqueue(due.delayed);
+                bikesched_enqueue(due.delayed);
+        IF bikesched_wake(due.waiting) THEN
+            PERFORM bikesched_notify('inbox');
+        END IF;
     END IF;
     next_in := bikesched_next_timer();
 END $$;

@@ -1,0 +1,50 @@
+-- Taking locks without waiting. An operator's open transaction may hold any row for hours, and that must delay only the
+-- job that the row belongs to. So the engine skips what is locked, and comes back to it.
+
+-- Locks those of the jobs that are free, and returns those that another transaction holds.
+CREATE OR REPLACE FUNCTION bikesched_skip_locked_jobs(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids)
+          AND (SELECT true FROM bikesched_jobs own WHERE own.id = j.id FOR NO KEY UPDATE SKIP LOCKED) IS NULL);
+END $$;
+
+-- Locks those of the named steps that exist and are free, and returns the jobs of those that another transaction holds.
+CREATE OR REPLACE FUNCTION bikesched_skip_locked_steps(job_ids uuid[], names text[])
+RETURNS uuid[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT DISTINCT given.job_id FROM unnest(job_ids, names) AS given (job_id, name)
+        WHERE CASE WHEN (SELECT true FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name
+                         FOR UPDATE SKIP LOCKED) THEN false
+                   ELSE (SELECT true FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name) END);
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_without(elements anyarray, unwanted anyarray)
+RETURNS anyarray LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN cardinality(unwanted) > 0 THEN ARRAY(SELECT unnest(elements) EXCEPT SELECT unnest(unwanted))
+                ELSE elements END
+$$;
+
+-- Puts entries into the inbox that a lock kept from being handled. It sends no notification, which would have them
+-- tried again at once. Returns whether there were any.
+CREATE OR REPLACE FUNCTION bikesched_return_to_inbox(kind text, digests bytea[], job_ids uuid[] DEFAULT NULL)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF cardinality(digests) > 0 OR cardinality(job_ids) > 0 THEN
+        INSERT INTO bikesched_inbox (kind, digest, job_id)
+        SELECT DISTINCT bikesched_return_to_inbox.kind, unnest(digests), unnest(job_ids);
+        RETURN true;
+    END IF;
+    RETURN false;
+END $$;
+
+-- Cancels those of the jobs that are free. The caller asks again for the `skipped` ones.
+CREATE OR REPLACE FUNCTION bikesched_try_cancel(
+    ids uuid[], reason text, undo boolean, OUT cancelled uuid[], OUT skipped uuid[]
+) LANGUAGE plpgsql :settings AS $$
+BEGIN
+    ids := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NULL);
+    skipped := bikesched_skip_locked_jobs(ids);
+    cancelled := bikesched_cancel(bikesched_without(ids, skipped), reason, undo);
+END $$;
