@@ -21,6 +21,8 @@ import traceback
 from dataclasses import dataclass
 from uuid import UUID
 
+from bikesched._base.odd_exceptions import attribute, plain, type_name
+
 MAX_MESSAGE = 4_000
 MAX_TRACEBACK = 32_000
 
@@ -36,12 +38,18 @@ class ErrorInfo:
     @classmethod
     def of(cls, error: BaseException) -> ErrorInfo:
         """Describe any exception, however large or broken its text."""
+        name = storable(type_name(error), MAX_MESSAGE)
         try:
-            message = str(error)
-        except Exception:
+            message = plain(str(error))
+        except BaseException:
             message = "<the exception's __str__ failed>"
-        trace = "".join(storable(part, MAX_MESSAGE) for part in traceback.format_exception(error))
-        return cls(type(error).__name__, storable(message, MAX_MESSAGE), storable(trace, MAX_TRACEBACK))
+        try:
+            parts = traceback.format_exception(type(error), error, attribute(error, "__traceback__"))
+        except BaseException:  # formatting reads the notes, causes and members, through the exception's own code
+            frames = traceback.format_tb(attribute(error, "__traceback__"))
+            parts = ["Traceback (most recent call last):\n", *frames, f"{name}: {message}\n"]
+        trace = "".join(storable(plain(part), MAX_MESSAGE) for part in parts)
+        return cls(name, storable(message, MAX_MESSAGE), storable(trace, MAX_TRACEBACK))
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type

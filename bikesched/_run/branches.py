@@ -68,6 +68,11 @@ class Branches:
         return bool(self._writes or self.interruptible or self._protected)
 
     @property
+    def protects(self) -> bool:
+        """Whether a step is running that an interruption would let finish."""
+        return bool(self._protected)
+
+    @property
     def alive(self) -> bool:
         """Whether a branch has yet to end. It counts any parked task, so call it from one that is not parked."""
         return bool(self._active or self._parked)

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import TypeVar
 
 from bikesched._base.errors import BikeschedError, ErrorInfo, PermanentError, StepFailed, WaitTimeout
+from bikesched._base.odd_exceptions import attribute, is_a, leaves
 from bikesched._model.observations import RunOutcome
 from bikesched._model.retry import Retry
 
@@ -36,16 +37,10 @@ def permanent(error: E) -> E:
 
 def judge(exception: BaseException, retry: Retry, attempt: int, attempts: int) -> Outcome:
     """`failed` if that was the last attempt or the exception rules out another, and otherwise `retrying`."""
-    leaves = _leaves(exception)
+    raised = leaves(exception)
     final = (PermanentError, StepFailed, WaitTimeout, *retry.give_up_on)
-    decisive = next((leaf for leaf in leaves if isinstance(leaf, final) or "_permanent" in leaf.__dict__), None)
-    error = ErrorInfo.of(decisive or (leaves[0] if len(leaves) == 1 else exception))
-    if decisive is not None or attempt >= attempts:
+    decisive = [leaf for leaf in raised if is_a(leaf, final) or "_permanent" in attribute(leaf, "__dict__")]
+    error = ErrorInfo.of(decisive[0] if decisive else raised[0] if len(raised) == 1 else exception)
+    if decisive or attempt >= attempts:
         return Outcome("failed", error=error, exception=exception)
     return Outcome("retrying", error=error, exception=exception, delay=retry.pause_after(attempt))
-
-
-def _leaves(exception: BaseException) -> list[BaseException]:
-    if isinstance(exception, BaseExceptionGroup):
-        return [leaf for inner in exception.exceptions for leaf in _leaves(inner)]
-    return [exception]

@@ -16,7 +16,7 @@ from typing import Any
 from uuid import UUID
 
 from bikesched._base.errors import SerializationError, Suspended
-from bikesched._run.abandon import abandon_task
+from bikesched._run.abandon import GRACE, abandon_task
 from bikesched._run.branches import Branches
 from bikesched._run.context import StepWrapper, running
 from bikesched._run.handler import Handler
@@ -28,7 +28,6 @@ from bikesched._store.dispatch import ClaimedJob
 
 logger = logging.getLogger("bikesched")
 
-GRACE = 3.0  # seconds that a sealed handler has to wind down
 _PAUSES = ("suspended", "postponed", "released")
 
 
@@ -169,10 +168,25 @@ class Run:
 
     def cancel(self, reason: str | None = None) -> None:
         self.seal(Outcome("cancelled", reason=reason))
+        if self._branches is not None and self._branches.protects:
+            self.stop_unless_compensating()
+
+    def stop_unless_compensating(self) -> None:
+        """Stop every step if the job was cancelled with `compensate=False`. Each poll repeats the cancel, and this."""
+
+        def decide(compensates: asyncio.Future[bool]) -> None:
+            if compensates.exception() is None and not compensates.result():
+                self.hand_back()
+
+        self.node.steps.compensates(self.id).add_done_callback(decide)
 
     def hand_back(self) -> None:
-        """Stop at once, also the steps that a cancel would let finish: the job may soon run elsewhere."""
-        self.seal(Outcome("released"))
+        """Stop at once: the job may soon run elsewhere."""
+        self._stop(Outcome("released"))
+
+    def _stop(self, outcome: Outcome) -> None:
+        """Seal the run, and also interrupt the steps that a cancel would let finish."""
+        self.seal(outcome)
         if self._branches is not None:
             self._branches.unprotect()
             self.wind_down()
@@ -181,8 +195,6 @@ class Run:
         """Decide the outcome, unless it is decided already, and interrupt the handler."""
         if self.outcome is None:
             self.outcome = outcome
-            if self._timeout is not None:
-                self._timeout.cancel()
             if self._branches is not None:
                 self._branches.interrupt(signal=outcome.kind in _PAUSES)
             elif self.task is not None and self.task is not asyncio.current_task():
@@ -201,6 +213,8 @@ class Run:
             self.reported, self.took = True, self._running_for()
             if self._grace is not None:
                 self._grace.cancel()
+            if self._timeout is not None:  # it has run on, to bound the steps that were left to finish
+                self._timeout.cancel()
             self._report(self)
 
     def abandon(self) -> None:
@@ -230,7 +244,7 @@ class Run:
             logger.error("%s failed for good: %s\n%s", subject, verdict.error, verdict.error.traceback)
 
     def _time_out(self) -> None:
-        self.seal(self.failure(TimeoutError(f"the run passed its run_timeout after {self._running_for():.1f} s")))
+        self._stop(self.failure(TimeoutError(f"the run passed its run_timeout after {self._running_for():.1f} s")))
 
     def _running_for(self) -> float:
         return 0 if self.started is None else time.monotonic() - self.started

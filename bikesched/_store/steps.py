@@ -75,10 +75,25 @@ def was_stored(result: WriteResult) -> bool:
     return result is None or not (result["lost"] or result["repeated"])
 
 
+class SucceededChild(TypedDict):
+    """A row of `bikesched_succeeded_children`."""
+
+    id: UUID
+    child_position: int
+
+
+class ChildNotUndone(TypedDict):
+    """A row of `bikesched_children_not_undone`."""
+
+    id: UUID
+    step: str
+
+
 class StepStore:
     """Batches the calls of a node's runs. They have no deadline: in an outage, a run waits until it is stopped."""
 
     def __init__(self, pool: Pool, node_id: UUID, history: float | None, slots: int) -> None:
+        self._pool = pool
         self._node_id = node_id
         self._history = history
         # Jobs are claimed for half of the slots at a time. Keeping their writes in one batch lets them finish in one.
@@ -87,6 +102,7 @@ class StepStore:
         self._loads = Batcher(pool, self._load, width=1)
         self._orders = Batcher(pool, self._record_orders)
         self._progress = Batcher(pool, self._report_progress, width=1)
+        self._checks = Batcher(pool, self._compensates, width=1)
 
     def write(self, step: StepWrite, effect: Effect | None = None) -> asyncio.Future[WriteResult]:
         """An effect, which is children or an event, is stored with the step, and so exactly once."""
@@ -105,8 +121,32 @@ class StepStore:
     def report_progress(self, job_id: UUID, run: int, progress: str) -> asyncio.Future[None]:
         return self._progress.submit((job_id, run, progress))
 
+    def compensates(self, job_id: UUID) -> asyncio.Future[bool]:
+        """False once the job has been cancelled with `compensate=False`, or deleted."""
+        return self._checks.submit(job_id)
+
+    async def succeeded_children(self, job_id: UUID, step: str) -> list[SucceededChild]:
+        rows = await self._pool.run(lambda session: session.call("succeeded_children", job_id, step))
+        return cast("list[SucceededChild]", rows)
+
+    async def results(self, job_ids: list[UUID]) -> dict[UUID, str | None]:
+        """The results of as many of the first jobs as make 8 MB, and of at least one. None for a deleted job."""
+        rows = await self._pool.run(lambda session: session.call("first_results", job_ids))
+        return {row["id"]: row["result"] for row in rows}
+
+    async def children_not_undone(self, job_id: UUID) -> list[ChildNotUndone]:
+        rows = await self._pool.run(lambda session: session.call("children_not_undone", job_id))
+        return cast("list[ChildNotUndone]", rows)
+
     async def close(self) -> None:
-        for batcher in (self._writes, self._writes_with_effects, self._loads, self._orders, self._progress):
+        for batcher in (
+            self._writes,
+            self._writes_with_effects,
+            self._loads,
+            self._orders,
+            self._progress,
+            self._checks,
+        ):
             await batcher.close(0)
 
     async def record(self, session: Session, steps: Sequence[StepWrite]) -> list[WriteResult]:
@@ -132,6 +172,10 @@ class StepStore:
         for row in await session.call("load_steps", job_ids):
             steps[row["job_id"]].append(cast("StoredStep", row))
         return [steps[job_id] for job_id in job_ids]
+
+    async def _compensates(self, session: Session, job_ids: list[UUID]) -> list[bool]:
+        compensating = {row["id"] for row in await session.call("compensating", job_ids)}
+        return [job_id in compensating for job_id in job_ids]
 
     async def _record_orders(self, session: Session, orders: list[tuple[UUID, int, int, list[str]]]) -> list[None]:
         await session.call(

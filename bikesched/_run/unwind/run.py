@@ -48,7 +48,9 @@ class Unwinding(Run):
         """The job has failed already, so the error fails only the compensation or failure handler that raised it."""
 
     def cancel(self, reason: str | None = None) -> None:
-        """Undoing is never interrupted."""
+        """Only `cancel(compensate=False)` interrupts undoing. The next run then leaves the rest as it is."""
+        if json.loads(self.claim["fate"] or "")["compensate"]:
+            self.stop_unless_compensating()
 
     async def _unwind(self, job: Job[Any]) -> Outcome:
         fate = json.loads(self.claim["fate"] or "")

@@ -36,13 +36,13 @@ async def wait(
 
 
 async def record_once(
-    run: WaitContext, name: str, kind: StepKind, prepare: Callable[[], tuple[str, Effect]] | None = None
+    run: WaitContext, name: str, kind: StepKind, prepare: Callable[[], tuple[str, Effect]] | None = None, **detail: Any
 ) -> str:
     """Record a step that succeeds by being stored, and return its result. `prepare` makes that and its effect."""
     step = await run.journal.reach(name, kind)
     if step.state == "new":
         result, effect = prepare() if prepare else (None, None)
-        await run.journal.write(step, run.journal.next_revision(step, "succeeded", result), effect)
+        await run.journal.write(step, run.journal.next_revision(step, "succeeded", result, detail=detail), effect)
         if run.outcome is not None:
             await run.branches.refuse()
     await run.journal.deliver(step)

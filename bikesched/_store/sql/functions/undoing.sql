@@ -54,7 +54,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- The children of a job that could not be undone, other than detached ones and those of its failure handler.
+-- For each of a job's steps, the first child that could not be undone. Detached children and those of its failure
+-- handler are left out.
 CREATE OR REPLACE FUNCTION bikesched_children_not_undone(parent uuid)
 RETURNS TABLE (id uuid, step text) LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
@@ -80,19 +81,31 @@ BEGIN
     RETURN EXISTS (SELECT FROM bikesched_children_not_undone(job));
 END $$;
 
--- A page of the results of a step's children, the last first: those at `positions` or, with NULL, those below `below`.
--- A page ends after `size` children or 8 MB.
-CREATE OR REPLACE FUNCTION bikesched_child_results(
-    parent uuid, step text, below integer, positions integer[], size integer
-) RETURNS TABLE (id uuid, child_position integer, result text) LANGUAGE plpgsql STABLE :settings AS $$
+-- Those of the jobs that exist and have not been cancelled with compensate=False.
+CREATE OR REPLACE FUNCTION bikesched_compensating(ids uuid[])
+RETURNS TABLE (id uuid) LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
-    RETURN QUERY
-    SELECT page.id, page.position, (SELECT c.result FROM bikesched_jobs c WHERE c.id = page.id) FROM (
-        SELECT last.*, sum(last.bytes) OVER (ORDER BY last.position DESC) - last.bytes AS bytes_before FROM (
-            SELECT c.id, c.position, octet_length(c.result) AS bytes FROM bikesched_jobs c
-            WHERE c.parent_id = parent AND c.parent_step = step
-              AND bikesched_child_status(c.state, c.gate, c.detached) = 'succeeded'
-              AND c.position < below AND (positions IS NULL OR c.position = ANY (positions))
-            ORDER BY c.position DESC LIMIT size) last) page
-    WHERE page.bytes_before < 8 * 2 ^ 20 ORDER BY page.position DESC;
+    RETURN QUERY SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.compensate;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_succeeded_children(parent uuid, step text)
+RETURNS TABLE (id uuid, child_position integer) LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY SELECT c.id, c.position FROM bikesched_jobs c
+    WHERE c.parent_id = parent AND c.parent_step = step
+      AND bikesched_child_status(c.state, c.gate, c.detached) = 'succeeded';
+END $$;
+
+-- The results of these jobs, in that order, until they make 8 MB.
+CREATE OR REPLACE FUNCTION bikesched_first_results(ids uuid[])
+RETURNS TABLE (id uuid, result text) LANGUAGE plpgsql STABLE :settings AS $$
+DECLARE
+    bytes bigint := 0;
+BEGIN
+    FOREACH id IN ARRAY ids LOOP
+        result := (SELECT j.result FROM bikesched_jobs j WHERE j.id = bikesched_first_results.id);
+        RETURN NEXT;
+        bytes := bytes + coalesce(octet_length(result), 0);
+        EXIT WHEN bytes >= 8 * 2 ^ 20;
+    END LOOP;
 END $$;
