@@ -54,3 +54,12 @@ def test_links_lead_to_files(page):
 def test_the_reference_names_all_that_is_public():
     reference = (ROOT / "docs" / "reference.md").read_text()
     assert [name for name in bikesched.__all__ if not re.search(rf"(bikesched\.|`){name}\b", reference)] == []
+
+
+def test_the_architecture_page_names_only_what_exists():
+    page, package = (ROOT / "docs" / "architecture.md").read_text(), Path(bikesched.__file__).parent
+    paths = re.findall(r"`((?:_[a-z]+|tests)/[\w/.]*)`", page)
+    assert len(paths) > 20
+    assert [path for path in paths if not ((package / path).exists() or (package.parent / path).exists())] == []
+    sql = "".join(file.read_text() for file in package.rglob("functions/*.sql"))
+    assert [name for name in re.findall(r"`(bikesched_\w+)", page) if f"FUNCTION {name}(" not in sql] == []
