@@ -15,11 +15,13 @@ class Lease:
         expires: Until then, no other node can be given this one's jobs.
         generation: Rises when the node finds that it was declared dead. Earlier claims are then no longer its own.
         steady_since: When the present series of successful heartbeats began.
+        forfeited: It lapsed because the process was frozen. No outcome is sent until that is counted as a crash.
     """
 
     expires: float = 0.0
     generation: int = 0
     steady_since: float = math.inf
+    forfeited: bool = False
 
     def holds(self) -> bool:
         return time.monotonic() < self.expires

@@ -34,6 +34,8 @@ class ClaimedJob(TypedDict):
     fate: str | None  # JSON, for a job that is to be unwound
     created_at: float  # seconds since the epoch
     queue_delay: float
+    crashes: int
+    cohort: int | None  # for a suspect: how many suspects may share a node with it. None: one
 
 
 @dataclass(slots=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -11,14 +10,12 @@ from typing import TypeVar
 
 import asyncpg
 
-from bikesched._base.backoff import grown
 from bikesched._base.errors import BikeschedError, DatabaseError, DatabaseUnavailable, SchemaError, UsageError
+from bikesched._base.retries import FailingLoops, Retries, error_text
 from bikesched._store.connector import Connector
 from bikesched._store.session import Connection, Session
 
 T = TypeVar("T")
-
-logger = logging.getLogger("bikesched")
 
 FOREVER = math.inf
 FIRST_PAUSE = 0.02
@@ -46,6 +43,7 @@ class Pool:
         for_engine: bool = True,
     ) -> None:
         self.schema = schema
+        self.failing = FailingLoops()  # the retry loops that work on this pool
         self._connector = connector
         self._timeout = min(timeout, longest_timeout)
         self._longest_timeout = longest_timeout
@@ -54,43 +52,39 @@ class Pool:
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._closed = False
-        self._in_outage = False
 
     async def run(self, operation: Callable[[Session], Awaitable[T]], deadline: float = FOREVER) -> T:
         """Try until it works, the database refuses it, or `deadline` on the monotonic clock has passed. 0: try once.
 
         The operation may run more than once, also after a commit whose answer was lost.
         """
-        timeout, pause, failures, resent = self._timeout, 0.0, 0, False  # the first retry comes at once
-        while True:
-            session = None
-            try:
-                await self._take_permit(deadline)
-                if deadline:
-                    timeout = min(timeout, _time_left(deadline))
-                session = Session(await self._connection(timeout), self.schema, timeout, resent)
-                result = await self._try(operation, session)
-            except DatabaseUnavailable as error:
-                resent = resent or session is not None
-                if session and session.went_silent:
-                    timeout = min(timeout * 2, self._longest_timeout)  # the database may only be slow
-                if time.monotonic() + pause >= deadline:
-                    if resent:
-                        error.add_note(
-                            "The last write may have been committed. An idempotency key makes a repeat safe."
-                        )
-                    raise
-                if pause and not self._in_outage:
-                    self._in_outage = True
-                    logger.warning("%s; trying again", error)
-                await asyncio.sleep(pause)
-                pause = grown(FIRST_PAUSE, 2, failures, LONGEST_PAUSE)
-                failures += 1
-            else:
-                if self._in_outage:
-                    self._in_outage = False
-                    logger.info("the database is back")
-                return result
+        timeout, pause, retried, resent = self._timeout, 0.0, False, False
+        with Retries(self.failing, "use the database", FIRST_PAUSE, LONGEST_PAUSE) as retries:
+            while True:
+                session = None
+                try:
+                    await self._take_permit(deadline)
+                    if deadline:
+                        timeout = min(timeout, _time_left(deadline))
+                    session = Session(await self._connection(timeout), self.schema, timeout, resent)
+                    result = await self._try(operation, session)
+                except DatabaseUnavailable as error:
+                    resent = resent or session is not None
+                    if session and session.went_silent:
+                        timeout = min(timeout * 2, self._longest_timeout)  # the database may only be slow
+                    if retried:  # the first retry comes at once and is not counted: an idle connection may have died
+                        pause = retries.failed(error)
+                    if time.monotonic() + pause >= deadline:
+                        if resent:
+                            error.add_note(
+                                "The last write may have been committed. An idempotency key makes a repeat safe."
+                            )
+                        raise
+                    retried = True
+                    await asyncio.sleep(pause)
+                else:
+                    retries.succeeded()
+                    return result
 
     async def _try(self, operation: Callable[[Session], Awaitable[T]], session: Session) -> T:
         try:
@@ -181,7 +175,7 @@ def _explain(error: BaseException, session: Session) -> BaseException:
     if isinstance(error, BikeschedError) or not isinstance(error, Exception):
         return error
     if isinstance(error, OSError) or session.connection.is_closed():
-        return DatabaseUnavailable(f"the connection to the database was lost: {error}")
+        return DatabaseUnavailable(f"the connection to the database was lost: {error_text(error)}")
     if not isinstance(error, asyncpg.PostgresError):
         return error
     # Use only the message, because the details may quote a payload.

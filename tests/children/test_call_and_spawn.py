@@ -58,10 +58,10 @@ async def test_with_one_slot_the_parent_wakes_however_its_child_ends(make_node, 
             return cancelled.reason
 
     async def crash(handle):
-        """As if a node had just died under it for the fifth time."""
+        """As if a node had just died under it once too often."""
         await db.execute(
-            "UPDATE bikesched_jobs SET state = 'running', node_id = gen_random_uuid(), crashes = 4, awaiting = NULL, "
-            "wake_at = NULL WHERE id = $1",
+            "UPDATE bikesched_jobs SET state = 'running', node_id = gen_random_uuid(), crashes = 7, blame = 10, "
+            "awaiting = NULL, wake_at = NULL WHERE id = $1",
             handle.id,
         )
         await db.execute("SELECT bikesched_recover(NULL)")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from uuid import UUID
 
+from bikesched._base.retries import Retries
 from bikesched._base.tasks import spawn
 from bikesched._model.limits import NO_LIMITS, Limits
 from bikesched._model.new_jobs import NewJobs
@@ -24,8 +24,6 @@ from bikesched._store.dispatch import Answer, Claim, ClaimedJob, Outcomes, finis
 from bikesched._store.inserts import Holders
 from bikesched._store.lanes import PAST_ALL
 from bikesched._store.session import Session
-
-logger = logging.getLogger("bikesched")
 
 
 class Dispatcher:
@@ -48,7 +46,7 @@ class Dispatcher:
         """`on_outcomes` gets the runs whose outcomes were stored. After `on_lost_answer`, jobs may be claimed for
         this node that it does not know of."""
         self.lanes = Lanes(self.limits_of)
-        self.slots = Slots(Runner(context), settings.slots, self._collect)
+        self.slots = Slots(Runner(context), settings.slots, self._collect, self.wake)
         self.runs = self.slots.runs
         self.in_flight: set[asyncio.Future[None]] = set()
         self._on_outcomes = on_outcomes
@@ -182,7 +180,9 @@ class Dispatcher:
         return finished
 
     def _may_send(self) -> bool:
-        return len(self.in_flight) < MAX_IN_FLIGHT and not self.slots.has_backlog and not self._closed
+        return len(self.in_flight) < MAX_IN_FLIGHT and not (
+            self.slots.has_backlog or self._closed or self._lease.forfeited
+        )
 
     def _may_claim(self) -> bool:
         return self._polled and not (self._context.stopping or self._closed) and self._lease.holds()
@@ -237,13 +237,14 @@ class Dispatcher:
             allowed = claim if self._may_claim() else None
             return await finish_and_claim(session, self._node_id, self._history, outcomes, allowed)
 
-        while True:
-            try:
-                return await self._context.database.for_engine.run(send), resent
-            except Exception as error:
-                logger.error("cannot store outcomes or claim jobs, and will try again: %s", error)
-                resent = True
-                await asyncio.sleep(1)
+        pool = self._context.database.for_engine
+        with Retries(pool.failing, "store outcomes or claim jobs", 0.1, 2) as retries:
+            while True:
+                try:
+                    return await pool.run(send), resent
+                except Exception as error:
+                    resent = True
+                    await retries.wait_after(error)
 
     def _start(self, request: Request, claimed: list[ClaimedJob], generation: int) -> None:
         usable = self._may_claim() and generation == self._lease.generation

@@ -12,6 +12,7 @@ from uuid import UUID
 from bikesched._node.dispatch.lanes import Lane, Request
 from bikesched._node.dispatch.prefetch import Prefetch
 from bikesched._node.dispatch.runner import Runner
+from bikesched._node.dispatch.suspects import Suspects
 from bikesched._run.run import Run
 from bikesched._store.dispatch import ClaimedJob
 
@@ -30,7 +31,9 @@ class Slots:
         runs: Each run from its claim until its outcome is stored. Its slot is free once the outcome is decided.
     """
 
-    def __init__(self, runner: Runner, count: int, on_outcome: Callable[[Run], None]) -> None:
+    def __init__(
+        self, runner: Runner, count: int, on_outcome: Callable[[Run], None], on_room: Callable[[], None]
+    ) -> None:
         self.free = count
         self.runs: dict[UUID, Run] = {}
         self._count = count
@@ -43,7 +46,8 @@ class Slots:
         self._waiting: deque[Run] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._by_name: Counter[str] = Counter()  # slots in use or reserved, for names with a `slots` limit
-        self._suspect: Run | Request | None = None  # jobs suspected of crashing nodes run one at a time
+        self._suspects = Suspects(on_room)
+        self._claiming_suspect: Request | None = None  # one at a time, since each may leave no room for the next
 
     def batch(self, prefetch: int) -> int:
         return min(math.ceil((self._count + prefetch) / MAX_IN_FLIGHT), MAX_BATCH)
@@ -56,7 +60,7 @@ class Slots:
     def have_room_for(self, lane: Lane) -> bool:
         if not lane.limited:
             return True
-        if lane.suspect and self._suspect is not None:
+        if lane.suspect and (self._claiming_suspect is not None or not self._suspects.have_room):
             return False
         limits = lane.limits
         if lane.asked and (limits.concurrency or limits.rate or limits.group_rate):
@@ -80,7 +84,7 @@ class Slots:
         self.free -= request.wanted
         for lane in request.lanes:
             if lane.suspect:
-                self._suspect = request
+                self._claiming_suspect = request
             if (most := lane.limits.slots) is not None and lane.name not in request.rooms:
                 room = request.rooms[lane.name] = min(most - self._by_name[lane.name], request.wanted)
                 self._by_name[lane.name] += room
@@ -89,8 +93,8 @@ class Slots:
         """Start the jobs that the request has claimed, and free the rest of the slots that it had reserved."""
         if request.rooms:
             self._by_name.subtract(request.rooms)
-        if self._suspect is request:
-            self._suspect = None
+        if self._claiming_suspect is request:
+            self._claiming_suspect = None
         runs, superseded = self._runner.create(jobs, request.lanes, self._free_slot), []
         for run in runs:
             lane = request.lanes[run.claim["lane"] - 1]
@@ -100,7 +104,7 @@ class Slots:
             if lane.limits.slots is not None:
                 self._by_name[lane.name] += 1
             if lane.suspect:
-                self._suspect = run
+                self._suspects.add(run)
         if request.prefetch:
             self._prefetching -= request.wanted
             self._waiting += runs
@@ -119,8 +123,7 @@ class Slots:
             run.let_go()
             if self.runs.get(run.id) is run:
                 del self.runs[run.id]
-            if self._suspect is run:  # until its outcome is stored, another suspect's crash would count against it
-                self._suspect = None
+        self._suspects.remove(stored)  # until its outcome is stored, another suspect's crash would count against a run
 
     def hand_back_waiting(self) -> None:
         while self._waiting:

@@ -23,7 +23,7 @@ CREATE TABLE bikesched_jobs (
     attempt         integer NOT NULL DEFAULT 1,
     run             integer NOT NULL DEFAULT 0,  -- counts claims; a write must name the current number (the fence)
     begun           integer NOT NULL DEFAULT 0,  -- finished runs, not counting those released before they started
-    crashes         integer NOT NULL DEFAULT 0,  -- node crashes during its runs since it last made progress
+    crashes         integer NOT NULL DEFAULT 0,  -- node crashes under it since a run of it last ended; see crashes.sql
     node_id         uuid,                        -- set exactly while it is running
     state           text COLLATE "C" NOT NULL,
     name            text COLLATE "C" NOT NULL,
@@ -62,7 +62,11 @@ CREATE TABLE bikesched_jobs (
     progress        text,
     watched         boolean,                     -- a client waits for its result
     history         interval,                    -- how long its changes of state are kept
-    payload         text NOT NULL                -- last, so that the WAL record of an update leaves it out
+    payload         text NOT NULL,               -- after most others, so that an update's WAL record leaves it out
+
+    -- For a job that is suspected of crashing nodes.
+    cohort          integer,                     -- how many suspects may share a node with it
+    blame           integer                      -- the evidence against it since its last recorded step
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps
@@ -234,7 +238,10 @@ CREATE TABLE bikesched_nodes (
     failed_retention double precision,
     dead             boolean NOT NULL DEFAULT false,
     stopped          boolean NOT NULL DEFAULT false,  -- it shut down cleanly; the row stays for its retention settings
-    schema_version   integer                          -- of its release; NULL for version 1
+    schema_version   integer,                         -- of its release; NULL for version 1
+    role             text,                            -- that it logs in as
+    stalled_by       uuid,                            -- the job that has blocked its event loop for stall_timeout
+    stalled_at       text                             -- and the line of code
 );
 
 -- What each node did between two heartbeats, for charts.

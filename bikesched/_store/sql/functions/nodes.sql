@@ -1,17 +1,6 @@
 -- Nodes: heartbeats, polling for work, and recovering the jobs of dead nodes. Liveness uses clock_timestamp(), not
 -- bikesched_now(), so that a shifted test clock does not expire nodes.
 
--- A client that falls silent between a statement's Parse and its Bind leaves a backend that counts as active. No
--- timeout of the server's ends that, so its transaction would keep its locks.
-CREATE OR REPLACE FUNCTION bikesched_end_stalled_transactions() RETURNS void LANGUAGE plpgsql :settings AS $$
-BEGIN
-    PERFORM pg_terminate_backend(a.pid) FROM pg_stat_activity a
-    WHERE a.datname = current_database() AND a.usename = current_user
-      AND a.state = 'active' AND a.wait_event = 'ClientRead'
-      AND bikesched_seconds(a.state_change, clock_timestamp())
-          > substring(a.application_name FROM '^bikesched timeout ([0-9]+[.][0-9]+)$')::double precision;
-END $$;
-
 -- Records a heartbeat. Returns whether the node had been declared dead, and the seconds until the next node expires.
 CREATE OR REPLACE FUNCTION bikesched_heartbeat(
     node uuid, node_name text, process integer, slot_count integer, queue_names text[], handler_names text[],
@@ -26,12 +15,12 @@ BEGIN
     was_dead := coalesce((SELECT n.dead FROM bikesched_nodes n WHERE n.id = node FOR UPDATE), true);
     INSERT INTO bikesched_nodes AS n (
         id, name, pid, slots, running, queues, handlers, started_at, seen_at, expires_at, retention, failed_retention,
-        schema_version)
+        schema_version, role)
     VALUES (node, node_name, process, slot_count, running_count, queue_names, handler_names, moment, moment,
-            bikesched_after(moment, timeout), keep, keep_failed, client_version)
+            bikesched_after(moment, timeout), keep, keep_failed, client_version, current_user)
     ON CONFLICT (id) DO UPDATE
     SET seen_at = excluded.seen_at, expires_at = greatest(excluded.expires_at, n.expires_at), dead = false,
-        running = excluded.running,
+        running = excluded.running, stalled_by = NULL, stalled_at = NULL,
         handlers = CASE WHEN n.handlers = handler_names THEN n.handlers ELSE handler_names END;
     IF started + succeeded + failed > 0 THEN
         INSERT INTO bikesched_activity VALUES (moment, node, started, succeeded, failed, queue_delay);
@@ -43,7 +32,7 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_next_node_expiry() RETURNS double precision
 RETURN bikesched_seconds(clock_timestamp(), (SELECT min(expires_at) FROM bikesched_nodes WHERE NOT dead));
 
--- Takes back the jobs of dead nodes. After two crashes a job moves to a 'suspect' lane, and three more crashes fail it.
+-- Takes back the jobs of dead nodes.
 -- Also returns the jobs that run on `node` itself, which may have lost the reply to a claim.
 CREATE OR REPLACE FUNCTION bikesched_recover(
     node uuid, OUT recovered integer, OUT next_in double precision,
@@ -51,7 +40,6 @@ CREATE OR REPLACE FUNCTION bikesched_recover(
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     found_running record;
-    batch record;
 BEGIN
     UPDATE bikesched_nodes SET dead = true WHERE id IN (
         SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead AND n.expires_at < clock_timestamp()
@@ -69,41 +57,13 @@ BEGIN
     own_names := found_running.own_names;
     recovered := 0;
     next_in := bikesched_next_node_expiry();
-    IF found_running.ids IS NULL THEN
-        RETURN;
+    IF found_running.ids IS NOT NULL THEN
+        recovered := bikesched_take_back(found_running.ids, found_running.runs);
+        IF recovered < cardinality(found_running.ids) THEN
+            next_in := 0;
+        END IF;
     END IF;
-
-    WITH orphan AS (
-        SELECT job.* FROM unnest(found_running.ids, found_running.runs) AS seen (id, run) CROSS JOIN LATERAL (
-            SELECT j.id, j.crashes >= 4 AS gives_up, j.ending AS ending_before FROM bikesched_jobs j
-            WHERE j.id = seen.id AND j.run = seen.run AND j.node_id IS NOT NULL FOR NO KEY UPDATE SKIP LOCKED) job
-    ), counted AS (
-        UPDATE bikesched_jobs j
-        SET crashes = CASE WHEN o.gives_up THEN 2 ELSE j.crashes + 1 END,  -- it stays a suspect while it is unwound
-            begun = j.begun + 1, start_by = NULL,
-            ending = coalesce(j.ending, CASE WHEN o.gives_up THEN 'failed' END),
-            error = CASE WHEN NOT o.gives_up THEN j.error ELSE jsonb_build_object('type', 'ProcessCrashed', 'message',
-                'the job keeps killing its process: its node crashed three times while it was the only suspect there')
-            END
-        FROM orphan o WHERE j.id = ANY (ARRAY[o.id])
-        RETURNING j.id, j.name, j.ending, o.gives_up AND o.ending_before IS NOT NULL AS cannot_unwind,
-                  j.compensate AND bikesched_has_undoing(j.id) AS undoable
-    )
-    SELECT count(*) AS count, array_agg(DISTINCT name) AS names,
-           array_agg(id) FILTER (WHERE ending IS NULL) AS queued,
-           array_agg(id) FILTER (WHERE ending IS NOT NULL AND NOT cannot_unwind) AS aborted,
-           array_agg(id) FILTER (WHERE cannot_unwind AND undoable) AS compensation_failed,
-           array_agg(id) FILTER (WHERE cannot_unwind AND NOT undoable) AS failed
-    INTO batch FROM counted;
-    -- Only a node knows whether a job has a failure handler, so assume that each aborted job has one.
-    PERFORM bikesched_enqueue(batch.queued), bikesched_abort(batch.aborted, batch.aborted),
-            bikesched_end(batch.compensation_failed, 'compensation_failed'), bikesched_end(batch.failed, 'failed'),
-            bikesched_notify_capacity(batch.names);
     PERFORM bikesched_end_stale_transactions();
-    recovered := batch.count;
-    IF recovered < cardinality(found_running.ids) THEN
-        next_in := 0;
-    END IF;
 END $$;
 
 -- Marks a node as stopped, and releases the jobs that it still has without counting an attempt or a crash.

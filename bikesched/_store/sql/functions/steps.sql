@@ -24,14 +24,14 @@ BEGIN
     revisions := bikesched_unfolded(revisions, count);
     sequences := bikesched_unfolded(sequences, count);
     attempt_counts := bikesched_unfolded(attempt_counts, count);
-    SELECT coalesce(array_agg(given.n) FILTER (WHERE job.crashes IS NULL), '{}') AS lost,
+    SELECT coalesce(array_agg(given.n) FILTER (WHERE job.id IS NULL), '{}') AS lost,
            coalesce(array_agg(given.n) FILTER (WHERE job.ending IS NOT NULL), '{}') AS cancelled,
-           coalesce(array_agg(given.n) FILTER (WHERE job.crashes > 0), '{}') AS suspect
+           coalesce(array_agg(given.n) FILTER (WHERE job.blame > 0), '{}') AS blamed
     INTO fence
     FROM (SELECT unnest(job_ids) AS job_id, unnest(runs) AS run, generate_series(1, count) AS n
           ORDER BY 1) given  -- jobs are locked in this order
     LEFT JOIN LATERAL (
-        SELECT j.crashes, j.ending FROM bikesched_jobs j
+        SELECT j.id, j.blame, j.ending FROM bikesched_jobs j
         WHERE j.id = given.job_id AND j.node_id = node AND j.run = given.run FOR NO KEY UPDATE
     ) job ON true;
 
@@ -68,7 +68,7 @@ BEGIN
     )
     SELECT array_agg(job_id) AS job_ids, array_agg(name) AS names INTO stored FROM written;
     -- The common case: every step was stored as sent, and there is nothing to report.
-    IF cardinality(stored.names) = count AND fence.cancelled || fence.suspect = '{}'
+    IF cardinality(stored.names) = count AND fence.cancelled || fence.blamed = '{}'
        AND 'waiting' <> ALL (states) AND 'now' <> ALL (kinds)
     THEN
         RETURN;
@@ -77,7 +77,7 @@ BEGIN
     SELECT array_agg(x.n) FILTER (WHERE NOT x.lost AND NOT x.fresh) AS repeated,
            array_agg(x.n) FILTER (WHERE x.lost OR NOT x.fresh OR x.n = ANY (fence.cancelled)
                                      OR x.state = 'waiting' OR x.kind = 'now') AS reported,
-           array_agg(x.job_id) FILTER (WHERE x.fresh AND x.n = ANY (fence.suspect)) AS cleared,
+           array_agg(x.job_id) FILTER (WHERE x.fresh AND x.n = ANY (fence.blamed)) AS cleared,
            array_agg(x.job_id) FILTER (WHERE waits) AS waiting_jobs,
            array_agg(x.name) FILTER (WHERE waits) AS waiting_steps
     INTO batch FROM (
@@ -90,7 +90,7 @@ BEGIN
                     AND NOT (x.fresh AND x.kind IN ('call', 'map') AND x.detail::jsonb ? 'creates')) AS w (waits);
 
     IF batch.cleared IS NOT NULL THEN
-        UPDATE bikesched_jobs j SET crashes = 0 WHERE j.id = ANY (batch.cleared);
+        UPDATE bikesched_jobs j SET blame = NULL WHERE j.id = ANY (batch.cleared);
     END IF;
     IF batch.waiting_jobs IS NOT NULL THEN
         PERFORM bikesched_settle(batch.waiting_jobs, batch.waiting_steps);
@@ -107,27 +107,6 @@ BEGIN
         LEFT JOIN LATERAL (SELECT * FROM bikesched_steps s
                            WHERE s.job_id = job_ids[i] AND s.name = names[i] OFFSET 0) s ON true;
     END IF;
-END $$;
-
--- A transaction step names its backend 'bikesched <job id> <run> <nonce>'. This ends the one with that tag, and those
--- whose run is over: a frozen or cut-off node would hold their locks for ever.
-CREATE OR REPLACE FUNCTION bikesched_end_stale_transactions(tag text DEFAULT NULL)
-RETURNS void LANGUAGE plpgsql :settings AS $$
-DECLARE
-    backend integer;
-BEGIN
-    FOR backend IN
-        SELECT a.pid FROM pg_stat_activity a,
-             regexp_match(a.application_name, '^bikesched ([0-9a-f]{32}) ([0-9]+) [0-9a-f]{8}$') AS part
-        WHERE a.datname = current_database() AND part IS NOT NULL AND (
-            a.application_name = tag
-            OR (SELECT j.node_id IS NULL OR j.run > part[2]::numeric FROM bikesched_jobs j WHERE j.id = part[1]::uuid))
-    LOOP
-        BEGIN
-            PERFORM pg_terminate_backend(backend);
-        EXCEPTION WHEN insufficient_privilege THEN  -- `using=` logs in as another role
-        END;
-    END LOOP;
 END $$;
 
 -- Since when the backend with that tag has been idle, in seconds of the epoch. 0 if it is gone, NULL if it is busy.
