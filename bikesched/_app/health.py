@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bikesched._base.errors import BikeschedError
+from bikesched._base.wording import plural
 from bikesched._node.node import Node
 from bikesched._store.diagnostics import ping
 
@@ -35,8 +36,8 @@ async def check_health(started_node: Callable[[], Node]) -> Health:
     except BikeschedError as error:
         return Health(False, (str(error),))
     reasons = tuple(filter(None, [await _database_problem(node), _worker_problem(node)]))
-    # A node that cannot listen still works, by polling.
-    return Health(not reasons, (*reasons, *filter(None, [node.listener.problem])))
+    # A node that cannot listen still works, by polling, and so does one that has abandoned a thread.
+    return Health(not reasons, (*reasons, *filter(None, [node.listener.problem, _thread_problem(node)])))
 
 
 async def _database_problem(node: Node) -> str | None:
@@ -59,3 +60,10 @@ def _worker_problem(node: Node) -> str | None:
     if node.cut_off:
         return "no heartbeat has reached the database for too long, so the node claims nothing"
     return None
+
+
+def _thread_problem(node: Node) -> str | None:
+    if not (threads := node.context.executor.abandoned_threads()):
+        return None
+    job_id, step, _ = threads[0]
+    return f"{plural(len(threads), 'abandoned thread')} still running, the oldest in step {step!r} of job {job_id}"

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, Generic, Literal, TypeVar
 from uuid import UUID
 
 from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, JobCancelled, JobFailed, UsageError
+from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind
 from bikesched._model.new_jobs import JobBatch, many
 from bikesched._model.typed import ChildOptions, TypedJob
-from bikesched._run.arguments import When, checked
+from bikesched._run.arguments import When, checked, function
 from bikesched._run.outcome import permanent
 from bikesched._run.protocols import WaitContext
 from bikesched._run.step import RESERVED, UNWINDING, Step
@@ -26,11 +27,24 @@ MAX_CHILDREN = 100_000
 class Children:
     """The children of one step."""
 
-    def __init__(self, run: WaitContext, step: str, job: object, options: Mapping[str, Any]) -> None:
+    def __init__(self, run: WaitContext, step: str, job: object, options: dict[str, Any]) -> None:
+        compensate = options.pop("compensate", None)
+        self.compensate: Callable[[Any], Any] | None = (
+            None if compensate is None else function(compensate, "compensate")
+        )
         self._run = run
         self._step = step
         self._job = run.node.builder.resolve(job)
         self._options = options
+
+    @property
+    def codec(self) -> Codec:
+        """Loads a child's result."""
+        return self._run.node.builder.codecs.of(self._job.result_type if isinstance(self._job, TypedJob) else Any)
+
+    @property
+    def _compensable(self) -> bool | None:
+        return None if self.compensate is None else True
 
     async def spawn(self, payload: object, detach: bool) -> ChildJob[Any]:
         def prepare() -> tuple[str, JobBatch]:
@@ -38,7 +52,8 @@ class Children:
             jobs = self._new_jobs([payload], "detached" if detach or self._run.unwinding else "attached")
             return jobs.ids[0], jobs
 
-        return ChildJob(UUID(await record_once(self._run, self._step, "spawn", prepare)), self, self._step)
+        job_id = await record_once(self._run, self._step, "spawn", prepare, compensable=self._compensable)
+        return ChildJob(UUID(job_id), self, self._step)
 
     async def start_and_collect(
         self,
@@ -54,9 +69,10 @@ class Children:
         if return_exceptions:
             children["tolerant"] = True
         prepare = (lambda: self._new_jobs(payloads, "attached", parallelism)) if payloads else None
-        return self._results(
-            await wait(self._run, self._step, kind, prepare, children=children, **limit), return_exceptions
+        step = await wait(
+            self._run, self._step, kind, prepare, children=children, compensable=self._compensable, **limit
         )
+        return self._results(step, return_exceptions)
 
     async def collect(self, name: str, limit: dict[str, Any]) -> Any:
         step = await wait(self._run, name, "children", children={"step": self._step, "count": 1}, **limit)
@@ -79,8 +95,7 @@ class Children:
     def _results(self, step: Step, return_exceptions: bool) -> list[Any]:
         if step.result is None:
             raise permanent(UsageError(f"step {self._step!r}: {step.error_info.message}"))
-        result_type = self._job.result_type if isinstance(self._job, TypedJob) else Any
-        codec, what = self._run.node.builder.codecs.of(result_type), f"a child's result in step {self._step!r}"
+        codec, what = self.codec, f"a child's result in step {self._step!r}"
         results: list[Any] = [JobCancelled(UUID(int=0), "it was deleted")] * (step.child_count or 0)
         for outcome in json.loads(step.result):
             if len(outcome) == 2:

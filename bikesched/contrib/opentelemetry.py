@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from uuid import UUID
 from weakref import WeakSet
 
-from bikesched import Bikesched, CurrentStep, Job, MissingExtra, Observation, RunEnded, UsageError
+from bikesched import Bikesched, CurrentStep, ErrorInfo, Job, MissingExtra, Observation, RunEnded, UsageError
 
 try:
     from opentelemetry import context, propagate, trace
@@ -99,6 +99,13 @@ def _messaging(name: str, operation: str) -> dict[str, str | int]:
 
 
 def _mark_failed(span: Span, error: BaseException) -> None:
-    span.record_exception(error)
+    try:
+        span.record_exception(error)
+    except Exception:  # that runs the exception's own code, such as its __str__
+        info = ErrorInfo.of(error)
+        span.add_event(
+            "exception",
+            {"exception.type": info.type, "exception.message": info.message, "exception.stacktrace": info.traceback},
+        )
     span.set_attribute("error.type", type(error).__qualname__)
     span.set_status(StatusCode.ERROR, type(error).__qualname__)

@@ -8,12 +8,13 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 from pydantic import JsonValue
 
 from bikesched._base.arguments import flag, optional_integer
-from bikesched._base.errors import JobCancelled, JobFailed
+from bikesched._base.errors import InvalidArgument, JobCancelled, JobFailed
 from bikesched._model.new_jobs import Payloads
 from bikesched._model.typed import ChildOptions, MapOptions, TypedJob
 from bikesched._run.arguments import When, checked
 from bikesched._run.children import ChildJob, Children, within_limit
 from bikesched._run.job.basics import JobBasics
+from bikesched._run.job.steps import Compensation
 from bikesched._run.waits.record import optional_deadline
 
 C = TypeVar("C")
@@ -25,43 +26,89 @@ class JobChildren(JobBasics):
 
     @overload
     async def call(
-        self, name: str, job: TypedJob[None, T], *, timeout: When | None = None, **options: Unpack[ChildOptions]
+        self,
+        name: str,
+        job: TypedJob[None, T],
+        *,
+        timeout: When | None = None,
+        compensate: Compensation[T] = None,
+        **options: Unpack[ChildOptions],
     ) -> T: ...
     @overload
     async def call(
-        self, name: str, job: TypedJob[C, T], payload: C, timeout: When | None = None, **options: Unpack[ChildOptions]
+        self,
+        name: str,
+        job: TypedJob[C, T],
+        payload: C,
+        timeout: When | None = None,
+        *,
+        compensate: Compensation[T] = None,
+        **options: Unpack[ChildOptions],
     ) -> T: ...
     @overload
     async def call(
-        self, name: str, job: str, payload: object = None, timeout: When | None = None, **options: Unpack[ChildOptions]
+        self,
+        name: str,
+        job: str,
+        payload: object = None,
+        timeout: When | None = None,
+        *,
+        compensate: Compensation[Any] = None,
+        **options: Unpack[ChildOptions],
     ) -> JsonValue: ...
     async def call(self, name: str, job: object, payload: object = None, timeout: object = None, **options: Any) -> Any:
         """Start a child and return its result, holding no slot meanwhile.
 
         Raises `JobFailed` or `JobCancelled` as the child ends, or `WaitTimeout`, which cancels the child.
+        If this job fails for good or is cancelled, `compensate(result)` undoes a child that has succeeded.
         """
         with checked(name):
-            children = Children(self._run, self._name(name, job=job, payload=payload), job, options)
+            children = self._children(self._name(name, job=job, payload=payload), job, options)
             limit = optional_deadline(timeout)
         return (await children.start_and_collect("call", [payload], limit))[0]
 
     @overload
     async def spawn(
-        self, name: str, job: TypedJob[None, T], *, detach: bool = False, **options: Unpack[ChildOptions]
+        self,
+        name: str,
+        job: TypedJob[None, T],
+        *,
+        detach: bool = False,
+        compensate: Compensation[T] = None,
+        **options: Unpack[ChildOptions],
     ) -> ChildJob[T]: ...
     @overload
     async def spawn(
-        self, name: str, job: TypedJob[C, T], payload: C, detach: bool = False, **options: Unpack[ChildOptions]
+        self,
+        name: str,
+        job: TypedJob[C, T],
+        payload: C,
+        detach: bool = False,
+        *,
+        compensate: Compensation[T] = None,
+        **options: Unpack[ChildOptions],
     ) -> ChildJob[T]: ...
     @overload
     async def spawn(
-        self, name: str, job: str, payload: object = None, detach: bool = False, **options: Unpack[ChildOptions]
+        self,
+        name: str,
+        job: str,
+        payload: object = None,
+        detach: bool = False,
+        *,
+        compensate: Compensation[Any] = None,
+        **options: Unpack[ChildOptions],
     ) -> ChildJob[JsonValue]: ...
     async def spawn(self, name: str, job: object, payload: object = None, detach: bool = False, **options: Any) -> Any:
-        """Start a child and go on. Unless it is detached, it is cancelled if this job fails or is cancelled."""
+        """Start a child and go on. Unless it is detached, it is cancelled if this job fails or is cancelled.
+
+        If it has succeeded by then, `compensate(result)` undoes it.
+        """
         with checked(name):
-            children = Children(self._run, self._name(name, job=job, payload=payload), job, options)
+            children = self._children(self._name(name, job=job, payload=payload), job, options)
             detach = flag(detach, "detach")
+            if detach and children.compensate is not None:
+                raise InvalidArgument("a detached child takes no compensate=: it may succeed after this job has ended")
         return await children.spawn(payload, detach)
 
     @overload
@@ -72,6 +119,7 @@ class JobChildren(JobBasics):
         payloads: Payloads[C],
         *,
         return_exceptions: Literal[False] = False,
+        compensate: Compensation[T] = None,
         **options: Unpack[MapOptions],
     ) -> list[T]: ...
     @overload
@@ -82,6 +130,7 @@ class JobChildren(JobBasics):
         payloads: Payloads[C],
         *,
         return_exceptions: bool,
+        compensate: Compensation[T] = None,
         **options: Unpack[MapOptions],
     ) -> list[T | JobFailed | JobCancelled]: ...
     @overload
@@ -92,6 +141,7 @@ class JobChildren(JobBasics):
         payloads: Iterable[object],
         *,
         return_exceptions: bool = False,
+        compensate: Compensation[Any] = None,
         **options: Unpack[MapOptions],
     ) -> list[object]: ...
     async def map(
@@ -111,10 +161,15 @@ class JobChildren(JobBasics):
             return_exceptions: Put each `JobFailed` or `JobCancelled` in the list. Otherwise the first one is raised,
                 and cancels the other children.
             timeout: Raise `WaitTimeout`, and cancel the children that have not ended.
+            compensate: If this job fails for good or is cancelled, `compensate(result)` undoes each child that has
+                succeeded, the last first.
         """
         with checked(name):
-            children = Children(self._run, self._name(name, job=job, payloads=payloads), job, options)
+            children = self._children(self._name(name, job=job, payloads=payloads), job, options)
             limit = optional_deadline(timeout)
             parallelism = optional_integer(parallelism, "parallelism")
             return_exceptions, items = flag(return_exceptions, "return_exceptions"), within_limit(payloads)
         return await children.start_and_collect("map", items, limit, parallelism, return_exceptions)
+
+    def _children(self, step: str, job: object, options: dict[str, Any]) -> Children:
+        return Children(self._run, step, job, options)

@@ -42,6 +42,7 @@ class JobSteps(JobBasics):
         *args: *Ts,
         returns: type[T],
         compensate: Compensation[T] = None,
+        abort: Callable[[str], object] | None = None,
         fallback: Fallback[T] = None,
         **options: Unpack[StepOptions],
     ) -> T: ...
@@ -54,6 +55,7 @@ class JobSteps(JobBasics):
         *args: *Ts,
         returns: object = None,
         compensate: Compensation[T] = None,
+        abort: Callable[[str], object] | None = None,
         fallback: Fallback[T] = None,
         **options: Unpack[StepOptions],
     ) -> T: ...
@@ -66,6 +68,7 @@ class JobSteps(JobBasics):
         *args: *Ts,
         returns: object = None,
         compensate: Compensation[T] = None,
+        abort: Callable[[str], object] | None = None,
         fallback: Fallback[T] = None,
         **options: Unpack[StepOptions],
     ) -> T: ...
@@ -80,12 +83,13 @@ class JobSteps(JobBasics):
             retry: The policy for this step. The default is the job's.
             timeout: The limit for one attempt.
             compensate: `compensate(result)` undoes the step if the job later fails for good or is cancelled.
+            abort: `abort(key)` undoes the step in that case if it began and has no result. `key` is the step's.
             fallback: `fallback(error)` gives the result once the step has failed for good.
 
         Raises:
             StepFailed: Its attempts are spent, or it raised `PermanentError`.
         """
-        plan_class = Plan if options.get("compensate") is None else CompensablePlan
+        plan_class = Plan if options.get("compensate") is None and options.get("abort") is None else CompensablePlan
         return await self._plan(plan_class, "step", name, fn, args, options).perform()
 
     @overload
@@ -117,11 +121,13 @@ class JobSteps(JobBasics):
     async def transaction(self, name: str, fn: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
         """A step that runs `fn(connection, *args)` in a transaction which also records it: exactly once.
 
-        It takes the options of `step`. With `using`, a SQLAlchemy `async_sessionmaker` for the same database, `fn` is
-        given a session instead of an asyncpg connection.
+        It takes the options of `step` but `abort`. With `using`, a SQLAlchemy `async_sessionmaker` for the same
+        database, `fn` is given a session instead of an asyncpg connection.
         """
         using = options.pop("using", None)
         plan = self._plan(TransactionPlan, "transaction", name, fn, args, options)
+        if plan.abort is not None:
+            raise blame(WrongType("a transaction takes no abort=: one that has no result was rolled back"), name)
         plan.using = using
         return await plan.perform()
 
@@ -199,5 +205,6 @@ _OPTIONS: dict[str, Callable[[Any, str], object]] = {
     "retry": lambda value, _: policy_of(value),
     "timeout": lambda value, name: seconds(value, name, positive=True),
     "compensate": function,
+    "abort": function,
     "fallback": function,
 }

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bikesched._base.errors import ErrorInfo, SerializationError, StepFailed, Suspended, UsageError, WaitTimeout
+from bikesched._base.odd_exceptions import is_a, is_frozen
 from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.observations import StepEnded
@@ -18,7 +19,8 @@ from bikesched._run.branches import this_task
 from bikesched._run.context import CurrentStep, current_step, stepping
 from bikesched._run.outcome import Outcome, judge
 from bikesched._run.protocols import StepContext
-from bikesched._run.step import UNDO, Step
+from bikesched._run.step import Call, Step
+from bikesched._run.steps.timed_call import TimedCall
 from bikesched._store.steps import StepWrite
 
 NOTHING: Any = object()  # returned by an attempt whose outcome must be read from the step's record
@@ -38,7 +40,9 @@ class Plan:
     timeout: float | None = None
     compensate: Callable[[Any], Any] | None = None
     fallback: Callable[[Any], Any] | None = None
+    abort: Callable[[str], Any] | None = None
     started: float = 0
+    timed: TimedCall | None = None  # the latest call, if the step has a timeout
 
     async def perform(self) -> Any:
         """Return the recorded result, running the step first if it has none."""
@@ -51,7 +55,8 @@ class Plan:
             elif run.node.stopping or run.branches.leaving:
                 await run.branches.leave(Outcome("released"))
             else:
-                value = await run.branches.perform(self._attempt(step), protected=self.compensate is not None)
+                protected = self.compensate is not None and self.abort is None  # undoing it needs its result
+                value = await run.branches.perform(self._attempt(step), protected)
             if run.outcome is not None:
                 await run.branches.refuse()
         await run.journal.deliver(step)
@@ -68,45 +73,88 @@ class Plan:
         """One call of the function. A plan that records the step itself returns NOTHING."""
         return self.invoke(self.fn, self.args)
 
+    def call_fallback(self, step: Step, error: ErrorInfo) -> Awaitable[Any]:
+        assert self.fallback is not None
+        return self.invoke(self.fallback, (error,), "fallback")
+
+    def current(self, step: Step) -> CurrentStep:
+        """What `current_step()` gives during the attempt."""
+        return CurrentStep(self.run.id, step.name, step.attempts, step.generation)
+
     async def succeed(self, step: Step, value: object) -> Any:
         try:
             write, value = self.success(step, value)
         except SerializationError as error:
-            await self._undo_unrecorded(step, value, error)
+            await self.unstorable(step, value, error)
             self.run.journal.misuse(error)
         await self.run.journal.write(step, write)
         return value if step.result == write.result else NOTHING
+
+    async def unstorable(self, step: Step, value: object, error: SerializationError) -> None:
+        """Called with a result that cannot be stored, before that fails the job."""
 
     def success(self, step: Step, value: object) -> tuple[StepWrite, Any]:
         """The write that records the value, and the value as a replay will load it."""
         text = None
         if self.codec is not None:
             text, value = self.codec.round_trip(value, f"the result of step {self.name!r}")
-        if self.compensate is None:
-            return self.next_revision(step, "succeeded", text), value
-        return self.next_revision(step, "succeeded", text, compensable=True), value
+        return self.next_revision(step, "succeeded", text), value
 
     def next_revision(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
         return self.run.journal.next_revision(step, state, result, time.monotonic() - self.started, detail)
 
-    def invoke(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Awaitable[Any]:
-        """Call the step's function, fallback or compensation, within the step's timeout."""
-        return self.run.node.executor.call(fn, args) if self.timeout is None else self._invoke_in_time(fn, args)
+    async def record_due(self, step: Step, **detail: Any) -> None:
+        """Write the step in the middle of an attempt, which does not count yet."""
+        attempt = step.attempts
+        await self.run.journal.write(step, self.next_revision(step, "due", **detail)._replace(attempts=attempt - 1))
+        step.attempts = attempt
 
-    async def _invoke_in_time(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def invoke(self, fn: Callable[..., Any], args: tuple[Any, ...], call: Call = "function") -> Awaitable[Any]:
+        """Call the step's function, fallback or compensation, within the step's timeout."""
+        executor, caller = self.run.node.executor, (self.run.id, current_step().name, call)
+        if self.timeout is None:
+            return executor.call(fn, args, None, caller)
+        self.timed = TimedCall(executor, caller, self.timeout)
+        return self.timed.result(fn, args)
+
+    async def fall_back(self, step: Step, error: ErrorInfo) -> Any:
+        """The function has failed for good. Record what comes of the fallback."""
         try:
-            async with asyncio.timeout(self.timeout) as limit:
-                return await self.run.node.executor.call(fn, args)
-        except TimeoutError as error:
-            if limit.expired():
-                error.args = (f"step {self.name!r} passed its timeout of {self.timeout:g} s",)
-            raise
+            value = await self.call_fallback(step, error)
+        except BaseException as exception:
+            if current_step()._postponed:
+                return NOTHING
+            if self._interrupts(exception):
+                raise
+            verdict = judge(exception, Retry(), 1, 1)
+        else:
+            await self.succeed(step, value)
+            return NOTHING
+        return await self._record_failure(step, verdict)
+
+    async def undo_now(self, name: str, generation: int, value: object) -> bool:
+        """Try once to compensate a result, as the step of that name. Returns whether it worked."""
+        assert self.compensate is not None
+        token = stepping.set(CurrentStep(self.run.id, name, 1, generation))
+        try:
+            await self.invoke(self.compensate, (value,))
+        except Exception as failure:
+            self.run.log_failure(judge(failure, Retry(), 1, 1), f"step {name!r}")
+            return False
+        finally:
+            stepping.reset(token)
+        return True
+
+    async def record_undone(self, name: str) -> None:
+        journal = self.run.journal
+        record = journal.steps.setdefault(name, Step(name, "compensation", attempts=1))
+        await journal.write(record, journal.next_revision(record, "succeeded"))
 
     async def _attempt(self, step: Step) -> Any:
         run = self.run
         self.started = time.monotonic()
         step.attempts += 1
-        current = CurrentStep(run.id, step.name, step.attempts, step.generation)
+        current = self.current(step)
         token = stepping.set(current)
         exception = None
         try:
@@ -133,27 +181,22 @@ class Plan:
         return value
 
     async def _call_wrapped(self, step: Step, current: CurrentStep) -> Any:
-        with ExitStack() as stack:
-            for wrapper in self.run.step_wrappers:
-                stack.enter_context(wrapper(current))
-            return await self.call(step)
-        raise UsageError(f"a wrapper swallowed the exception of step {self.name!r}, which therefore has no result")
-
-    async def _undo_unrecorded(self, step: Step, value: object, error: SerializationError) -> None:
-        """Compensate now, since the result cannot be stored for a later run. Record whether that worked."""
-        if self.compensate is None:
-            return
-        undone = True
-        token = stepping.set(CurrentStep(self.run.id, UNDO + step.name, 1, step.generation))
+        frozen = None
         try:
-            await self.invoke(self.compensate, (value,))
-        except Exception as failure:
-            undone = False
-            self.run.log_failure(judge(failure, Retry(), 1, 1), f"the compensation of step {step.name!r}")
-        finally:
-            stepping.reset(token)
-        write = self.next_revision(step, "failed", error=ErrorInfo.of(error), compensable=None if undone else True)
-        await self.run.journal.write(step, write)
+            with ExitStack() as stack:
+                for wrapper in self.run.step_wrappers:
+                    stack.enter_context(wrapper(current))
+                try:
+                    return await self.call(step)
+                except BaseException as error:
+                    frozen = error if is_frozen(error) else None
+                    raise
+        except BaseException:
+            if frozen is None:
+                raise
+        if frozen is not None:
+            raise frozen
+        raise UsageError(f"a wrapper swallowed the exception of step {self.name!r}, which therefore has no result")
 
     async def _fail(self, step: Step, exception: BaseException) -> Any:
         run = self.run
@@ -161,24 +204,21 @@ class Plan:
         verdict = judge(exception, retry, step.attempts, retry.attempts if self.retry else run.max_attempts)
         fails_the_job = run.outcome is not None and run.outcome.exception is exception
         if verdict.kind == "failed" and self.fallback is not None and not fails_the_job:
-            try:
-                value = await self.invoke(self.fallback, (verdict.error,))
-            except BaseException as error:
-                if current_step()._postponed:
-                    return NOTHING
-                if self._interrupts(error):
-                    raise
-                verdict = judge(error, retry, 1, 1)
-            else:
-                return await self.succeed(step, value)
+            assert verdict.error is not None
+            return await self.fall_back(step, verdict.error)
+        return await self._record_failure(step, verdict)
+
+    async def _record_failure(self, step: Step, verdict: Outcome) -> Any:
         state: StepState = "failed" if verdict.kind == "failed" else "waiting"
-        run.log_failure(verdict, f"step {step.name!r}, attempt {step.attempts}")
-        await run.journal.write(step, self.next_revision(step, state, error=verdict.error, pause=verdict.delay))
+        self.run.log_failure(verdict, f"step {step.name!r}, attempt {step.attempts}")
+        # Version 1 left `compensable` NULL on every failure. False tells bikesched_unknown_calls not to guess.
+        write = self.next_revision(step, state, error=verdict.error, pause=verdict.delay, compensable=False)
+        await self.run.journal.write(step, write)
         return NOTHING
 
     def _interrupts(self, error: BaseException) -> bool:
         """Whether the function was stopped from outside, which is no failure of its own."""
         cancelled = this_task().cancelling() > 0
         if self.run.outcome is not None:  # some libraries turn a cancellation into an error of their own
-            return cancelled or isinstance(error, asyncio.CancelledError | Suspended)
-        return cancelled and not isinstance(error, Exception)
+            return cancelled or is_a(error, (asyncio.CancelledError, Suspended))
+        return cancelled and not is_a(error, Exception)

@@ -10,7 +10,8 @@ from bikesched._run.arguments import blame
 from bikesched._run.context import current_step
 from bikesched._run.outcome import permanent
 from bikesched._run.step import Step
-from bikesched._run.steps.plan import NOTHING, Plan
+from bikesched._run.steps.compensable import CompensablePlan
+from bikesched._run.steps.plan import NOTHING
 from bikesched._store.step_transactions import step_transaction
 from bikesched._store.steps import was_stored
 
@@ -19,15 +20,21 @@ class _Rollback(Exception):
     """The step must not commit, though its function raised nothing."""
 
 
-class TransactionPlan(Plan):
+class _Disconnect(BaseException):
+    """The function is abandoned and may still use its connection, so that is closed and not rolled back."""
+
+
+class TransactionPlan(CompensablePlan):
     """If the reply to the commit is lost, the attempt's failure is written under the same revision as its success.
-    The database keeps the first write of a revision and returns it, so a step that did commit counts as succeeded."""
+    The database keeps the first write of a revision and returns it, so a step that did commit counts as succeeded.
+    Its outcome is therefore never unknown, though that of its fallback may be."""
 
     using: object = None
 
     async def call(self, step: Step) -> Any:
         run, node = self.run, self.run.node
-        with suppress(_Rollback):
+        failure = None
+        with suppress(_Rollback, _Disconnect):
             async with AsyncExitStack() as stack:
                 try:
                     transaction = await stack.enter_async_context(
@@ -35,7 +42,11 @@ class TransactionPlan(Plan):
                     )
                 except InvalidArgument as error:
                     run.journal.misuse(blame(error, self.name))
-                value = await self.invoke(self.fn, (transaction.argument, *self.args))
+                try:
+                    value = await self.invoke(self.fn, (transaction.argument, *self.args))
+                except Exception as error:
+                    failure = error  # raised below, since context managers would run its code and may replace it
+                    raise (_Disconnect if self.timed is not None and self.timed.abandoned else _Rollback) from None
                 if current_step()._postponed:
                     raise _Rollback
                 if not transaction.is_open:
@@ -51,4 +62,6 @@ class TransactionPlan(Plan):
                     run.journal.apply(step, write, answer)
                     raise _Rollback
             run.journal.apply(step, write, answer)
+        if failure is not None:
+            raise failure
         return NOTHING

@@ -1,72 +1,187 @@
-"""Running the compensations of a job's steps, last first."""
+"""Undoing a job's steps, last first."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
-from bikesched._base.errors import PermanentError, SerializationError, StepFailed
-from bikesched._model.retry import Retry
+from bikesched._base.errors import ErrorInfo, PermanentError, SerializationError, StepFailed
+from bikesched._run.children import Children
+from bikesched._run.context import CurrentStep
 from bikesched._run.protocols import JobContext
-from bikesched._run.step import UNDO, UNWINDING, Step
-from bikesched._run.steps.compensable import cut_short
+from bikesched._run.step import Call, Step
 from bikesched._run.steps.plan import Plan
+from bikesched._run.unwind.children import ChildrenPlan
+from bikesched._run.unwind.records import CHILDREN_UNDONE, outcome_record, own_steps, undo_record
 from bikesched._run.unwind.retries import with_least_attempts
 from bikesched._run.unwind.search import Search, find_plans
+from bikesched._run.unwind.unknown import FRESH_ATTEMPTS, AbortPlan, OutcomePlan
+
+PARENT_KINDS = ("call", "spawn", "map")
 
 
-async def _finish_steps_cut_short(run: JobContext, payload: Callable[[], object]) -> None:
-    """A step that was cut short may have had its effect. One more attempt, under the same key, gets its result."""
-    names = [step.name for step in own_steps(run) if cut_short(step)]
-    async with find_plans(run, payload, set(names)) as search:
-        for plan in search.found.values():
-            if plan.compensate is not None:
-                with suppress(StepFailed, SerializationError):
-                    await replace(plan, run=run, retry=Retry(attempts=1), fallback=None).perform()
-
-
-async def compensate(run: JobContext, payload: Callable[[], object], crashed: bool) -> list[Step]:
-    """Returns the compensations that failed for good. `payload` loads a fresh payload for each replay."""
-    if not crashed:  # after a crash, one more attempt could kill this process too
-        await _finish_steps_cut_short(run, payload)
+async def compensate(run: JobContext, payload: Callable[[], object]) -> list[str]:
+    """Returns a sentence for each thing that could not be undone. `payload` loads a fresh payload for each replay."""
     own = own_steps(run)
     no_return = max((step.sequence for step in own if step.kind == "no_return"), default=0)
-    owed = [step for step in own if step.compensable and step.sequence > no_return]
-    owed = sorted((step for step in owed if not (crashed and cut_short(step))), key=lambda step: -step.sequence)
-    undos = [run.journal.steps.setdefault(UNDO + s.name, Step(UNDO + s.name, "compensation")) for s in owed]
-    pending = [(s, undo) for s, undo in zip(owed, undos, strict=True) if undo.state not in ("succeeded", "failed")]
-    async with find_plans(run, payload, {step.name for step, _ in pending}) as search:
-        for step, undo in pending:
-            undo.generation = step.generation  # a step that is done anew is undone under a new key
-            with suppress(StepFailed):
-                await _compensation(run, step, search).perform()
-    return [undo for undo in undos if undo.state == "failed"]
+    own = sorted((step for step in own if step.sequence > no_return), key=lambda step: -step.sequence)
+    problems = await _check_children(run, {step.name for step in own if step.kind in PARENT_KINDS})
+    owed = [Undoing(run, step) for step in own if step.compensable or step.unknown_calls]
+    pending = [undoing for undoing in owed if undoing.pending]
+    async with find_plans(run, payload, {undoing.step.name for undoing in pending}) as search:
+        for undoing in pending:
+            await undoing.perform(search)
+    return problems + [problem for undoing in owed for problem in undoing.problems]
 
 
-def own_steps(run: JobContext) -> list[Step]:
-    """The steps of the handler, without those that unwinding adds."""
-    return [step for step in run.journal.steps.values() if not step.name.startswith(UNWINDING)]
+async def _check_children(run: JobContext, steps: set[str]) -> list[str]:
+    """A job is not undone while one of its children is not."""
+    children = await run.node.steps.children_not_undone(run.id) if steps else []
+    problems = [
+        f"step {child['step']!r}: its child {child['id']} could not be undone"
+        for child in children
+        if child["step"] in steps
+    ]
+    if problems or CHILDREN_UNDONE in run.journal.steps:
+        await _record(run, CHILDREN_UNDONE, "; ".join(problems[:5]))
+    return problems
 
 
-def _compensation(run: JobContext, step: Step, search: Search) -> Plan:
-    undo = partial(Plan, run, UNDO + step.name, "compensation", codec=None)
-    plan = search.found.get(step.name)
-    if step.state == "failed":
-        return undo(_refuse, ("its result could not be stored, and undoing it on the spot failed",))
-    if plan is None or plan.compensate is None or plan.codec is None:
-        cause = f"; {search.obstacle}" if search.obstacle and plan is None else ""
-        return undo(_refuse, (f"the handler no longer reaches it with compensate={cause}",))
-    if step.state != "succeeded":
-        return undo(_refuse, ("it was cut short, and may have had its effect",))
-    try:
-        result = plan.codec.load(step.result or "", "its recorded result")
-    except SerializationError as error:
-        return undo(_refuse, (str(error),))
-    timeout = plan.timeout or run.run_timeout
-    return undo(plan.compensate, (result,), retry=with_least_attempts(run, plan.retry), timeout=timeout)
+class Undoing:
+    """The undoing of one step. The step has up to three effects: its recorded result (`None` here), and each of its
+    unknown calls."""
+
+    def __init__(self, run: JobContext, step: Step) -> None:
+        self.step = step
+        self._run = run
+        self._effects: list[Call | None] = [*step.unknown_calls]
+        if step.state == "succeeded" or not step.unknown_calls:
+            self._effects.insert(0, None)
+
+    @property
+    def pending(self) -> list[Call | None]:
+        return [call for call in self._effects if not (self._undo(call).settled or self._left_nothing(call))]
+
+    @property
+    def problems(self) -> list[str]:
+        records = map(self._undo, self._effects)
+        return [f"step {self.step.name!r}: {record.error_info}" for record in records if record.state == "failed"]
+
+    async def perform(self, search: Search) -> None:
+        plan = search.found.get(self.step.name)
+        if self.step.label == "resolved" and plan is not None and plan.compensate is None:
+            return  # an operator gave its result, and whether it has a compensation was not known then
+        if isinstance(plan, Children) and plan.compensate is not None:
+            undo = self._compensation(
+                ChildrenPlan, None, plan.compensate, (), subject=self.step, result_codec=plan.codec
+            )
+            await _perform(undo)
+        elif isinstance(plan, Plan) and (plan.compensate is not None or plan.abort is not None):
+            # Find every outcome first: a call that is repeated after a compensation could bring the effect back.
+            for call in self.pending:
+                if call is not None and plan.abort is None:
+                    await self._find_outcome(plan, call)
+            for call in self.pending:
+                await self._undo_effect(plan, call)
+        elif self.step.compensable:  # otherwise it is a timeout that version 1 stored, of a step that cannot be undone
+            cause = f"; {search.obstacle}" if search.obstacle and plan is None else ""
+            for call in self.pending:
+                await self._refuse(call, f"the handler no longer reaches it with compensate={cause}")
+
+    async def _find_outcome(self, plan: Plan, call: Call) -> None:
+        run, step = self._run, self.step
+        fn, args = plan.fn, plan.args
+        if call == "fallback":
+            error = step.error_info if step.error else ErrorInfo("StepFailed", f"step {step.name!r} failed")
+            fn, args = (plan.fallback, (error,)) if plan.fallback else (_raise_if_any, ("it no longer has a fallback",))
+        await _perform(
+            OutcomePlan(
+                run,
+                outcome_record(run, step, call).name,
+                "compensation",
+                fn,
+                args,
+                plan.codec,
+                retry=replace(with_least_attempts(run, plan.retry), attempts=FRESH_ATTEMPTS),
+                timeout=plan.timeout or run.run_timeout,
+                compensate=plan.compensate,
+                subject=step,
+                unknown_call=call,
+                undo_name=self._undo(call).name,
+            )
+        )
+
+    async def _undo_effect(self, plan: Plan, call: Call | None) -> None:
+        source = self._source(call)
+        if source.state == "succeeded":
+            await self._compensate(plan, call, source.result or "")
+        elif call is None:  # only version 1 stored this
+            await self._refuse(call, "its result could not be stored, and undoing it on the spot failed")
+        elif plan.abort is None:
+            await self._refuse(call, f"its outcome is unknown, and fresh attempts ended in {source.error_info}")
+        elif call == self.pending[-1]:  # both calls have the same key, so one abort serves them
+            key = CurrentStep(self._run.id, self.step.name, 0, self.step.generation).key
+            await _perform(self._compensation(AbortPlan, call, plan.abort, (key,), plan, subject=self.step))
+        else:
+            await _record(self._run, self._undo(call).name)
+
+    async def _compensate(self, plan: Plan, call: Call | None, text: str) -> None:
+        # A fallback may have looked up what the function did. The same result is one effect, and is undone once.
+        earlier = [self._source(each).result for each in self._effects[: self._effects.index(call)]]
+        if plan.compensate is None and not self.step.unknown_calls:
+            await self._refuse(call, "the handler no longer reaches it with compensate=")
+        elif plan.compensate is None or plan.codec is None or text in earlier:
+            await _record(self._run, self._undo(call).name)
+        else:
+            try:
+                result = plan.codec.load(text, "its recorded result")
+            except SerializationError as error:
+                await self._refuse(call, str(error))
+            else:
+                await _perform(self._compensation(Plan, call, plan.compensate, (result,), plan))
+
+    def _compensation(
+        self,
+        plan_class: type[Plan],
+        call: Call | None,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        like: Plan | None = None,
+        **fields: Any,
+    ) -> Plan:
+        """It has the retry policy and the timeout of the step that it undoes, or else the job's."""
+        run = self._run
+        retry, timeout = (like.retry, like.timeout) if like else (None, None)
+        retry, timeout = with_least_attempts(run, retry), timeout or run.run_timeout
+        return plan_class(run, self._undo(call).name, "compensation", fn, args, None, retry, timeout, **fields)
+
+    async def _refuse(self, call: Call | None, reason: str) -> None:
+        await _record(self._run, self._undo(call).name, reason)
+
+    def _undo(self, call: Call | None) -> Step:
+        return undo_record(self._run, self.step, call)
+
+    def _source(self, call: Call | None) -> Step:
+        """The record that has, or will have, the effect's result."""
+        return self.step if call is None else outcome_record(self._run, self.step, call)
+
+    def _left_nothing(self, call: Call | None) -> bool:
+        source = self._source(call)
+        return call is not None and source.state == "succeeded" and source.result is None
 
 
-async def _refuse(reason: str) -> None:
-    raise PermanentError(reason)
+async def _perform(plan: Plan) -> None:
+    with suppress(StepFailed):
+        await plan.perform()
+
+
+async def _record(run: JobContext, name: str, problem: str = "") -> None:
+    """Record a compensation that has nothing to call: as failed if there is a problem, and otherwise as done."""
+    await _perform(Plan(run, name, "compensation", _raise_if_any, (problem,), None))
+
+
+async def _raise_if_any(problem: str) -> None:
+    if problem:
+        raise PermanentError(problem)

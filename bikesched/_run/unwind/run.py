@@ -11,9 +11,10 @@ from bikesched._base.errors import ErrorInfo, SerializationError
 from bikesched._run.job import Job
 from bikesched._run.outcome import Outcome
 from bikesched._run.run import Run
-from bikesched._run.step import UNDO, UNWINDING
-from bikesched._run.unwind.compensations import compensate, own_steps
+from bikesched._run.step import UNWINDING
+from bikesched._run.unwind.compensations import PARENT_KINDS, compensate
 from bikesched._run.unwind.failure_handler import call_failure_handler, failed_job
+from bikesched._run.unwind.records import own_steps
 from bikesched._run.waits.record import wait
 
 logger = logging.getLogger("bikesched")
@@ -54,15 +55,14 @@ class Unwinding(Run):
 
     async def _unwind(self, job: Job[Any]) -> Outcome:
         fate = json.loads(self.claim["fate"] or "")
-        if any(step.kind in ("call", "spawn", "map") for step in own_steps(self)):
+        if any(step.kind in PARENT_KINDS for step in own_steps(self)):
             await wait(self, UNWINDING + "children", "children", children={"count": 0})
-        crashed = fate["ending"] == "failed" and fate["error"]["type"] == "ProcessCrashed"
-        not_undone = await compensate(self, self._best_payload, crashed) if fate["compensate"] else []
+        not_undone = await compensate(self, self._best_payload) if fate["compensate"] else []
         if fate["ending"] == "failed":
             await call_failure_handler(self, job, ErrorInfo(**fate["error"]))
         if not not_undone:
             return Outcome("unwound", final_state=fate["ending"])
-        problem = "; ".join(f"step {step.name.removeprefix(UNDO)!r}: {step.error_info}" for step in not_undone[:5])
+        problem = "; ".join(not_undone[:5])
         logger.error("job %s (%s) could not be undone: %s", self.id, self.handler.job.name, problem)
         error = None if fate["ending"] == "failed" else ErrorInfo("CompensationFailed", problem)
         return Outcome("unwound", error=error, final_state="compensation_failed")

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from bikesched._base.errors import ErrorInfo
 from bikesched._base.tasks import spawn
 from bikesched._model.info import StepKind
+from bikesched._run.children import Children
 from bikesched._run.context import stepping
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal
@@ -41,7 +42,7 @@ class Search:
     """
 
     wanted: set[str]
-    found: dict[str, Plan] = field(default_factory=dict)
+    found: dict[str, Plan | Children] = field(default_factory=dict)
     obstacle: str | None = None
     in_order: bool = False
     withheld: set[str] = field(default_factory=set)
@@ -150,6 +151,10 @@ class _ReplayedJob(Job[Any]):
     async def cancel(self, reason: str | None = None) -> NoReturn:
         await Job.cancel(self if stepping.get() is None else self._unwinding, reason)
 
+    def _children(self, step: str, job: object, options: dict[str, Any]) -> Children:
+        children = self._replay.journal.children[step] = super()._children(step, job, options)
+        return children
+
 
 class _SearchJournal(Journal):
     """Steps with no result park. Failures are held back until all branches are quiet, and then come one at a time:
@@ -158,6 +163,7 @@ class _SearchJournal(Journal):
     def __init__(self, replay: _SearchRun, steps: dict[str, Step], search: Search) -> None:
         super().__init__(replay)
         self.steps = dict(steps)
+        self.children: dict[str, Children] = {}  # what the handler asked for, by step
         self.last_released: str | None = None
         self._replay = replay
         self._search = search
@@ -174,8 +180,9 @@ class _SearchJournal(Journal):
         step = await super().reach(name, kind)
         search, branches = self._search, self._run.branches
         plan = plan if isinstance(plan, Plan) else None
-        if name in search.wanted and plan is not None and not self._replay.paused:
-            search.found[name] = plan
+        found = plan or self.children.get(name)
+        if name in search.wanted and found is not None and not self._replay.paused:
+            search.found[name] = found
             if search.complete:
                 self._replay.pause()
         if step.state == "new" and search.in_order:

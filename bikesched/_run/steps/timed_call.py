@@ -1,0 +1,91 @@
+"""Calling a step's function within its timeout, whether or not the function lets itself be stopped."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from bikesched._base.odd_exceptions import is_a
+from bikesched._base.tasks import spawn
+from bikesched._run.abandon import GRACE, abandon_task, delegates
+from bikesched._run.branches import this_task
+from bikesched._run.execution import Caller, Executor, Returned
+
+
+class TimedCall:
+    """The function runs in a task of its own, so that the step can go on without it.
+
+    Attributes:
+        expired: The timeout cancelled the function, which may therefore have had its effect without saying so.
+        abandoned: The function ignored its cancellation, and is still running.
+    """
+
+    def __init__(self, executor: Executor, caller: Caller, timeout: float) -> None:
+        self.expired = self.abandoned = False
+        self._executor = executor
+        self._caller = caller
+        self._timeout = timeout
+        self._loop = asyncio.get_running_loop()
+        self._over = asyncio.Event()
+        self._timers: list[asyncio.TimerHandle] = []
+
+    async def result(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        own = this_task()
+        self._task = delegates[own] = task = spawn(self._call(fn, args))
+        task.add_done_callback(lambda _: self._over.set())
+        self._after(self._timeout, self._time_out)
+        try:
+            cancellation = await self._wait()
+        finally:
+            del delegates[own]
+            for timer in self._timers:
+                timer.cancel()
+        value, error = task.result() if task.done() and not task.cancelled() else (None, asyncio.CancelledError())
+        if error is None:
+            return value
+        if is_a(error, asyncio.CancelledError):
+            if cancellation is not None:
+                raise cancellation
+            if self.expired:
+                raise TimeoutError(f"step {self._caller[1]!r} passed its timeout of {self._timeout:g} s") from error
+        raise error
+
+    async def _call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Returned:
+        try:
+            return await self._executor.call(fn, args, None, self._caller), None
+        except BaseException as error:
+            return None, error
+
+    async def _wait(self) -> asyncio.CancelledError | None:
+        """Until the function has ended or is abandoned. A cancellation is passed on to it, and returned."""
+        cancellation = None
+        while not self._over.is_set():
+            try:
+                await self._over.wait()
+            except asyncio.CancelledError as error:
+                if not self._task.cancel():
+                    raise
+                if cancellation is None:
+                    self._after(GRACE, self._abandon)
+                cancellation = error
+        return cancellation
+
+    def _time_out(self) -> None:
+        if self._executor.is_in_thread(self._caller):  # it cannot be stopped, so its result is worth waiting for
+            self._after(self._timeout, self._expire)
+        else:
+            self._expire()
+
+    def _expire(self) -> None:
+        self.expired = self._task.cancel()
+        self._after(GRACE, self._abandon)
+
+    def _abandon(self) -> None:
+        if not self._task.done():
+            self.abandoned = True
+            abandon_task(self._task, f"step {self._caller[1]!r} of job {self._caller[0]}")
+            self._over.set()
+
+    def _after(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._timers.append(self._loop.call_later(seconds, callback))
