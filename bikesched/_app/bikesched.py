@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from bikesched._app.blocking import Blocking
 from bikesched._app.client import Client
@@ -42,6 +42,8 @@ class Bikesched(Client, Handlers):
         slots: How many handlers run at once on this node.
         queues: The queues that this node works on. None: all.
         node_timeout: A node that is silent this long is dead, and its jobs go to others.
+        stall_timeout: A node whose event loop is blocked this long gives up its jobs. "auto": ten times
+            `node_timeout`. None: never.
         poll_interval: How often to poll for jobs, in case a notification was lost.
         shutdown_timeout: How long `stop()` lets handlers finish.
         retention: How long succeeded and cancelled jobs, and events, are kept. None: for ever.
@@ -66,6 +68,7 @@ class Bikesched(Client, Handlers):
         slots: int = 100,
         queues: Iterable[str] | None = None,
         node_timeout: Duration = 30,
+        stall_timeout: Duration | Literal["auto"] | None = "auto",
         poll_interval: Duration = 10,
         shutdown_timeout: Duration = 25,
         retention: Duration | None = timedelta(days=7),
@@ -82,13 +85,19 @@ class Bikesched(Client, Handlers):
         Handlers.__init__(self)
         source = source_of(database)
         listen_source = listen_source_of(listen_dsn)
+        node_timeout = check.seconds(node_timeout, "node_timeout", positive=True)
+        if stall_timeout == "auto":
+            stall_timeout = 10 * node_timeout
+        else:
+            stall_timeout = check.optional_seconds(stall_timeout, "stall_timeout", positive=True)
         settings = Settings(
             schema=None if schema is None else schema_of(schema),
             node_name=None if node_name is None else check.name_of(node_name, "node_name"),
             work=check.flag(work, "work"),
             slots=check.integer(slots, "slots"),
             queues=None if queues is None else queues_of(queues),
-            node_timeout=check.seconds(node_timeout, "node_timeout", positive=True),
+            node_timeout=node_timeout,
+            stall_timeout=stall_timeout,
             poll_interval=check.seconds(poll_interval, "poll_interval", positive=True),
             shutdown_timeout=check.seconds(shutdown_timeout, "shutdown_timeout"),
             retention=check.optional_seconds(retention, "retention"),

@@ -34,7 +34,8 @@ class FailingLoops:
 
     def reasons(self) -> list[str]:
         since = time.monotonic() - UNHEALTHY_AFTER
-        return [str(loop) for loop in map(self.oldest, list(self.loops)) if loop and loop.since <= since]
+        oldest = [loop for loops in list(self.loops.values()) for loop in list(loops)[:1]]  # copied against threads
+        return [str(loop) for loop in oldest if loop.since <= since]
 
 
 class Retries:

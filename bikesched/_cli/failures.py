@@ -20,7 +20,7 @@ class ExitCode(IntEnum):
 
 
 class Failure(Exception):
-    def __init__(self, message: str, code: ExitCode = ExitCode.FAILED) -> None:
+    def __init__(self, message: str, code: int = ExitCode.FAILED) -> None:
         super().__init__(message)
         self.code = code
 
@@ -33,7 +33,7 @@ _CODES: dict[tuple[type[Exception], ...], ExitCode] = {
 }
 
 
-def report(error: Exception) -> ExitCode:
+def report(error: Exception) -> int:
     """Say what went wrong on stderr. Only a bug, in the user's code or ours, gets a traceback."""
     message, code = _explain(error)
     # An error may quote a DSN that was passed as the wrong argument. Connection errors are masked already, and masking
@@ -44,7 +44,7 @@ def report(error: Exception) -> ExitCode:
     return code
 
 
-def _explain(error: Exception) -> tuple[str, ExitCode]:
+def _explain(error: Exception) -> tuple[str, int]:
     if isinstance(error, typer.Abort):
         return "Nothing was changed.", ExitCode.FAILED
     if isinstance(error, typer.TyperException):

@@ -36,9 +36,31 @@ def stop_on_signals(
             on_second_interrupt()
 
     # Not loop.add_signal_handler, whose handlers cannot run while a job blocks the loop.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, handle)
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    if os.name == "posix":
+        # The handler for SIGINT that was there is asyncio's, for this process's loop.
+        _restore_in_forks(handle, before | {signal.SIGINT: signal.default_int_handler})
     return stop
+
+
+def _restore_in_forks(ours: object, handlers: dict[signal.Signals, Any]) -> None:
+    """A process that a handler forks, as for a pool, must die of SIGTERM as it would in any other program."""
+    forking = threading.local()
+
+    def block() -> None:  # or a signal that reached the new process before `restore` would be lost
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, handlers)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is ours:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        signal.set_wakeup_fd(-1)  # it would tell the parent's loop of the child's signals
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
 
 async def unless_stopped(stop: asyncio.Event, work: Coroutine[Any, Any, T]) -> T | None:

@@ -22,6 +22,7 @@ class Settings:
     slots: int
     queues: frozenset[str] | None
     node_timeout: float
+    stall_timeout: float | None
     poll_interval: float
     shutdown_timeout: float
     retention: float | None

@@ -15,12 +15,13 @@ from typing import TypeVar
 from uuid import UUID
 
 from bikesched._base.errors import DatabaseUnavailable
+from bikesched._base.retries import Retries, error_text
 from bikesched._model.settings import Settings
 from bikesched._node.dispatch.reports import Totals
 from bikesched._node.lease import Lease
-from bikesched._node.stalls import StallWatch
+from bikesched._node.stalls import Stall, StallWatch
 from bikesched._run.node_context import NodeContext
-from bikesched._store.nodes import Activity, heartbeat
+from bikesched._store.nodes import Activity, forfeit_jobs, heartbeat, report_stall
 from bikesched._store.pool import LONGEST_PAUSE, Pool
 from bikesched._store.session import Session
 
@@ -31,9 +32,12 @@ logger = logging.getLogger("bikesched")
 BEATS_PER_TIMEOUT = 8
 LEASE_SHARE = 0.9  # of node_timeout: the rest is for the handlers to stop before other nodes may take their jobs
 
+# Is told, from the heartbeat's thread, the seconds after which to kill the process unless it is told again.
+Watchdog = Callable[[float], None]
+
 
 class Heartbeat:
-    """Renews the node's lease. The callbacks run on the node's loop.
+    """Renews the node's lease, unless its loop is stalled. The two callbacks run on that loop.
 
     `on_beat` gets the seconds until the next node times out. `on_lapse` is called when the lease has been lost.
     """
@@ -47,17 +51,20 @@ class Heartbeat:
         totals: Totals,
         on_beat: Callable[[float | None], None],
         on_lapse: Callable[[], None],
+        watchdog: Watchdog | None,
     ) -> None:
         self._lease = lease
         self._on_beat = on_beat
         self._on_lapse = on_lapse
+        self._watchdog = watchdog if settings.stall_timeout is not None else None
+        self._reported_stall: Stall | None = None
         self._context = context
         self._settings = settings
         self._node_id = node_id
         self._totals = totals
         self._reported = Totals()
         self._loop = asyncio.get_running_loop()
-        self._stalls = StallWatch(min(1.0, settings.node_timeout / 2))
+        self._stalls = StallWatch(settings.node_timeout, settings.stall_timeout)
         self._thread = threading.Thread(target=self._in_thread, name="bikesched-heartbeat", daemon=True)
         self._warned_of_fallback = False
         self._lease_timer: asyncio.TimerHandle | None = None
@@ -85,13 +92,15 @@ class Heartbeat:
                 raise
             self._first_beat.set_exception(error)
         finally:
+            if self._watchdog is not None:
+                self._watchdog(math.inf)
             self._stopped.set_result(None)
 
     async def _until_stopped(self) -> None:
         database, timeout = self._context.database, self._settings.node_timeout / 4
         pool = Pool(database.connector, database.schema, 1, timeout, self._settings.statement_timeout)
         # The stall watch returns if the node's loop is closed without stop(). Beats end then, to free its jobs.
-        tasks = [asyncio.create_task(self._keep_beating(pool)), asyncio.create_task(self._stalls.watch())]
+        tasks = [asyncio.create_task(work) for work in (self._keep_beating(pool), self._stalls.watch(self._show_life))]
         try:
             await asyncio.wait([*tasks, asyncio.wrap_future(self._stop)], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -100,21 +109,44 @@ class Heartbeat:
             pool.close()
 
     async def _keep_beating(self, pool: Pool) -> None:
-        interval = self._settings.node_timeout / BEATS_PER_TIMEOUT
-        while True:
+        interval, database = self._settings.node_timeout / BEATS_PER_TIMEOUT, self._context.database
+        longest_pause = min(interval, LONGEST_PAUSE) / 2
+        with Retries(database.for_engine.failing, "send a heartbeat", longest_pause / 4, longest_pause) as retries:
+            while True:
+                if (stall := self._stalls.stall) is not None:
+                    await self._report_stall(pool, stall)
+                    await asyncio.sleep(longest_pause)
+                    continue
+                try:
+                    await self._beat(pool)
+                except Exception as error:
+                    if not self._first_beat.done():
+                        self._first_beat.set_exception(error)
+                        return
+                    if self._lease.steady_since < math.inf:
+                        self._lease.steady_since = math.inf
+                        self._call_on_loop(database.drop_idle)
+                    await retries.wait_after(error)
+                else:
+                    retries.succeeded()
+                    await asyncio.sleep(interval if self._lease.holds() else longest_pause)
+
+    async def _report_stall(self, pool: Pool, stall: Stall) -> None:
+        """Name the cause, so that the crash counts against that job alone."""
+        if stall is not self._reported_stall and (job_id := stall.job_id) is not None:
             try:
-                await self._beat(pool)
+                await pool.run(lambda session: report_stall(session, self._node_id, job_id, stall.location), 0)
             except Exception as error:
-                if not self._first_beat.done():
-                    self._first_beat.set_exception(error)
-                    return
-                if self._lease.steady_since < math.inf:
-                    self._lease.steady_since = math.inf
-                    logger.warning("a heartbeat failed: %s", str(error) or type(error).__name__)
-                    self._call_on_loop(self._context.database.drop_idle)
-                await asyncio.sleep(min(interval, LONGEST_PAUSE) / 2)
-            else:
-                await asyncio.sleep(interval)
+                logger.warning("cannot record which job has stalled this node: %s", error_text(error))
+        self._reported_stall = stall
+        self._show_life()
+
+    def _show_life(self) -> None:
+        """Put off the watchdog until the lease expires. In an outage it does expire, but that is no reason to kill."""
+        if self._watchdog is not None:
+            stalled = self._reported_stall is not None and self._reported_stall is self._stalls.stall
+            seconds = max(self._lease.expires - time.monotonic(), self._settings.node_timeout * 0.75)
+            self._watchdog(0 if stalled else seconds)
 
     async def _beat(self, pool: Pool) -> None:
         settings, lease, now, before = self._settings, self._lease, replace(self._totals), self._reported
@@ -126,6 +158,10 @@ class Heartbeat:
             failed=now.failed - before.failed,
             queue_delay=now.queue_delay - before.queue_delay,
         )
+        if lease.forfeited:
+            await self._send(pool, lambda session: forfeit_jobs(session, self._node_id))
+            lease.generation += 1
+            lease.forfeited = False
         sent = time.monotonic()
         answer = await self._send(
             pool, lambda session: heartbeat(session, self._node_id, name, settings, handlers, activity)
@@ -135,6 +171,8 @@ class Heartbeat:
             self._call_on_loop(self._lapse, "was taken for dead")
         lease.steady_since = min(lease.steady_since, time.monotonic()) if lease.holds() else time.monotonic()
         lease.expires = sent + settings.node_timeout * LEASE_SHARE
+        if lease.holds():
+            self._stalls.forget_freezes()
         self._reported = now
         self._call_on_loop(self._after_beat, answer["next_death"])
         if not self._first_beat.done():
@@ -155,7 +193,9 @@ class Heartbeat:
             answer = await asyncio.wrap_future(on_loop)
         if not self._warned_of_fallback:
             self._warned_of_fallback = True
-            logger.warning("heartbeats go through the event loop while their own thread cannot connect: %s", failure)
+            logger.warning(
+                "heartbeats go through the event loop while their own thread cannot connect: %s", error_text(failure)
+            )
         return answer
 
     def _call_on_loop(self, callback: Callable[..., None], *arguments: object) -> None:
@@ -168,12 +208,18 @@ class Heartbeat:
                 self._check_lease()
             self._on_beat(next_death)
 
-    def _check_lease(self) -> None:
+    def _check_lease(self, second_look: bool = False) -> None:
         self._lease_timer = None
         if self._lease.holds():
             self._lease_timer = self._loop.call_later(self._lease.expires - time.monotonic(), self._check_lease)
-        else:
+        elif not self._stalls.was_frozen:
             self._lapse("has been cut off from the database for too long")
+        elif not second_look:
+            # It is too late to stop in time. If no other node has taken the jobs, the next beat saves their work.
+            self._lease_timer = self._loop.call_later(self._settings.node_timeout / 4, self._check_lease, True)
+        else:
+            self._lease.forfeited = True
+            self._lapse("was too busy or frozen to renew its lease, as when a thread keeps the GIL")
 
     def _lapse(self, how: str) -> None:
         logger.error(

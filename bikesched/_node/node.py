@@ -16,6 +16,7 @@ from bikesched._model.ids import new_id
 from bikesched._model.new_jobs import JobBuilder
 from bikesched._model.observations import Observers
 from bikesched._model.settings import Settings
+from bikesched._node.heartbeat import Watchdog
 from bikesched._node.services.results import Results
 from bikesched._node.worker import CLEANUP_TIMEOUT, Worker, poll_interval
 from bikesched._run.handler import FailureHandler, Handler
@@ -44,6 +45,7 @@ class Application:
     middleware: Sequence[Middleware]
     observers: Observers
     resources: Resources | None
+    watchdog: Watchdog | None = None  # `bikesched worker` has one
 
 
 class Node:
@@ -62,7 +64,9 @@ class Node:
             listen_to, database, settings.work, settings.node_timeout, self._on_notification, self._catch_up
         )
         self.worker = (
-            Worker(self.context, settings, self.id, self.listener, self._on_outcomes) if settings.work else None
+            Worker(self.context, settings, self.id, self.listener, self._on_outcomes, application.watchdog)
+            if settings.work
+            else None
         )
         self.store = JobStore(
             database.for_callers, database.callers, settings.statement_timeout, settings.history, self.worker
@@ -91,7 +95,9 @@ class Node:
             async with anyio.create_task_group() as services:
                 services.start_soon(self._listen_when_needed)
                 for service in worker.services if worker else ():
-                    services.start_soon(service.run, name=f"bikesched {type(service).__name__}")
+                    services.start_soon(
+                        service.run, self.database.for_engine.failing, name=f"bikesched {type(service).__name__}"
+                    )
                 try:
                     yield
                     if worker is not None:
@@ -125,6 +131,12 @@ class Node:
     def idle(self) -> bool:
         """Whether no job is running, being claimed, or waiting for its outcome to be stored."""
         return not (self.running_jobs() or self.dispatching)
+
+    def setbacks(self) -> list[str]:
+        """A sentence for each loop that keeps failing or makes no progress."""
+        pools = self.database.for_engine, self.database.for_callers, self.database.for_transactions
+        failing = [reason for pool in pools for reason in pool.failing.reasons()]
+        return failing + (self.worker.stuck() if self.worker is not None else [])
 
     def running_jobs(self) -> set[UUID]:
         """The jobs that are claimed, and whose outcomes are not yet stored. Safe to call from any thread."""

@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable
 from uuid import UUID
 
 from bikesched._base.errors import BikeschedError
+from bikesched._base.retries import Retries
 from bikesched._model.new_jobs import NewJobs
 from bikesched._model.settings import Settings
 from bikesched._node.dispatch.dispatcher import Dispatcher
 from bikesched._node.dispatch.reports import Reports
-from bikesched._node.heartbeat import Heartbeat
+from bikesched._node.heartbeat import Heartbeat, Watchdog
 from bikesched._node.lease import Lease
 from bikesched._node.services.matcher import Matcher
 from bikesched._node.services.recovery import Recovery
@@ -43,6 +44,7 @@ from bikesched._store.waking import process_inbox, promote_timers
 logger = logging.getLogger("bikesched")
 
 FAST_POLL = 0.25
+STUCK_AFTER = 5.0  # seconds that one statement of dispatch or matching may take before the node is not healthy
 DECLARE_TIMEOUT = 1.0  # seconds that start() waits for a locked recurrence, and then between tries
 CLEANUP_TIMEOUT = 2.0  # seconds for each stage of stopping, such as cancelled handlers ending or the last writes
 
@@ -54,6 +56,8 @@ def poll_interval(settings: Settings, listener: Listener) -> float:
 class Worker(Service):
     """As a service it polls, in case a notification was missed."""
 
+    purpose = "poll for jobs"
+
     def __init__(
         self,
         context: NodeContext,
@@ -61,6 +65,7 @@ class Worker(Service):
         node_id: UUID,
         listener: Listener,
         on_outcomes: Callable[[list[Run]], None],
+        watchdog: Watchdog | None,
     ) -> None:
         super().__init__()
         self._context = context
@@ -69,11 +74,20 @@ class Worker(Service):
         self._listener = listener
         self._pool = pool = context.database.for_engine
         self._declared: set[str] = set()
+        self._dispatches: dict[asyncio.Future[None], float] = {}  # when each statement in flight was first seen
+        self._declaring = Retries(pool.failing, "store the recurrence of a new handler", DECLARE_TIMEOUT, 30)
         reports = Reports(context)
         self.lease = lease = Lease()
         self.dispatcher = Dispatcher(context, settings, node_id, lease, reports, on_outcomes, self._on_lost_answer)
         self.heartbeat = Heartbeat(
-            context, settings, node_id, lease, reports.totals, self._on_beat, self.dispatcher.slots.hand_back_all
+            context,
+            settings,
+            node_id,
+            lease,
+            reports.totals,
+            self._on_beat,
+            self.dispatcher.slots.hand_back_all,
+            watchdog,
         )
         self.matcher = Matcher(pool, self.after_write)
         self.timers = Timers(pool, self.after_write)
@@ -118,6 +132,20 @@ class Worker(Service):
                 await self._pool.run(lambda session: leave(session, self._node_id))
         except (TimeoutError, BikeschedError):
             logger.warning("stopped out of the database's reach; others take this node's jobs after node_timeout")
+
+    def stuck(self) -> list[str]:
+        """A sentence for each of dispatch, matching and timers, if its statement is taking too long."""
+        now = time.monotonic()
+        since = {
+            "dispatch": self._oldest_dispatch(),
+            "matching": self.matcher.working_since,
+            "the starting of due timers": self.timers.working_since,
+        }
+        return [
+            f"{what} has made no progress for {now - began:.0f} s: its statement may be waiting for a lock"
+            for what, began in since.items()
+            if now - began >= STUCK_AFTER
+        ]
 
     def on_notification(self, notification: Notification) -> None:
         dispatcher = self.dispatcher
@@ -171,7 +199,14 @@ class Worker(Service):
         if found["next_tick"] is not None:
             recurrences.wake(found["next_tick"])
 
+    def _oldest_dispatch(self) -> float:
+        """Since when a statement has been in flight. Sampling this at each beat costs dispatch nothing."""
+        now = time.monotonic()
+        self._dispatches = {statement: self._dispatches.get(statement, now) for statement in self.dispatcher.in_flight}
+        return min(self._dispatches.values(), default=now)
+
     def _on_beat(self, next_death: float | None) -> None:
+        self._oldest_dispatch()
         self.recovery.expect_death(next_death)
         self.dispatcher.wake()  # in case the lease had lapsed
 
@@ -192,5 +227,6 @@ class Worker(Service):
         try:
             if not await self.recurrences.declare():
                 self.wake(DECLARE_TIMEOUT)
-        except Exception:  # the poll must go on
-            logger.exception("cannot store the recurrence of a handler that was added after start()")
+            self._declaring.succeeded()
+        except Exception as error:  # the poll must go on
+            self.wake(self._declaring.failed(error))

@@ -90,6 +90,24 @@ async def recover(session: Session, node_id: UUID) -> Recovered:
     return Recovered(row["recovered"], row["next_in"], own_jobs)
 
 
+async def report_stall(session: Session, node_id: UUID, job_id: UUID, location: str) -> None:
+    await session.call("report_stall", node_id, job_id, location)
+
+
+async def forfeit_jobs(session: Session, node_id: UUID) -> None:
+    """Give up the node's jobs as if it had crashed."""
+    await session.call("forfeit_jobs", node_id)
+
+
+async def locks_left_behind(session: Session) -> list[str]:
+    """A sentence for each transaction of a lost node that a live node's role may not end, with the remedy."""
+    return [
+        f"process {row['pid']} of role {row['holder']!r} keeps the locks of a lost node, and bikesched may not end it; "
+        f"{row['remedy']}"
+        for row in await session.call("missing_grants")
+    ]
+
+
 async def leave(session: Session, node_id: UUID) -> None:
     """Mark the node as stopped, and release any jobs that it still holds."""
     await session.call("leave", node_id)

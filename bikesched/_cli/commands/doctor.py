@@ -17,6 +17,7 @@ from bikesched._cli.output import AsJson, cell, console, print_json, status
 from bikesched._cli.target import Target
 from bikesched._store import diagnostics
 from bikesched._store.diagnostics import ServerFacts
+from bikesched._store.nodes import locks_left_behind
 
 NOTIFICATION_TIMEOUT = 3.0
 MANY_DEAD_ROWS = 100_000
@@ -71,6 +72,7 @@ async def _examine(bikesched: Bikesched, old_after: timedelta) -> AsyncIterator[
         for finding in (
             *await _jobs(bikesched),
             *await _transactions(bikesched, old_after, server),
+            *await _lost_nodes_locks(bikesched),
             *await _bloat(bikesched, server),
         ):
             yield finding
@@ -128,6 +130,12 @@ async def _transactions(bikesched: Bikesched, old_after: timedelta, server: Serv
     ]
     whose = "" if server["sees_all_sessions"] else " of this role (seeing others' takes pg_read_all_stats)"
     return findings or [Finding("transactions", "ok", f"none{whose} is older than {cell(old_after)}")]
+
+
+async def _lost_nodes_locks(bikesched: Bikesched) -> list[Finding]:
+    advice = "Run that as a superuser. Nodes that all log in as one role need no grant."
+    problems = await node_of(bikesched).store.run(locks_left_behind)
+    return [Finding("grants", "problem", problem, advice) for problem in problems]
 
 
 async def _bloat(bikesched: Bikesched, server: ServerFacts) -> list[Finding]:

@@ -15,21 +15,22 @@ from bikesched._cli.workers.supervisor import Supervisor
 def worker(
     application: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="Such as shop.jobs:bikesched.")],
     options: NodeOptions,
-    processes: Annotated[int, typer.Option(min=1, max=1024, help="Run this many, and replace any that dies.")] = 1,
+    processes: Annotated[int, typer.Option(min=1, max=1024, help="Run this many nodes, a process each.")] = 1,
     reload: Annotated[bool, typer.Option("--reload", help="Restart when a Python file here changes.")] = False,
     health_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer HTTP probes on this port.")] = None,
     health_host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address for probes.")] = "127.0.0.1",
 ) -> None:
     """Run an application's handlers.
 
+    A process that dies or stalls is replaced.
     SIGTERM or Ctrl-C lets running handlers finish and hands back the rest. A second Ctrl-C exits at once.
     """
     address = None if health_port is None else (health_host, health_port)
-    if processes == 1 and not reload:
+    if os.name != "posix":
+        if processes > 1 or reload:
+            raise InvalidArgument("--processes and --reload need Linux or macOS")
         run_node(application, options, address)
         return
-    if os.name != "posix":
-        raise InvalidArgument("--processes and --reload need Linux or macOS")
     configure_logging(options.log_level)
     supervisor = Supervisor(application, vars(options), processes, address)
     if reload:

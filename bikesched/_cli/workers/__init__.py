@@ -1,1 +1,1 @@
-"""What `bikesched worker` runs: a node in this process, or a supervisor with a node in each child process."""
+"""What `bikesched worker` runs: a supervisor with a node in each child process, or on Windows just a node."""

@@ -10,14 +10,14 @@ from typing import Annotated
 import typer
 
 from bikesched import Bikesched, UsageError
-from bikesched._app.internal import node_of, settings_of
+from bikesched._app.internal import lifecycle_of, node_of, settings_of
 from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.options import split_commas
 from bikesched._cli.signals import exit_now, exit_within, stop_on_signals, unless_stopped
 from bikesched._cli.target import Dsn, Schema, Target
 from bikesched._cli.workers.logs import LogLevel, configure_logging
 from bikesched._cli.workers.probes import health_server
-from bikesched._cli.workers.processes import connected_to_parent
+from bikesched._cli.workers.processes import NODE_ENDED, Parent
 
 logger = logging.getLogger("bikesched")
 
@@ -37,38 +37,43 @@ class NodeOptions:
     schema: Schema = None
 
 
-def run_node(application: str, options: NodeOptions, address: tuple[str, int] | None, child: bool = False) -> None:
+def run_node(
+    application: str, options: NodeOptions, address: tuple[str, int] | None, parent: Parent | None = None
+) -> None:
     target, queues = Target(options.dsn, options.schema, application), split_commas(options.queues)
     bikesched = target.bikesched(work=True, queues=queues, slots=options.slots, node_name=options.node_name)
     configure_logging(options.log_level)
     with asyncio.Runner(loop_factory=_fastest_loop()) as runner:
-        runner.run(_serve(bikesched, address, child))
+        runner.run(_serve(bikesched, address, parent))
 
 
-async def _serve(bikesched: Bikesched, address: tuple[str, int] | None, child: bool) -> None:
+async def _serve(bikesched: Bikesched, address: tuple[str, int] | None, parent: Parent | None) -> None:
     stop = stop_on_signals(exit_now, limit=settings_of(bikesched).shutdown_timeout + EXIT_GRACE)
     async with AsyncExitStack() as stack:
         if address is not None:
             await stack.enter_async_context(health_server(address, bikesched.health))
-        if child:
-            await stack.enter_async_context(connected_to_parent(bikesched.health, stop))
+        if parent is not None:
+            lifecycle_of(bikesched).application.watchdog = parent.watched.promise_next_within
+            await stack.enter_async_context(parent.answering(bikesched.health, stop))
         stack.push_async_callback(bikesched.stop)
         await unless_stopped(stop, bikesched.start())
         if not stop.is_set():
+            if parent is not None:
+                parent.watched.started()
             _announce(bikesched)
-            await unless_stopped(stop, _fail_if_node_ends(bikesched))
+            await unless_stopped(stop, _fail_if_node_ends(bikesched, NODE_ENDED if parent else ExitCode.FAILED))
             logger.info("stopping: running handlers have %g s to finish", settings_of(bikesched).shutdown_timeout)
     logger.info("stopped")
     exit_within(CLEANUP_TIMEOUT, 0)
 
 
-async def _fail_if_node_ends(bikesched: Bikesched) -> None:
+async def _fail_if_node_ends(bikesched: Bikesched, code: int) -> None:
     """Exit if the node stops, so that the process manager notices and restarts the worker."""
     with suppress(UsageError):
         while node_of(bikesched):
             await asyncio.sleep(1)
-    exit_within(CLEANUP_TIMEOUT, ExitCode.FAILED)
-    raise Failure("the node has stopped by itself")
+    exit_within(CLEANUP_TIMEOUT, code)
+    raise Failure("the node has stopped by itself", code)
 
 
 def _announce(bikesched: Bikesched) -> None:

@@ -10,6 +10,8 @@ from bikesched._store.waking import process_inbox
 
 
 class Matcher(Service):
+    purpose = "deliver events, results and permits"
+
     def __init__(self, pool: Pool, after_write: Callable[[], None]) -> None:
         super().__init__()
         self._pool = pool

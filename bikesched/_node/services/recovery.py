@@ -14,7 +14,7 @@ from bikesched._node.dispatch.dispatcher import Dispatcher
 from bikesched._node.lease import Lease
 from bikesched._node.services.service import Service
 from bikesched._store.dispatch import release_unstarted
-from bikesched._store.nodes import RunningJob, recover
+from bikesched._store.nodes import RunningJob, locks_left_behind, recover
 from bikesched._store.pool import LONGEST_PAUSE, Pool
 
 logger = logging.getLogger("bikesched")
@@ -25,6 +25,8 @@ RECONNECT_GRACE = 1.0
 
 
 class Recovery(Service):
+    purpose = "take back the jobs of dead nodes"
+
     def __init__(
         self, pool: Pool, node_id: UUID, lease: Lease, dispatcher: Dispatcher, after_write: Callable[[], None]
     ) -> None:
@@ -62,6 +64,8 @@ class Recovery(Service):
             logger.warning("took back %d running jobs from dead nodes", recovered.count)
             self._after_write()
         await self._release_lost_claims(recovered.own_jobs)
+        for problem in await self._pool.run(locks_left_behind):
+            logger.error("%s", problem)
         return INTERVAL if self._rechecks is None else self._rechecks.next()
 
     async def _release_lost_claims(self, own_jobs: list[RunningJob]) -> None:

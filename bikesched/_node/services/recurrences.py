@@ -45,6 +45,8 @@ class Recurrences(Service):
         skipped: The revisions that this node cannot plan, each with the time of its next try.
     """
 
+    purpose = "start recurring jobs"
+
     def __init__(
         self, context: NodeContext, node_id: UUID, history: float | None, after_write: Callable[[], None]
     ) -> None:

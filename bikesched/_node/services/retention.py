@@ -21,6 +21,8 @@ INTERVAL = 30.0
 
 
 class Retention(Service):
+    purpose = "delete what is past its retention"
+
     def __init__(self, pool: Pool, settings: Settings) -> None:
         super().__init__()
         self._pool = pool

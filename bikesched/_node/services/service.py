@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
+import time
 
 from bikesched._base.backoff import Backoff
-
-logger = logging.getLogger("bikesched")
+from bikesched._base.retries import FailingLoops, Retries
 
 
 class Service:
-    """Does its `work` whenever it is woken. A wake-up that comes during the work is not lost."""
+    """Does its `work` whenever it is woken. A wake-up that comes during the work is not lost.
+
+    Attributes:
+        purpose: Completes the sentence "cannot ...", for the log and `health()`.
+        working_since: When the work that is under way began, on the monotonic clock. Infinite if there is none.
+    """
+
+    purpose: str
 
     def __init__(self) -> None:
+        self.working_since = math.inf
         self._loop = asyncio.get_running_loop()
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -41,24 +48,30 @@ class Service:
         self._while_blocked.reset()
         return None
 
-    async def run(self) -> None:
-        backoff = Backoff(0.2, 12.8)
+    async def run(self, failing: FailingLoops) -> None:
         try:
-            while True:
-                await self._due.wait()
-                self._due.clear()
-                try:
-                    again = await self.work()
-                    backoff.reset()
-                except Exception:
-                    logger.exception("the node's service %r failed, and goes on", type(self).__name__)
-                    await backoff.sleep()
-                    again = 0
-                if again is not None:
-                    self.wake(again)
+            with Retries(failing, self.purpose, 0.2, 12.8) as retries:
+                while True:
+                    await self._due.wait()
+                    self._due.clear()
+                    try:
+                        again = await self._timed_work()
+                        retries.succeeded()
+                    except Exception as error:
+                        await retries.wait_after(error)
+                        again = 0
+                    if again is not None:
+                        self.wake(again)
         finally:
             if self._timer is not None:
                 self._timer.cancel()
+
+    async def _timed_work(self) -> float | None:
+        self.working_since = time.monotonic()
+        try:
+            return await self.work()
+        finally:
+            self.working_since = math.inf
 
     def _on_timer(self) -> None:
         self._timer, self._timer_at = None, math.inf

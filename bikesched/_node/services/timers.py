@@ -13,6 +13,8 @@ LONGEST_SLEEP = 50.0  # no notification is sent for a timer that is more than a 
 
 
 class Timers(Service):
+    purpose = "start the jobs whose timers are due"
+
     def __init__(self, pool: Pool, after_write: Callable[[], None]) -> None:
         super().__init__()
         self._pool = pool
