@@ -95,9 +95,7 @@ class Node:
             async with anyio.create_task_group() as services:
                 services.start_soon(self._listen_when_needed)
                 for service in worker.services if worker else ():
-                    services.start_soon(
-                        service.run, self.database.for_engine.failing, name=f"bikesched {type(service).__name__}"
-                    )
+                    services.start_soon(service.run, name=f"bikesched {type(service).__name__}")
                 try:
                     yield
                     if worker is not None:
@@ -135,7 +133,8 @@ class Node:
     def setbacks(self) -> list[str]:
         """A sentence for each loop that keeps failing or makes no progress."""
         pools = self.database.for_engine, self.database.for_callers, self.database.for_transactions
-        failing = [reason for pool in pools for reason in pool.failing.reasons()]
+        services = self.results, *(self.worker.services if self.worker is not None else ())
+        failing = [reason for owners in (pools, services) for owner in owners for reason in owner.failing.reasons()]
         return failing + (self.worker.stuck() if self.worker is not None else [])
 
     def running_jobs(self) -> set[UUID]:

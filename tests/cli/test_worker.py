@@ -147,9 +147,11 @@ async def test_a_worker_that_cannot_start_says_why_and_exits(worker):
         assert (process.returncode, message in process.output, "Traceback" in process.output) == (code, True, False)
 
 
-async def test_sigterm_ends_a_worker_whose_loop_is_blocked(spawn, dsn, client):
-    program = "from bikesched._cli import main; from bikesched._cli.workers import node; node.EXIT_GRACE = 0.1; main()"
-    process = spawn("-c", program, "worker", APP, "--dsn", dsn, env={"SHUTDOWN_TIMEOUT": 0})
+async def test_sigterm_ends_a_worker_whose_loop_is_blocked(worker, client, tmp_path):
+    (tmp_path / "hasty.py").write_text(
+        "from bikesched._cli.workers import node\nfrom tests.cli.sample_app import bikesched\nnode.EXIT_GRACE = 0.1"
+    )
+    process = worker(app="hasty:bikesched", cwd=tmp_path, env={"SHUTDOWN_TIMEOUT": 0})
     await client.schedule("blocking")
     await process.wait_for_output("handler is running", 60)
     process.terminate()

@@ -18,9 +18,10 @@ class Service:
         working_since: When the work that is under way began, on the monotonic clock. Infinite if there is none.
     """
 
-    purpose: str
+    purpose = "do its background work"
 
     def __init__(self) -> None:
+        self.failing = FailingLoops()
         self.working_since = math.inf
         self._loop = asyncio.get_running_loop()
         self._due = asyncio.Event()
@@ -48,9 +49,9 @@ class Service:
         self._while_blocked.reset()
         return None
 
-    async def run(self, failing: FailingLoops) -> None:
+    async def run(self) -> None:
         try:
-            with Retries(failing, self.purpose, 0.2, 12.8) as retries:
+            with Retries(self.failing, self.purpose, 0.2, 12.8) as retries:
                 while True:
                     await self._due.wait()
                     self._due.clear()
