@@ -102,6 +102,30 @@ CREATE INDEX bikesched_jobs_children ON bikesched_jobs
     (parent_id, parent_step, bikesched_child_status(state, gate, detached)) WHERE parent_id IS NOT NULL;
 CREATE INDEX bikesched_jobs_held_children ON bikesched_jobs (parent_id, parent_step, position) WHERE gate = 'map';
 
+-- An opaque id for the cause of an error. Ids, counts, times, addresses and the values that asyncpg and PostgreSQL quote
+-- do not change it, but a status code does. It is defined here because an index is built on it.
+CREATE FUNCTION bikesched_error_cause(error jsonb) RETURNS bigint LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+DECLARE
+    message text COLLATE "C" := lower(split_part(left(error->>'message', 1000), E'\n', 1) COLLATE "C");
+    kind text COLLATE "C" := error->>'type';
+BEGIN
+    message := split_part(split_part(split_part(split_part(split_part(coalesce(message, ''),
+        ' argument $', 1), ' syntax for type ', 1), ' value for enum ', 1), ')=(', 1), 'failing row contains', 1);
+    RETURN hashtextextended(concat_ws(' ', kind, substring(lower(kind) || ': ' || message FROM
+        '(?:(?:http[\w/.]*|status\w*|code|(?:api|response|server|client)error|returned|answered|responded|with)\W{1,4}'
+        '|error )[345]\d\d\M|(?:errno|(?:exit|error)[ _](?:code|status))\W{1,4}\d+'),
+        left(regexp_replace(message, '[-\w.+]+@[-\w.]+|[-\w]*\d(?:[-\w]|[.,:+]\d)*', '#', 'g'), 300)), 0);
+END $$;
+
+-- For operators' filters. A job with no error, group or recurrence is in none of these.
+CREATE INDEX bikesched_jobs_causes ON bikesched_jobs (bikesched_error_cause(error), state, created_at)
+    WHERE error IS NOT NULL AND ended_at IS NOT NULL;
+CREATE INDEX bikesched_jobs_failing ON bikesched_jobs (created_at) WHERE error IS NOT NULL AND ended_at IS NULL;
+CREATE INDEX bikesched_jobs_by_group ON bikesched_jobs (hashtextextended(group_key, 0), state, created_at)
+    WHERE group_key IS NOT NULL;
+CREATE INDEX bikesched_jobs_by_recurrence ON bikesched_jobs (hashtextextended(recurrence_id, 0), state, created_at)
+    WHERE recurrence_id IS NOT NULL;
+
 -- The columns of a job that say what depends on its end: a client, a parent, a group, a unique key or a recurrence.
 CREATE TYPE bikesched_ties AS (
     id uuid, watched boolean, parent_id uuid, parent_step text, group_digest bytea, unique_digest bytea,
@@ -146,6 +170,9 @@ CREATE TABLE bikesched_steps (
 );
 
 CREATE UNIQUE INDEX bikesched_steps_taken ON bikesched_steps (job_id, event_id) WHERE event_id IS NOT NULL;
+CREATE INDEX bikesched_steps_failing ON bikesched_steps (started_at) WHERE error IS NOT NULL AND ended_at IS NULL;
+-- On an expression, so that the planner never picks this index to check whether one job has taken an event.
+CREATE INDEX bikesched_steps_by_event ON bikesched_steps (uuid_send(event_id)) WHERE event_id IS NOT NULL;
 
 CREATE TABLE bikesched_events (
     id                 uuid PRIMARY KEY,
@@ -219,8 +246,10 @@ CREATE TABLE bikesched_starts (
 CREATE INDEX bikesched_starts_expiry ON bikesched_starts (expires_at);
 
 CREATE TABLE bikesched_paused_queues (
-    queue text COLLATE "C" PRIMARY KEY,
-    until timestamptz NOT NULL
+    queue     text COLLATE "C" PRIMARY KEY,
+    until     timestamptz NOT NULL,
+    paused_by text,
+    paused_at timestamptz
 );
 
 CREATE TABLE bikesched_nodes (
@@ -241,17 +270,19 @@ CREATE TABLE bikesched_nodes (
     schema_version   integer,                         -- of its release; NULL for version 1
     role             text,                            -- that it logs in as
     stalled_by       uuid,                            -- the job that has blocked its event loop for stall_timeout
-    stalled_at       text                             -- and the line of code
+    stalled_at       text,                            -- and the line of code
+    interrupted      uuid[]                           -- the jobs that it was running when it was found dead
 );
 
 -- What each node did between two heartbeats, for charts.
 CREATE TABLE bikesched_activity (
-    at          timestamptz NOT NULL,
-    node_id     uuid NOT NULL,
-    started     integer NOT NULL,
-    succeeded   integer NOT NULL,
-    failed      integer NOT NULL,           -- attempts
-    queue_delay double precision NOT NULL,  -- seconds, summed over those started
+    at           timestamptz NOT NULL,
+    node_id      uuid NOT NULL,
+    started      integer NOT NULL,
+    succeeded    integer NOT NULL,
+    failed       integer NOT NULL,           -- attempts
+    queue_delay  double precision NOT NULL,  -- seconds, summed over those started
+    failed_steps integer NOT NULL DEFAULT 0,
     PRIMARY KEY (at, node_id)
 );
 
@@ -327,7 +358,11 @@ CREATE TABLE bikesched_recurrences (
     count        bigint NOT NULL DEFAULT 0,
     error        text,
     due_at       timestamptz GENERATED ALWAYS AS (
-        CASE WHEN job_id IS NULL THEN least(requested_at, CASE WHEN NOT paused THEN next_at END) END) STORED
+        CASE WHEN job_id IS NULL THEN least(requested_at, CASE WHEN NOT paused THEN next_at END) END) STORED,
+    changed_by   text,                            -- who last changed what is declared
+    changed_at   timestamptz,
+    paused_by    text,
+    paused_at    timestamptz
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
 
 CREATE INDEX bikesched_recurrences_due ON bikesched_recurrences (due_at) WHERE due_at IS NOT NULL;
@@ -335,10 +370,11 @@ CREATE INDEX bikesched_recurrences_due ON bikesched_recurrences (due_at) WHERE d
 -- An operator's filter on jobs, sent as a JSON object. A NULL field matches every job.
 CREATE TYPE bikesched_filter AS (
     ids uuid[], states text[], name text, queue text, reference text, parent uuid, search text, search_id uuid,
-    created_after timestamptz, created_before timestamptz, error text, error_group text
+    created_after timestamptz, created_before timestamptz, error text, error_group text,
+    group_key text, recurrence text, node text, event uuid
 );
 
--- The audit log of what operators did to jobs. bikesched_clean_up deletes a job's rows with the job.
+-- What operators did to each job, for its history. bikesched_clean_up deletes a job's rows with the job.
 CREATE TABLE bikesched_actions (
     job_id  uuid NOT NULL,
     call_id uuid NOT NULL,  -- one call acts on a job once, also if a batch is sent twice
@@ -348,6 +384,73 @@ CREATE TABLE bikesched_actions (
     reason  text,
     PRIMARY KEY (job_id, call_id)
 );
+
+-- Every action of an operator, one row for each call. It outlives the jobs.
+CREATE TABLE bikesched_audit (
+    id      uuid PRIMARY KEY,  -- of the call, so that one that is sent twice counts once
+    at      timestamptz NOT NULL,
+    actor   text NOT NULL,
+    action  text NOT NULL,
+    kind    text NOT NULL,     -- what it acted on: jobs, queue, recurrence or event
+    subject text,              -- its name or id; for jobs, their name if they share one
+    detail  jsonb NOT NULL,
+    reason  text,
+    count   bigint NOT NULL,
+    job_ids uuid[] NOT NULL    -- the first hundred
+);
+
+CREATE INDEX bikesched_audit_age ON bikesched_audit (at, id);
+CREATE INDEX bikesched_audit_subjects ON bikesched_audit (subject, at);
+CREATE INDEX bikesched_audit_actors ON bikesched_audit (actor, at);
+CREATE INDEX bikesched_audit_kinds ON bikesched_audit (kind, at);
+
+-- The jobs that an action was confirmed for, oldest first, in parts. Part 0 has the filter, and no jobs.
+CREATE TABLE bikesched_selections (
+    id      uuid NOT NULL,
+    part    integer NOT NULL,
+    at      timestamptz NOT NULL,
+    action  text NOT NULL,
+    filter  text,
+    job_ids uuid[],
+    PRIMARY KEY (id, part)
+);
+
+CREATE INDEX bikesched_selections_age ON bikesched_selections (at);
+
+-- Jobs that are deleted once they have been undone, or once their parent is.
+CREATE TABLE bikesched_deletions (
+    job_id  uuid PRIMARY KEY,
+    call_id uuid NOT NULL
+);
+
+-- The attempts of steps that bikesched_steps does not show: those of a step that failed at least once, and those from
+-- before a manual retry.
+CREATE TABLE bikesched_step_attempts (
+    job_id     uuid NOT NULL,
+    started_at timestamptz NOT NULL,
+    ended_at   timestamptz NOT NULL,
+    attempt    integer NOT NULL,
+    step       text COLLATE "C" NOT NULL,
+    kind       text NOT NULL,
+    state      text NOT NULL,
+    error      jsonb,  -- without its traceback
+    PRIMARY KEY (job_id, step, started_at)
+);
+
+-- What all nodes did with the jobs of one name, by the minute.
+CREATE TABLE bikesched_name_activity (
+    name         text COLLATE "C" NOT NULL,
+    at           timestamptz NOT NULL,
+    started      bigint NOT NULL,
+    succeeded    bigint NOT NULL,
+    failed       bigint NOT NULL,            -- attempts of jobs
+    failed_steps bigint NOT NULL,            -- attempts of steps
+    queue_delay  double precision NOT NULL,  -- seconds, summed over those started
+    run_times    jsonb NOT NULL,             -- {n: how many runs took about 2 ^ (n / 4) seconds}
+    PRIMARY KEY (name, at)
+) WITH (fillfactor = 70);
+
+CREATE INDEX bikesched_name_activity_age ON bikesched_name_activity (at);
 
 -- The newest row is the schema's version.
 CREATE TABLE bikesched_migrations (
