@@ -58,6 +58,7 @@ class Claim(NamedTuple):
     cutoff: bytes | None = None  # the cursor of the best lane that was left out: no job after it is claimed
     node_rooms: list[int | None] | None = None  # what the handler's `slots` leave on this node
     pass_permits_of: list[UUID] | None = None  # finished jobs whose groups' next jobs should compete in this claim
+    take_large: bool = True  # whether the node has memory to spare for large payloads
 
 
 @dataclass(slots=True)
@@ -69,6 +70,7 @@ class Answer:
     holds: list[float | None]  # the seconds for which a limit or a pause closes each lane
     lost: Sequence[UUID] = ()  # outcomes that did not count, because the job has another run by now
     overruled: Sequence[UUID] = ()  # outcomes that a cancel has replaced
+    skipped: Sequence[UUID] = ()  # outcomes that were not stored and must be sent again, as when the job is locked
 
 
 _NO_CLAIM = Claim(0)
@@ -79,15 +81,26 @@ async def finish_and_claim(
 ) -> Answer:
     """Store the outcomes and then claim, in one commit."""
     claim = claim or _NO_CLAIM
-    claiming = history, claim.wanted, claim.lanes, claim.cursors, claim.cutoff, claim.node_rooms
+    claiming = (
+        history,
+        claim.wanted and session.batch_size(claim.wanted),
+        claim.lanes,
+        claim.cursors,
+        claim.cutoff,
+        claim.node_rooms,
+    )
     if outcomes is None:
-        *jobs, last = await session.call("claim", node_id, *claiming)
+        *jobs, last = await session.call("claim", node_id, *claiming, claim.take_large)
         return Answer(cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"])
     others = to_json(outcomes.others).decode() if outcomes.others else None
     finish = list(outcomes.names), outcomes.succeeded, folded(outcomes.runs), folded(outcomes.results), others
-    *jobs, last = await session.fetch("finish_and_claim", node_id, *finish, *claiming, claim.pass_permits_of)
+    *jobs, last = await session.fetch(
+        "finish_and_claim", node_id, *finish, *claiming, claim.pass_permits_of, claim.take_large
+    )
     lost, overruled = last["lost"] or (), last["overruled"] or ()
-    return Answer(cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"], lost, overruled)
+    return Answer(
+        cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"], lost, overruled, last["skipped"] or ()
+    )
 
 
 async def insert_and_claim(

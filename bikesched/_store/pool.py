@@ -24,10 +24,11 @@ SHORTEST_TIMEOUT = 1.0  # of a last try that begins just before the deadline
 
 # Lost connection, lack of resources, shutdown or timeout, I/O error, read-only, idle for too long.
 _OUTAGE_STATES = ("08", "53", "57", "58", "25006", "25P03")
+_LOCK_TIMEOUT = "55P03"
 
 
 class KeyBusy(DatabaseError):
-    """An idempotency key is held by a transaction that is still open."""
+    """An open transaction holds an idempotency key or another row, and an operation gave way to it."""
 
 
 class Pool:
@@ -59,6 +60,7 @@ class Pool:
         The operation may run more than once, also after a commit whose answer was lost.
         """
         timeout, pause, retried, resent = self._timeout, 0.0, False, False
+        timeouts = 0
         with Retries(self.failing, "use the database", FIRST_PAUSE, LONGEST_PAUSE) as retries:
             while True:
                 session = None
@@ -67,10 +69,12 @@ class Pool:
                     if deadline:
                         timeout = min(timeout, _time_left(deadline))
                     session = Session(await self._connection(timeout), self.schema, timeout, resent)
+                    session.timeouts = timeouts
                     result = await self._try(operation, session)
                 except DatabaseUnavailable as error:
                     resent = resent or session is not None
-                    if session and session.went_silent:
+                    if session and (session.went_silent or isinstance(error.__cause__, asyncpg.QueryCanceledError)):
+                        timeouts += 1
                         timeout = min(timeout * 2, self._longest_timeout)  # the database may only be slow
                     if retried:  # the first retry comes at once and is not counted: an idle connection may have died
                         pause = retries.failed(error)
@@ -91,7 +95,7 @@ class Pool:
             result = await operation(session)
         except BaseException as error:
             explained = _explain(error, session)
-            if isinstance(explained, DatabaseUnavailable) and not isinstance(error, asyncpg.TransactionRollbackError):
+            if isinstance(explained, DatabaseUnavailable) and not is_passing(error):
                 session.connection.terminate()
                 self.drop_idle()  # what broke one has probably broken them all
             elif not isinstance(error, asyncpg.PostgresError):
@@ -171,6 +175,17 @@ def _time_left(deadline: float) -> float:
     return max(deadline - time.monotonic(), SHORTEST_TIMEOUT)
 
 
+def is_passing(error: BaseException) -> bool:
+    """Whether the database refused a statement only for the moment, on a connection that still works."""
+    if not isinstance(error, asyncpg.PostgresError):
+        return False
+    state, message = str(error.sqlstate), error.args[0]
+    replaced = (state == "XX000" and message.startswith("cache lookup failed")) or (
+        state == "42883" and " OID " in message
+    )  # an upgrade has just replaced a function that the statement uses
+    return replaced or state.startswith(("40", "57014", _LOCK_TIMEOUT))  # also a deadlock, or statement_timeout
+
+
 def _explain(error: BaseException, session: Session) -> BaseException:
     if isinstance(error, BikeschedError) or not isinstance(error, Exception):
         return error
@@ -182,10 +197,10 @@ def _explain(error: BaseException, session: Session) -> BaseException:
     state, message = str(error.sqlstate), error.args[0]
     committed_meanwhile = state == "23505" and session.resent  # a duplicate of the earlier try's row
     replanned = isinstance(error, asyncpg.InvalidCachedStatementError)  # an upgrade has added a result column
-    if state.startswith((*_OUTAGE_STATES, "40")) or committed_meanwhile or replanned:
+    if state == _LOCK_TIMEOUT and session.gives_way:
+        return KeyBusy("a key or a row is held by another transaction that is still open")
+    if state.startswith(_OUTAGE_STATES) or is_passing(error) or committed_meanwhile or replanned:
         return DatabaseUnavailable(f"the database cannot serve now: {message}")
-    if state == "55P03":
-        return KeyBusy("the idempotency_key is held by another transaction that is still open")
     if state in ("3F000", "42P01", "42883"):
         return SchemaError(f"bikesched's tables or functions are missing: {message}")
     return DatabaseError(f"the database refused: {message}")

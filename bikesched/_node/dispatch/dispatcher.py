@@ -19,8 +19,8 @@ from bikesched._node.dispatch.slots import MAX_BATCH, MAX_IN_FLIGHT, Slots
 from bikesched._node.lease import Lease
 from bikesched._run.node_context import NodeContext
 from bikesched._run.run import Run
-from bikesched._store.batcher import MAX_WEIGHT
-from bikesched._store.dispatch import Answer, Claim, ClaimedJob, Outcomes, finish_and_claim, insert_and_claim
+from bikesched._store.batcher import MAX_WEIGHT, pause_after_skips
+from bikesched._store.dispatch import Answer, Claim, ClaimedJob, finish_and_claim, insert_and_claim
 from bikesched._store.inserts import Holders
 from bikesched._store.lanes import PAST_ALL
 from bikesched._store.session import Session
@@ -59,6 +59,7 @@ class Dispatcher:
         self._reports = reports
         self._loop = asyncio.get_running_loop()
         self._finished: list[Run] = []
+        self._skips: dict[Run, int] = {}  # how often each outcome has been skipped
         self._group_permits: dict[Run, Lane] = {}  # the lane of each run that holds a permit of its group
         self._answering = asyncio.Lock()
         self._polled = False
@@ -120,7 +121,7 @@ class Dispatcher:
             return None
         if job.delay or job.at or job.group or job.unique_key or job.queue is None:
             return None
-        if self.limits_of(job.name, job.queue) != NO_LIMITS:
+        if self.limits_of(job.name, job.queue) != NO_LIMITS or not self.slots.have_memory:
             return None
         lane = Lane("", job.name, job.queue)
         return self._insert_and_claim(session, jobs, Request(count, [lane], [], PAST_ALL))
@@ -174,7 +175,7 @@ class Dispatcher:
                 self.lanes.release([run.handler.job.name])
             if permits and run in permits and not self.lanes.expect_successor(permits[run]):
                 del permits[run]  # no lane would overtake its group's next job, so the matcher can pass the permit
-            if (weight := weight + len((run.outcome and run.outcome.result) or "")) > MAX_WEIGHT:
+            if (weight := weight + _weight(run)) > MAX_WEIGHT:
                 break
         finished, self._finished = self._finished[:count], self._finished[count:]
         return finished
@@ -203,10 +204,12 @@ class Dispatcher:
         passing = [run.id for run in finished if self._group_permits.pop(run, None)] if self._group_permits else []
         claim = None if request is None else request.claim(passing)
         generation = self._lease.generation
-        answer, resent = await self._send(self._reports.describe(finished) if finished else None, claim)
+        answer, resent = await self._send(finished, claim)
         # Two answers often come together, from one flush of the WAL. Handle one at a time, so that the statement
         # that follows the first is sent before the second one's handlers run.
         async with self._answering:
+            if answer.skipped or self._skips:
+                finished = self._resend_skipped(finished, set(answer.skipped))
             if finished:
                 self.slots.forget(finished)
                 self._reports.ended(finished, answer.lost, answer.overruled, resent)
@@ -220,6 +223,18 @@ class Dispatcher:
             self.in_flight.discard(asyncio.current_task())
             self._dispatch()
 
+    def _resend_skipped(self, finished: list[Run], skipped: set[UUID]) -> list[Run]:
+        """Have the skipped outcomes sent again after a pause. Returns the other runs."""
+        stored = []
+        for run in finished:
+            skips = self._skips.pop(run, 0)
+            if run.id in skipped:
+                self._skips[run] = skips + 1
+                self._loop.call_later(pause_after_skips(skips), self._collect, run)
+            else:
+                stored.append(run)
+        return stored
+
     async def _let_quick_handlers_end(self) -> None:
         """Yield to the loop for as long as handlers keep ending, so that their outcomes go in one batch."""
         collected = None
@@ -227,7 +242,7 @@ class Dispatcher:
             collected = len(self._finished)
             await asyncio.sleep(0)
 
-    async def _send(self, outcomes: Outcomes | None, claim: Claim | None) -> tuple[Answer, bool]:
+    async def _send(self, finished: list[Run], claim: Claim | None) -> tuple[Answer, bool]:
         """Retry for ever, so that no outcome is lost. Also returns whether an earlier try may have committed."""
         resent = False
 
@@ -235,7 +250,12 @@ class Dispatcher:
             nonlocal resent
             resent = resent or session.resent
             allowed = claim if self._may_claim() else None
-            return await finish_and_claim(session, self._node_id, self._history, outcomes, allowed)
+            count = session.batch_size(len(finished))
+            outcomes = self._reports.describe(finished[:count]) if finished else None
+            answer = await finish_and_claim(session, self._node_id, self._history, outcomes, allowed)
+            if count < len(finished):
+                answer.skipped = [*answer.skipped, *(run.id for run in finished[count:])]
+            return answer
 
         pool = self._context.database.for_engine
         with Retries(pool.failing, "store outcomes or claim jobs", 0.1, 2) as retries:
@@ -255,3 +275,13 @@ class Dispatcher:
             if not usable:
                 run.hand_back()
         self._reports.started(runs)
+
+
+def _weight(run: Run) -> int:
+    """Roughly the bytes of the run's outcome."""
+    outcome = run.outcome
+    assert outcome is not None
+    if outcome.result is not None:
+        return len(outcome.result)
+    error = outcome.error
+    return sum(map(len, outcome.awaiting or ())) + (len(error.message) + len(error.traceback or "") if error else 0)

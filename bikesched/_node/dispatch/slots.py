@@ -6,7 +6,8 @@ import asyncio
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from uuid import UUID
 
 from bikesched._node.dispatch.lanes import Lane, Request
@@ -19,6 +20,8 @@ from bikesched._store.dispatch import ClaimedJob
 MAX_IN_FLIGHT = 2  # claims at once, so that Python runs one batch while PostgreSQL works on the other
 MAX_BATCH = 500
 PREFETCH_TIMEOUT = 0.1  # seconds that a prefetched job waits for a slot
+LARGE_PAYLOAD = 32 * 2**10  # as in bikesched_is_large
+MAX_LARGE_PAYLOADS = 64 * 2**20  # while its runs hold this much, a node claims only jobs with small payloads
 
 
 class Slots:
@@ -42,6 +45,10 @@ class Slots:
         self._loop = asyncio.get_running_loop()
         self._prefetch = Prefetch(count)
         self._running: dict[Run, object] = {}  # the runs that have a slot, with what `Runner.start` returned
+        self._large: dict[Run, int] = {}  # the size of each large payload
+        self._lent: set[Run] = set()  # runs that have given up their slot while a lock blocks them
+        self._returning: deque[tuple[Run, asyncio.Future[None]]] = deque()  # those of them that need a slot again
+        self._on_room = on_room
         self._prefetching = 0  # jobs that prefetches in flight have asked for
         self._waiting: deque[Run] = deque()
         self._timer: asyncio.TimerHandle | None = None
@@ -56,6 +63,11 @@ class Slots:
     def has_backlog(self) -> bool:
         """Whether so many jobs wait for a slot that the next statement can wait for more outcomes."""
         return len(self._waiting) > self._prefetch.count // 2
+
+    @property
+    def have_memory(self) -> bool:
+        """Whether the node may claim more jobs with large payloads."""
+        return sum(self._large.values()) < MAX_LARGE_PAYLOADS
 
     def have_room_for(self, lane: Lane) -> bool:
         if not lane.limited:
@@ -78,6 +90,7 @@ class Slots:
         return min(self.free + prefetch - self._prefetching - len(self._waiting), self.batch(prefetch)), True
 
     def reserve(self, request: Request) -> None:
+        request.take_large = self.have_memory
         if request.prefetch:
             self._prefetching += request.wanted
             return
@@ -101,6 +114,8 @@ class Slots:
             if (earlier := self.runs.setdefault(run.id, run)) is not run:
                 superseded.append(earlier)
                 self.runs[run.id] = run
+            if (size := len(run.claim["payload"])) > LARGE_PAYLOAD:
+                self._large[run] = size
             if lane.limits.slots is not None:
                 self._by_name[lane.name] += 1
             if lane.suspect:
@@ -121,9 +136,30 @@ class Slots:
     def forget(self, stored: list[Run]) -> None:
         for run in stored:
             run.let_go()
+            if self._large:
+                self._large.pop(run, None)
             if self.runs.get(run.id) is run:
                 del self.runs[run.id]
         self._suspects.remove(stored)  # until its outcome is stored, another suspect's crash would count against a run
+
+    @asynccontextmanager
+    async def lend(self, job_id: UUID) -> AsyncIterator[None]:
+        """Let other jobs use this one's slot while a lock blocks its write. Leaving waits until it has one again."""
+        if (run := self.runs.get(job_id)) is None or run not in self._running:
+            yield
+            return
+        if run not in self._lent:
+            self._lent.add(run)
+            self.free += 1
+            self._start_waiting()
+            self._on_room()
+        try:
+            yield
+        finally:
+            self._returning.append((run, returned := self._loop.create_future()))
+            self._start_waiting()
+        if run.outcome is None:
+            await returned
 
     def hand_back_waiting(self) -> None:
         while self._waiting:
@@ -139,6 +175,13 @@ class Slots:
             run.abandon()
 
     def _start_waiting(self) -> None:
+        while self._returning and (self.free or self._returning[0][0] not in self._lent):
+            run, returned = self._returning.popleft()
+            if run in self._lent:
+                self._lent.remove(run)
+                self.free -= 1
+            if not returned.done():
+                returned.set_result(None)
         while self._waiting and self.free:
             run = self._waiting.popleft()
             self.free -= 1
@@ -156,6 +199,8 @@ class Slots:
     def _free_slot(self, run: Run) -> None:
         if self._running.pop(run, None) is None:
             self._waiting.remove(run)
+        elif run in self._lent:
+            self._lent.remove(run)
         else:
             self.free += 1
             # Slow handlers that happen to end together do not mean that more slots will be free soon.

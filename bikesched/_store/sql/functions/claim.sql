@@ -6,7 +6,8 @@
 -- Returns a row for each job, then a last row with only each lane's new cursor and hold.
 CREATE OR REPLACE FUNCTION bikesched_claim(
     node uuid, keep_history double precision, wanted integer, lanes text[], old_cursors bytea[], cutoff bytea,
-    node_limits integer[]  -- for each lane, what the node's own `slots` leave for that name
+    node_limits integer[],  -- for each lane, what the node's own `slots` leave for that name
+    take_large boolean DEFAULT true  -- false while the node has no memory to spare for large payloads
 ) RETURNS TABLE (
     id uuid, run integer, lane integer, payload text, attempt integer, max_attempts integer,
     run_timeout double precision, reference text, group_key text, metadata text, occurrence text,
@@ -22,6 +23,8 @@ DECLARE
     moment timestamptz;
     counts integer[];
     chosen tid[];
+    bytes bigint;
+    left_out uuid[];
 BEGIN
     IF wanted = 0 THEN
         RETURN NEXT;
@@ -43,17 +46,24 @@ BEGIN
         counts := bikesched_claim_counts(wanted, lanes, old_cursors, cutoff, name_limits, kind_limits, lane_holds);
     END IF;
 
-    SELECT array_agg(job.ctid) INTO chosen
+    SELECT array_agg(job.ctid), sum(job.size) INTO chosen, bytes
     FROM (SELECT unnest(lanes), unnest(old_cursors), unnest(counts)) AS requested (lane, cursor, count)
     CROSS JOIN LATERAL (
-        SELECT j.ctid FROM bikesched_jobs j
+        SELECT j.ctid, octet_length(j.payload) AS size FROM bikesched_jobs j
         WHERE j.lane = requested.lane
           AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND cutoff
           AND (j.start_by IS NULL OR j.start_by > moment)
+          AND (take_large OR NOT bikesched_is_large(octet_length(j.payload)))
         ORDER BY bikesched_sort_key(j.priority, j.run_at, j.id) LIMIT requested.count FOR NO KEY UPDATE SKIP LOCKED
     ) job
     WHERE requested.count > 0;
 
+    IF bytes > bikesched_batch_bytes() THEN
+        SELECT bikesched_overflow(array_agg(c.id), array_agg(c.size)) INTO left_out FROM (
+            SELECT j.id, octet_length(j.payload)::bigint AS size FROM bikesched_jobs j WHERE j.ctid = ANY (chosen)
+            ORDER BY j.priority DESC, j.run_at, j.id) c;
+        chosen := ARRAY(SELECT j.ctid FROM bikesched_jobs j WHERE j.ctid = ANY (chosen) AND j.id <> ALL (left_out));
+    END IF;
     IF chosen IS NOT NULL THEN
         RETURN QUERY
         WITH claimed AS (

@@ -34,7 +34,8 @@ BEGIN
 END $$;
 
 -- Ends jobs. Every job ends through this function, so that whatever waits for it is always woken. With `node`, it ends
--- only those that are still in that run on that node and have not been cancelled. Returns the ids that it ended.
+-- only those that are still in that run on that node and have been neither cancelled nor locked by another
+-- transaction. Returns the ids that it ended.
 CREATE OR REPLACE FUNCTION bikesched_end(
     ids uuid[], final_state text, results text[] DEFAULT NULL, node uuid DEFAULT NULL, runs integer[] DEFAULT NULL
 ) RETURNS uuid[] LANGUAGE plpgsql AS $$
@@ -53,7 +54,10 @@ BEGIN
             node_id = NULL, lane = NULL, wake_at = NULL, gate = NULL, awaiting = NULL
         FROM (SELECT unnest(ids) AS id, unnest(results) AS result, unnest(runs) AS run) given
         WHERE j.id = ANY (ARRAY[given.id])
-          AND (node IS NULL OR j.node_id = node AND j.run = given.run AND j.ending IS NULL)
+          AND (node IS NULL OR j.node_id = node AND j.run = given.run AND j.ending IS NULL AND (
+              -- The two are equal if no transaction has locked the row since the claim, which saves locking it first.
+              j.xmax = j.xmin
+              OR (SELECT true FROM bikesched_jobs own WHERE own.id = j.id FOR NO KEY UPDATE SKIP LOCKED)))
         RETURNING j.id, CASE
             WHEN num_nonnulls(j.watched, j.parent_id, j.group_digest, j.unique_digest, j.recurrence_id) > 0
             THEN (j.id, j.watched, j.parent_id, j.parent_step, j.group_digest, j.unique_digest,
@@ -143,10 +147,12 @@ END $$;
 
 -- Records how a node's runs ended. `others` holds the outcomes other than success, as a JSON array with the columns
 -- listed below. Returns the jobs whose outcome was ignored: `lost` to another run, or `overruled` by a cancel.
+-- It also returns those that it `skipped` because they are locked, whose outcomes the node sends again. The lock timeout
+-- is for a lock that is taken between bikesched_end's look at a row and its update.
 CREATE OR REPLACE FUNCTION bikesched_finish(
     node uuid, names text[], succeeded uuid[], runs integer[], results text[], others text,
-    OUT lost uuid[], OUT overruled uuid[]
-) LANGUAGE plpgsql :settings AS $$
+    OUT lost uuid[], OUT overruled uuid[], OUT skipped uuid[]
+) LANGUAGE plpgsql :settings SET lock_timeout = '250ms' AS $$
 DECLARE
     ended uuid[];
     outcomes jsonb := others;
@@ -155,18 +161,24 @@ BEGIN
     runs := bikesched_unfolded(runs, cardinality(succeeded));
     ended := bikesched_end(succeeded, 'succeeded', bikesched_unfolded(results, cardinality(succeeded)), node, runs);
     IF cardinality(ended) < cardinality(succeeded) THEN
+        skipped := ARRAY(
+            SELECT j.id FROM unnest(succeeded, runs) AS given (id, run), bikesched_jobs j
+            WHERE j.id = ANY (ARRAY[given.id]) AND j.node_id = node AND j.run = given.run AND j.ending IS NULL);
         outcomes := coalesce(outcomes, '[]') || (
             SELECT coalesce(jsonb_agg(jsonb_build_object('id', id, 'run', run, 'kind', 'succeeded')), '[]')
             FROM unnest(succeeded, runs) AS given (id, run)
-            WHERE id <> ALL (ended) AND (  -- unless this is a resent report of a success that is already stored
+            WHERE id <> ALL (ended || skipped) AND (  -- unless this is a resent report of a stored success
                 SELECT j.run = given.run AND j.result IS NOT NULL FROM bikesched_jobs j
                 WHERE j.id = given.id) IS NOT TRUE);
     END IF;
     IF outcomes IS NOT NULL THEN
+        skipped := skipped || bikesched_skip_locked_jobs(
+            ARRAY(SELECT (outcome->>'id')::uuid FROM jsonb_array_elements(outcomes) outcome));
         WITH given AS (
             SELECT * FROM jsonb_to_recordset(outcomes) AS o (
                 id uuid, run integer, kind text, unwinding boolean, error jsonb, delay double precision, at timestamptz,
                 awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean)
+            WHERE o.id <> ALL (skipped)
         ), owned AS (
             UPDATE bikesched_jobs j
             SET attempt = j.attempt + (o.kind = 'retrying' AND j.ending IS NULL)::integer,
