@@ -19,7 +19,7 @@ class Health:
     """What `bikesched.health()` returns. It is true when `ok`.
 
     Attributes:
-        ok: Whether the node is started and reaches its tables, and, if it works, is free to claim jobs.
+        ok: Whether the node is started and reaches its tables, and its work is making progress.
         reasons: A sentence for each thing that is wrong. A `listen_dsn` that cannot be reached leaves `ok` true.
     """
 
@@ -35,7 +35,7 @@ async def check_health(started_node: Callable[[], Node]) -> Health:
         node = started_node()
     except BikeschedError as error:
         return Health(False, (str(error),))
-    reasons = tuple(filter(None, [await _database_problem(node), _worker_problem(node)]))
+    reasons = tuple(filter(None, [await _database_problem(node), _worker_problem(node), *node.setbacks()]))
     # A node that cannot listen still works, by polling, and so does one that has abandoned a thread.
     return Health(not reasons, (*reasons, *filter(None, [node.listener.problem, _thread_problem(node)])))
 

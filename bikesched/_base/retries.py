@@ -32,8 +32,8 @@ class FailingLoops:
         """Of the loops that fail at the same thing, as in an outage, only this one is reported."""
         return next(iter(self.loops.get(what, ())), None)
 
-    def reasons(self) -> list[str]:
-        since = time.monotonic() - UNHEALTHY_AFTER
+    def reasons(self, failing_for: float = UNHEALTHY_AFTER) -> list[str]:
+        since = time.monotonic() - failing_for
         oldest = [loop for loops in list(self.loops.values()) for loop in list(loops)[:1]]  # copied against threads
         return [str(loop) for loop in oldest if loop.since <= since]
 

@@ -10,9 +10,8 @@ from contextlib import suppress
 
 import anyio
 
-from bikesched._base.backoff import Backoff
 from bikesched._base.errors import BikeschedError, DatabaseUnavailable
-from bikesched._base.wording import plural
+from bikesched._base.retries import FailingLoops, Retries, error_text
 from bikesched._store.connector import Connector
 from bikesched._store.database import Database
 from bikesched._store.notifications import Notification, parse_notification
@@ -22,7 +21,6 @@ logger = logging.getLogger("bikesched")
 
 ECHO_TIMEOUT = 1.0
 LONGEST_PAUSE = 2.0  # between tries to connect; the node polls meanwhile
-WARN_EVERY = 30  # failed tries, from the second on
 
 
 class Listener:
@@ -30,7 +28,6 @@ class Listener:
 
     Attributes:
         receiving: Whether notifications can be counted on right now.
-        problem: Why the connection to `listen_dsn` cannot be opened, for as long as it cannot.
     """
 
     def __init__(
@@ -44,7 +41,7 @@ class Listener:
     ) -> None:
         """A node that does not work is told only of ended jobs. `on_change` is called when `receiving` is set."""
         self.receiving = False
-        self.problem: str | None = None
+        self._failing = FailingLoops()
         self._connector = connector
         self._database = database
         self._echo_channel = f"{database.channel}_{secrets.token_hex(8)}"
@@ -57,6 +54,11 @@ class Listener:
         self._lost = asyncio.Event()
         self._warned_of_silence = False
 
+    @property
+    def problem(self) -> str | None:
+        """Why the connection to `listen_dsn` cannot be opened. The database's own outage shows by itself."""
+        return None if self._connector is self._database.connector else next(iter(self._failing.reasons(0)), None)
+
     async def connect(self) -> None:
         connection = await self._connector.open(min(max(self._interval, 1), 10))
         try:
@@ -65,7 +67,7 @@ class Listener:
         except BaseException as error:
             connection.terminate()
             if isinstance(error, Exception):
-                raise DatabaseUnavailable(f"cannot LISTEN on {self._connector}: {error}") from error
+                raise DatabaseUnavailable(f"cannot LISTEN on {self._connector}: {error_text(error)}") from error
             raise
         self._lost = lost = asyncio.Event()
         connection.add_termination_listener(lambda _: lost.set())
@@ -94,22 +96,13 @@ class Listener:
                 self._set_receiving(False)
 
     async def _reconnect(self) -> None:
-        backoff = Backoff(0.05, min(self._interval, LONGEST_PAUSE))
-        while True:
-            try:
-                await self.connect()
-                break
-            except BikeschedError as error:
-                attempts = plural(backoff.failures + 1, "attempt")
-                problem = f"LISTEN has no connection after {attempts}, so this node polls: {error}"
-            if self._connector is not self._database.connector:  # the database's own outage shows by itself
-                self.problem = problem
-            if backoff.failures % WARN_EVERY == 1:
-                logger.warning("%s", problem)
-            await backoff.sleep()
-        if backoff.failures > 1:
-            logger.info("LISTEN has a connection again")
-        self.problem = None
+        with Retries(self._failing, "LISTEN for notifications", 0.05, min(self._interval, LONGEST_PAUSE)) as retries:
+            while True:
+                try:
+                    await self.connect()
+                    return retries.succeeded()
+                except BikeschedError as error:
+                    await retries.wait_after(error)
 
     async def _probe(self, connection: Connection) -> bool:
         """Send an echo from another connection, like a real notification. Returns whether `connection` is alive."""

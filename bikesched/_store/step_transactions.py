@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from secrets import token_hex
 from uuid import UUID
 
-from bikesched._base.backoff import Backoff
 from bikesched._base.errors import BikeschedError, DatabaseUnavailable
+from bikesched._base.retries import Retries, error_text
 from bikesched._store.busy import is_busy
 from bikesched._store.database import Database
 from bikesched._store.pool import LONGEST_PAUSE, Pool
@@ -82,21 +82,26 @@ async def _pooled(pool: Pool, timeout: float, first_statement: str) -> AsyncIter
 
 async def _begin(pool: Pool, timeout: float, first_statement: str) -> Session:
     """Waits out an outage: nothing of the step has run yet, so no attempt is spent."""
-    backoff = Backoff(0.02, LONGEST_PAUSE)
-    while True:
-        with suppress(DatabaseUnavailable):
-            session = Session(await pool.acquire(), pool.schema, timeout)
+    with Retries(pool.failing, "begin the transaction of a step", 0.02, LONGEST_PAUSE) as retries:
+        while True:
             try:
-                await session.guard(session.connection.execute(f"BEGIN; {first_statement}"))
-            except BaseException as error:
-                session.connection.terminate()
-                pool.release(session.connection)
-                if not isinstance(error, Exception):
-                    raise
-                pool.drop_idle()
-            else:
-                return session
-        await backoff.sleep()
+                return await _try_to_begin(pool, timeout, first_statement)
+            except DatabaseUnavailable as error:
+                await retries.wait_after(error)
+
+
+async def _try_to_begin(pool: Pool, timeout: float, first_statement: str) -> Session:
+    session = Session(await pool.acquire(), pool.schema, timeout)
+    try:
+        await session.guard(session.connection.execute(f"BEGIN; {first_statement}"))
+    except BaseException as error:
+        session.connection.terminate()
+        pool.release(session.connection)
+        if not isinstance(error, Exception):
+            raise
+        pool.drop_idle()
+        raise DatabaseUnavailable(error_text(error)) from error
+    return session
 
 
 async def _watch(pool: Pool, session: Session, tag: str, interval: float) -> None:

@@ -11,9 +11,8 @@ from tests.stress.workload import CHILDREN, CONCURRENCY, RATE
 
 BALLAST = "ballast"  # the name of jobs that only make the table large, and never run
 JOBS = f"""SELECT id::text, name, state, run, result, date_part('epoch', started_at) AS started_at, parent_id::text,
-                 error->>'message' AS error, error->>'type' AS error_type FROM all_jobs
+                 error->>'message' AS error FROM all_jobs
            WHERE name <> '{BALLAST}'"""
-CRASHES_TO_FAIL = 5  # two crashes make a job a suspect, and three more fail it
 LIVE = ("scheduled", "running", "waiting")
 
 
@@ -64,9 +63,6 @@ class Checker:
         fates = dict.fromkeys(self._subjects("doomed"), "failed") | dict.fromkeys(
             self._subjects("cancelled"), "cancelled"
         )
-        if blamed := self._blamed_for_crashes():
-            self._report.measure("jobs failed because five nodes in a row died under them", len(blamed))
-            fates |= dict.fromkeys(blamed, "failed")
         for job_id, job in self._jobs.items():
             if (state := job["state"]) in LIVE:
                 if job["name"] != "tick":
@@ -75,14 +71,6 @@ class Checker:
                 self._violation("wrong ending", f"{job['name']} job {job_id} is {state}: {job['error']}")
             elif state == "succeeded" and (job_id, job["run"]) not in self._begins:
                 self._violation("lost", f"{job['name']} job {job_id} succeeded without its handler")
-
-    def _blamed_for_crashes(self):
-        """Jobs that failed because five nodes in a row were killed while running them. A sixth run unwound each."""
-        return [
-            job["id"]
-            for job in self._named("slow")
-            if job["error_type"] == "ProcessCrashed" and job["run"] > CRASHES_TO_FAIL
-        ]
 
     def _check_accepted_once(self):
         for job_id in self._jobs.keys() - self._acknowledged():
