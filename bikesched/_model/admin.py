@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Annotated, Generic, Literal, TypeVar
 from uuid import UUID
@@ -13,7 +13,7 @@ from pydantic import AfterValidator
 
 from bikesched._base.errors import ErrorInfo
 from bikesched._codec.envelope import unwrap
-from bikesched._model.info import EXACT_UP_TO, JobInfo, JobState
+from bikesched._model.info import EXACT_UP_TO, JobInfo, JobState, StepKind, StepState
 
 T = TypeVar("T", covariant=True)
 
@@ -36,6 +36,11 @@ def without_envelope(stored: str) -> str:
     return stored
 
 
+def short_id(job_id: UUID) -> str:
+    """An id's start and end. The start holds its time, which lets a search find it in a table of any size."""
+    return f"{job_id.hex[:8]}-{job_id.hex[-6:]}"
+
+
 ValueText = Annotated[str, AfterValidator(without_envelope)]
 
 
@@ -45,10 +50,12 @@ class Page(Generic[T]):
 
     Attributes:
         next: Pass it as `after` for the next page. None on the last.
+        previous: Pass it as `before` for the previous page. None on the first.
     """
 
     items: list[T]
     next: str | None
+    previous: str | None = None
 
     def __iter__(self) -> Iterator[T]:
         return iter(self.items)
@@ -82,6 +89,36 @@ class MissedEvent:
 
 
 @dataclass(frozen=True, slots=True)
+class Wait:
+    """Something that a job waits for.
+
+    Attributes:
+        kind: A due job waits for a `slot`, or for a `permit` of its map, unique key or group. `delay` is the time it
+            was scheduled for, and `retry` the pause after a failed attempt of the job or of a step.
+        until: When it ends at the latest, if it has an end.
+        step: The step that waits, if one does.
+    """
+
+    kind: Literal["slot", "permit", "delay", "retry", "sleep", "event", "poll", "children"]
+    since: datetime
+    until: datetime | None
+    step: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class StepAttempt:
+    """One attempt of a step, or one wait. `ended_at` is None while it waits, and `error` has no traceback."""
+
+    step: str
+    kind: StepKind
+    attempt: int
+    state: StepState
+    started_at: datetime
+    ended_at: datetime | None
+    error: ErrorInfo | None
+
+
+@dataclass(frozen=True, slots=True)
 class JobDetail:
     """One job in full, with the reasons why it is not running.
 
@@ -95,18 +132,23 @@ class JobDetail:
             (`unhandled`), its queue is `paused`, it is blocked on the concurrency of a `map`, on its `unique` key or
             on its `group`'s limit, its name's `concurrency` is used up, or its name has a `rate`.
         children: How many it has in each state.
+        waits: What it waits for, and since when. Empty while it runs, and once it has ended.
+        deleting: An operator has deleted it, and it goes when it, or its parent, has been undone.
     """
 
     info: JobInfo
     as_of: datetime
     max_attempts: int | None
     node: str | None
+    node_id: UUID | None
     payload: ValueText | None
     result: ValueText | None
     step_results: Mapping[str, ValueText]
     obstacles: tuple[Obstacle, ...]
     missed_events: tuple[MissedEvent, ...]
     children: Mapping[JobState, int]
+    waits: tuple[Wait, ...]
+    deleting: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +202,7 @@ class QueueInfo:
         oldest_due_age: For how many seconds the oldest of them has been due. None if there is none.
         scheduled: How many jobs are in that state, due or not. Likewise `running` and `waiting`.
         paused_until: None if it is not paused, or is paused until it is resumed.
+        paused_by: Who paused it, at `paused_at`.
         nodes: How many live nodes work on it.
     """
 
@@ -171,6 +214,8 @@ class QueueInfo:
     waiting: int
     paused: bool
     paused_until: datetime | None
+    paused_by: str | None
+    paused_at: datetime | None
     nodes: int
 
 
@@ -196,10 +241,10 @@ class EventInfo:
 
 @dataclass(frozen=True, slots=True)
 class FailureGroup:
-    """Jobs of one name that ended in one state with errors that differ only in numbers and ids.
+    """Jobs of one name that ended in one state for one cause: their errors differ only in ids, counts and times.
 
     Attributes:
-        error_group: What the errors share. With `name` and `state`, it is the filter for these jobs.
+        error_group: An opaque id of the cause. With `name` and `state`, it is the filter for these jobs.
         at_least: There were too many failures to read them all, so `count` and `first_at` cover only the newest.
         example: The error of the job that failed last, `example_id`.
     """
@@ -221,14 +266,16 @@ class Activity:
 
     Attributes:
         started: Runs started. A job with waits or retries has several.
-        failed: Failed attempts.
-        queue_delay: The mean seconds from due to started. None if nothing started.
+        failed: Failed attempts of jobs, as `failed_steps` are of steps.
+        queue_delay: The mean seconds from due to started. If nothing started, for how long the oldest job that is
+            still due had been at the period's end, or None.
     """
 
     at: datetime
     started: int
     succeeded: int
     failed: int
+    failed_steps: int
     queue_delay: float | None
 
 
@@ -243,6 +290,44 @@ class Backlog:
 
 
 @dataclass(frozen=True, slots=True)
+class NameStatistics:
+    """How the jobs of one name are doing.
+
+    Attributes:
+        failing: Its newest ended job has failed, or in the period at least five attempts failed, and a tenth of all.
+        failed: How many of its jobs are `failed` or `compensation_failed` now.
+        due: How many are due now, the oldest for `oldest_due_age` seconds.
+        started: Runs started in the period. The fields below are of the period too.
+        median_run_time: In seconds and within 10%, as is `p95_run_time`, over the last 15 minutes in which it ran.
+        succeeded_trend: The successes in each part of the period, oldest first.
+        failure_trend: Likewise the failed attempts, of jobs and of steps.
+    """
+
+    name: str
+    failing: bool
+    failed: int
+    due: int
+    oldest_due_age: float | None
+    started: int
+    succeeded: int
+    failed_attempts: int
+    failed_steps: int
+    median_run_time: float | None
+    p95_run_time: float | None
+    succeeded_trend: tuple[int, ...]
+    failure_trend: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    """The job names that a handler declares, the queues in use, and the events that are kept or awaited."""
+
+    names: tuple[str, ...]
+    queues: tuple[str, ...]
+    events: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Attention:
     """The problems that need an operator. It is false if there are none.
 
@@ -250,12 +335,17 @@ class Attention:
         compensation_failed: How many jobs could not be undone.
         unhandled: Due jobs that no live node would take.
         paused_queues: When each pause ends, or None.
+        failing: The names whose jobs are failing, worst first.
+        behind: Jobs that a live node would take, and that have been due for over five minutes.
     """
 
     compensation_failed: int
     unhandled: tuple[Backlog, ...]
     paused_queues: Mapping[str, datetime | None]
     dead_nodes: tuple[NodeInfo, ...]
+    failing: tuple[NameStatistics, ...]
+    behind: tuple[Backlog, ...]
+    no_live_node: bool
 
     def __bool__(self) -> bool:
-        return bool(self.compensation_failed or self.unhandled or self.paused_queues or self.dead_nodes)
+        return any(getattr(self, field.name) for field in fields(self))

@@ -21,9 +21,13 @@ from bikesched._model.admin import (
     FailureGroup,
     HistoryEntry,
     JobDetail,
+    Known,
+    NameStatistics,
     NodeInfo,
     QueueInfo,
+    StepAttempt,
 )
+from bikesched._model.audit import AuditEntry
 from bikesched._model.info import JobInfo, JobState
 from bikesched._store.jobs import JobStore, job_info
 
@@ -39,6 +43,28 @@ class Cursor(NamedTuple):
     id: UUID
 
 
+class Slice(NamedTuple):
+    """Up to `limit` rows of a list, from its start or after a cursor."""
+
+    newest_first: bool
+    limit: int
+    after: Cursor | None
+
+    def arguments(self) -> tuple[object, ...]:
+        return self.newest_first, self.limit, *(self.after or (None, None))
+
+
+class SearchTerms(NamedTuple):
+    """The arguments of bikesched_search, which says what each is for."""
+
+    typed: str
+    id_start: str | None
+    id_end: str
+    spellings: list[str]
+    number: str | None
+    patterns: list[str]
+
+
 class AdminStore:
     def __init__(self, store: JobStore) -> None:
         self._store = store
@@ -48,15 +74,25 @@ class AdminStore:
         moment: datetime = row["bikesched_now"]
         return moment
 
-    async def list_jobs(
-        self, filters: Filters, limit: int, after: Cursor | None
-    ) -> tuple[list[JobInfo], Cursor | None]:
-        """Newest first, with the cursor to continue from. The scan is bounded, so even an empty list may have one."""
-        [row] = await self._call("list_jobs", filter_json(filters), limit, *(after or (None, None)))
-        return [job_info(job) for job in row["jobs"]], _cursor(row)
+    async def list_jobs(self, filters: Filters, part: Slice) -> list[JobInfo]:
+        """The jobs of a slice. One statement scans only so many jobs that do not match, so it may take several."""
+        jobs: list[JobInfo] = []
+        while True:
+            [row] = await self._call("list_jobs", filter_json(filters), *part.arguments())
+            jobs += map(job_info, row["jobs"] if part.newest_first else reversed(row["jobs"]))
+            part = Slice(part.newest_first, part.limit - len(row["jobs"]), _cursor(row))
+            if part.limit == 0 or part.after is None:
+                return jobs
+
+    async def search(self, filters: Filters, terms: SearchTerms, limit: int) -> list[JobInfo]:
+        return [job_info(row["info"]) for row in await self._call("search", filter_json(filters), *terms, limit)]
+
+    async def known(self) -> Known:
+        [known] = await self._records(Known, "known")
+        return known
 
     async def find_ids(self, filters: Filters, limit: int, after: Cursor | None) -> tuple[list[UUID], Cursor | None]:
-        """As `list_jobs`, but only the ids, and oldest first."""
+        """Oldest first, with the cursor to continue from. The scan is bounded, so even an empty list may have one."""
         [row] = await self._call("find", filter_json(filters), False, limit, *(after or (None, None)))
         return row["ids"], _cursor(row)
 
@@ -70,6 +106,10 @@ class AdminStore:
     async def job_history(self, job_id: UUID) -> list[HistoryEntry]:
         rows = await self._call("job_history", job_id)
         return [_record(HistoryEntry, {**row, "error": json.loads(row["error"] or "null")}) for row in rows]
+
+    async def list_attempts(self, job_id: UUID) -> list[StepAttempt]:
+        rows = await self._call("list_attempts", job_id)
+        return [_record(StepAttempt, {**row, "error": json.loads(row["error"] or "null")}) for row in rows]
 
     async def count_jobs(self, filters: Filters) -> Counts:
         found = {row["state"]: row["count"] for row in await self._call("count_jobs", filter_json(filters))}
@@ -91,20 +131,32 @@ class AdminStore:
         """When each paused queue resumes, or None if its pause has no end."""
         return {row["queue"]: row["until"] for row in await self._call("list_pauses")}
 
-    async def list_events(
-        self,
-        name: str | None,
-        key: str | None,
-        reference: str | None,
-        with_values: bool,
-        limit: int,
-        after: Cursor | None,
-    ) -> list[EventInfo]:
-        position = after or (None, None)
-        return await self._records(EventInfo, "list_events", name, key, reference, with_values, limit, *position)
+    async def recurrences_before(self, recurrence_id: str, name: str | None, limit: int) -> tuple[str, int]:
+        """The first id and the length of the page of recurrences that ends just before that id."""
+        [row] = await self._call("recurrences_before", recurrence_id, name, limit)
+        return row["least_id"], row["count"]
 
-    async def list_activity(self, period: float, points: int) -> list[Activity]:
-        return await self._records(Activity, "list_activity", period, points)
+    async def list_events(
+        self, name: str | None, key: str | None, reference: str | None, with_values: bool, part: Slice
+    ) -> list[EventInfo]:
+        return await self._records(EventInfo, "list_events", name, key, reference, with_values, *part.arguments())
+
+    async def list_audit(
+        self, kind: str | None, subject: str | None, actor: str | None, job_id: UUID | None, part: Slice
+    ) -> list[AuditEntry]:
+        rows = await self._call("list_audit", kind, subject, actor, job_id, *part.arguments())
+        return [_record(AuditEntry, {**row, "detail": json.loads(row["detail"])}) for row in rows]
+
+    async def list_activity(self, period: float, points: int, name: str | None) -> list[Activity]:
+        return await self._records(Activity, "list_activity", period, points, name)
+
+    async def name_statistics(self, name: str | None, period: float, points: int) -> list[NameStatistics]:
+        """Without their backlogs, which `backlog` has."""
+        rows = await self._call("name_statistics", name, period, points)
+        return [_record(NameStatistics, {**row, "due": 0, "oldest_due_age": None}) for row in rows]
+
+    async def backlog(self) -> list[Backlog]:
+        return await self._records(Backlog, "backlog", False)
 
     async def unhandled_backlog(self) -> list[Backlog]:
         """The due jobs that no live node has a handler for."""
@@ -120,6 +172,7 @@ class AdminStore:
 def filter_json(filters: Filters) -> str:
     """Checked filters as the JSON of a `bikesched_filter`."""
     fields = {**filters, "ids": filters.get("id"), "states": filters.get("state"), "id": None}
+    fields["group_key"] = fields.pop("group", None)
     with suppress(ValueError):
         fields["search_id"] = UUID(filters.get("search", ""))
     return json.dumps(fields, default=str, ensure_ascii=False)  # a SQL_ASCII database cannot read \u escapes

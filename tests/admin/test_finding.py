@@ -76,8 +76,8 @@ async def test_failures_are_grouped_by_error_and_a_flood_hides_no_other_name(nod
             'message', 'intent pi_' || md5(reference) || '1 of ' || id || E' is gone\n' || reference)
         WHERE reference IN ('order-0', 'order-1')""")
     flood, rare = await node.admin.failures()
-    assert (flood.error_group, flood.count, flood.at_least) == ("KeyError: no order #", 4_998, True)
-    assert (rare.error_group, rare.count, rare.at_least) == ("HTTPError: intent pi_# of # is gone", 2, False)
+    assert (flood.name, flood.count, flood.at_least) == ("job-0", 4_998, True)
+    assert (rare.name, rare.count, rare.at_least) == ("rare", 2, False)
     assert await node.admin.retry(name=rare.name, state=rare.state, error_group=rare.error_group) == 2
 
 
@@ -102,7 +102,9 @@ async def test_a_wrong_argument_is_named(node):
         ("state", "broken"),
         ("state", 7),
         ("name", "a\0b"),
-        ("queue", ""),
+        ("queue", "x" * 201),
+        ("error_group", "KeyError: #"),
+        ("before", "page-1"),
         ("reference", "x" * 501),
         ("parent", 3),
         ("error", "\ud800"),

@@ -117,10 +117,13 @@ async def test_an_upgrade_that_stops_before_its_last_transaction_can_be_run_agai
     assert await dump() == await fresh_dump(db, make_node, dump)
 
 
-def test_each_function_has_one_definition_and_migrations_have_none():
+def test_each_function_has_one_definition_and_migrations_have_only_those_of_indexes():
     names = re.findall(r"^CREATE .*FUNCTION (\w+)", release.function_definitions(), re.MULTILINE)
     assert len(names) == len(set(names)) > 100
-    assert [step.name for step in release.release().steps_after(1) if re.search("CREATE .*FUNCTION", step.sql)] == []
+    migrations = "".join(step.sql for step in release.release().steps_after(1))
+    # A function that an index is built on belongs to the tables, and only a migration can bring it.
+    with_tables = re.findall(r"CREATE FUNCTION (\w+)", release.read_sql("tables.sql"))
+    assert set(re.findall(r"CREATE .*FUNCTION (\w+)", migrations)) <= set(with_tables) - set(names)
 
 
 async def test_what_users_built_on_the_public_functions_stays(old_node, make_node, db):

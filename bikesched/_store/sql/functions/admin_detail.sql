@@ -37,6 +37,47 @@ BEGIN
         WHERE j.id = job AND j.ended_at IS NULL);
 END $$;
 
+-- What a job that is neither running nor ended waits for, and since when.
+CREATE OR REPLACE FUNCTION bikesched_current_waits(job uuid) RETURNS json LANGUAGE plpgsql :settings AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(json_build_object(
+            'kind', kind, 'since', bikesched_utc(since), 'until', bikesched_utc(until), 'step', step) ORDER BY since), '[]')
+        FROM (
+            SELECT CASE WHEN j.run_at > moment THEN CASE WHEN j.error IS NULL THEN 'delay' ELSE 'retry' END
+                        WHEN j.gate IS NULL THEN 'slot' ELSE 'permit' END AS kind,
+                   greatest(j.created_at, j.started_at, CASE WHEN j.run_at <= moment THEN j.run_at END) AS since,
+                   CASE WHEN j.run_at > moment THEN j.run_at END AS until, NULL AS step
+            FROM bikesched_jobs j WHERE j.id = job AND num_nonnulls(j.ended_at, j.node_id, j.awaiting) = 0
+            UNION ALL
+            SELECT CASE WHEN s.children IS NOT NULL THEN 'children' WHEN s.kind IN ('event', 'any_event') THEN 'event'
+                        WHEN s.kind IN ('sleep', 'poll') THEN s.kind ELSE 'retry' END,
+                   s.started_at, s.wake_at, s.name
+            FROM bikesched_jobs j, bikesched_steps s
+            WHERE j.id = job AND s.job_id = job AND s.name = ANY (j.awaiting) AND s.state = 'waiting') waits);
+END $$;
+
+-- Each attempt of a job's steps, oldest first. A step's row stands for those that were not recorded one by one.
+CREATE OR REPLACE FUNCTION bikesched_list_attempts(job uuid) RETURNS TABLE (
+    step text, kind text, attempt integer, state text, started_at timestamptz, ended_at timestamptz, error text
+) LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY
+    SELECT a.step COLLATE "default", a.kind, a.attempt, a.state, a.started_at, a.ended_at, a.error::text
+    FROM bikesched_step_attempts a WHERE a.job_id = job
+    UNION ALL
+    SELECT s.name COLLATE "default", s.kind, s.attempts, s.state, greatest(s.started_at, recorded.until), s.ended_at,
+           (s.error - 'traceback')::text
+    FROM bikesched_steps s CROSS JOIN LATERAL (
+        SELECT max(a.ended_at) AS until FROM bikesched_step_attempts a WHERE a.job_id = job AND a.step = s.name) recorded
+    WHERE s.job_id = job AND (s.ended_at <= recorded.until) IS NOT TRUE
+      -- A step that a retry has reset, and that the handler has not reached since, has no attempt yet.
+      AND (s.state <> 'due' OR s.attempts > 0 OR recorded.until IS NULL)
+    ORDER BY 5, 6;
+END $$;
+
 CREATE OR REPLACE FUNCTION bikesched_job_detail(job uuid, with_values boolean) RETURNS TABLE (info text, detail text)
 LANGUAGE plpgsql :settings AS $$
 BEGIN
@@ -44,6 +85,8 @@ BEGIN
     SELECT bikesched_job_json(j.id, true), json_build_object(
         'as_of', bikesched_utc(bikesched_now()), 'max_attempts', j.max_attempts,
         'node', (SELECT n.name FROM bikesched_nodes n WHERE n.id = j.node_id),
+        'node_id', j.node_id, 'waits', bikesched_current_waits(j.id),
+        'deleting', EXISTS (SELECT FROM bikesched_deletions d WHERE d.job_id = j.id),
         'payload', CASE WHEN with_values THEN j.payload END, 'result', CASE WHEN with_values THEN j.result END,
         'step_results', (SELECT coalesce(json_object_agg(s.name, bikesched_left(s.result, 4000)), '{}')
                          FROM bikesched_steps s
@@ -53,44 +96,48 @@ BEGIN
     FROM bikesched_jobs j WHERE j.id = job;
 END $$;
 
--- Lists events newest first, starting after the cursor (`past_time`, `past_id`). Each kind of filter has its own index,
--- and only the branch of the UNION for that index runs.
+-- Up to `wanted` events after the cursor (`past_time`, `past_id`), in the order asked for. Each kind of filter has its
+-- own index. The query is planned for each call, so that only the branch and the order that apply are left of it.
 CREATE OR REPLACE FUNCTION bikesched_list_events(
-    event_name text, event_key text, event_reference text, with_values boolean, wanted integer,
-    past_time timestamptz, past_id uuid
+    event_name text, event_key text, event_reference text, with_values boolean,
+    newest_first boolean, wanted integer, past_time timestamptz, past_id uuid
 ) RETURNS TABLE (
     id uuid, name text, key text, reference text, idempotency_key text, published_at timestamptz,
     expires_at timestamptz, taken_at timestamptz, payload text
 ) LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
-    high timestamptz := coalesce(past_time, 'infinity');
+    low timestamptz := coalesce(CASE WHEN NOT newest_first THEN past_time END, '-infinity');
+    high timestamptz := coalesce(CASE WHEN newest_first THEN past_time END, 'infinity');
     lookup text := CASE WHEN event_reference IS NOT NULL THEN 'reference' WHEN event_key IS NOT NULL THEN 'key'
-                     WHEN event_name IS NOT NULL THEN 'name' ELSE 'age' END;
+                        WHEN event_name IS NOT NULL THEN 'name' ELSE 'age' END;
 BEGIN
-    RETURN QUERY
-    WITH RECURSIVE names (name) AS (
-        SELECT coalesce(event_name, (SELECT min(e.name) FROM bikesched_events e))
-        UNION ALL
-        SELECT (SELECT min(e.name) FROM bikesched_events e WHERE e.name > n.name) FROM names n
-        WHERE n.name IS NOT NULL AND event_name IS NULL
-    ), earlier AS NOT MATERIALIZED (
-        SELECT * FROM bikesched_events e WHERE (past_id IS NULL OR (e.published_at, e.id) < (past_time, past_id))
-    )
-    SELECT e.id, e.name COLLATE "default", e.key COLLATE "default", e.reference COLLATE "default", e.idempotency_key,
-           e.published_at, e.expires_at, e.taken_at, CASE WHEN with_values THEN e.payload END
-    FROM (
-        (SELECT * FROM earlier e WHERE lookup = 'reference' AND e.reference = event_reference
-           AND (e.name <> event_name OR e.key <> event_key) IS NOT TRUE)
-        UNION ALL
-        (SELECT e.* FROM names n CROSS JOIN LATERAL (
-            SELECT * FROM earlier e WHERE e.topic = bikesched_digest(n.name, event_key) AND e.published_at <= high
-            ORDER BY e.published_at DESC, e.id DESC LIMIT wanted) e WHERE lookup = 'key')
-        UNION ALL
-        (SELECT * FROM earlier e WHERE lookup = 'name' AND e.name = event_name AND e.published_at <= high
-         ORDER BY e.published_at DESC, e.id DESC LIMIT wanted)
-        UNION ALL
-        (SELECT * FROM earlier e WHERE lookup = 'age' AND e.published_at AT TIME ZONE 'UTC' <= high AT TIME ZONE 'UTC'
-         ORDER BY e.published_at AT TIME ZONE 'UTC' DESC, e.id DESC LIMIT wanted)
-    ) e
-    ORDER BY e.published_at DESC, e.id DESC LIMIT wanted;
+    RETURN QUERY EXECUTE format($query$
+        WITH RECURSIVE names (name) AS (
+            SELECT coalesce($1, (SELECT min(e.name) FROM bikesched_events e))
+            UNION ALL
+            SELECT (SELECT min(e.name) FROM bikesched_events e WHERE e.name > n.name) FROM names n
+            WHERE n.name IS NOT NULL AND $1 IS NULL
+        ), further AS NOT MATERIALIZED (
+            SELECT * FROM bikesched_events e WHERE ((e.published_at, e.id) %1$s ($6, $7)) IS NOT FALSE
+        )
+        SELECT e.id, e.name COLLATE "default", e.key COLLATE "default", e.reference COLLATE "default", e.idempotency_key,
+               e.published_at, e.expires_at, e.taken_at, CASE WHEN $4 THEN e.payload END
+        FROM (
+            (SELECT * FROM further e WHERE $10 = 'reference' AND e.reference = $3
+               AND (e.name <> $1 OR e.key <> $2) IS NOT TRUE)
+            UNION ALL
+            (SELECT e.* FROM names n CROSS JOIN LATERAL (
+                SELECT * FROM further e WHERE e.topic = bikesched_digest(n.name, $2) AND e.published_at BETWEEN $8 AND $9
+                ORDER BY e.published_at %2$s, e.id %2$s LIMIT $5) e WHERE $10 = 'key')
+            UNION ALL
+            (SELECT * FROM further e WHERE $10 = 'name' AND e.name = $1 AND e.published_at BETWEEN $8 AND $9
+             ORDER BY e.published_at %2$s, e.id %2$s LIMIT $5)
+            UNION ALL
+            (SELECT * FROM further e WHERE $10 = 'age'
+               AND e.published_at AT TIME ZONE 'UTC' BETWEEN ($8 AT TIME ZONE 'UTC') AND ($9 AT TIME ZONE 'UTC')
+             ORDER BY e.published_at AT TIME ZONE 'UTC' %2$s, e.id %2$s LIMIT $5)
+        ) e
+        ORDER BY e.published_at %2$s, e.id %2$s LIMIT $5
+        $query$, CASE WHEN newest_first THEN '<' ELSE '>' END, CASE WHEN newest_first THEN 'DESC' END)
+    USING event_name, event_key, event_reference, with_values, wanted, past_time, past_id, low, high, lookup;
 END $$;

@@ -1,73 +1,6 @@
 -- Finding and counting jobs for operators. The cost depends on the size of the answer, not of the table.
 -- A bucket is the jobs of one state, name and queue, which are adjacent in the index bikesched_jobs_shelves.
 
-CREATE OR REPLACE FUNCTION bikesched_error_line(error jsonb) RETURNS text
-IMMUTABLE RETURN (error->>'type') || coalesce(': ' || nullif(error->>'message', ''), '');
-
--- The text by which similar errors are grouped: the start of the line, without numbers, ids and any value that asyncpg
--- or PostgreSQL quotes. Cutting with a regular expression instead of split_part would take 50% longer.
-CREATE OR REPLACE FUNCTION bikesched_error_group(line text) RETURNS text
-IMMUTABLE RETURN regexp_replace(
-    split_part(split_part(split_part(split_part(bikesched_left(line, 120) COLLATE "C",
-        E'\n', 1), ' argument $', 1), ' syntax for type ', 1), ' value for enum ', 1),
-    '\m[0-9a-f]*[0-9][-0-9a-f]*|(?<=_)\w*[0-9]\w*', '#', 'g');
-
--- Whether a job matches a filter. `ids` is left to an index lookup, since searching a long list for each job would take
--- quadratic time.
-CREATE OR REPLACE FUNCTION bikesched_matches(j bikesched_jobs, f bikesched_filter) RETURNS boolean
-STABLE RETURN coalesce(
-    (f.states IS NULL OR j.state = ANY (f.states))
-    AND (f.name IS NULL OR j.name = f.name) AND (f.queue IS NULL OR j.queue = f.queue)
-    AND (f.reference IS NULL OR j.reference = f.reference) AND (f.parent IS NULL OR j.parent_id = f.parent)
-    AND (f.search IS NULL OR j.id = f.search_id OR j.reference = f.search OR j.idempotency_key = f.search)
-    AND (f.created_after IS NULL OR j.created_at >= f.created_after)
-    AND (f.created_before IS NULL OR j.created_at < f.created_before)
-    AND (f.error IS NULL OR strpos(lower(bikesched_error_line(j.error)), lower(f.error)) > 0)
-    AND (f.error_group IS NULL OR starts_with(bikesched_error_line(j.error), split_part(f.error_group, '#', 1))
-         AND bikesched_error_group(bikesched_error_line(j.error)) = f.error_group), false);
-
-CREATE OR REPLACE FUNCTION bikesched_states() RETURNS text[]
-IMMUTABLE RETURN :job_states::text[];
-
--- Whether the filter names ids, a reference, a parent or a search text, each of which has an index of its own.
-CREATE OR REPLACE FUNCTION bikesched_is_keyed(f bikesched_filter) RETURNS boolean
-IMMUTABLE RETURN num_nonnulls(f.ids, f.reference, f.parent, f.search) > 0;
-
--- The buckets that may hold matching jobs. There are none for a keyed filter, which bikesched_find_by_key answers.
-CREATE OR REPLACE FUNCTION bikesched_buckets_for(f bikesched_filter) RETURNS TABLE (state text, name text, queue text)
-LANGUAGE sql STABLE AS $$
-    SELECT state, bucket.name, bucket.queue
-    FROM unnest(coalesce(f.states, bikesched_states())) state, bikesched_buckets(state) bucket
-    WHERE NOT bikesched_is_keyed(f) AND (state <> 'succeeded' OR coalesce(f.error, f.error_group) IS NULL)
-      AND bucket.name = coalesce(f.name, bucket.name) AND bucket.queue = coalesce(f.queue, bucket.queue)
-$$;
-
--- The jobs that match a keyed filter.
-CREATE OR REPLACE FUNCTION bikesched_find_by_key(f bikesched_filter)
-RETURNS TABLE (id uuid, created_at timestamptz, state text)
-LANGUAGE plpgsql STABLE :settings AS $$
-DECLARE
-    ids uuid[] := f.ids;
-    wanted_reference text := CASE WHEN f.ids IS NULL THEN coalesce(f.search, f.reference) END;
-BEGIN
-    IF ids IS NULL AND f.search IS NOT NULL THEN
-        ids := f.search_id || ARRAY(
-            SELECT k.job_id FROM bikesched_idempotency_keys k WHERE k.digest = ANY (ARRAY(
-                SELECT DISTINCT bikesched_digest(bucket.name, f.search)
-                FROM unnest(bikesched_states()) AS each (state), bikesched_buckets(each.state) bucket)));
-    END IF;
-    -- IS TRUE keeps the rest of the filter out of the choice of an index.
-    RETURN QUERY
-    SELECT j.id, j.created_at, j.state COLLATE "default" FROM bikesched_jobs j
-    WHERE j.id = ANY (ids) AND (j.reference = wanted_reference) IS NOT TRUE AND bikesched_matches(j, f) IS TRUE
-    UNION ALL
-    SELECT j.id, j.created_at, j.state COLLATE "default" FROM bikesched_jobs j
-    WHERE j.reference = wanted_reference AND bikesched_matches(j, f) IS TRUE
-    UNION ALL
-    SELECT j.id, j.created_at, j.state COLLATE "default" FROM bikesched_jobs j
-    WHERE j.parent_id = f.parent AND ids IS NULL AND wanted_reference IS NULL AND bikesched_matches(j, f) IS TRUE;
-END $$;
-
 -- Up to `wanted` matching jobs by creation time and id, starting after the cursor (`past_time`, `past_id`). Also
 -- returns the next cursor, or NULL at the end. It returns early once it has skipped many jobs that do not match.
 --
@@ -79,10 +12,11 @@ CREATE OR REPLACE FUNCTION bikesched_find(
 ) LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
     microsecond CONSTANT interval := '1 microsecond';
-    f bikesched_filter := jsonb_populate_record(NULL::bikesched_filter, filter::jsonb);
+    f bikesched_filter := bikesched_parse_filter(filter);
     low timestamptz := greatest(f.created_after, CASE WHEN NOT newest_first THEN past_time END, '-infinity');
     high timestamptz := least(f.created_before - microsecond, CASE WHEN newest_first THEN past_time END, 'infinity');
     buckets record;
+    looked_up record;
     slice record;
     times timestamptz[];
     edge timestamptz;
@@ -91,6 +25,8 @@ DECLARE
 BEGIN
     SELECT array_agg(state) AS states, array_agg(name) AS names, array_agg(queue) AS queues, count(*) AS count
     INTO buckets FROM bikesched_buckets_for(f);
+    SELECT array_agg(id) AS ids, array_agg(created_at) AS times INTO looked_up
+    FROM bikesched_look_up(f, newest_first, wanted + 1, past_time, past_id);
     depth := wanted / greatest(buckets.count, 1) + 1;
     ids := '{}';
     LOOP
@@ -112,7 +48,9 @@ BEGIN
                   AND j.created_at BETWEEN greatest(low, CASE WHEN newest_first THEN edge END)
                                        AND least(high, CASE WHEN NOT newest_first THEN edge END) OFFSET 0) job
             UNION ALL
-            SELECT id, created_at, true FROM bikesched_find_by_key(f) WHERE bikesched_is_keyed(f)
+            SELECT id, created_at, true FROM unnest(looked_up.ids, looked_up.times) AS j (id, created_at)
+            WHERE j.created_at BETWEEN greatest(low, CASE WHEN newest_first THEN edge END)
+                                   AND least(high, CASE WHEN NOT newest_first THEN edge END)
         ), best AS (
             SELECT * FROM seen
             WHERE matches AND (past_id IS NULL OR CASE WHEN newest_first THEN (created_at, id) < (past_time, past_id)
@@ -127,9 +65,9 @@ BEGIN
         ids := ids || slice.ids;
         times := times || slice.times;
         skipped_in_all := skipped_in_all + slice.skipped;
-        EXIT WHEN cardinality(ids) > wanted OR edge IS NULL OR skipped_in_all >= 5000;
+        EXIT WHEN cardinality(ids) > wanted OR edge IS NULL OR skipped_in_all >= 50000;
         IF newest_first THEN high := edge - microsecond; ELSE low := edge + microsecond; END IF;
-        depth := least(depth * 4, greatest(wanted, 1000));
+        depth := least(depth * 4, greatest(wanted, 2000));
     END LOOP;
 
     IF cardinality(ids) > wanted THEN
@@ -142,15 +80,18 @@ BEGIN
     END IF;
 END $$;
 
+-- As bikesched_find, but with the jobs themselves. Those that an error filter found by a step come with their steps.
 CREATE OR REPLACE FUNCTION bikesched_list_jobs(
-    filter text, wanted integer, INOUT past_time timestamptz, INOUT past_id uuid, OUT jobs text[]
+    filter text, newest_first boolean, wanted integer, INOUT past_time timestamptz, INOUT past_id uuid, OUT jobs text[]
 ) LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
+    error_part text := filter::jsonb->>'error';
     ids uuid[];
 BEGIN
-    SELECT * INTO past_time, past_id, ids FROM bikesched_find(filter, true, wanted, past_time, past_id);
-    jobs := ARRAY(SELECT bikesched_job_json(j.id, false) FROM bikesched_jobs j WHERE j.id = ANY (ids)
-                  ORDER BY j.created_at DESC, j.id DESC);
+    SELECT * INTO past_time, past_id, ids FROM bikesched_find(filter, newest_first, wanted, past_time, past_id);
+    jobs := ARRAY(
+        SELECT bikesched_job_json(j.id, j.ended_at IS NULL AND bikesched_step_fails_with(j.id, error_part) IS TRUE)
+        FROM bikesched_jobs j WHERE j.id = ANY (ids) ORDER BY j.created_at DESC, j.id DESC);
 END $$;
 
 -- Counting stops here. A larger number is an estimate.
@@ -172,7 +113,7 @@ CREATE OR REPLACE FUNCTION bikesched_count_buckets(f bikesched_filter, of_state 
 RETURNS bigint
 LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
-    by_error boolean := coalesce(f.error, f.error_group) IS NOT NULL;
+    by_error boolean := f.error IS NOT NULL;
     low timestamptz := coalesce(f.created_after, '-infinity');
     high timestamptz := coalesce(f.created_before, 'infinity');
     counted bigint;
@@ -194,13 +135,20 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_count_jobs(filter text)
 RETURNS TABLE (state text, count bigint) LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
-    f bikesched_filter := jsonb_populate_record(NULL::bikesched_filter, filter::jsonb);
+    f bikesched_filter := bikesched_parse_filter(filter);
 BEGIN
     RETURN QUERY
     SELECT s.state, bikesched_count_buckets(f, s.state, array_agg(s.name), array_agg(s.queue))
-    FROM bikesched_buckets_for(f) s GROUP BY s.state
-    UNION ALL
-    SELECT j.state, count(*) FROM bikesched_find_by_key(f) j WHERE bikesched_is_keyed(f) GROUP BY j.state;
+    FROM bikesched_buckets_for(f) s GROUP BY s.state;
+    FOR state, count IN
+        SELECT j.state, count(*) FROM bikesched_look_up(f, NULL, bikesched_exact_up_to() + 1) j GROUP BY j.state
+    LOOP
+        IF count > bikesched_exact_up_to() AND NOT bikesched_is_keyed(f) THEN
+            f.states := ARRAY[state];
+            count := bikesched_estimate_count(f);
+        END IF;
+        RETURN NEXT;
+    END LOOP;
 END $$;
 
 -- Divides a budget of rows to read among buckets, so that one huge bucket does not crowd out the others.
@@ -224,19 +172,4 @@ BEGIN
         budget := budget - share;
         RETURN NEXT;
     END LOOP;
-END $$;
-
--- The references and idempotency keys that contain a text, among the newest jobs that have not succeeded.
-CREATE OR REPLACE FUNCTION bikesched_similar_keys(part text)
-RETURNS TABLE (key text) LANGUAGE plpgsql STABLE :settings AS $$
-DECLARE
-    f bikesched_filter;
-BEGIN
-    f.states := array_remove(bikesched_states(), 'succeeded');
-    RETURN QUERY
-    SELECT DISTINCT candidate COLLATE "default" FROM bikesched_sample_sizes(f, 20000) s CROSS JOIN LATERAL (
-        SELECT j.reference, j.idempotency_key FROM bikesched_jobs j
-        WHERE (j.state, j.name, j.queue) = (s.state, s.name, s.queue) ORDER BY j.created_at DESC LIMIT s.share) job
-    CROSS JOIN unnest(ARRAY[job.reference, job.idempotency_key]) candidate
-    WHERE strpos(lower(candidate), lower(part COLLATE "C")) > 0 ORDER BY 1 LIMIT 10;
 END $$;

@@ -1,4 +1,4 @@
--- Overviews for operators: nodes, queues, failures and activity.
+-- Overviews for operators: nodes, queues and failures.
 
 CREATE OR REPLACE FUNCTION bikesched_list_nodes() RETURNS TABLE (
     id uuid, name text, pid integer, slots integer, running integer, queues text[], handlers text[],
@@ -30,13 +30,9 @@ BEGIN
                 ELSE counted END;
 END $$;
 
--- The jobs that are due and have not started, and for how many seconds the oldest has been.
-CREATE OR REPLACE FUNCTION bikesched_backlog(only_unhandled boolean)
-RETURNS TABLE (name text, queue text, due bigint, oldest_due_age double precision) LANGUAGE plpgsql :settings AS $$
-DECLARE
-    moment timestamptz := bikesched_now();
-BEGIN
-    RETURN QUERY
+-- The lanes that have jobs, and since when the oldest job of each has been due.
+CREATE OR REPLACE FUNCTION bikesched_lane_ages() RETURNS TABLE (name text, queue text, lane text, since timestamptz)
+LANGUAGE sql STABLE AS $$
     -- The first job of each priority in each lane is the one that has been due for longest.
     WITH RECURSIVE first_job (lane, sort_key, since) AS (
         SELECT '' COLLATE "C", ''::bytea, NULL::timestamptz
@@ -51,11 +47,21 @@ BEGIN
             (SELECT j.lane, bikesched_sort_key(j.priority, j.run_at, j.id), greatest(j.run_at, j.created_at)
              FROM bikesched_jobs j WHERE j.lane > first_job.lane ORDER BY 1, 2 LIMIT 1)
             LIMIT 1) next
-    ), lanes AS (
-        SELECT bikesched_lane_name(lane) AS name, bikesched_lane_queue(lane) AS queue, lane, min(since) AS since
-        FROM first_job WHERE lane <> '' GROUP BY lane
-    ), parts AS (
-        SELECT l.name, l.queue, bikesched_count_lane(l.lane) AS due, l.since FROM lanes l
+    )
+    SELECT bikesched_lane_name(lane), bikesched_lane_queue(lane), lane, min(since)
+    FROM first_job WHERE lane <> '' GROUP BY lane
+$$;
+
+-- The jobs that are due and have not started, and for how many seconds the oldest has been.
+CREATE OR REPLACE FUNCTION bikesched_backlog(only_unhandled boolean)
+RETURNS TABLE (name text, queue text, due bigint, oldest_due_age double precision) LANGUAGE plpgsql :settings AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+BEGIN
+    RETURN QUERY
+    WITH parts AS (
+        SELECT l.name COLLATE "C", l.queue COLLATE "C", bikesched_count_lane(l.lane) AS due, l.since
+        FROM bikesched_lane_ages() l
         WHERE NOT only_unhandled OR NOT bikesched_is_handled(l.name, l.queue)
         UNION ALL
         -- Count overdue timers too: while no node works, they are not promoted to their lanes.
@@ -80,16 +86,16 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION bikesched_list_pauses()
-RETURNS TABLE (queue text, until timestamptz) LANGUAGE plpgsql :settings AS $$
+RETURNS TABLE (queue text, until timestamptz, paused_by text, paused_at timestamptz) LANGUAGE plpgsql :settings AS $$
 BEGIN
     RETURN QUERY
-    SELECT q.queue COLLATE "default", nullif(q.until, 'infinity') FROM bikesched_paused_queues q
-    WHERE q.until > bikesched_now() ORDER BY q.queue;
+    SELECT q.queue COLLATE "default", nullif(q.until, 'infinity'), q.paused_by, q.paused_at
+    FROM bikesched_paused_queues q WHERE q.until > bikesched_now() ORDER BY q.queue;
 END $$;
 
 CREATE OR REPLACE FUNCTION bikesched_list_queues() RETURNS TABLE (
     name text, due bigint, oldest_due_age double precision, scheduled bigint, running bigint, waiting bigint,
-    paused boolean, paused_until timestamptz, nodes bigint
+    paused boolean, paused_until timestamptz, paused_by text, paused_at timestamptz, nodes bigint
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     live bikesched_filter;
@@ -112,7 +118,7 @@ BEGIN
         UNION SELECT unnest(queues) FROM alive
     )
     SELECT k.queue, coalesce(b.due, 0)::bigint, b.age, coalesce(c.scheduled, 0), coalesce(c.running, 0),
-           coalesce(c.waiting, 0), p.queue IS NOT NULL, p.until,
+           coalesce(c.waiting, 0), p.queue IS NOT NULL, p.until, p.paused_by, p.paused_at,
            (SELECT count(*) FROM alive WHERE queues IS NULL OR k.queue = ANY (queues))
     FROM known k LEFT JOIN backlog b USING (queue) LEFT JOIN pauses p USING (queue) LEFT JOIN (
         SELECT queue, max(n) FILTER (WHERE state = 'scheduled') AS scheduled,
@@ -129,9 +135,9 @@ BEGIN
     RETURN QUERY
     WITH failure AS MATERIALIZED (
         SELECT s.name, s.state, s.cut_short, job.*
-        FROM bikesched_sample_sizes(jsonb_populate_record(NULL::bikesched_filter, filter::jsonb), 5000) s
+        FROM bikesched_sample_sizes(bikesched_parse_filter(filter), 5000) s
         CROSS JOIN LATERAL (
-            SELECT j.id, j.ended_at, bikesched_error_group(bikesched_error_line(j.error)) AS kind FROM bikesched_jobs j
+            SELECT j.id, j.ended_at, bikesched_error_cause(j.error) AS kind FROM bikesched_jobs j
             WHERE (j.state, j.name, j.queue) = (s.state, s.name, s.queue) ORDER BY j.created_at DESC LIMIT s.share) job
     ), grouped AS (
         SELECT f.name, f.state, f.kind, count(*) AS count, bool_or(f.cut_short) AS at_least,
@@ -139,25 +145,7 @@ BEGIN
                min(f.ended_at) AS first_at, max(f.ended_at) AS last_at
         FROM failure f WHERE f.kind IS NOT NULL GROUP BY 1, 2, 3 ORDER BY 4 DESC, 8 DESC LIMIT 200
     )
-    SELECT g.name, g.state, g.kind COLLATE "default", g.count, g.at_least,
+    SELECT g.name, g.state, lpad(to_hex(g.kind), 16, '0'), g.count, g.at_least,
            (SELECT bikesched_error_line(j.error) FROM bikesched_jobs j WHERE j.id = g.id), g.id, g.first_at, g.last_at
     FROM grouped g ORDER BY g.count DESC, g.last_at DESC;
-END $$;
-
--- The last `points` whole periods of `seconds` each. Activity is stamped with real time.
-CREATE OR REPLACE FUNCTION bikesched_list_activity(seconds double precision, points integer) RETURNS TABLE (
-    at timestamptz, started bigint, succeeded bigint, failed bigint, queue_delay double precision
-) LANGUAGE plpgsql :settings AS $$
-DECLARE
-    period interval := seconds * interval '1 second';
-    until timestamptz := date_bin(period, clock_timestamp(), 'epoch');
-BEGIN
-    RETURN QUERY
-    SELECT start, coalesce(t.started, 0), coalesce(t.succeeded, 0), coalesce(t.failed, 0),
-           t.delay / nullif(t.started, 0)
-    FROM generate_series(until - points * period, until - period, period) start CROSS JOIN LATERAL (
-        SELECT sum(a.started) AS started, sum(a.succeeded) AS succeeded, sum(a.failed) AS failed,
-               sum(a.queue_delay) AS delay
-        FROM bikesched_activity a WHERE a.at >= start AND a.at < start + period) t
-    ORDER BY start;
 END $$;

@@ -115,3 +115,14 @@ BEGIN
     FROM bikesched_recurrences r WHERE r.id >= least_id AND NOT r.deleted AND (job_name IS NULL OR r.name = job_name)
     ORDER BY r.id LIMIT page;
 END $$;
+
+-- Where the page that ends just before `later_id` starts, and how many recurrences it has.
+CREATE OR REPLACE FUNCTION bikesched_recurrences_before(
+    later_id text, job_name text, page integer, OUT least_id text, OUT count bigint
+) LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    SELECT coalesce(min(earlier.id), ''), count(*) INTO least_id, count FROM (
+        SELECT r.id FROM bikesched_recurrences r
+        WHERE r.id < later_id AND NOT r.deleted AND (job_name IS NULL OR r.name = job_name)
+        ORDER BY r.id DESC LIMIT page) earlier;
+END $$;

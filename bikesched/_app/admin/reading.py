@@ -1,0 +1,265 @@
+"""The reads of `bikesched.admin`: finding jobs, and seeing what is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any, Unpack, get_args
+from uuid import UUID
+
+from bikesched._app.admin.filters import FurtherFilters, JobFilter, checked, name_of, optional
+from bikesched._app.admin.paging import MAX_PAGE, page_of
+from bikesched._app.admin.searching import search_terms
+from bikesched._base import arguments as check
+from bikesched._base.arguments import Duration, Key
+from bikesched._base.errors import InvalidArgument, JobNotFound
+from bikesched._model.admin import (
+    Activity,
+    Attention,
+    Backlog,
+    Counts,
+    EventInfo,
+    FailureGroup,
+    HistoryEntry,
+    JobDetail,
+    Known,
+    NameStatistics,
+    NodeInfo,
+    Page,
+    QueueInfo,
+    StepAttempt,
+)
+from bikesched._model.audit import AuditEntry, AuditKind
+from bikesched._model.info import JobInfo, JobState
+from bikesched._model.recurring import RecurringInfo
+from bikesched._model.typed import TypedEvent, TypedJob
+from bikesched._node.node import Node
+from bikesched._store.admin import AdminStore, Cursor
+
+BEHIND_AFTER = 300  # seconds for which a job has been due
+FAILING_PERIOD = 900  # seconds over which `attention` counts failed attempts
+
+
+class AdminReads:
+    """The calls of `Admin` that change nothing."""
+
+    def __init__(self, node: Callable[[], Node]) -> None:
+        self._node = node
+
+    async def now(self) -> datetime:
+        """The database's time, which decides when anything is due."""
+        return await self._store.now()
+
+    async def jobs(
+        self,
+        state: str | Iterable[str] | None = None,
+        name: str | TypedJob[Any, Any] | None = None,
+        queue: str | None = None,
+        reference: Key | None = None,
+        limit: int = 50,
+        after: str | None = None,
+        before: str | None = None,
+        **filters: Unpack[FurtherFilters],
+    ) -> Page[JobInfo]:
+        """A page of the matching jobs, newest first, without their steps. It takes every keyword of `JobFilter`.
+
+        A job that `error` finds by one of its steps comes with its steps.
+        """
+        chosen = checked({"state": state, "name": name, "queue": queue, "reference": reference, **filters})
+        read = partial(self._store.list_jobs, chosen)
+        return await page_of(read, lambda job: Cursor(job.created_at, job.id), limit, after, before)
+
+    async def search(self, text: Key, limit: int = 50, **filters: Unpack[JobFilter]) -> list[JobInfo]:
+        """The jobs that a person may mean by `text`, parents first and then newest first.
+
+        It finds an id, a short id, and a reference or idempotency key, also as `#4711` or `order 4711`. Failing that,
+        it finds the start of a reference, or any part of a key among 20,000 recent jobs that match the filters.
+        """
+        chosen, limit = checked(filters), check.integer(limit, "limit", 1, MAX_PAGE)
+        if (typed := optional(text, "text", check.key_of)) is None:
+            return []
+        return await self._store.search(chosen, search_terms(typed), limit)
+
+    async def job(self, job_id: UUID | str, *, values: bool = True) -> JobDetail:
+        """One job in full. `values=False` leaves out its payload and results. Raises `JobNotFound`."""
+        job_id = check.job_id_of(job_id)
+        if (detail := await self._store.job_detail(job_id, check.flag(values, "values"))) is None:
+            raise JobNotFound(job_id)
+        return detail
+
+    async def history(self, job_id: UUID | str) -> list[HistoryEntry]:
+        """Oldest first: what operators did to the job, and, where `history=` is set, its changes of state."""
+        job_id = check.job_id_of(job_id)
+        entries = await self._store.job_history(job_id)
+        if not entries and await self._node().store.info(job_id) is None:
+            raise JobNotFound(job_id)
+        return entries
+
+    async def attempts(self, job_id: UUID | str) -> list[StepAttempt]:
+        """Each attempt of the job's steps and of their undoing, oldest first, also those from before a retry."""
+        job_id = check.job_id_of(job_id)
+        attempts = await self._store.list_attempts(job_id)
+        if not attempts and await self._node().store.info(job_id) is None:
+            raise JobNotFound(job_id)
+        return attempts
+
+    async def counts(self, **filters: Unpack[JobFilter]) -> Counts:
+        """How many matching jobs are in each state. Those above 100,000 may be estimates: see `Counts.estimated`."""
+        chosen = checked(filters)
+        return await self._store.count_jobs(chosen)
+
+    async def suggest(self, text: Key) -> list[str]:
+        """Up to ten references and idempotency keys that contain `text`, of recent jobs that have not succeeded."""
+        return await self._store.similar_keys(check.key_of(text, "text"))
+
+    async def known(self) -> Known:
+        """The job names, queues and events that are in use, to tell a new or mistyped one."""
+        return await self._store.known()
+
+    async def failures(
+        self, *, name: str | TypedJob[Any, Any] | None = None, queue: str | None = None
+    ) -> list[FailureGroup]:
+        """Failed jobs grouped by cause: the 200 largest groups among the newest 5,000, shared fairly among names."""
+        states = (JobState.FAILED, JobState.COMPENSATION_FAILED)
+        chosen = checked({"name": name, "queue": queue, "state": states})
+        return await self._store.list_failures(chosen)
+
+    async def nodes(self) -> list[NodeInfo]:
+        """The working nodes, live ones first."""
+        return await self._store.list_nodes()
+
+    async def queues(self) -> list[QueueInfo]:
+        """Each queue's depth, age and pause, by name."""
+        return await self._store.list_queues()
+
+    async def recurring(
+        self,
+        *,
+        name: str | TypedJob[Any, Any] | None = None,
+        limit: int | None = None,
+        after: Key | None = None,
+        before: Key | None = None,
+    ) -> list[RecurringInfo]:
+        """The recurrences in the order of their ids: all, or the `limit` that come just `after` or `before` an id."""
+        after, before = check.optional_key(after, "after"), check.optional_key(before, "before")
+        if after is not None and before is not None:
+            raise InvalidArgument("after and before cannot be given together")
+        job_name, limit = optional(name, "name", name_of), check.optional_integer(limit, "limit") or check.MAX_INT
+        if before is not None:
+            least_id, limit = await self._store.recurrences_before(before, job_name, limit)
+        else:
+            least_id = "" if after is None else after + "\x01"  # The smallest id after it, since ids contain no NUL.
+        return await self._node().store.recurrences.page(least_id, job_name, limit)
+
+    async def events(
+        self,
+        *,
+        name: str | TypedEvent[Any] | None = None,
+        key: Key | None = None,
+        reference: Key | None = None,
+        limit: int = 50,
+        after: str | None = None,
+        before: str | None = None,
+        values: bool = True,
+    ) -> Page[EventInfo]:
+        """A page of the events that are kept, newest first. `values=False` leaves out their payloads."""
+        read = partial(
+            self._store.list_events,
+            optional(name, "name", name_of),
+            optional(key, "key", check.key_of),
+            optional(reference, "reference", check.key_of),
+            check.flag(values, "values"),
+        )
+        return await page_of(read, lambda event: Cursor(event.published_at, event.id), limit, after, before)
+
+    async def audit(
+        self,
+        *,
+        kind: AuditKind | None = None,
+        subject: Key | None = None,
+        actor: str | None = None,
+        job: UUID | str | None = None,
+        limit: int = 50,
+        after: str | None = None,
+        before: str | None = None,
+    ) -> Page[AuditEntry]:
+        """A page of what operators did, newest first. Entries are kept for a year, also those of deleted jobs."""
+        if (of_kind := optional(kind, "kind", check.name_of)) not in (None, *get_args(AuditKind)):
+            raise InvalidArgument(f"kind must be one of {', '.join(get_args(AuditKind))}, not {of_kind!r:.50}")
+        read = partial(
+            self._store.list_audit,
+            of_kind,
+            optional(subject, "subject", check.key_of),
+            optional(actor, "actor", check.key_of),
+            optional(job, "job", check.job_id_of),
+        )
+        return await page_of(read, lambda entry: Cursor(entry.at, entry.id), limit, after, before)
+
+    async def activity(
+        self, *, period: Duration = timedelta(minutes=1), points: int = 60, name: str | TypedJob[Any, Any] | None = None
+    ) -> list[Activity]:
+        """The last `points` periods up to now, oldest first. Nodes report with each heartbeat, and a day is kept.
+
+        The activity of one `name` is kept by the minute.
+        """
+        points = check.integer(points, "points", 1, MAX_PAGE)
+        return await self._store.list_activity(_period(period), points, optional(name, "name", name_of))
+
+    async def statistics(
+        self, name: str | TypedJob[Any, Any] | None = None, *, period: Duration = timedelta(hours=1), points: int = 12
+    ) -> list[NameStatistics]:
+        """How each job name is doing, worst first: by failures, then by backlog age, then by run time."""
+        job_name, points = optional(name, "name", name_of), check.integer(points, "points", 1, 1440)
+        return _ranked(
+            await self._store.name_statistics(job_name, _period(period), points), await self._store.backlog()
+        )
+
+    async def attention(self) -> Attention:
+        """What needs an operator: jobs that fail, could not be undone or do not start, pauses, and dead nodes."""
+        store = self._store
+        nodes, pauses, backlog = await store.list_nodes(), await store.list_pauses(), await store.backlog()
+        unhandled = await store.unhandled_backlog()
+        stuck = {(part.name, part.queue) for part in unhandled}
+        statistics = _ranked(await store.name_statistics(None, FAILING_PERIOD, 15), backlog)
+        return Attention(
+            compensation_failed=(await self.counts(state=JobState.COMPENSATION_FAILED))[JobState.COMPENSATION_FAILED],
+            unhandled=tuple(unhandled),
+            paused_queues=pauses,
+            dead_nodes=tuple(node for node in nodes if not node.alive),
+            failing=tuple(name for name in statistics if name.failing),
+            behind=tuple(
+                part
+                for part in backlog
+                if part.oldest_due_age > BEHIND_AFTER
+                and part.queue not in pauses
+                and (part.name, part.queue) not in stuck
+            ),
+            no_live_node=not any(node.alive for node in nodes),
+        )
+
+    @property
+    def _store(self) -> AdminStore:
+        return AdminStore(self._node().store)
+
+
+def _period(period: object) -> float:
+    if not 1 <= (seconds := check.seconds(period, "period")) <= 86_400:
+        raise InvalidArgument(f"period must be from a second to a day, not {seconds:g} seconds")
+    return seconds
+
+
+def _ranked(statistics: list[NameStatistics], backlog: list[Backlog]) -> list[NameStatistics]:
+    """The statistics with their backlogs, worst first."""
+    by_name = {entry.name: entry for entry in statistics}
+    for part in backlog:
+        if entry := by_name.get(part.name):
+            age = max(entry.oldest_due_age or 0, part.oldest_due_age)
+            by_name[part.name] = replace(entry, due=entry.due + part.due, oldest_due_age=age)
+
+    def severity(entry: NameStatistics) -> tuple[float, ...]:
+        failures, age = entry.failed_attempts + entry.failed_steps, entry.oldest_due_age or 0
+        return entry.failing, age > BEHIND_AFTER, failures, entry.failed, age, entry.p95_run_time or 0
+
+    return sorted(sorted(by_name.values(), key=lambda entry: entry.name), key=severity, reverse=True)

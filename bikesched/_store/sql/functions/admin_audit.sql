@@ -1,0 +1,36 @@
+-- The audit list: who did what, and when.
+
+-- Records an action. Returns false if a call with that id is recorded already.
+CREATE OR REPLACE FUNCTION bikesched_record_action(
+    call uuid, who text, verb text, acted_on text, named text, details text, why text DEFAULT NULL,
+    changed bigint DEFAULT 1, jobs uuid[] DEFAULT '{}'
+) RETURNS boolean LANGUAGE plpgsql :settings AS $$
+BEGIN
+    INSERT INTO bikesched_audit
+    VALUES (call, bikesched_now(), who, verb, acted_on, named, jsonb_strip_nulls(details::jsonb), why, changed, jobs)
+    ON CONFLICT (id) DO NOTHING;
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_is_recorded(call uuid) RETURNS boolean LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM bikesched_audit a WHERE a.id = call);
+END $$;
+
+-- Up to `wanted` entries after the cursor, in the order asked for. The query is planned for each call, so that it uses
+-- the index of the filter that is given.
+CREATE OR REPLACE FUNCTION bikesched_list_audit(
+    of_kind text, of_subject text, of_actor text, job uuid,
+    newest_first boolean, wanted integer, past_time timestamptz, past_id uuid
+) RETURNS SETOF bikesched_audit LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY EXECUTE format($query$
+        SELECT * FROM bikesched_audit a
+        WHERE ($1 IS NULL OR a.kind = $1) AND ($2 IS NULL OR a.subject = $2) AND ($3 IS NULL OR a.actor = $3)
+          AND ($4 IS NULL OR a.kind = 'jobs' AND ($4 = ANY (a.job_ids) OR a.id = ANY ($8)))
+          AND ($6 IS NULL OR a.at %1$s= $6 AND (a.at, a.id) %1$s ($6, $7))
+        ORDER BY a.at %2$s, a.id %2$s LIMIT $5
+        $query$, CASE WHEN newest_first THEN '<' ELSE '>' END, CASE WHEN newest_first THEN 'DESC' END)
+    USING of_kind, of_subject, of_actor, job, wanted, past_time, past_id,
+          ARRAY(SELECT a.call_id FROM bikesched_actions a WHERE a.job_id = job);
+END $$;
