@@ -59,6 +59,7 @@ class Dispatcher:
         self._reports = reports
         self._loop = asyncio.get_running_loop()
         self._finished: list[Run] = []
+        self._piled_up = False  # large outcomes wait to be sent, and more jobs would add to them
         self._skips: dict[Run, int] = {}  # how often each outcome has been skipped
         self._group_permits: dict[Run, Lane] = {}  # the lane of each run that holds a permit of its group
         self._answering = asyncio.Lock()
@@ -178,6 +179,7 @@ class Dispatcher:
             if (weight := weight + _weight(run)) > MAX_WEIGHT:
                 break
         finished, self._finished = self._finished[:count], self._finished[count:]
+        self._piled_up = weight > MAX_WEIGHT and sum(map(_weight, self._finished)) > MAX_WEIGHT
         return finished
 
     def _may_send(self) -> bool:
@@ -189,6 +191,8 @@ class Dispatcher:
         return self._polled and not (self._context.stopping or self._closed) and self._lease.holds()
 
     def _request(self, now: float) -> Request | None:
+        if self._piled_up:
+            return None
         request = self.lanes.request(self.slots.want, now, self.slots.have_room_for) if self._may_claim() else None
         if request is not None:
             self.slots.reserve(request)
