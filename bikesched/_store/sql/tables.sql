@@ -66,7 +66,13 @@ CREATE TABLE bikesched_jobs (
 
     -- For a job that is suspected of crashing nodes.
     cohort          integer,                     -- how many suspects may share a node with it
-    blame           integer                      -- the evidence against it since its last recorded step
+    blame           integer,                     -- the evidence against it since its last recorded step
+
+    -- How far its handler has come. See _run/mark.py.
+    mark            text[],                      -- the steps that a replay must reach before it does anything new
+    mark_sequence   integer,                     -- a step with a higher sequence was recorded after the mark was set
+    divergence      text,                        -- why it is held; it counts only while the job is waiting
+    changes_accepted boolean                     -- new steps may run before the mark
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps
@@ -101,6 +107,7 @@ CREATE INDEX bikesched_jobs_unique ON bikesched_jobs (unique_digest)
 CREATE INDEX bikesched_jobs_children ON bikesched_jobs
     (parent_id, parent_step, bikesched_child_status(state, gate, detached)) WHERE parent_id IS NOT NULL;
 CREATE INDEX bikesched_jobs_held_children ON bikesched_jobs (parent_id, parent_step, position) WHERE gate = 'map';
+CREATE INDEX bikesched_jobs_diverged ON bikesched_jobs (name) WHERE divergence IS NOT NULL AND awaiting IS NOT NULL;
 
 -- An opaque id for the cause of an error. Ids, counts, times, addresses and the values that asyncpg and PostgreSQL quote
 -- do not change it, but a status code does. It is defined here because an index is built on it.

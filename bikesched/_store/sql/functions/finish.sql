@@ -13,7 +13,9 @@ BEGIN
     END IF;
     WITH queued AS (
         UPDATE bikesched_jobs j
-        SET state = 'scheduled', node_id = NULL, awaiting = NULL, (run_at, gate, lane, wake_at) = (
+        SET state = 'scheduled', node_id = NULL, awaiting = NULL,
+            mark = coalesce(j.mark, j.awaiting),  -- version 1 suspended jobs without a mark
+            (run_at, gate, lane, wake_at) = (
             SELECT at, next_gate,
                    CASE WHEN next_gate IS NULL AND at <= moment
                         THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes) END,
@@ -177,13 +179,17 @@ BEGIN
         WITH given AS (
             SELECT * FROM jsonb_to_recordset(outcomes) AS o (
                 id uuid, run integer, kind text, unwinding boolean, error jsonb, delay double precision, at timestamptz,
-                awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean)
+                awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean,
+                mark text[], mark_sequence integer, in_past boolean, divergence text)
             WHERE o.id <> ALL (skipped)
         ), owned AS (
             UPDATE bikesched_jobs j
             SET attempt = j.attempt + (o.kind = 'retrying' AND j.ending IS NULL)::integer,
                 crashes = CASE WHEN o.kind = 'released' THEN j.crashes ELSE 0 END,
                 error = coalesce(o.error, j.error), awaiting = o.awaiting,
+                mark = coalesce(o.mark, j.mark), mark_sequence = coalesce(o.mark_sequence, j.mark_sequence),
+                divergence = CASE WHEN o.kind = 'released' THEN j.divergence ELSE o.divergence END,
+                changes_accepted = CASE WHEN o.mark IS NULL OR o.in_past THEN j.changes_accepted END,
                 begun = j.begun + (o.unstarted IS NOT TRUE)::integer,
                 start_by = CASE WHEN o.unstarted THEN j.start_by END,
                 cancel_reason = CASE WHEN j.ending IS NULL THEN o.reason ELSE j.cancel_reason END,
@@ -193,12 +199,14 @@ BEGIN
                 WHEN j.ending IS NOT NULL AND o.unwinding IS NOT TRUE THEN 'abort'
                 WHEN o.kind = 'unwound' THEN o.final_state
                 WHEN o.kind = 'suspended' THEN 'suspend'
+                WHEN o.kind = 'held' THEN 'hold'
                 ELSE 'enqueue' END AS next_action
         )
         SELECT array_agg(id) FILTER (WHERE next_action = 'enqueue') AS queued,
                array_agg(coalesce(at, bikesched_after(bikesched_now(), delay)))
                    FILTER (WHERE next_action = 'enqueue') AS due,
                array_agg(id) FILTER (WHERE next_action = 'suspend') AS suspended,
+               array_agg(id) FILTER (WHERE next_action = 'hold') AS held,
                array_agg(id) FILTER (WHERE next_action = 'abort') AS aborted,
                array_agg(id) FILTER (WHERE has_failure_handler) AS with_failure_handler,
                array_agg(id) FILTER (WHERE next_action = 'abort' AND kind <> ending) AS overruled,
@@ -214,6 +222,9 @@ BEGIN
                 bikesched_abort(batch.aborted, batch.with_failure_handler),
                 bikesched_end(batch.failed, 'failed'), bikesched_end(batch.cancelled, 'cancelled'),
                 bikesched_end(batch.compensation_failed, 'compensation_failed');
+        IF batch.held IS NOT NULL THEN
+            PERFORM bikesched_hold(batch.held);
+        END IF;
         IF batch.suspended IS NOT NULL THEN
             PERFORM bikesched_suspend(batch.suspended);
         END IF;

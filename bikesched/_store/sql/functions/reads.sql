@@ -4,14 +4,20 @@
 CREATE OR REPLACE FUNCTION bikesched_load_steps(ids uuid[]) RETURNS TABLE (
     job_id uuid, name text, kind text, state text, revision integer, sequence integer, attempts integer,
     generation integer, result text, error text, label text, overdue boolean, compensable boolean,
-    child_count integer, wave integer, unknown_calls text
+    child_count integer, wave integer, unknown_calls text, marked boolean, after_mark boolean, changes_accepted boolean
 ) LANGUAGE plpgsql :settings AS $$
 BEGIN
     RETURN QUERY
     SELECT s.job_id, s.name COLLATE "default", s.kind, s.state, s.revision, s.sequence, s.attempts,
            s.generation, s.result, s.error::text, s.label, s.deadline <= bikesched_now(), s.compensable,
-           (s.children->'count')::integer, s.wave, bikesched_unknown_calls(s)::text
-    FROM bikesched_steps s WHERE s.job_id = ANY (ids) ORDER BY s.ended_at, s.sequence;
+           (s.children->'count')::integer, s.wave, bikesched_unknown_calls(s)::text,
+           s.name = ANY (coalesce(j.mark, j.awaiting)),
+           -- Until a run has stored a mark, go by whether the step was recorded since the job last became due.
+           coalesce(s.sequence > j.mark_sequence,
+                    j.awaiting IS NULL AND (j.crashes > 0 OR coalesce(s.ended_at, s.started_at) >= j.run_at), false),
+           j.changes_accepted
+    FROM bikesched_jobs j JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[j.id])
+    WHERE j.id = ANY (ids) ORDER BY s.ended_at, s.sequence;
 END $$;
 
 -- A job as JobInfo has it. It takes an id, since passing the row would fetch its payload and result too.

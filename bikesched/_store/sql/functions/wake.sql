@@ -129,9 +129,11 @@ BEGIN
     SELECT count(*) AS count, max(wake_at) AS latest, mode() WITHIN GROUP (ORDER BY target_lane) AS most_frequent,
            array_agg(id) FILTER (WHERE start_by <= moment) AS too_late,
            array_agg(id) FILTER (WHERE awaiting IS NOT NULL) AS waiting,
+           array_agg(id) FILTER (WHERE divergence IS NOT NULL) AS held,
            array_agg(id) FILTER (WHERE awaiting IS NULL AND (start_by IS NULL OR start_by > moment)) AS delayed
     INTO due FROM (
-        SELECT j.id, j.wake_at, j.start_by, j.awaiting, bikesched_lane(j.name, j.queue, j.priority, 0, 0) AS target_lane
+        SELECT j.id, j.wake_at, j.start_by, j.awaiting, j.divergence,
+               bikesched_lane(j.name, j.queue, j.priority, 0, 0) AS target_lane
         FROM bikesched_jobs j
         WHERE j.wake_at BETWEEN since AND moment
           AND bikesched_lane(j.name, j.queue, j.priority, 0, 0) <> ALL (skipped_lanes)
@@ -144,6 +146,9 @@ BEGIN
                 bikesched_enqueue(due.delayed);
         IF bikesched_wake(due.waiting) THEN
             PERFORM bikesched_notify('inbox');
+        END IF;
+        IF due.held IS NOT NULL THEN
+            PERFORM bikesched_replay_held(due.held);
         END IF;
     END IF;
     next_in := bikesched_next_timer();

@@ -1,0 +1,105 @@
+-- The mark, which says how far a job has come, and the jobs that are held because a replay no longer reaches it.
+
+-- Moves each locked job's mark to the named step, as a retry does to the first step that it reopens.
+CREATE OR REPLACE FUNCTION bikesched_move_marks(ids uuid[], steps text[]) RETURNS void LANGUAGE plpgsql :settings AS $$
+BEGIN
+    UPDATE bikesched_jobs j
+    SET mark = ARRAY[given.step], changes_accepted = NULL,
+        mark_sequence = (SELECT max(s.sequence) FROM bikesched_steps s WHERE s.job_id = j.id)
+    FROM unnest(ids, steps) AS given (id, step) WHERE j.id = ANY (ARRAY[given.id]);
+END $$;
+
+-- A step with catch_up=True is recorded before the mark, and must not count as the job's last step after a crash.
+CREATE OR REPLACE FUNCTION bikesched_pin_mark(job uuid, run_number integer, steps text[])
+RETURNS void LANGUAGE plpgsql :settings AS $$
+BEGIN
+    UPDATE bikesched_jobs j SET mark = steps, mark_sequence = 2147483647
+    WHERE j.id = job AND j.run = run_number AND j.node_id IS NOT NULL;
+END $$;
+
+-- Holds these locked jobs, until their next try. Their `awaiting` steps still take events meanwhile.
+CREATE OR REPLACE FUNCTION bikesched_hold(ids uuid[]) RETURNS void LANGUAGE plpgsql :settings AS $$
+DECLARE
+    next_try timestamptz := bikesched_now() + interval '5 minutes';
+    batch record;
+BEGIN
+    WITH held AS (
+        UPDATE bikesched_jobs j SET state = 'waiting', node_id = NULL, run_at = next_try, wake_at = next_try
+        WHERE j.id = ANY (ids) RETURNING j.id, j.awaiting, j.changes_accepted
+    )
+    SELECT array_agg(id) FILTER (WHERE awaiting <> '{}') AS to_match,
+           array_agg(id) FILTER (WHERE changes_accepted) AS accepted_meanwhile
+    INTO batch FROM held;
+    PERFORM bikesched_add_to_inbox('job', NULL, batch.to_match), bikesched_replay_held(batch.accepted_meanwhile);
+END $$;
+
+-- Enqueues those of these locked jobs that are held.
+CREATE OR REPLACE FUNCTION bikesched_replay_held(ids uuid[]) RETURNS void LANGUAGE plpgsql :settings AS $$
+BEGIN
+    PERFORM bikesched_enqueue(array_agg(j.id), array_agg(bikesched_now())) FROM bikesched_jobs j
+    WHERE j.id = ANY (ids) AND num_nonnulls(j.divergence, j.awaiting) = 2;
+END $$;
+
+-- Makes the held jobs of these names due, since a node that has just started may bring a corrected handler.
+CREATE OR REPLACE FUNCTION bikesched_try_held_jobs(names text[]) RETURNS void LANGUAGE plpgsql :settings AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+BEGIN
+    UPDATE bikesched_jobs j SET wake_at = moment WHERE j.id = ANY (ARRAY(
+        SELECT j.id FROM bikesched_jobs j
+        WHERE j.name = ANY (names) AND j.divergence IS NOT NULL AND j.awaiting IS NOT NULL
+        FOR NO KEY UPDATE SKIP LOCKED));
+    IF FOUND THEN
+        PERFORM bikesched_notify_timer('timer', moment);
+    END IF;
+END $$;
+
+-- Lets those of these locked jobs that are held, or are being tried again, run their new steps. Returns their ids.
+CREATE OR REPLACE FUNCTION bikesched_accept_changes(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
+DECLARE
+    accepted uuid[];
+BEGIN
+    WITH changed AS (
+        UPDATE bikesched_jobs j SET changes_accepted = true
+        WHERE j.id = ANY (ids) AND j.divergence IS NOT NULL AND num_nonnulls(j.ended_at, j.ending, j.changes_accepted) = 0
+        RETURNING j.id
+    )
+    SELECT coalesce(array_agg(id), '{}') INTO accepted FROM changed;
+    PERFORM bikesched_replay_held(accepted);
+    RETURN accepted;
+END $$;
+
+-- Every held job, for the overviews to count or list.
+CREATE OR REPLACE FUNCTION bikesched_held_jobs() RETURNS SETOF bikesched_jobs LANGUAGE sql STABLE AS $$
+    SELECT * FROM bikesched_jobs j WHERE j.divergence IS NOT NULL AND j.awaiting IS NOT NULL
+$$;
+
+CREATE OR REPLACE FUNCTION bikesched_count_held() RETURNS TABLE (name text, count bigint)
+LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY SELECT j.name COLLATE "default", count(*) FROM bikesched_held_jobs() j GROUP BY j.name ORDER BY j.name;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_list_held(job_name text, wanted integer)
+RETURNS TABLE (id uuid, name text, reference text, divergence text) LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY
+    SELECT j.id, j.name COLLATE "default", j.reference COLLATE "default", j.divergence FROM bikesched_held_jobs() j
+    WHERE j.name = coalesce(job_name, j.name) ORDER BY j.id LIMIT wanted;
+END $$;
+
+-- Those of these jobs that have recorded steps and whose handlers will run again, as bikesched_claim would return them.
+CREATE OR REPLACE FUNCTION bikesched_replayable_jobs(ids uuid[]) RETURNS TABLE (
+    id uuid, run integer, queue text, payload text, attempt integer, max_attempts integer, run_timeout double precision,
+    reference text, group_key text, metadata text, occurrence text, fate text, created_at double precision
+) LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY
+    SELECT j.id, j.run + 1, j.queue COLLATE "default", j.payload, j.attempt, j.max_attempts, j.run_timeout,
+           j.reference COLLATE "default", j.group_key, j.metadata, j.occurrence::text, NULL::text,
+           date_part('epoch', j.created_at)
+    FROM bikesched_jobs j
+    WHERE j.id = ANY (ids) AND j.run > 0 AND num_nonnulls(j.ended_at, j.ending) = 0
+      AND (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id LIMIT 1)
+    ORDER BY j.id;
+END $$;
