@@ -38,6 +38,7 @@ class Recovery(Service):
         self._after_write = after_write
         self._next_death: asyncio.TimerHandle | None = None
         self._rechecks: Backoff | None = None
+        self._reported: list[str] = []
 
     def expect_death(self, seconds: float | None) -> None:
         """Recover after that long. Each heartbeat postpones this, unless some node has stopped beating."""
@@ -57,16 +58,23 @@ class Recovery(Service):
             return LONGEST_PAUSE / 2
         try:  # only once: a retry would run as soon as the database is back, with no grace for other nodes
             recovered = await self._pool.run(lambda session: recover(session, self._node_id), deadline=0)
-        except DatabaseUnavailable:
+        except DatabaseUnavailable:  # the heartbeat reports an outage
             return LONGEST_PAUSE
-        self.expect_death(recovered.next_death)
+        # If a node is overdue even now, another transaction has locked its row or one of its jobs.
+        overdue = recovered.next_death is not None and recovered.next_death <= 0
+        self.expect_death(self.pause(blocked=overdue) or recovered.next_death)
         if recovered.count:
             logger.warning("took back %d running jobs from dead nodes", recovered.count)
             self._after_write()
         await self._release_lost_claims(recovered.own_jobs)
-        for problem in await self._pool.run(locks_left_behind):
-            logger.error("%s", problem)
+        await self._report_locks_left_behind()
         return INTERVAL if self._rechecks is None else self._rechecks.next()
+
+    async def _report_locks_left_behind(self) -> None:
+        before, self._reported = self._reported, await self._pool.run(locks_left_behind)
+        for problem in self._reported:
+            if problem not in before:
+                logger.error("%s", problem)
 
     async def _release_lost_claims(self, own_jobs: list[RunningJob]) -> None:
         if own_jobs and self._dispatcher.in_flight:  # the answers to these may be about to bring the same jobs

@@ -27,6 +27,8 @@ class _Watch:
 
 
 class Results(Service):
+    purpose = "read the results of jobs"
+
     def __init__(self, pool: Pool, poll_interval: Callable[[], float]) -> None:
         super().__init__()
         self.watches: dict[UUID, _Watch] = {}

@@ -9,7 +9,8 @@
 CREATE OR REPLACE FUNCTION bikesched_report_stall(node uuid, job uuid, location text)
 RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
-    UPDATE bikesched_nodes n SET stalled_by = job, stalled_at = location WHERE n.id = node;
+    UPDATE bikesched_nodes n SET stalled_by = job, stalled_at = location
+    WHERE n.id = (SELECT id FROM bikesched_nodes WHERE id = node FOR UPDATE SKIP LOCKED);
 END $$;
 
 -- Takes these runs from their nodes, which have crashed, and returns how many. It skips jobs that are locked.

@@ -1,6 +1,17 @@
 -- Nodes: heartbeats, polling for work, and recovering the jobs of dead nodes. Liveness uses clock_timestamp(), not
 -- bikesched_now(), so that a shifted test clock does not expire nodes.
 
+-- Whether the node has beaten within its timeout, by its row or, while that is locked, by its activity.
+CREATE OR REPLACE FUNCTION bikesched_is_beating(node uuid, seen_at timestamptz, expires_at timestamptz)
+RETURNS boolean LANGUAGE plpgsql :settings AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+BEGIN
+    RETURN expires_at > moment OR EXISTS (
+        SELECT FROM bikesched_activity a
+        WHERE a.at > greatest(seen_at, moment - (expires_at - seen_at)) AND a.at <= moment AND a.node_id = node);
+END $$;
+
 -- Records a heartbeat. Returns whether the node had been declared dead, and the seconds until the next node expires.
 CREATE OR REPLACE FUNCTION bikesched_heartbeat(
     node uuid, node_name text, process integer, slot_count integer, queue_names text[], handler_names text[],
@@ -11,18 +22,29 @@ CREATE OR REPLACE FUNCTION bikesched_heartbeat(
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
+    locked boolean;
 BEGIN
-    was_dead := coalesce((SELECT n.dead FROM bikesched_nodes n WHERE n.id = node FOR UPDATE), true);
-    INSERT INTO bikesched_nodes AS n (
-        id, name, pid, slots, running, queues, handlers, started_at, seen_at, expires_at, retention, failed_retention,
-        schema_version, role)
-    VALUES (node, node_name, process, slot_count, running_count, queue_names, handler_names, moment, moment,
-            bikesched_after(moment, timeout), keep, keep_failed, client_version, current_user)
-    ON CONFLICT (id) DO UPDATE
-    SET seen_at = excluded.seen_at, expires_at = greatest(excluded.expires_at, n.expires_at), dead = false,
-        running = excluded.running, stalled_by = NULL, stalled_at = NULL,
-        handlers = CASE WHEN n.handlers = handler_names THEN n.handlers ELSE handler_names END;
-    IF started + succeeded + failed > 0 THEN
+    -- Another transaction may have locked the row of this live node. Then its activity alone shows that it beats.
+    IF EXISTS (SELECT FROM bikesched_nodes n WHERE n.id = node FOR UPDATE SKIP LOCKED) THEN
+        locked := false;
+    ELSE
+        locked := EXISTS (SELECT FROM bikesched_nodes n
+                          WHERE n.id = node AND NOT n.dead AND bikesched_is_beating(n.id, n.seen_at, n.expires_at));
+    END IF;
+    was_dead := false;
+    IF NOT locked THEN
+        was_dead := coalesce((SELECT n.dead FROM bikesched_nodes n WHERE n.id = node FOR UPDATE), true);
+        INSERT INTO bikesched_nodes AS n (
+            id, name, pid, slots, running, queues, handlers, started_at, seen_at, expires_at, retention,
+            failed_retention, schema_version, role)
+        VALUES (node, node_name, process, slot_count, running_count, queue_names, handler_names, moment, moment,
+                bikesched_after(moment, timeout), keep, keep_failed, client_version, current_user)
+        ON CONFLICT (id) DO UPDATE
+        SET seen_at = excluded.seen_at, expires_at = greatest(excluded.expires_at, n.expires_at), dead = false,
+            running = excluded.running, stalled_by = NULL, stalled_at = NULL,
+            handlers = CASE WHEN n.handlers = handler_names THEN n.handlers ELSE handler_names END;
+    END IF;
+    IF locked OR started + succeeded + failed > 0 THEN
         INSERT INTO bikesched_activity VALUES (moment, node, started, succeeded, failed, queue_delay);
     END IF;
     PERFORM bikesched_end_stalled_transactions();
@@ -42,7 +64,7 @@ DECLARE
     found_running record;
 BEGIN
     UPDATE bikesched_nodes SET dead = true WHERE id IN (
-        SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead AND n.expires_at < clock_timestamp()
+        SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead AND NOT bikesched_is_beating(n.id, n.seen_at, n.expires_at)
         FOR UPDATE SKIP LOCKED);
     SELECT array_agg(id) FILTER (WHERE orphan) AS ids, array_agg(run) FILTER (WHERE orphan) AS runs,
            array_agg(id) FILTER (WHERE node_id = node) AS own_ids,
@@ -50,7 +72,8 @@ BEGIN
            array_agg(name) FILTER (WHERE node_id = node) AS own_names
     INTO found_running FROM (
         SELECT j.id, j.run, j.name, j.node_id,
-               j.node_id NOT IN (SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead) AS orphan
+               j.node_id NOT IN (SELECT n.id FROM bikesched_nodes n  -- one that is locked was not marked as dead
+                                 WHERE NOT n.dead AND bikesched_is_beating(n.id, n.seen_at, n.expires_at)) AS orphan
         FROM bikesched_jobs j WHERE j.state = 'running') running;
     own_ids := found_running.own_ids;
     own_runs := found_running.own_runs;
@@ -72,7 +95,8 @@ BEGIN
     PERFORM bikesched_finish(node, array_agg(DISTINCT j.name), '{}', '{}', '{}', jsonb_agg(jsonb_build_object(
         'id', j.id, 'run', j.run, 'kind', 'released', 'has_failure_handler', true))::text)
     FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = node;
-    UPDATE bikesched_nodes n SET dead = true, stopped = true, expires_at = clock_timestamp() WHERE n.id = node;
+    UPDATE bikesched_nodes n SET dead = true, stopped = true, expires_at = clock_timestamp()
+    WHERE n.id = (SELECT id FROM bikesched_nodes WHERE id = node FOR UPDATE SKIP LOCKED);  -- or else it times out
 END $$;
 
 -- The poll, which makes up for lost notifications. Returns each lane's cursor, which of the `running` jobs were

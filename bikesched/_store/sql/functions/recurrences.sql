@@ -8,7 +8,7 @@ STABLE RETURN ROW(r.rule, r.missed, r.first_at, r.until, r.max_count, r.name, r.
 -- Whether a recurrence was declared on a handler, and none of the nodes that declared it is alive.
 CREATE OR REPLACE FUNCTION bikesched_is_dormant(declared_by uuid[]) RETURNS boolean
 RETURN declared_by IS NOT NULL AND NOT EXISTS (
-    SELECT FROM bikesched_nodes n WHERE n.id = ANY (declared_by) AND n.expires_at > clock_timestamp());
+    SELECT FROM bikesched_nodes n WHERE n.id = ANY (declared_by) AND bikesched_is_beating(n.id, n.seen_at, n.expires_at));
 
 CREATE OR REPLACE FUNCTION bikesched_null_if_after(moment timestamptz, until timestamptz) RETURNS timestamptz
 IMMUTABLE RETURN CASE WHEN moment > until THEN NULL ELSE moment END;

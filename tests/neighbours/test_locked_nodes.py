@@ -1,0 +1,34 @@
+"""An operator's lock on the rows of nodes neither kills the live ones nor keeps the dead ones alive."""
+
+import asyncio
+
+from tests.neighbours.locking import holding
+from tests.neighbours.workers import unsupervised
+from tests.support.waiting import until
+
+
+async def test_live_nodes_keep_their_jobs_and_take_over_those_of_the_dead(make_node, spawn, dsn, db):
+    node, runs, finish = make_node(node_timeout=3), [], asyncio.Event()
+
+    @node.handler("long")
+    async def long(job):
+        runs.append(job.id)
+        await finish.wait()
+
+    await node.start()
+    kept, orphan = await node.schedule(long), await node.schedule("harmless", "/nowhere")
+    worker = unsupervised(spawn, dsn, node_timeout=2)
+    await worker.wait_for_output("harmless begins", 60)
+    async with holding(dsn, "SELECT FROM bikesched_nodes FOR UPDATE"):
+        worker.kill()
+        await until(lambda: db.fetchval("SELECT bool_and(expires_at < now() - interval '1 s') FROM bikesched_nodes"))
+
+        @node.handler("harmless")
+        async def take_over(job):
+            return "moved"
+
+        assert await orphan.result(20) == "moved"
+        finish.set()
+        await kept.result(20)
+        assert len(runs) == 1
+        await node.stop()
