@@ -92,8 +92,9 @@ async def schedule(context: RequestContext) -> Response:
         name = fields.required(form, "name")
         handle = await context.bikesched.schedule(
             name,
-            fields.payload(form, payload_type_of(context.bikesched, name)),
+            fields.json_value(form, "payload", payload_type_of(context.bikesched, name)),
             at=fields.moment(form, "at", past=False),
+            delay=fields.duration(form, "delay"),
             priority=fields.whole_number(form, "priority"),
             queue=form.get("queue"),
             reference=form.get("reference"),
@@ -129,7 +130,7 @@ async def publish(context: RequestContext) -> Response:
         await context.bikesched.publish(
             name,
             key,
-            fields.payload(form),
+            fields.json_value(form, "payload"),
             reference=form.get("reference"),
             idempotency_key=form.get("idempotency_key"),
         )

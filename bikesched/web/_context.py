@@ -64,6 +64,11 @@ class RequestContext:
         address = "/" + quote(f"{self.request.scope.get('root_path', '')}/{path}".lstrip("/"))
         return f"{address}?{urlencode(fields)}" if fields else address
 
+    def here(self, **changes: object) -> str:
+        """A link to the page that was asked for."""
+        scope = self.request.scope
+        return self.url(scope["path"].removeprefix(scope["root_path"]).lstrip("/"), self.query, **changes)
+
     async def page(self, template: str, status: int = 200, **variables: object) -> Response:
         return self.render(template, status, await self.bikesched.admin.now(), **variables)
 
@@ -72,6 +77,7 @@ class RequestContext:
         html = TEMPLATES.get_template(f"{template}.html").render(
             variables,
             url=self.url,
+            here=self.here,
             access=self.access,
             operate=self.access is not None and self.access.operate,
             show_payloads=self.site.show_payloads,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from bikesched import InvalidArgument, JobFilter
-from bikesched._base.times import parse_time
+from bikesched._base.times import parse_duration, parse_time
 from bikesched._codec.written_json import load_written
 
 
@@ -32,6 +33,15 @@ def moment(fields: Mapping[str, str], name: str, *, past: bool) -> datetime | No
         raise InvalidArgument(f"{name} must be a time such as 2030-01-31 14:00, not {text[:50]!r}") from None
 
 
+def duration(fields: Mapping[str, str], name: str) -> timedelta | None:
+    if not (text := fields.get(name, "").strip()):
+        return None
+    try:
+        return parse_duration(text)
+    except InvalidArgument:
+        raise InvalidArgument(f"{name} must be a duration such as 90s, 15m or 1h30m, not {text[:50]!r}") from None
+
+
 def whole_number(fields: Mapping[str, str], name: str) -> int | None:
     if not (text := fields.get(name, "").strip()):
         return None
@@ -47,9 +57,24 @@ def required(fields: Mapping[str, str], name: str) -> str:
     return fields[name]
 
 
-def payload(fields: Mapping[str, str], annotation: object = Any) -> object:
-    text = fields.get("payload", "").removeprefix("\ufeff").strip()
+def json_value(fields: Mapping[str, str], name: str, annotation: object = Any) -> object:
+    text = fields.get(name, "").removeprefix("\ufeff").rstrip() or "null"
     try:
-        return load_written(text or "null", annotation)
+        return load_written(text, annotation)
     except InvalidArgument as error:
-        raise InvalidArgument(f"payload must be JSON that the job or event takes: {error}") from None
+        raise InvalidArgument(f"{name} must be JSON{_syntax_error(text) or f' of the right type: {error}'}") from None
+
+
+def _syntax_error(text: str) -> str | None:
+    try:
+        json.loads(text, parse_int=str)
+    except json.JSONDecodeError as error:
+        rest = text[error.pos :].partition("\n")[0][:30]
+        where = f"line {error.lineno}, column {error.colno} ({f'at {rest}' if rest else 'the end'})"
+        advice = (
+            "Expecting a value, such as text in double quotes" if error.msg == "Expecting value" and rest else error.msg
+        )
+        return f", and has a mistake in {where}. {advice.removesuffix(' at').removesuffix(' starting')}."
+    except RecursionError:
+        return ", and is nested too deeply."
+    return None

@@ -4,6 +4,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from bikesched.web import Access, admin_app
+from tests.web.browsers import browser, chromium, firefox, open_page, page, serve  # noqa: F401 (fixtures)
 
 
 async def anybody(request):

@@ -1,47 +1,7 @@
-import asyncio
-import os
-import shutil
-from contextlib import nullcontext
-
-import pytest
-import uvicorn
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from bikesched import Cron, PermanentError
-from bikesched.web import TokenAuth
 from tests.support.nodes import reaches
-from tests.support.waiting import until
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-pytestmark = pytest.mark.skipif(not CHROMIUM and os.environ.get("CI") != "true", reason="needs chromium on PATH")
-expect.set_options(timeout=40_000)
-
-
-@pytest.fixture
-async def page(site):
-    """Signed in to the UI. Any complaint of the browser's, such as about the CSP, fails the test."""
-    assert CHROMIUM, "chromium is not on PATH"
-    auth, complaints = TokenAuth("ada"), []
-    server = uvicorn.Server(uvicorn.Config(site(auth, show_payloads=True), port=0, log_config=None, ws="none"))
-    server.capture_signals = nullcontext
-    serving = asyncio.create_task(server.serve())
-    try:
-        await until(lambda: server.started)
-        port = server.servers[0].sockets[0].getsockname()[1]
-        async with async_playwright() as playwright:
-            browser = await playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", *OFFLINE])
-            page = await browser.new_page(base_url=f"http://127.0.0.1:{port}/ops/")
-            page.on("console", lambda message: complaints.append(message.text))
-            page.on("pageerror", complaints.append)
-            await page.goto(f"?token={auth.token}")
-            yield page
-            await browser.close()
-    finally:
-        server.should_exit = True
-        await serving
-    assert complaints == []
 
 
 async def test_on_call_finds_order_4711_sees_why_it_is_stuck_and_mends_it_by_keyboard(node, db, page):

@@ -39,8 +39,8 @@ async def test_a_token_link_signs_in_and_leaves_the_address(connect):
     client = connect(auth=(auth := TokenAuth()))
     for query in ("", "?token=", "?token=wrong", "?token=%ff"):
         assert (await client.get(query)).status_code == 401
-    response = await client.get(f"?token={auth.token}")
-    assert (response.status_code, response.url) == (200, "http://ui.test/ops/")
+    response = await client.get(f"jobs?state=failed&token={auth.token}")
+    assert (response.status_code, response.url) == (200, "http://ui.test/ops/jobs?state=failed")
     assert "HttpOnly" in response.history[0].headers["set-cookie"]
     assert (await client.get("nodes")).status_code == 200
 
