@@ -15,7 +15,7 @@ EXACT_UP_TO = 100_000  # a larger count of jobs is an estimate
 
 StepKind = Literal[
     "step", "transaction", "poll", "now", "sleep", "event", "any_event", "publish",
-    "call", "spawn", "map", "children", "no_return", "compensation", "failure_handler",
+    "call", "spawn", "map", "children", "no_return", "compensation", "failure_handler", "patch",
 ]  # fmt: skip
 StepState = Literal["waiting", "due", "succeeded", "failed", "timed_out"]
 

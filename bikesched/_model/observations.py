@@ -15,7 +15,7 @@ from bikesched._model.info import StepKind
 logger = logging.getLogger("bikesched")
 
 RunOutcome = Literal[
-    "succeeded", "retrying", "failed", "cancelled", "suspended", "postponed", "released", "unwound", "lost"
+    "succeeded", "retrying", "failed", "cancelled", "suspended", "postponed", "released", "unwound", "lost", "held"
 ]
 
 
@@ -54,8 +54,9 @@ class RunEnded:
 
     Attributes:
         outcome: `released` is a job handed back by a node that stops or has no slot for it, `unwound` the end of its
-            compensations and failure handler, and `lost` a run whose job had gone to another node.
-        exception: What failed the attempt. A suspension is no failure, and has none.
+            compensations and failure handler, `lost` a run whose job had gone to another node, and `held` a replay
+            that no longer comes to where its job had got to.
+        exception: What failed the attempt, or why the job is held. A suspension is no failure, and has none.
     """
 
     job_id: UUID

@@ -84,17 +84,25 @@ class ScheduleOptions(ChildOptions, total=False):
     debounce: Duration | None
 
 
-class MapOptions(ChildOptions, total=False):
+class CatchUpOption(TypedDict, total=False):
+    catch_up: bool
+
+
+class CallOptions(ChildOptions, CatchUpOption, total=False):
+    """What `job.call` and `job.spawn` take."""
+
+
+class MapOptions(CallOptions, total=False):
     parallelism: int | None
     timeout: Duration | None
 
 
-class StepOptions(TypedDict, total=False):
+class StepOptions(CatchUpOption, total=False):
     retry: Retry | None
     timeout: Duration | None
 
 
-class PollOptions(TypedDict, total=False):
+class PollOptions(CatchUpOption, total=False):
     max_every: Duration | None
     timeout: Duration | None
     wake_on: tuple[TypedEvent[Any] | str, Key] | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict, cast
 from uuid import UUID
@@ -62,7 +62,8 @@ class Recovered:
     own_jobs: list[RunningJob]  # what the database has as running on the node that asked
 
 
-async def declare_handlers(session: Session, handlers: Iterable[HandlerDeclaration]) -> None:
+async def declare_handlers(session: Session, handlers: Sequence[HandlerDeclaration]) -> None:
+    await session.call("try_held_jobs", [handler.name for handler in handlers])
     await session.call("declare_handlers", json.dumps(list(map(_handler_row, handlers)), ensure_ascii=False))
 
 

@@ -56,6 +56,9 @@ class StoredStep(_StepColumns):
     compensable: bool | None
     child_count: int | None
     wave: int | None
+    marked: bool | None  # None if the job has no stored mark
+    after_mark: bool  # recorded by a run that then crashed or was handed back
+    changes_accepted: bool | None  # of the job
     unknown_calls: str | None
 
 
@@ -89,6 +92,13 @@ class ChildNotUndone(TypedDict):
     step: str
 
 
+async def load_steps(session: Session, job_ids: list[UUID]) -> list[list[StoredStep]]:
+    steps = defaultdict(list)
+    for row in await session.call("load_steps", job_ids):
+        steps[row["job_id"]].append(cast("StoredStep", row))
+    return [steps[job_id] for job_id in job_ids]
+
+
 class StepStore:
     """Batches the calls of a node's runs. They have no deadline: in an outage, a run waits until it is stopped."""
 
@@ -99,7 +109,7 @@ class StepStore:
         # Jobs are claimed for half of the slots at a time. Keeping their writes in one batch lets them finish in one.
         self._writes = Batcher(pool, self.record, split_from=slots * 3 // 5)
         self._writes_with_effects = Batcher(pool, self._record_with_effects)
-        self._loads = Batcher(pool, self._load, width=1)
+        self._loads = Batcher(pool, load_steps, width=1)
         self._orders = Batcher(pool, self._record_orders)
         self._progress = Batcher(pool, self._report_progress, width=1)
         self._checks = Batcher(pool, self._compensates, width=1)
@@ -166,12 +176,6 @@ class StepStore:
             if events := [effect for effect in effects if isinstance(effect, NewEvent)]:
                 await insert_events(session, events)
         return answers
-
-    async def _load(self, session: Session, job_ids: list[UUID]) -> list[list[StoredStep]]:
-        steps = defaultdict(list)
-        for row in await session.call("load_steps", job_ids):
-            steps[row["job_id"]].append(cast("StoredStep", row))
-        return [steps[job_id] for job_id in job_ids]
 
     async def _compensates(self, session: Session, job_ids: list[UUID]) -> list[bool]:
         compensating = {row["id"] for row in await session.call("compensating", job_ids)}
