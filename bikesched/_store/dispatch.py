@@ -36,6 +36,7 @@ class ClaimedJob(TypedDict):
     queue_delay: float
     crashes: int
     cohort: int | None  # for a suspect: how many suspects may share a node with it. None: one
+    blame: int | None  # for a suspect: the evidence against it
 
 
 @dataclass(slots=True)

@@ -23,6 +23,7 @@ from bikesched import (
     StepEnded,
 )
 from bikesched._app import bridge
+from bikesched._base.retries import error_text
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
@@ -172,7 +173,7 @@ class QueueCollector(Collector):
             self._queues = call(self._bikesched, lambda started: started.admin.queues())
         except BikeschedError as error:
             self._queues = ()
-            logger.warning("cannot read the queues for Prometheus: %s", error)
+            logger.warning("cannot read the queues for Prometheus: %s", error_text(error))
 
 
 def _gauges(queues: Sequence[QueueInfo]) -> Iterator[GaugeMetricFamily]:

@@ -48,6 +48,11 @@ async def gil(job):
     return await job.step("work", work)
 
 
+@bikesched.handler("poison", retry=ONCE)
+async def poison(job):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 @bikesched.handler("leak", retry=ONCE)
 async def leak(job):
     """Kills its process at every second step that it runs there."""

@@ -1,6 +1,7 @@
 """Who is blamed when nodes die."""
 
 import asyncio
+import signal
 
 from tests.neighbours.workers import pids_that_began, supervised, unsupervised
 from tests.support.databases import dsn_with
@@ -46,6 +47,21 @@ async def test_recorded_steps_do_not_let_a_leaking_job_kill_its_neighbour(produc
     await innocent.result(30)
     await leaking.result(90)
     assert len(pids_that_began(worker, "harmless")) == 3
+
+
+async def test_a_job_that_others_have_nearly_ruined_runs_without_them(producer, spawn, dsn, db, tmp_path):
+    innocent = await producer.schedule("harmless", str(tmp_path / "go"))
+    await db.execute(
+        "UPDATE bikesched_jobs SET state = 'running', lane = NULL, node_id = gen_random_uuid(), crashes = 9, blame = 8;"
+        "SELECT bikesched_recover(NULL)"
+    )
+    await producer.schedule_many("poison", range(200))
+    worker = unsupervised(spawn, dsn)
+    await worker.wait_for_output("harmless begins", 60)
+    await until(lambda: db.fetchval("SELECT count(*) = 1 FROM bikesched_jobs WHERE state = 'running'"))
+    (tmp_path / "go").touch()
+    await innocent.result(20)
+    assert await worker.wait() == -signal.SIGKILL  # the others have their turn now
 
 
 async def test_a_suspect_that_outlasts_its_probation_lets_the_next_one_in(make_node, producer, db, monkeypatch):

@@ -118,6 +118,8 @@ class Dispatcher:
         job, count = jobs.options[0], len(jobs.options)
         if self.in_flight or session.resent or not self._may_claim() or not self.lanes.all_held(time.monotonic()):
             return None
+        if self.slots.suspects.quarantined:
+            return None
         if count > min(self.slots.free, len(jobs.payloads)) or jobs.options.count(job) < count:
             return None
         if job.delay or job.at or job.group or job.unique_key or job.queue is None:
@@ -191,7 +193,7 @@ class Dispatcher:
         return self._polled and not (self._context.stopping or self._closed) and self._lease.holds()
 
     def _request(self, now: float) -> Request | None:
-        if self._piled_up:
+        if self._piled_up or self.slots.suspects.quarantined:
             return None
         request = self.lanes.request(self.slots.want, now, self.slots.have_room_for) if self._may_claim() else None
         if request is not None:
@@ -273,10 +275,11 @@ class Dispatcher:
     def _start(self, request: Request, claimed: list[ClaimedJob], generation: int) -> None:
         usable = self._may_claim() and generation == self._lease.generation
         runs = self.slots.fill(request, claimed)
+        quarantined = self.slots.suspects.quarantined
         for run in runs:
             if run.handler.limits.group_concurrency and run.claim["group_key"]:
                 self._group_permits[run] = request.lanes[run.claim["lane"] - 1]
-            if not usable:
+            if not usable or quarantined not in (None, run):
                 run.hand_back()
         self._reports.started(runs)
 

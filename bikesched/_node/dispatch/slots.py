@@ -53,7 +53,7 @@ class Slots:
         self._waiting: deque[Run] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._by_name: Counter[str] = Counter()  # slots in use or reserved, for names with a `slots` limit
-        self._suspects = Suspects(on_room)
+        self.suspects = Suspects(on_room)
         self._claiming_suspect: Request | None = None  # one at a time, since each may leave no room for the next
 
     def batch(self, prefetch: int) -> int:
@@ -72,7 +72,7 @@ class Slots:
     def have_room_for(self, lane: Lane) -> bool:
         if not lane.limited:
             return True
-        if lane.suspect and (self._claiming_suspect is not None or not self._suspects.have_room):
+        if lane.suspect and (self._claiming_suspect is not None or not self.suspects.have_room):
             return False
         limits = lane.limits
         if lane.asked and (limits.concurrency or limits.rate or limits.group_rate):
@@ -119,7 +119,7 @@ class Slots:
             if lane.limits.slots is not None:
                 self._by_name[lane.name] += 1
             if lane.suspect:
-                self._suspects.add(run)
+                self.suspects.add(run)
         if request.prefetch:
             self._prefetching -= request.wanted
             self._waiting += runs
@@ -140,7 +140,7 @@ class Slots:
                 self._large.pop(run, None)
             if self.runs.get(run.id) is run:
                 del self.runs[run.id]
-        self._suspects.remove(stored)  # until its outcome is stored, another suspect's crash would count against a run
+        self.suspects.remove(stored)  # until its outcome is stored, another suspect's crash would count against a run
 
     @asynccontextmanager
     async def lend(self, job_id: UUID) -> AsyncIterator[None]:
