@@ -155,7 +155,8 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_uncancelled_children(parent uuid, step text)
 RETURNS SETOF uuid LANGUAGE sql STABLE AS $$
     SELECT c.id FROM bikesched_jobs c
-    WHERE c.parent_id = parent AND (step IS NULL OR c.parent_step = step) AND c.ending IS NULL
+    WHERE c.parent_id = parent AND (step IS NULL OR c.parent_step = step)
+      AND (c.ending IS NULL OR c.compensate AND (SELECT NOT p.compensate FROM bikesched_jobs p WHERE p.id = parent))
       AND bikesched_child_status(c.state, c.gate, c.detached) IN ('live', 'held')
       AND (step IS NOT NULL OR NOT starts_with(c.parent_step, 'bikesched:unwind:')
            OR (SELECT true FROM bikesched_steps s WHERE s.job_id = parent AND s.name = c.parent_step) IS NULL)

@@ -81,6 +81,24 @@ BEGIN
     RETURN EXISTS (SELECT FROM bikesched_children_not_undone(job));
 END $$;
 
+-- Applies cancel(compensate=False) to jobs that have failed or been cancelled already, and to their children. It is the
+-- way out of a step or a compensation that hangs and has no timeout. The caller holds the jobs' locks.
+CREATE OR REPLACE FUNCTION bikesched_stop_compensating(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    stopped record;
+BEGIN
+    WITH marked AS (
+        UPDATE bikesched_jobs j SET compensate = false WHERE j.id = ANY (ids) AND j.ending IS NOT NULL AND j.compensate
+        RETURNING j.id, j.node_id
+    )
+    SELECT array_agg(id) FILTER (WHERE node_id IS NULL) AS idle,
+           array_agg(id) FILTER (WHERE node_id IS NOT NULL) AS running
+    INTO stopped FROM marked;
+    PERFORM bikesched_notify(E'cancel\n' || id) FROM unnest(stopped.running) id;
+    -- Only a node knows whether a job has a failure handler, so assume that each has one.
+    PERFORM bikesched_add_to_inbox('orphans', NULL, stopped.running), bikesched_abort(stopped.idle, stopped.idle);
+END $$;
+
 -- Those of the jobs that exist and have not been cancelled with compensate=False.
 CREATE OR REPLACE FUNCTION bikesched_compensating(ids uuid[])
 RETURNS TABLE (id uuid) LANGUAGE plpgsql STABLE :settings AS $$

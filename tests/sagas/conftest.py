@@ -1,0 +1,1 @@
+from tests.sagas.provider import provider  # noqa: F401
