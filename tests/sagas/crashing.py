@@ -7,6 +7,7 @@ import sys
 from bikesched import Bikesched, PermanentError, current_step
 
 dsn, *jobs = sys.argv[1:]
+outages = [OSError("503")]
 node = Bikesched(dsn, node_timeout=2)
 
 
@@ -45,6 +46,8 @@ async def saga(job):
 async def take_money():
     print("charged", key := current_step().key)
     await hang_if_first("stuck")
+    if outages:
+        raise outages.pop()
     return key
 
 

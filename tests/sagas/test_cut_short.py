@@ -10,7 +10,7 @@ from tests.support.nodes import reaches
 from tests.support.waiting import until
 
 
-async def test_it_is_finished_under_its_key_and_undone_when_its_node_was_killed(dsn, spawn, make_node, db):
+async def test_it_is_finished_under_its_key_and_undone_after_a_kill_and_a_503(dsn, spawn, make_node, db):
     first = spawn("tests.sagas.crashing", dsn, "charge")
     await first.wait_for_output("stuck", 60)
     first.kill()
@@ -22,7 +22,7 @@ async def test_it_is_finished_under_its_key_and_undone_when_its_node_was_killed(
         await reaches(handle, "cancelled")
     [key] = [line.split()[1] for line in first.output.splitlines() if line.startswith("charged")]
     told = [line.split()[:2] for line in second.output.splitlines() if line.startswith(("charged", "undoing", "ran"))]
-    assert told == [["charged", key], ["undoing", key], ["undoing", "a"]]
+    assert told == [["charged", key], ["charged", key], ["undoing", key], ["undoing", "a"]]
 
 
 async def test_one_that_cannot_be_finished_is_reported_and_a_retry_mends_that(make_node):

@@ -130,8 +130,7 @@ async def test_a_transaction_refuses_abort(node):
     assert (error.type, "takes no abort=" in error.message) == (WrongType.__name__, True)
 
 
-@pytest.mark.parametrize("crashes", [0, 4], ids=["cancelled", "ProcessCrashed"])
-async def test_a_step_whose_node_died_is_undone_though_its_next_attempt_meets_a_503(make_node, provider, db, crashes):
+async def test_a_job_that_failed_for_killing_its_process_is_undone_too(make_node, provider, db):
     provider.script = ["hangs", "503"]
 
     async def handler(job):
@@ -140,19 +139,13 @@ async def test_a_step_whose_node_died_is_undone_though_its_next_attempt_meets_a_
     async with make_node(shutdown_timeout=0.1) as stopping:
         job_id = (await start(stopping, handler)).id
         await provider.hanging.wait()
-    if crashes:
-        await db.execute(
-            "UPDATE bikesched_jobs SET state = 'running', lane = NULL, node_id = gen_random_uuid(), crashes = $1",
-            crashes,
-        )
+    await db.execute(
+        """UPDATE bikesched_jobs SET ending = 'failed', error = '{"type": "ProcessCrashed", "message": ""}'"""
+    )
     async with make_node() as node:
-        handle = node.job(job_id)
-        if not crashes:
-            assert await unknown_steps(handle) == ["charge"]
-            await handle.cancel()
+        assert await unknown_steps(handle := node.job(job_id)) == ["charge"]
         declare(node, handler)
-        info = await reaches(handle, "failed" if crashes else "cancelled")
-    assert (info.error and info.error.type) == ("ProcessCrashed" if crashes else None)
+        await reaches(handle, "failed")
     assert (provider.refunds, len(set(provider.keys))) == (["A-0"], 1)
 
 
