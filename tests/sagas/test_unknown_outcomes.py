@@ -143,7 +143,8 @@ async def test_a_job_that_failed_for_killing_its_process_is_undone_too(make_node
         """UPDATE bikesched_jobs SET ending = 'failed', error = '{"type": "ProcessCrashed", "message": ""}'"""
     )
     async with make_node() as node:
-        assert await unknown_steps(handle := node.job(job_id)) == ["charge"]
+        handle = node.job(job_id)
+        assert await unknown_steps(handle) == ["charge"]
         declare(node, handler)
         await reaches(handle, "failed")
     assert (provider.refunds, len(set(provider.keys))) == (["A-0"], 1)
