@@ -101,7 +101,7 @@ def _messaging(name: str, operation: str) -> dict[str, str | int]:
 def _mark_failed(span: Span, error: BaseException) -> None:
     try:
         span.record_exception(error)
-    except Exception:  # that runs the exception's own code, such as its __str__
+    except BaseException:  # that runs the exception's own code, such as its __str__
         info = ErrorInfo.of(error)
         span.add_event(
             "exception",

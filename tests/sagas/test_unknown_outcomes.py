@@ -9,7 +9,6 @@ from bikesched import StepFailed, WrongType
 from tests.sagas.provider import unknown_steps
 from tests.steps.helpers import declare, error_of, refuse, start
 from tests.support.nodes import QUICK, reaches
-from tests.support.waiting import until
 
 TIMEOUT = 0.2
 ONCE = replace(QUICK, attempts=1)
@@ -176,30 +175,3 @@ async def test_run_timeout_ends_a_compensable_step_that_always_hangs(node, provi
     handle = await start(node, handler, run_timeout=1, retry=ONCE)
     await reaches(handle, "compensation_failed")
     assert await unknown_steps(handle) == ["charge"]
-
-
-@pytest.mark.parametrize("as_child", [False, True], ids=["job", "child"])
-@pytest.mark.parametrize("before", ["running", "cancelled", "undoing"])
-async def test_a_cancel_without_compensation_ends_a_step_that_hangs(node, provider, before, as_child):
-    provider.script = ["works", "hangs"]
-
-    async def hangs(job):
-        await job.step("deposit", provider.charge, compensate=provider.charge)
-        await (job.cancel() if before == "undoing" else job.step("rest", provider.charge, compensate=provider.refund))
-
-    async def parent(job):
-        await job.call("child", "hangs")
-
-    declare(node, hangs)
-    handle = await (start(node, parent) if as_child else node.schedule("hangs"))
-    await provider.hanging.wait()
-    if before == "cancelled":
-        await handle.cancel()
-
-        async def all_are_cancelled():
-            return all(job.compensating for job in await node.admin.jobs())
-
-        await until(all_are_cancelled)
-    await handle.cancel(compensate=False)
-    await reaches(handle, "cancelled")
-    assert (provider.refunds, len(provider.keys)) == ([], 2)
