@@ -49,6 +49,7 @@ nav:
   - Running it:
       - configuration.md
       - admin.md
+      - ui.md
       - cli.md
       - operations.md
       - guarantees.md
