@@ -33,6 +33,7 @@ from bikesched._base.errors import (
     JobNotFound,
     MissingExtra,
     PermanentError,
+    RetryRefused,
     SchemaError,
     SerializationError,
     StepFailed,
@@ -62,6 +63,7 @@ from bikesched._model.limits import Rate
 from bikesched._model.observations import EventPublished, JobScheduled, Observation, RunEnded, RunStarted, StepEnded
 from bikesched._model.recurring import RecurringInfo
 from bikesched._model.retry import Retry
+from bikesched._model.retry_plan import RetryCount, RetryPlan, RetryStep
 from bikesched._model.typed import TypedEvent, TypedJob
 from bikesched._recurrence.rules import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
 from bikesched._run.children import ChildJob
@@ -126,6 +128,10 @@ __all__ = [
     "Recurring",
     "RecurringInfo",
     "Retry",
+    "RetryCount",
+    "RetryPlan",
+    "RetryRefused",
+    "RetryStep",
     "RunEnded",
     "RunStarted",
     "SchemaError",

@@ -97,6 +97,8 @@ class BlockingHandle(_BlockingWrapper[JobHandle[Result]]):
     info = _blocking(JobHandle[object].info)
     cancel = _blocking(JobHandle[object].cancel)
     retry = _blocking(JobHandle[object].retry)
+    preview_retry = _blocking(JobHandle[object].preview_retry)
+    resolve = _blocking(JobHandle[object].resolve)
 
 
 class BlockingQueue(_BlockingWrapper[Queue]):
@@ -147,6 +149,8 @@ class BlockingAdmin(_BlockingWrapper[Admin]):
     activity = _blocking(Admin.activity)
     attention = _blocking(Admin.attention)
     retry = _blocking(Admin.retry)
+    preview_retry = _blocking(Admin.preview_retry)
+    resolve = _blocking(Admin.resolve)
     cancel = _blocking(Admin.cancel)
     run_now = _blocking(Admin.run_now)
     delete = _blocking(Admin.delete)

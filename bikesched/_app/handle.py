@@ -8,9 +8,11 @@ from contextlib import suppress
 from typing import Generic, TypeVar
 from uuid import UUID
 
+from bikesched._app import retrying
 from bikesched._base.arguments import Duration, flag, optional_seconds, reason_of
 from bikesched._base.errors import JobNotFound, UsageError
-from bikesched._model.info import JobInfo, JobState
+from bikesched._model.info import JobInfo
+from bikesched._model.retry_plan import Later, RetryPlan, retry_options
 from bikesched._node.node import Node
 from bikesched._run.children import unsuccessful
 from bikesched._run.context import running
@@ -102,11 +104,37 @@ class JobHandle(Generic[R]):
         await self.info()  # Raises JobNotFound.
         return False
 
-    async def retry(self) -> bool:
-        """Let a failed or cancelled job go on from where it stopped, with fresh attempts.
+    async def retry(self, *, later: Later | None = None, new_keys: bool = False, from_step: str | None = None) -> bool:
+        """Let a failed or cancelled job go on, with fresh attempts. What ended it and what was undone runs again.
 
         After `compensation_failed` it retries the compensations. Returns False if the job is in any other state, or is
-        an occurrence whose recurrence has another that is live.
+        an occurrence whose recurrence has another that is live. With `from_step`, those raise instead.
+
+        Args:
+            later: What to do with completed steps that came after one that was undone: `"keep"` or `"redo"` them.
+            new_keys: Every step that runs again gets a new `current_step().key`, not only those that were undone.
+            from_step: Undo this step and all after it, and run them again under new keys, also if the job succeeded.
+
+        Raises:
+            RetryRefused: It would be unsafe or impossible. Nothing was changed.
         """
-        state = (await self.info()).state
-        return state.ended and state is not JobState.SUCCEEDED and await self._node().store.retry(self.id)
+        return await retrying.retry(self._node(), self.id, retry_options(later, new_keys, from_step))
+
+    async def preview_retry(
+        self, *, later: Later | None = None, new_keys: bool = False, from_step: str | None = None
+    ) -> RetryPlan:
+        """Which steps `retry` would run again, under which keys and why, or why it would refuse."""
+        return await retrying.preview(self._node(), self.id, retry_options(later, new_keys, from_step))
+
+    async def resolve(
+        self, step: str, result: object = retrying.NO_RESULT, *, no_effect: bool = False, later: Later | None = None
+    ) -> None:
+        """Settle a failed step or an unknown outcome with its `result`, or as having had `no_effect`.
+
+        The job, or its undoing, then goes on as after `retry(later=later)`.
+
+        Raises:
+            SerializationError: The result does not fit the step's type.
+            RetryRefused: There is no such step to settle, or the job could not go on. Nothing was changed.
+        """
+        await retrying.resolve(self._node(), self.id, step, result, no_effect, later)

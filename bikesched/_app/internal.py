@@ -14,6 +14,7 @@ from typing import Any
 from bikesched._app.bikesched import Bikesched
 from bikesched._app.config import Config, dsn_from_environment
 from bikesched._app.lifecycle import Lifecycle
+from bikesched._app.retrying import WrittenResult
 from bikesched._base.errors import InvalidArgument
 from bikesched._model.admin import ACTS_ON, Action, without_envelope
 from bikesched._model.info import EXACT_UP_TO
@@ -35,6 +36,7 @@ __all__ = [
     "EXACT_UP_TO",
     "Action",
     "Connection",
+    "WrittenResult",
     "lifecycle_of",
     "listen_connector",
     "node_of",

@@ -10,6 +10,7 @@ BikeschedError
 │   ├── DatabaseUnavailable (ConnectionError)
 │   └── SchemaError
 ├── JobNotFound, JobFailed, JobCancelled
+├── RetryRefused                        nothing was changed
 └── PermanentError, StepFailed, WaitTimeout     uncaught, these fail a job with no further attempt
 
 Suspended (BaseException)               a signal, not an error
@@ -136,6 +137,18 @@ class JobCancelled(BikeschedError):
 
     def __str__(self) -> str:
         return f"job {self.job_id} was cancelled" + (f": {self.reason}" if self.reason else "")
+
+
+class RetryRefused(BikeschedError):
+    """A retry by hand, or the resolving of a step, was refused for this `reason`. Nothing was changed."""
+
+    def __init__(self, job_id: UUID, reason: str) -> None:
+        super().__init__(job_id, reason)
+        self.job_id = job_id
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"job {self.job_id} was left as it is: {self.reason}"
 
 
 class PermanentError(BikeschedError):

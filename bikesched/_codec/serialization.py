@@ -94,6 +94,10 @@ class Codec:
         self._form: Form | None = None if serializer is None else _CustomForm(serializer, annotation)
         self._limit = limit
 
+    @property
+    def annotation(self) -> object:
+        return self._annotation
+
     def dump(self, value: object, what: str) -> str:
         """The text to store."""
         return self.round_trip(value, what)[0]

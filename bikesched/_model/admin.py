@@ -165,7 +165,7 @@ class HistoryEntry:
     attempt: int | None
     node: str | None
     error: ErrorInfo | None
-    action: Action | None
+    action: Action | Literal["resolve"] | None
     actor: str | None
     reason: str | None
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypedDict, cast
@@ -25,6 +27,7 @@ UNWINDING_TIMEOUT = 5.0  # How many seconds a delete waits for cancelled jobs to
 
 class _BatchResult(TypedDict):
     done: int  # How many jobs were changed.
+    refused: int  # How many refused a retry.
     busy: list[UUID]  # Locked by another transaction.
     unwinding: list[UUID]  # Cancelled, but not yet ended, and so not yet deleted.
     spared: list[UUID]  # Ended children that are kept because their parent may still need them.
@@ -41,6 +44,8 @@ class BulkAction:
     actor: str
     reason: str | None
     compensate: bool
+    retry_options: Mapping[str, object]
+    refused: int = 0
     _id: UUID = field(default_factory=uuid4)
     _done: int = 0
     _busy: list[UUID] = field(default_factory=list)
@@ -63,6 +68,7 @@ class BulkAction:
         for start in range(0, len(ids), batch_size):
             result = await self._act_on_batch(ids[start : start + batch_size])
             self._done += result["done"]
+            self.refused += result["refused"]
             self._busy += result["busy"]
             self._unwinding += result["unwinding"]
             self._spared += result["spared"]
@@ -70,7 +76,10 @@ class BulkAction:
     async def _act_on_batch(self, ids: list[UUID]) -> _BatchResult:
         other_filters = filter_json({**self.filters, "id": None})  # A long list of ids is not sent with every batch.
         call = ("id" in self.filters, self._id, self.began, self.actor, self.reason, self.compensate)
-        [row] = await self.store.write(lambda session: session.call("act", self.action, other_filters, ids, *call))
+        options = json.dumps(self.retry_options)
+        [row] = await self.store.write(
+            lambda session: session.call("act", self.action, other_filters, ids, *call, options)
+        )
         return cast(_BatchResult, row)
 
     async def _retry_skipped(self, lock_timeout: float) -> None:

@@ -6,10 +6,10 @@ import asyncio
 import json
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
-from functools import cache
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from pydantic import TypeAdapter
 
@@ -21,13 +21,13 @@ from bikesched._store.held import when_free
 from bikesched._store.inserts import Holders, insert_events, insert_jobs
 from bikesched._store.pool import KeyBusy, Pool
 from bikesched._store.recurrences import RecurrenceStore
+from bikesched._store.retries import RetryChange, retry_job
 from bikesched._store.session import Session
 from bikesched._store.watch import watch_jobs
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_UNSUCCESSFUL = ("failed", "cancelled", "compensation_failed")
 _ROW_WEIGHT = 400  # bytes that a job adds to a batch's weight, besides its payload
 
 
@@ -93,18 +93,14 @@ class JobStore:
     async def cancel(self, job_id: UUID, reason: str | None, compensate: bool) -> bool:
         return await self._cancels.submit((job_id, reason, compensate))
 
-    async def retry(self, job_id: UUID) -> bool:
-        """Retry a job. The caller has just checked that it ended without success."""
-
-        async def send(session: Session) -> bool:
-            retried = await session.giving_way().value("retry", [job_id])
-            if retried or not session.resent:
-                return bool(retried)
-            # The try whose answer was lost may have retried it.
-            return any(row["state"] not in _UNSUCCESSFUL for row in await watch_jobs(session, [job_id]))
-
+    async def retry(self, job_id: UUID, options: Mapping[str, object], actor: str) -> list[RetryChange]:
+        call = uuid4()  # so that it counts once, also if its answer is lost and it is sent again
+        send = partial(retry_job, job_id=job_id, options=options, call=call, actor=actor)
         # Retrying an occurrence locks its recurrence, which a caller's transaction may hold.
         return await when_free(lambda: self.write(send), self._timeout)
+
+    async def plan_retry(self, job_id: UUID, options: Mapping[str, object]) -> list[RetryChange]:
+        return await self.run(partial(retry_job, job_id=job_id, options=options, call=None, actor=None))
 
     async def info(self, job_id: UUID) -> JobInfo | None:
         text = await self._infos.submit(job_id)

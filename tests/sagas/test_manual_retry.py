@@ -8,7 +8,7 @@ from tests.support.nodes import reaches
 from tests.support.waiting import until
 
 
-async def test_completed_steps_stay_and_the_others_run_again_under_new_keys(node):
+async def test_completed_steps_stay_and_only_an_undone_step_gets_a_new_key(node):
     calls = []
 
     async def do():
@@ -27,7 +27,7 @@ async def test_completed_steps_stay_and_the_others_run_again_under_new_keys(node
     assert await handle.retry()
     assert await handle.result(PATIENCE) == 1
     assert [name for name, _ in calls] == ["kept", "undone", "failed", "undone", "failed"]
-    assert len(set(calls)) == 5
+    assert calls[1] != calls[3] and calls[2] == calls[4]
     assert not await handle.retry()
 
 

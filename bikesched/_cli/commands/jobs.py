@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from bikesched import Bikesched, InvalidArgument, JobState
+from bikesched import Bikesched, InvalidArgument, JobState, RetryCount, RetryRefused
 from bikesched._app.internal import ACTS_ON, Action
 from bikesched._base.wording import plural
+from bikesched._cli.commands.retrying import DryRun, RetryOptions, resolve, show_plans
 from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.job_view import print_job
 from bikesched._cli.options import After, JobName, Limit, current_user, split_commas, time_option
@@ -102,9 +103,16 @@ async def failures(target: Target, name: JobName = None, queue: Queue = None, as
     print_table(["Jobs", "Name", "State", "Error", "Latest"], rows, "No jobs have failed.")
 
 
-async def retry(filters: Filters, bulk: BulkOptions, target: Target, ids: Ids = None) -> None:
+async def retry(
+    filters: Filters, how: RetryOptions, bulk: BulkOptions, target: Target, ids: Ids = None, dry_run: DryRun = False
+) -> None:
     """Let failed or cancelled jobs continue from where they stopped."""
-    await _change("retry", ids, filters, bulk, target)
+    if dry_run:
+        await show_plans(ids, filters.keywords(), how, target, bulk.as_json)
+    elif how.from_step is not None and not ids:
+        raise InvalidArgument("--from-step needs the jobs' ids")
+    else:
+        await _change("retry", ids, filters, bulk, target, **vars(how))
 
 
 async def cancel(
@@ -130,7 +138,7 @@ async def delete(filters: Filters, bulk: BulkOptions, target: Target, ids: Ids =
 
 
 async def _change(
-    action: Action, ids: list[str] | None, filters: Filters, bulk: BulkOptions, target: Target, **options: object
+    action: Action, ids: list[str] | None, filters: Filters, bulk: BulkOptions, target: Target, **options: Any
 ) -> None:
     chosen = filters.keywords() | ({"id": ids} if ids else {})
     if not chosen and not bulk.everything:
@@ -142,8 +150,17 @@ async def _change(
             now = await bikesched.admin.now()
             chosen["created_before"] = min(chosen.get("created_before", now), now)
             await _confirm(bikesched, action, chosen)
+        plans = [await bikesched.admin.preview_retry(job_id, **options) for job_id in named if action == "retry"]
         count = await getattr(bikesched.admin, action)(all=bulk.everything, actor=current_user(), **options, **chosen)
-    print_result(bulk.as_json, {"changed": count}, f"{_DONE[action]} {plural(count, 'job')}.")
+        refused = count.refused if isinstance(count, RetryCount) else 0
+        refusals = [plan for plan in plans if plan.refusal] if refused else []
+    result, message = {"changed": count}, f"{_DONE[action]} {plural(count, 'job')}."
+    if refused:
+        result["refused"] = refused
+        message += f" {plural(refused, 'job')} refused; --dry-run says why."
+    print_result(bulk.as_json, result, message)
+    if refusals:
+        raise Failure("\n".join(str(RetryRefused(plan.job_id, plan.refusal or "")) for plan in refusals))
     if count < len(named):
         raise Failure(f"left {plural(len(named) - count, 'job')} unchanged; `bikesched jobs show` gives the state")
 
@@ -160,5 +177,14 @@ async def _confirm(bikesched: Bikesched, action: Action, chosen: dict[str, Any])
 
 
 app = add_commands(
-    group("Find, retry, cancel and delete jobs."), list_, show, counts, failures, retry, cancel, run_now, delete
+    group("Find, retry, cancel and delete jobs."),
+    list_,
+    show,
+    counts,
+    failures,
+    retry,
+    resolve,
+    cancel,
+    run_now,
+    delete,
 )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from bikesched._model.observations import RunEnded, RunOutcome, RunStarted
+from bikesched._run.ended_by import ended_by
 from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import Outcome
 from bikesched._run.run import Run
@@ -53,6 +54,8 @@ class Reports:
             "reason": outcome.reason, "final_state": outcome.final_state, "unstarted": run.started is None,
             "has_failure_handler": self._context.failure_handler(run.handler.job.name) is not None,
         }  # fmt: skip
+        if outcome.kind == "failed":
+            fields["ended_by"] = ended_by(outcome.exception, run.journal.steps)
         return {key: value for key, value in fields.items() if value is not None}
 
     def started(self, runs: list[Run]) -> None:

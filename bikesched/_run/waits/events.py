@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
 from uuid import UUID
@@ -25,7 +26,7 @@ async def take_event(
     with checked(name):
         limits = {"since": None if since is None else aware(since, "since"), **optional_deadline(timeout)}
     events = [(label, event.name, key) for label, (event, key) in choices.items()]
-    step, misfits = await wait(run, name, kind, events=events, **limits), 0
+    step, misfits = await wait(run, name, kind, settled=_kept_event(run, name, events), events=events, **limits), 0
     while True:
         # An event that does not fit its type fails the job. After a manual retry it is loaded again, since the type
         # may have been mended. If it still does not fit, a further wait takes the next event.
@@ -38,7 +39,16 @@ async def take_event(
             except SerializationError as error:
                 if state != "due":
                     await _fail_until_retried(run, next_wait, kind, error)
-        step = await wait(run, next_wait, kind, events=events, **limits)
+        step = await wait(run, next_wait, kind, settled=_kept_event(run, next_wait, events), events=events, **limits)
+
+
+def _kept_event(run: WaitContext, name: str, events: list[tuple[str, str, str]]) -> str | None:
+    """The payload that a wait took before a retry by hand reopened it, if it still waits for that event's key."""
+    step = run.journal.steps.get(name)
+    if step is None or step.state != "due" or step.result is None:
+        return None
+    taken, payload = json.loads(step.result)
+    return str(payload) if tuple(taken) in events else None
 
 
 def _taken(run: WaitContext, name: str, step: Step, choices: Choices) -> tuple[str, Any]:

@@ -15,16 +15,25 @@ from bikesched._store.steps import Effect
 
 
 async def wait(
-    run: WaitContext, name: str, kind: StepKind, prepare: Callable[[], Effect] | None = None, **detail: Any
+    run: WaitContext,
+    name: str,
+    kind: StepKind,
+    prepare: Callable[[], Effect] | None = None,
+    settled: str | None = None,
+    **detail: Any,
 ) -> Step:
-    """Record a wait if it is new, and return it once it is settled. `prepare` makes the children to store with it."""
+    """Record a wait if it is new, and return it once it is settled.
+
+    `prepare` makes the children to store with it. `settled` is a result to record instead of waiting.
+    """
     step = await run.journal.reach(name, kind)
     if step.state in ("new", "due"):
-        effect = prepare() if prepare and step.state == "new" else None
+        effect = prepare() if prepare and step.child_count is None else None  # a retry may keep its children
         if children := detail.get("children"):
             step.child_count = children["count"] = step.child_count or children["count"]
         detail["creates"] = effect and True
-        await run.journal.write(step, run.journal.next_revision(step, "waiting", detail=detail), effect)
+        write = run.journal.next_revision(step, "waiting" if settled is None else "succeeded", settled, detail=detail)
+        await run.journal.write(step, write, effect)
     while step.state == "waiting":
         await run.branches.park(name)
     if run.outcome is not None:
@@ -40,7 +49,7 @@ async def record_once(
 ) -> str:
     """Record a step that succeeds by being stored, and return its result. `prepare` makes that and its effect."""
     step = await run.journal.reach(name, kind)
-    if step.state == "new":
+    if step.state in ("new", "due"):
         result, effect = prepare() if prepare else (None, None)
         await run.journal.write(step, run.journal.next_revision(step, "succeeded", result, detail=detail), effect)
         if run.outcome is not None:

@@ -50,7 +50,7 @@ END $$;
 -- the caller chose the jobs by id.
 CREATE OR REPLACE FUNCTION bikesched_act(
     verb text, filter text, ids uuid[], named boolean, call uuid, began timestamptz, who text, why text, undo boolean,
-    OUT done integer, OUT busy uuid[], OUT unwinding uuid[], OUT spared uuid[]
+    retry_options text, OUT done integer, OUT refused integer, OUT busy uuid[], OUT unwinding uuid[], OUT spared uuid[]
 ) LANGUAGE plpgsql :settings SET lock_timeout = '20ms' AS $$
 DECLARE
     f bikesched_filter := jsonb_populate_record(NULL::bikesched_filter, filter::jsonb);
@@ -62,6 +62,7 @@ DECLARE
 BEGIN
     unwinding := '{}';
     spared := '{}';
+    refused := 0;
     locked := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) FOR UPDATE SKIP LOCKED);
     busy := ARRAY(SELECT j.id FROM bikesched_jobs j
                   WHERE j.id = ANY (ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(locked))));
@@ -70,16 +71,18 @@ BEGIN
     chosen := ARRAY(
         SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (locked) AND bikesched_matches(j, f)
           AND CASE verb WHEN 'retry' THEN j.ended_at <= began  -- not if it was retried with its parent meanwhile
-                        WHEN 'cancel' THEN j.ending IS NULL ELSE true END
+                        WHEN 'cancel' THEN j.ending IS NULL OR bikesched_is_rewinding(j.id) ELSE true END
         EXCEPT SELECT unnest(already_done));
 
-    changed := CASE verb WHEN 'retry' THEN bikesched_retry(chosen) WHEN 'run_now' THEN bikesched_run_now(chosen)
-                         ELSE bikesched_cancel(chosen, why, undo) END;
+    changed := CASE verb WHEN 'retry' THEN bikesched_retry(chosen, retry_options::jsonb)
+                         WHEN 'run_now' THEN bikesched_run_now(chosen) ELSE bikesched_cancel(chosen, why, undo) END;
     INSERT INTO bikesched_actions SELECT unnest(changed), call, moment, verb, who, why;
     IF verb = 'delete' THEN
         SELECT * INTO done, unwinding, spared FROM bikesched_delete_ended(chosen || already_done, began, NOT named);
     ELSE
         done := cardinality(changed || already_done);
+        refused := CASE verb WHEN 'retry' THEN (
+            SELECT count(*) FROM bikesched_jobs j WHERE j.id = ANY (chosen) AND j.ended_at IS NOT NULL) ELSE 0 END;
     END IF;
 EXCEPTION WHEN lock_not_available THEN  -- on a child or a recurrence
     done := 0;

@@ -62,20 +62,25 @@ DECLARE
     batch CONSTANT integer := 1000;
     cutoff timestamptz := bikesched_after(bikesched_now(), -keep);
     reached timestamptz;
+    -- Jobs that must be kept may fill the bucket, so one call looks at a limited number.
+    edge timestamptz := (
+        SELECT j.created_at FROM bikesched_jobs j
+        WHERE j.state = bucket_state AND j.name = bucket_name AND j.queue = bucket_queue
+          AND j.created_at BETWEEN since AND cutoff ORDER BY j.created_at OFFSET 10 * batch LIMIT 1);
 BEGIN
     WITH deleted AS (
         DELETE FROM bikesched_jobs WHERE ctid = ANY (ARRAY(
             SELECT j.ctid FROM bikesched_jobs j
             WHERE j.state = bucket_state AND j.name = bucket_name AND j.queue = bucket_queue
-              AND j.created_at BETWEEN since AND cutoff AND j.ended_at <= cutoff
+              AND j.created_at BETWEEN since AND coalesce(edge, cutoff) AND j.ended_at <= cutoff
               -- A parent needs its children for as long as it can run, or be retried.
-              AND (j.parent_id IS NULL
-                   OR (SELECT p.state <> 'succeeded' FROM bikesched_jobs p WHERE p.id = j.parent_id) IS NOT TRUE)
+              AND (j.parent_id IS NULL OR (SELECT p.state <> 'succeeded' OR p.ended_at > cutoff FROM bikesched_jobs p
+                                           WHERE p.id = j.parent_id) IS NOT TRUE)
             ORDER BY j.created_at LIMIT batch FOR UPDATE SKIP LOCKED))
         RETURNING created_at
     )
     SELECT max(created_at) INTO reached FROM deleted HAVING count(*) = batch;
-    RETURN reached;
+    RETURN coalesce(reached, edge + interval '1 microsecond');
 END $$;
 
 -- Deletes a batch of everything but jobs. Returns whether there may be more.
@@ -85,22 +90,23 @@ DECLARE
     moment timestamptz := bikesched_now();
     -- Events have no job name, so while any name's retention is uncertain they expire only by their ttl.
     cutoff timestamptz := (SELECT bikesched_after(moment, -keep) FROM bikesched_retention() WHERE only_names IS NULL);
-    oldest_live timestamptz;
+    oldest_unfinished timestamptz;
     deleted integer;
 BEGIN
     IF (SELECT e.published_at FROM bikesched_events e ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT 1) <= cutoff THEN
-        SELECT min(oldest) INTO oldest_live
-        FROM unnest(:live_states::text[]) state, bikesched_buckets(state);
+        SELECT min(oldest) INTO oldest_unfinished
+        FROM unnest(array_remove(:job_states::text[], 'succeeded')) state, bikesched_buckets(state);
     END IF;
     WITH past_ttl AS (
         SELECT e.ctid FROM bikesched_events e WHERE e.expires_at <= moment ORDER BY e.expires_at
         LIMIT batch FOR UPDATE SKIP LOCKED
     ), past_retention AS (
-        -- Keep each event that a live job could still take: see bikesched_why_ineligible.
+        -- Keep each event that a live job, or one that is retried, could still take: see bikesched_why_ineligible.
         SELECT e.ctid FROM bikesched_events e
-        WHERE e.published_at AT TIME ZONE 'UTC' <= least(cutoff, oldest_live) AT TIME ZONE 'UTC' AND cutoff IS NOT NULL
-          AND (oldest_live IS NULL OR e.published_at < bikesched_earliest_event(NULL, oldest_live)
-               OR e.taken_at < oldest_live)
+        WHERE e.published_at AT TIME ZONE 'UTC' <= least(cutoff, oldest_unfinished) AT TIME ZONE 'UTC'
+          AND cutoff IS NOT NULL
+          AND (oldest_unfinished IS NULL OR e.published_at < bikesched_earliest_event(NULL, oldest_unfinished)
+               OR e.taken_at < oldest_unfinished)
         ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT batch FOR UPDATE SKIP LOCKED
     ), events AS (
         DELETE FROM bikesched_events WHERE ctid = ANY (ARRAY(TABLE past_ttl UNION ALL TABLE past_retention)) RETURNING 1

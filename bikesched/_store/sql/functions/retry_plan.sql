@@ -1,0 +1,276 @@
+-- What a retry by hand would change. The preview shows this plan, and retry.sql carries it out.
+--
+-- A plan has a row with no step for each job that it retries, and a row for each step that it changes:
+--   job:   resume (the handler goes on), unwind (the compensations are tried again), rewind (undo, then resume)
+--   step:  rerun, replace (with new children), recheck (a taken event), retry_children, keep
+--   both:  refuse, which stops the retry of the whole tree
+-- _model/retry_plan.py words the reasons. `options` has the keywords of `handle.retry`.
+
+-- A text as Python's repr() quotes it, which is how a stored error names a step.
+CREATE OR REPLACE FUNCTION bikesched_python_quoted(text text) RETURNS text
+IMMUTABLE RETURN CASE
+    WHEN strpos(text, '''') > 0 AND strpos(text, '"') = 0 THEN '"' || replace(text, E'\\', E'\\\\') || '"'
+    ELSE '''' || replace(replace(text, E'\\', E'\\\\'), '''', E'\\''') || '''' END;
+
+-- The steps whose failure or timeout ended a job. Version 1 did not store them, so they are read from its error, or
+-- else from the traceback, which has the outermost exception last. A failure that may have been handled is left out.
+CREATE OR REPLACE FUNCTION bikesched_ending_steps(job uuid) RETURNS text[] LANGUAGE plpgsql STABLE :settings AS $$
+DECLARE
+    ended record;
+    deliberate boolean;
+    last_recorded integer;
+    last_completed integer;
+BEGIN
+    SELECT NULL::text[] AS ended_by, j.ending, j.error INTO ended FROM bikesched_jobs j WHERE j.id = job;
+    IF ended.ended_by IS NOT NULL OR ended.ending IS DISTINCT FROM 'failed' THEN
+        RETURN coalesce(ended.ended_by, '{}');
+    END IF;
+    deliberate := ended.error->>'type' = 'PermanentError';
+    SELECT max(s.sequence), coalesce(max(s.sequence) FILTER (WHERE s.state = 'succeeded'), 0)
+    INTO last_recorded, last_completed
+    FROM bikesched_steps s WHERE s.job_id = job AND NOT starts_with(s.name, 'bikesched:');
+    RETURN ARRAY(
+        SELECT s.name::text FROM bikesched_steps s,
+        LATERAL (SELECT CASE
+            WHEN s.state = 'timed_out' THEN 'WaitTimeout: wait ' || bikesched_python_quoted(s.name) || ' timed out'
+            WHEN s.children IS NULL THEN 'StepFailed: step ' || bikesched_python_quoted(s.name) || ' failed: '
+            ELSE ': job ' || (s.result::json->0->>1) || ' ' END) AS raised (phrase),
+        LATERAL (SELECT strpos(bikesched_error_line(ended.error), phrase) BETWEEN 1 AND length('JobCancelled:'),
+                        strpos(ended.error->>'traceback', phrase)) AS named (in_error, in_traceback_at)
+        WHERE s.job_id = job AND s.state IN ('failed', 'timed_out') AND NOT starts_with(s.name, 'bikesched:unwind:')
+          AND (in_error OR deliberate AND (in_traceback_at > 0 OR s.sequence = last_recorded)
+               OR in_traceback_at > 0 AND s.sequence > last_completed)
+        ORDER BY in_error DESC, in_traceback_at DESC LIMIT 1);
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_was_undone(job uuid, step text) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT (SELECT s.state = 'succeeded' FROM bikesched_steps s
+            WHERE s.job_id = job AND s.name = 'bikesched:unwind:undo:' || step) IS TRUE
+$$;
+
+-- Whether the unsuccessful children of a step, or theirs, may have left an effect that new children would repeat.
+CREATE OR REPLACE FUNCTION bikesched_children_left_effects(parent uuid, step text)
+RETURNS boolean LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM bikesched_jobs c
+        CROSS JOIN LATERAL (SELECT * FROM bikesched_steps s WHERE s.job_id = c.id OFFSET 0) s
+        WHERE c.parent_id = parent AND c.parent_step = step
+          AND bikesched_child_status(c.state, c.gate, c.detached) = 'unsuccessful'
+          AND NOT starts_with(s.name, 'bikesched:') AND CASE
+              WHEN s.kind IN ('call', 'spawn', 'map') THEN bikesched_children_left_effects(c.id, s.name)
+                  OR bikesched_has_children(c.id, s.name, '{succeeded,detached}')
+                     AND NOT bikesched_was_undone(c.id, s.name)
+              WHEN s.kind IN ('step', 'transaction', 'publish') THEN NOT bikesched_was_undone(c.id, s.name)
+                  AND (s.state = 'succeeded' OR s.error->>'type' = 'TimeoutError' OR s.unknown_calls IS NOT NULL) END);
+END $$;
+
+-- The facts about these jobs' steps that decide what a retry does with each. `handled` is a failure or timeout that the
+-- handler caught, and `completed` a step whose work, or part of it, is done.
+CREATE OR REPLACE FUNCTION bikesched_retry_facts(ids uuid[]) RETURNS TABLE (
+    job_id uuid, name text, kind text, state text, sequence integer, generation integer, owner text, has_error boolean,
+    ended_it boolean, handled boolean, undone boolean, completed boolean, unsuccessful boolean, to_undo boolean,
+    unknown boolean
+) LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY
+    SELECT j.id, s.name COLLATE "default", s.kind, s.state, s.sequence, s.generation,
+           coalesce(s.children->>'step', s.name) COLLATE "default", s.error IS NOT NULL,
+           x.ended_it, s.state IN ('failed', 'timed_out') AND NOT x.ended_it,
+           -- A step whose result could not be stored was undone on the spot.
+           x.undone AND (NOT x.starts_children OR bikesched_has_children(j.id, s.name, '{succeeded}'))
+               OR misuse.ended_it AND s.kind IN ('step', 'transaction'),
+           CASE WHEN s.kind = 'spawn' THEN s.state = 'succeeded' AND NOT x.unsuccessful
+                ELSE s.state = 'succeeded'
+                     OR x.starts_children AND bikesched_has_children(j.id, s.name, '{succeeded}') END,
+           x.unsuccessful, s.compensable IS TRUE AND NOT x.undone,
+           CASE WHEN bikesched_unknown_calls(s) IS NULL THEN false ELSE bikesched_outcome_unknown(s) END
+    FROM (SELECT j.id, j.error - 'traceback' AS error, bikesched_ending_steps(j.id) AS ended_by
+          FROM bikesched_jobs j WHERE j.id = ANY (ids) OFFSET 0) j
+    JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[j.id])
+    -- These errors fail the job even if the handler catches them.
+    CROSS JOIN LATERAL (SELECT (
+        s.state = 'failed' AND j.error->>'type' IN ('SerializationError', 'UsageError')
+        AND j.error->>'type' = s.error->>'type' AND strpos(j.error->>'message', s.error->>'message') > 0) IS TRUE
+    ) AS misuse (ended_it)
+    CROSS JOIN LATERAL (
+        SELECT s.name = ANY (j.ended_by) OR misuse.ended_it, bikesched_was_undone(j.id, s.name),
+               s.kind IN ('call', 'spawn', 'map'),
+               s.kind IN ('call', 'spawn', 'map') AND bikesched_has_children(j.id, s.name, '{unsuccessful}') OFFSET 0
+    ) AS x (ended_it, undone, starts_children, unsuccessful)
+    WHERE NOT starts_with(s.name, 'bikesched:unwind:') AND s.kind NOT IN ('failure_handler', 'patch')
+      AND s.name <> 'bikesched:rewind';
+END $$;
+
+-- The rows of a plan for the steps of jobs whose handlers go on. Their `root` is left NULL.
+CREATE OR REPLACE FUNCTION bikesched_plan_steps(ids uuid[], options jsonb)
+RETURNS SETOF bikesched_retry_change LANGUAGE plpgsql STABLE :settings AS $$
+DECLARE
+    later text := options->>'later';
+    new_keys boolean := coalesce((options->'new_keys')::boolean, false);
+BEGIN
+    RETURN QUERY
+    WITH placed AS (
+        SELECT f.*, f.kind IN ('step', 'transaction', 'poll') AS calls_function,
+               f.kind IN ('call', 'spawn', 'map') AS starts_children,
+               f.sequence > min(f.sequence) FILTER (WHERE f.undone) OVER job AS after_undone,
+               f.sequence >= min(f.sequence) FILTER (WHERE f.name = options->>'from_step') OVER job AS chosen,
+               -- The outcome of a spawned child is recorded in the waits for its result.
+               bool_or(f.handled AND (f.kind <> 'children' OR f.state = 'failed')) OVER family AS failure_handled,
+               bool_or(f.ended_it OR f.state IN ('waiting', 'due')) OVER family AS awaited
+        FROM bikesched_retry_facts(ids) f
+        WINDOW job AS (PARTITION BY f.job_id), family AS (PARTITION BY f.job_id, f.owner)
+    ), explained AS (
+        SELECT p.*, CASE
+            WHEN p.chosen THEN 'from_step'
+            WHEN p.undone AND p.unsuccessful AND later IS DISTINCT FROM 'redo'
+                 AND bikesched_children_left_effects(p.job_id, p.name) THEN 'partly_undone'
+            WHEN p.undone THEN 'undone'
+            WHEN p.after_undone AND p.completed AND p.kind IN ('event', 'any_event') THEN 'taken_after_undone'
+            WHEN p.after_undone AND p.completed AND (p.calls_function OR p.starts_children OR p.kind = 'publish')
+                THEN 'done_after_undone'
+            WHEN p.failure_handled AND NOT p.awaited OR p.handled THEN NULL
+            WHEN p.after_undone AND p.unsuccessful THEN CASE
+                WHEN bikesched_children_left_effects(p.job_id, p.name) THEN 'done_after_undone' ELSE 'after_undone' END
+            WHEN p.ended_it THEN 'ended_it'
+            WHEN p.after_undone AND p.state = 'waiting' AND NOT p.has_error THEN 'after_undone'
+            WHEN p.state = 'waiting' AND p.has_error OR p.state = 'due' AND p.calls_function AND NOT p.has_error
+                THEN 'interrupted'
+            WHEN p.unsuccessful AND (p.awaited OR p.kind = 'spawn' AND EXISTS (
+                SELECT FROM bikesched_jobs c
+                WHERE c.parent_id = p.job_id AND c.parent_step = p.name AND c.detached IS NOT TRUE)) THEN 'interrupted'
+            END AS reason
+        FROM placed p
+    ), decided AS (
+        SELECT e.*, CASE
+            WHEN e.reason IS NULL THEN NULL
+            WHEN e.kind = 'no_return' OR e.reason = 'partly_undone' THEN 'refuse'
+            WHEN e.reason = 'done_after_undone' AND later IS NULL THEN 'refuse'
+            WHEN e.reason = 'done_after_undone' AND later = 'keep' AND NOT (e.unsuccessful AND e.awaited) THEN 'keep'
+            WHEN e.kind IN ('event', 'any_event') AND e.completed THEN 'recheck'
+            WHEN e.unknown AND NOT e.chosen AND new_keys THEN 'refuse'
+            WHEN NOT e.starts_children THEN 'rerun'
+            WHEN e.reason IN ('from_step', 'undone', 'after_undone')
+              OR e.reason = 'done_after_undone' AND later = 'redo'
+                THEN 'replace'
+            WHEN e.kind = 'spawn' THEN 'retry_children'
+            ELSE 'rerun' END AS action
+        FROM explained e
+    ), followed AS (
+        SELECT d.*, d.kind = 'children' AND (d.state = 'waiting' AND bool_or(d.action = 'retry_children') OVER family
+                                             OR bool_or(d.action = 'replace') OVER family) AS follows_child,
+               d.calls_function AND (new_keys OR d.reason IN ('from_step', 'undone', 'done_after_undone'))
+                   OR d.action = 'replace' AS new_key
+        FROM decided d WINDOW family AS (PARTITION BY d.job_id, d.owner)
+    )
+    SELECT NULL::uuid, f.job_id, f.name, f.kind, f.sequence, coalesce(f.action, 'rerun'),
+           CASE WHEN f.kind = 'no_return' THEN 'no_return'
+                WHEN f.action = 'refuse' AND f.unknown AND new_keys THEN 'unknown_outcome'
+                ELSE coalesce(f.reason, 'interrupted') END,
+           f.generation + ((f.new_key AND f.action IN ('rerun', 'replace')) IS TRUE)::integer,
+           (f.new_key AND f.action IN ('rerun', 'replace')) IS TRUE, (f.chosen AND f.to_undo) IS TRUE
+    FROM followed f WHERE f.action IS NOT NULL OR f.follows_child;
+END $$;
+
+-- Why a child may not be retried apart from its parent, or NULL.
+CREATE OR REPLACE FUNCTION bikesched_why_not_alone(parent uuid, step text, options jsonb)
+RETURNS text LANGUAGE plpgsql STABLE :settings AS $$
+DECLARE
+    started bikesched_steps;
+BEGIN
+    IF starts_with(step, 'bikesched:replaced:') THEN
+        RETURN 'replaced';
+    END IF;
+    SELECT * INTO started FROM bikesched_steps s WHERE s.job_id = parent AND s.name = step;
+    IF options->>'later' IS DISTINCT FROM 'keep' AND NOT starts_with(step, 'bikesched:unwind:') AND EXISTS (
+        SELECT FROM bikesched_steps undo CROSS JOIN LATERAL (
+            SELECT s.sequence FROM bikesched_steps s
+            WHERE s.job_id = parent AND s.name = substr(undo.name, length('bikesched:unwind:undo:') + 1) OFFSET 0) s
+        WHERE undo.job_id = parent AND undo.name BETWEEN 'bikesched:unwind:undo:' AND 'bikesched:unwind:undo;'
+          AND s.sequence < started.sequence
+    ) THEN
+        RETURN 'parent_undone';
+    END IF;
+    IF options ? 'by_filter' AND EXISTS (
+        SELECT FROM bikesched_steps s
+        WHERE s.job_id = parent AND s.name = ANY (ARRAY[step, 'bikesched:result-1:' || step])
+          AND s.state IN ('failed', 'timed_out') AND s.name <> ALL (bikesched_ending_steps(parent))
+    ) THEN
+        RETURN 'handled_by_parent';
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- Why a job itself cannot be retried with these options, or NULL.
+CREATE OR REPLACE FUNCTION bikesched_why_not_retried(j bikesched_jobs, options jsonb)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN j.ended_at IS NULL THEN 'live'
+        WHEN j.state = 'succeeded' AND NOT options ? 'from_step' THEN 'succeeded'
+        WHEN j.state = 'compensation_failed' AND options ?| '{from_step,new_keys}' THEN 'not_undone'
+        WHEN options ? 'from_step' AND (SELECT true FROM bikesched_steps s
+                                        WHERE s.job_id = j.id AND s.name = options->>'from_step') IS NULL
+            THEN 'no_such_step'
+        WHEN options ? 'from_step' AND bikesched_has_children(j.id, NULL, '{live,held}') THEN 'live_children'
+        WHEN j.recurrence_id IS NOT NULL AND (
+            SELECT (SELECT other.ended_at IS NULL FROM bikesched_jobs other WHERE other.id = r.job_id)
+            FROM bikesched_recurrences r WHERE r.id = j.recurrence_id) THEN 'occurrence'
+        WHEN j.parent_id IS NOT NULL AND j.state <> 'compensation_failed' AND NOT options ? 'rewound'
+            THEN bikesched_why_not_alone(j.parent_id, j.parent_step, options) END
+$$;
+
+-- Plans the retry of these jobs and, a level at a time, of their children. `locking` locks the children.
+CREATE OR REPLACE FUNCTION bikesched_plan_retry(ids uuid[], options jsonb, locking boolean)
+RETURNS bikesched_retry_change[] LANGUAGE plpgsql :settings AS $$
+DECLARE
+    plan bikesched_retry_change[];
+    jobs bikesched_retry_change[];
+    steps bikesched_retry_change[];
+    children uuid[];
+    roots uuid[];
+BEGIN
+    jobs := ARRAY(
+        SELECT (j.id, j.id, NULL, NULL, NULL,
+                CASE WHEN why IS NOT NULL THEN 'refuse'
+                     WHEN j.state = 'compensation_failed' THEN 'unwind' ELSE 'resume' END,
+                why, NULL, NULL, NULL)::bikesched_retry_change
+        FROM bikesched_jobs j, LATERAL (SELECT bikesched_why_not_retried(j, options) OFFSET 0) AS refusal (why)
+        WHERE j.id = ANY (ids));
+    LOOP
+        steps := ARRAY(
+            SELECT (j.root, s.job_id, s.step, s.kind, s.sequence, s.action, s.reason, s.generation, s.new_key,
+                    s.undo_first)::bikesched_retry_change
+            FROM bikesched_plan_steps(ARRAY(
+                SELECT j.job_id FROM unnest(jobs) j WHERE j.action = 'resume'
+                AND (SELECT true FROM bikesched_steps s WHERE s.job_id = j.job_id LIMIT 1)), options) s
+            JOIN unnest(jobs) j ON j.job_id = s.job_id);
+        IF NOT options ? 'rewound' AND EXISTS (SELECT FROM unnest(steps) s WHERE s.undo_first) THEN
+            jobs[1].action := 'rewind';  -- `from_step` is given for one job at a time
+        END IF;
+        plan := plan || jobs || steps;
+        SELECT array_agg(c.id), array_agg(c.root) INTO children, roots FROM (
+            SELECT c.id, s.root FROM unnest(steps) s CROSS JOIN LATERAL (
+                SELECT c.id FROM bikesched_jobs c WHERE c.parent_id = s.job_id AND c.parent_step = s.step
+                AND bikesched_child_status(c.state, c.gate, c.detached) = 'unsuccessful' OFFSET 0) c
+            WHERE s.kind IN ('call', 'spawn', 'map') AND s.action IN ('rerun', 'retry_children')
+            UNION ALL
+            SELECT c.id, j.root FROM unnest(jobs) j CROSS JOIN LATERAL (
+                SELECT c.id FROM bikesched_jobs c WHERE c.parent_id = j.job_id AND c.detached IS NOT TRUE
+                AND bikesched_child_status(c.state, c.gate, c.detached) = 'unsuccessful'
+                AND c.state || '' = 'compensation_failed'
+                AND NOT starts_with(c.parent_step, 'bikesched:unwind:') OFFSET 0) c
+            WHERE j.action = 'unwind') c;
+        EXIT WHEN children IS NULL;
+        IF locking THEN
+            PERFORM FROM bikesched_jobs c WHERE c.id = ANY (children) ORDER BY c.id FOR NO KEY UPDATE;
+        END IF;
+        jobs := ARRAY(
+            SELECT (given.root, c.id, NULL, NULL, NULL,
+                    CASE c.state WHEN 'compensation_failed' THEN 'unwind' ELSE 'resume' END,
+                    NULL, NULL, NULL, NULL)::bikesched_retry_change
+            FROM unnest(children, roots) AS given (id, root) JOIN bikesched_jobs c ON c.id = ANY (ARRAY[given.id])
+            WHERE c.ended_at IS NOT NULL AND c.ending IS NOT NULL);
+        options := options - 'from_step';
+    END LOOP;
+    RETURN coalesce(plan, '{}');
+END $$;
