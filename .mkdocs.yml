@@ -35,6 +35,7 @@ nav:
       - jobs.md
       - steps.md
       - sagas.md
+      - retrying.md
       - children.md
       - recurring.md
       - limits.md

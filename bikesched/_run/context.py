@@ -45,7 +45,7 @@ class CurrentStep:
 
     @property
     def key(self) -> str:
-        """An idempotency key for other systems. It survives retries and crashes; only `handle.retry()` renews it."""
+        """An idempotency key for other systems. It survives retries and crashes, until the step is undone."""
         return str(uuid5(self._job_id, f"{self._generation}:{self.name}"))
 
 
