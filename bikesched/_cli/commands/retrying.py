@@ -43,8 +43,9 @@ async def resolve(
     if no_effect == (result is not None):
         raise InvalidArgument("give either --result or --no-effect")
     outcome: dict[str, Any] = {"no_effect": True} if result is None else {"result": WrittenResult(result)}
+    outcome["later"] = later
     async with target.client() as bikesched:
-        await bikesched.admin.resolve(job_id, step, actor=current_user(), **outcome | {"later": later})
+        await bikesched.admin.resolve(job_id, step, actor=current_user(), **outcome)
     print_result(as_json, {"changed": 1}, f"Resolved step {step!r}.")
 
 

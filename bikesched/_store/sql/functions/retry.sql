@@ -146,7 +146,7 @@ BEGIN
         SELECT (id, id, NULL, NULL, NULL, 'refuse', 'occurrence', NULL, NULL, NULL)::bikesched_retry_change
         FROM (SELECT unnest(allowed) EXCEPT SELECT unnest(retried)) AS overlapping (id));
     PERFORM bikesched_apply_retry(
-        ARRAY(SELECT p FROM unnest(plan) p WHERE p.root IN (SELECT unnest(retried))), options);
+        ARRAY(SELECT p FROM unnest(plan) p WHERE (p.root IN (SELECT unnest(retried))) IS TRUE), options);
 END $$;
 
 -- Retries many jobs, and returns those that went on. Parents come first, since their plans cover their children.
@@ -168,7 +168,8 @@ BEGIN
         END IF;
         done := bikesched_retry_trees(first, options);
         retried := retried || ARRAY(
-            SELECT p.job_id FROM unnest(done.plan) p WHERE p.step IS NULL AND p.root IN (SELECT unnest(done.retried))
+            SELECT p.job_id FROM unnest(done.plan) p
+            WHERE p.step IS NULL AND (p.root IN (SELECT unnest(done.retried))) IS TRUE
             INTERSECT SELECT unnest(ids));
         ids := ARRAY(SELECT unnest(children) EXCEPT SELECT unnest(retried));
     END LOOP;
