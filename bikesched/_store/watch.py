@@ -15,6 +15,7 @@ class WatchedJob(TypedDict):
     error: str | None
     cancel_reason: str | None
     watched: bool  # False if a lock kept the flag from being set, so that the job's end will send no notification
+    left_out: bool  # its result did not fit in this answer, so ask again
 
 
 async def watch_jobs(session: Session, ids: list[UUID]) -> list[WatchedJob]:

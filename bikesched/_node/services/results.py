@@ -102,6 +102,9 @@ class Results(Service):
         rows = {row["id"]: row for row in await self._pool.run(lambda session: watch_jobs(session, ids))}
         unflagged = []
         for job_id, watch in watches.items():
+            if job_id in rows and rows[job_id]["left_out"]:
+                self.check([job_id])
+                continue
             watch.checked.set()
             if self.watches.get(job_id) is not watch:  # a watch that began after the query needs a newer answer
                 continue

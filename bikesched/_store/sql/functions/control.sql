@@ -36,9 +36,10 @@ BEGIN
 END $$;
 
 -- Returns the state and outcome of these jobs, and asks for a notification when each unfinished one ends. `watched` is
--- false if the job was locked and could not be marked, and the caller should then ask again soon.
+-- false if the job was locked and could not be marked, and the caller should then ask again soon. It should
+-- ask again at once for a job whose outcome was `left_out`, to keep the answer small.
 CREATE OR REPLACE FUNCTION bikesched_watch(ids uuid[])
-RETURNS TABLE (id uuid, state text, result text, error text, cancel_reason text, watched boolean)
+RETURNS TABLE (id uuid, state text, result text, error text, cancel_reason text, watched boolean, left_out boolean)
 LANGUAGE plpgsql :settings AS $$
 BEGIN
     -- Losing the flag in a crash costs a waiter one poll, so the commit need not wait for the disk.
@@ -47,9 +48,14 @@ BEGIN
         SELECT j.ctid FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NULL AND j.watched IS NULL
         FOR NO KEY UPDATE SKIP LOCKED));
     RETURN QUERY
-    SELECT j.id, j.state COLLATE "default", j.result, CASE WHEN j.ended_at IS NOT NULL THEN j.error::text END,
-           j.cancel_reason, j.watched IS TRUE
-    FROM bikesched_jobs j WHERE j.id = ANY (ids);
+    SELECT j.id, j.state COLLATE "default", CASE WHEN j.fits THEN j.result END,
+           CASE WHEN j.fits AND j.ended_at IS NOT NULL THEN j.error::text END,
+           j.cancel_reason, j.watched IS TRUE, NOT j.fits
+    FROM (
+        SELECT j.id, j.state, j.result, j.error, j.ended_at, j.cancel_reason, j.watched,
+               NOT bikesched_is_large(size)
+               OR sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size < bikesched_batch_bytes() AS fits
+        FROM bikesched_jobs j, coalesce(octet_length(j.result), 0) AS size WHERE j.id = ANY (ids)) j;
 END $$;
 
 -- Deletes the rows that belong to deleted jobs, and wakes whatever waited for those jobs. It is a trigger, so that this
@@ -87,15 +93,18 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_pause_queue(queue_name text, moment timestamptz, seconds double precision)
 RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
-    PERFORM bikesched_lock('claims');  -- waits for claims in progress, which have not seen this pause
+    PERFORM set_config('lock_timeout', '5ms', true);  -- if the pause's row is locked, the caller tries again
     INSERT INTO bikesched_paused_queues
     VALUES (queue_name, coalesce(moment, bikesched_after(bikesched_now(), seconds), 'infinity'))
     ON CONFLICT (queue) DO UPDATE SET until = excluded.until;
+    PERFORM set_config('lock_timeout', '0', true);
+    PERFORM bikesched_lock('claims');  -- waits for claims in progress, which have not seen this pause
     PERFORM bikesched_notify('poll');  -- this pause may end sooner than the one that it replaces
 END $$;
 
 CREATE OR REPLACE FUNCTION bikesched_resume_queue(queue_name text) RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
+    PERFORM set_config('lock_timeout', '5ms', true);
     DELETE FROM bikesched_paused_queues q WHERE q.queue = queue_name;
     PERFORM bikesched_notify('poll');
 END $$;
