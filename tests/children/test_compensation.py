@@ -125,6 +125,31 @@ async def test_a_child_that_was_deleted_after_its_parent_saw_it_is_undone(node, 
     assert undone == ["seen", Booking(7)]
 
 
+async def test_a_parent_is_not_undone_until_its_child_is(node):
+    booked, broken = set(), True
+
+    async def unbook(_):
+        await asyncio.sleep(0.1)
+        if broken:
+            raise PermanentError
+        booked.clear()
+
+    async def child(job):
+        await job.step("book", booked.add, "seat", compensate=unbook)
+        await refuse()
+
+    async def parent(job):
+        await job.call("seat", "child")
+
+    declare(node, child)
+    info = await reaches(handle := await start(node, parent), "compensation_failed")
+    assert "step 'seat': its child" in info.steps[-1].error.message
+    broken = False
+    await handle.retry()
+    await reaches(handle, "failed")
+    assert not booked
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [({"compensate": print, "detach": True}, "a detached child"), ({"compensate": 1}, "must be a function")],

@@ -175,3 +175,21 @@ async def test_run_timeout_ends_a_compensable_step_that_always_hangs(node, provi
     handle = await start(node, handler, run_timeout=1, retry=ONCE)
     await reaches(handle, "compensation_failed")
     assert await unknown_steps(handle) == ["charge"]
+
+
+@pytest.mark.parametrize("no_effect", [False, True])
+async def test_an_operator_settles_a_caught_timeout_without_changing_the_handlers_way(node, provider, no_effect):
+    provider.script = ["hangs", "works", "declines"]
+
+    async def handler(job):
+        try:
+            await job.step("a", provider.charge, "A", compensate=provider.refund, timeout=TIMEOUT, retry=ONCE)
+        except StepFailed:
+            await job.step("b", provider.charge, "B", compensate=provider.refund)
+        await refuse()
+
+    await reaches(handle := await start(node, handler), "compensation_failed")
+    await (handle.resolve("a", no_effect=True) if no_effect else handle.resolve("a", "A-0"))
+    await reaches(handle, "failed")
+    assert (provider.refunds, len(provider.keys)) == (["B-1"] if no_effect else ["B-1", "A-0"], 3)
+    assert await unknown_steps(handle) == []
