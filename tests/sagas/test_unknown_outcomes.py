@@ -9,6 +9,7 @@ from bikesched import StepFailed, WrongType
 from tests.sagas.provider import unknown_steps
 from tests.steps.helpers import declare, error_of, refuse, start
 from tests.support.nodes import QUICK, reaches
+from tests.support.waiting import until
 
 TIMEOUT = 0.2
 ONCE = replace(QUICK, attempts=1)
@@ -193,3 +194,30 @@ async def test_an_operator_settles_a_caught_timeout_without_changing_the_handler
     await reaches(handle, "failed")
     assert (provider.refunds, len(provider.keys)) == (["B-1"] if no_effect else ["B-1", "A-0"], 3)
     assert await unknown_steps(handle) == []
+
+
+@pytest.mark.parametrize("as_child", [False, True], ids=["job", "child"])
+@pytest.mark.parametrize("before", ["running", "cancelled", "undoing"])
+async def test_a_cancel_without_compensation_ends_a_step_that_hangs(node, db, provider, before, as_child):
+    provider.script = ["works", "hangs"]
+
+    async def hangs(job):
+        await job.step("deposit", provider.charge, compensate=provider.charge)
+        await (job.cancel() if before == "undoing" else job.step("rest", provider.charge, compensate=provider.refund))
+
+    async def parent(job):
+        await job.call("child", "hangs")
+
+    declare(node, hangs)
+    handle = await (start(node, parent) if as_child else node.schedule("hangs"))
+    await provider.hanging.wait()
+    if before == "cancelled":
+        await handle.cancel()
+
+        async def all_are_cancelled():
+            return await db.fetchval("SELECT bool_and(ending IS NOT NULL) FROM bikesched_jobs")
+
+        await until(all_are_cancelled)
+    assert await (handle.cancel(compensate=False) if as_child else node.admin.cancel(compensate=False, name="hangs"))
+    await reaches(handle, "cancelled")
+    assert (provider.refunds, len(provider.keys)) == ([], 2)

@@ -71,7 +71,8 @@ BEGIN
     chosen := ARRAY(
         SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (locked) AND bikesched_matches(j, f)
           AND CASE verb WHEN 'retry' THEN j.ended_at <= began  -- not if it was retried with its parent meanwhile
-                        WHEN 'cancel' THEN j.ending IS NULL OR bikesched_is_rewinding(j.id) ELSE true END
+                        WHEN 'cancel' THEN j.ending IS NULL OR j.compensate AND NOT undo OR bikesched_is_rewinding(j.id)
+                        ELSE true END
         EXCEPT SELECT unnest(already_done));
 
     changed := CASE verb WHEN 'retry' THEN bikesched_retry(chosen, retry_options::jsonb)

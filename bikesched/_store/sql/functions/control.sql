@@ -20,6 +20,9 @@ BEGIN
         WHERE s.job_id = ANY (live) AND s.name = 'bikesched:rewind' AND s.result IS NOT NULL RETURNING s.job_id
     )
     UPDATE bikesched_jobs j SET cancel_reason = reason, compensate = undo WHERE j.id = ANY (ARRAY(TABLE stopped));
+    IF NOT undo THEN
+        PERFORM bikesched_stop_compensating(live);
+    END IF;
     WITH marked AS (
         UPDATE bikesched_jobs j SET ending = 'cancelled', cancel_reason = reason, compensate = undo, start_by = NULL,
             -- An abandoned map admits no more children, so unwinding must not wait for that.
