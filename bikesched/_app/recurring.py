@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar, Unpack, overload
 
 from bikesched._base.arguments import Key, key_of
+from bikesched._model.audit import Call
 from bikesched._model.recurring import NewRecurrence, RecurringInfo, Timing
 from bikesched._model.typed import RecurringOptions, TypedJob, refuse_unknown
 from bikesched._node.node import Node
@@ -18,6 +20,8 @@ P = TypeVar("P")
 
 class Recurring:
     """What `bikesched.recurring(id)` returns. The methods that return a bool say whether there is such a recurrence.
+
+    `admin.audit()` names the `actor`, by default this node. A call that repeats an earlier one's `token` does nothing.
 
     Attributes:
         id: The recurrence's id.
@@ -37,6 +41,7 @@ class Recurring:
         recurrence: Recurrence,
         *,
         connection: CallersConnection | None = None,
+        actor: str | None = None,
         **options: Unpack[RecurringOptions],
     ) -> None: ...
     @overload
@@ -47,6 +52,7 @@ class Recurring:
         payload: P,
         *,
         connection: CallersConnection | None = None,
+        actor: str | None = None,
         **options: Unpack[RecurringOptions],
     ) -> None: ...
     @overload
@@ -57,10 +63,18 @@ class Recurring:
         payload: object = None,
         *,
         connection: CallersConnection | None = None,
+        actor: str | None = None,
         **options: Unpack[RecurringOptions],
     ) -> None: ...
     async def set(
-        self, job: object, recurrence: Recurrence, payload: object = None, *, connection: object = None, **options: Any
+        self,
+        job: object,
+        recurrence: Recurrence,
+        payload: object = None,
+        *,
+        connection: object = None,
+        actor: str | None = None,
+        **options: Any,
     ) -> None:
         """Create the recurrence, or replace it. Setting what is there already changes nothing.
 
@@ -77,28 +91,30 @@ class Recurring:
         refuse_unknown(options, RecurringOptions)
         node, timing = self._node(), Timing.take(recurrence, options)
         new = NewRecurrence.build(node.context.builder, self.id, timing, job, payload, options)
-        await node.store.recurrences.set(new, connection)
+        await node.store.recurrences.set(replace(new, actor=Call.of(actor, node.context.node_name).actor), connection)
 
     async def info(self) -> RecurringInfo | None:
         """Its current state, or None if there is no such recurrence."""
         page = await self._node().store.recurrences.page(self.id, None, 1)
         return page[0] if page and page[0].id == self.id else None
 
-    async def pause(self) -> bool:
+    async def pause(self, *, actor: str | None = None, token: Key | None = None) -> bool:
         """Start no more occurrences until `resume`. One that is live goes on."""
-        return await self._control("pause")
+        return await self._control("pause", actor, token)
 
-    async def resume(self) -> bool:
+    async def resume(self, *, actor: str | None = None, token: Key | None = None) -> bool:
         """Undo `pause`. The ticks that passed meanwhile count as missed."""
-        return await self._control("resume")
+        return await self._control("resume", actor, token)
 
-    async def run_now(self) -> bool:
+    async def run_now(self, *, actor: str | None = None, token: Key | None = None) -> bool:
         """Run one extra occurrence, even while paused or finished: now, or when the live one ends."""
-        return await self._control("run_now")
+        return await self._control("run_now", actor, token)
 
-    async def delete(self) -> bool:
+    async def delete(self, *, actor: str | None = None, token: Key | None = None) -> bool:
         """Remove it. A live occurrence goes on. One declared on a handler returns when a node starts."""
-        return await self._control("delete")
+        return await self._control("delete", actor, token)
 
-    async def _control(self, action: Action) -> bool:
-        return await self._node().store.recurrences.control(self.id, action)
+    async def _control(self, action: Action, actor: str | None, token: Key | None) -> bool:
+        node = self._node()
+        call = Call.of(actor, node.context.node_name, token, "recurrence", action, self.id)
+        return await node.store.recurrences.control(self.id, action, call)

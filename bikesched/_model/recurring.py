@@ -11,6 +11,7 @@ from uuid import UUID
 
 from bikesched._base.arguments import aware, optional_integer
 from bikesched._base.errors import MAX_MESSAGE, InvalidArgument, storable
+from bikesched._model.info import JobState
 from bikesched._model.new_jobs import JobBuilder, JobOptions
 from bikesched._model.typed import OccurrenceOptions
 from bikesched._recurrence.rules import FixedDelay, Recurrence
@@ -32,8 +33,12 @@ class RecurringInfo:
         declared: It comes from a handler's decorator.
         next_at: When it is due next, which may be past while it is paused or dormant, or an occurrence is live.
         upcoming: `next_at` and up to four more. Only the first, for `FixedDelay` or a rule unknown to this process.
+            Empty while it is paused or dormant.
         count: How many occurrences it has had.
         job_id: The occurrence that is live.
+        last_state: How its newest occurrence that has ended did, while that job is kept.
+        changed_by: Who last changed what is declared, at `changed_at`: an actor, or the node that declares it.
+        paused_by: Who paused it, at `paused_at`. None unless it is paused.
         error: Why a node could not plan it. It is cleared once one can.
     """
 
@@ -54,6 +59,11 @@ class RecurringInfo:
     job_id: UUID | None
     last_job_id: UUID | None
     error: str | None
+    last_state: JobState | None
+    changed_by: str | None
+    changed_at: datetime | None
+    paused_by: str | None
+    paused_at: datetime | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +104,7 @@ class NewRecurrence:
     timing: Timing
     payload: str
     options: JobOptions
+    actor: str | None = None  # None for one that a handler declares
 
     @classmethod
     def build(
@@ -121,11 +132,12 @@ class NewRecurrence:
             "max_count": timing.limit,
             "next_at": next_at,
             "deleted": False,
+            "changed_by": self.actor,
         }
 
 
 def upcoming(info: RecurringInfo, rule: str, remaining: int | None) -> tuple[datetime, ...]:
-    if info.next_at is None:
+    if info.next_at is None or info.state != "active":
         return ()
     times = [info.next_at]
     try:

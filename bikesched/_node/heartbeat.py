@@ -17,10 +17,12 @@ from uuid import UUID
 from bikesched._base.errors import DatabaseUnavailable
 from bikesched._base.retries import Retries, error_text
 from bikesched._model.settings import Settings
+from bikesched._model.tallies import Tallies
 from bikesched._node.dispatch.reports import Totals
 from bikesched._node.lease import Lease
 from bikesched._node.stalls import Stall, StallWatch
 from bikesched._run.node_context import NodeContext
+from bikesched._store.activity import report_activity
 from bikesched._store.nodes import Activity, forfeit_jobs, heartbeat, report_stall
 from bikesched._store.pool import LONGEST_PAUSE, Pool
 from bikesched._store.session import Session
@@ -63,6 +65,7 @@ class Heartbeat:
         self._node_id = node_id
         self._totals = totals
         self._reported = Totals()
+        self._reported_tallies = Tallies()
         self._loop = asyncio.get_running_loop()
         self._stalls = StallWatch(settings.node_timeout, settings.stall_timeout)
         self._thread = threading.Thread(target=self._in_thread, name="bikesched-heartbeat", daemon=True)
@@ -129,7 +132,19 @@ class Heartbeat:
                     await retries.wait_after(error)
                 else:
                     retries.succeeded()
+                    await self._report_tallies(pool)
                     await asyncio.sleep(interval if self._lease.holds() else longest_pause)
+
+    async def _report_tallies(self, pool: Pool) -> None:
+        """Apart from the heartbeat's own statement, so that a failure here cannot cost the lease."""
+        tallies = self._context.tallies.snapshot()
+        if reports := tallies.since(self._reported_tallies):
+            try:
+                await self._send(pool, lambda session: report_activity(session, self._node_id, reports))
+            except Exception as error:
+                logger.debug("statistics will be sent with a later heartbeat: %s", error_text(error))
+            else:
+                self._reported_tallies = tallies
 
     async def _report_stall(self, pool: Pool, stall: Stall) -> None:
         """Name the cause, so that the crash counts against that job alone."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from bikesched._model.new_jobs import JobBuilder
 from bikesched._model.observations import Observers
+from bikesched._model.tallies import Tallies
 from bikesched._run.execution import Executor
 from bikesched._run.handler import FailureHandler, Handler
 from bikesched._store.database import Database
@@ -31,6 +32,7 @@ class NodeContext:
     resources: object = None
     stopping: bool = False
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)  # each handler gets a copy
+    tallies: Tallies = field(default_factory=Tallies)
     executor: Executor = field(default_factory=Executor)
 
     def failure_handler(self, name: str) -> FailureHandler | None:

@@ -9,10 +9,11 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from typing import Literal, TypeVar
-from uuid import UUID, uuid4
+from uuid import UUID
 
 from pydantic import TypeAdapter
 
+from bikesched._model.audit import Call
 from bikesched._model.recurring import NewRecurrence, RecurringInfo, upcoming
 from bikesched._recurrence.ticks import next_due
 from bikesched._store.batcher import Batcher
@@ -45,8 +46,8 @@ class RecurrenceStore:
             await when_free(lambda: self._definitions.submit(new, len(new.payload)), self._timeout)
         self._after_write()
 
-    async def control(self, recurrence_id: str, action: Action) -> bool:
-        arguments = recurrence_id, action, uuid4()
+    async def control(self, recurrence_id: str, action: Action, call: Call) -> bool:
+        arguments = recurrence_id, action, *call
         found = await when_free(
             lambda: self._run(lambda session: session.giving_way().value("control_recurrence", *arguments)),
             self._timeout,

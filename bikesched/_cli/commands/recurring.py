@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from bikesched._cli.failures import ExitCode, Failure
-from bikesched._cli.options import JobName
-from bikesched._cli.output import AsJson, print_fields, print_json, print_result, print_table, shortened, status
+from bikesched._cli.options import JobName, current_user
+from bikesched._cli.output import AsJson, cell, print_fields, print_json, print_result, print_table, shortened, status
 from bikesched._cli.registration import add_commands, group
 from bikesched._cli.target import Target
 
@@ -20,8 +20,13 @@ async def list_(target: Target, name: JobName = None, as_json: AsJson = False) -
     if as_json:
         print_json(found)
         return
-    rows = [(r.id, r.name, r.rule, status(r.state), r.next_at, r.count, shortened(r.error)) for r in found]
-    print_table(["Id", "Job", "Rule", "State", "Next", "Runs", "Error"], rows, "No recurrences match.")
+    rows = []
+    for r in found:
+        last = r.last_state and status(r.last_state)
+        rows.append(
+            (r.id, r.name, r.rule, status(r.state), next(iter(r.upcoming), None), r.count, last, shortened(r.error))
+        )
+    print_table(["Id", "Job", "Rule", "State", "Next", "Runs", "Last run", "Error"], rows, "No recurrences match.")
 
 
 async def show(recurrence_id: Id, target: Target, as_json: AsJson = False) -> None:
@@ -40,6 +45,8 @@ async def show(recurrence_id: Id, target: Target, as_json: AsJson = False) -> No
             "Queue": info.queue,
             "Rule": info.rule,
             "State": status(info.state),
+            "Paused": info.paused_by and f"by {info.paused_by} at {cell(info.paused_at)}",
+            "Changed": info.changed_by and f"by {info.changed_by} at {cell(info.changed_at)}",
             "Missed ticks": info.missed,
             "Upcoming": info.upcoming,
             "Last due": info.last_due_at,
@@ -47,6 +54,7 @@ async def show(recurrence_id: Id, target: Target, as_json: AsJson = False) -> No
             "Until": info.until,
             "Live job": info.job_id,
             "Last job": info.last_job_id,
+            "Last run": info.last_state and status(info.last_state),
             "Error": info.error,
         }
     )
@@ -74,7 +82,7 @@ async def delete(recurrence_id: Id, target: Target, as_json: AsJson = False) -> 
 
 async def _control(action: str, done: str, recurrence_id: str, target: Target, as_json: bool) -> None:
     async with target.client() as bikesched:
-        if not await getattr(bikesched.recurring(recurrence_id), action)():
+        if not await getattr(bikesched.recurring(recurrence_id), action)(actor=current_user()):
             raise _unknown(recurrence_id)
     print_result(as_json, {"id": recurrence_id, "action": action}, f"{done} recurrence {recurrence_id!r}.")
 

@@ -17,6 +17,25 @@ BEGIN
     RETURN EXISTS (SELECT FROM bikesched_audit a WHERE a.id = call);
 END $$;
 
+-- Pauses a queue until that moment, for that many seconds, or with neither until it is resumed; or resumes it.
+CREATE OR REPLACE FUNCTION bikesched_control_queue(
+    call uuid, who text, verb text, queue_name text, moment timestamptz, seconds double precision, why text
+) RETURNS void LANGUAGE plpgsql :settings AS $$
+DECLARE
+    ends_at timestamptz := coalesce(moment, bikesched_after(bikesched_now(), seconds));
+BEGIN
+    IF NOT bikesched_record_action(
+        call, who, verb, 'queue', queue_name, json_build_object('until', bikesched_utc(ends_at))::text, why
+    ) THEN
+        RETURN;
+    ELSIF verb = 'resume' THEN
+        PERFORM bikesched_resume_queue(queue_name);
+    ELSE
+        PERFORM bikesched_pause_queue(queue_name, ends_at, NULL);
+        UPDATE bikesched_paused_queues q SET paused_by = who, paused_at = bikesched_now() WHERE q.queue = queue_name;
+    END IF;
+END $$;
+
 -- Up to `wanted` entries after the cursor, in the order asked for. The query is planned for each call, so that it uses
 -- the index of the filter that is given.
 CREATE OR REPLACE FUNCTION bikesched_list_audit(

@@ -63,7 +63,10 @@ CREATE OR REPLACE FUNCTION bikesched_recover(
 DECLARE
     found_running record;
 BEGIN
-    UPDATE bikesched_nodes SET dead = true WHERE id IN (
+    UPDATE bikesched_nodes gone
+    SET dead = true,
+        interrupted = ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = gone.id)
+    WHERE id IN (
         SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead AND NOT bikesched_is_beating(n.id, n.seen_at, n.expires_at)
         FOR UPDATE SKIP LOCKED);
     SELECT array_agg(id) FILTER (WHERE orphan) AS ids, array_agg(run) FILTER (WHERE orphan) AS runs,

@@ -36,10 +36,11 @@ BEGIN
     WITH stored AS (
         INSERT INTO bikesched_recurrences AS r (
             id, rule, description, delay, missed, first_at, until, max_count, name, payload, queue, priority, attempts,
-            run_timeout, reference, group_key, start_within, metadata, remaining, next_at)
+            run_timeout, reference, group_key, start_within, metadata, changed_by, changed_at, remaining, next_at)
         SELECT g.id, g.rule, g.description, g.delay, g.missed, g.first_at, g.until, g.max_count, g.name, g.payload,
                g.queue, g.priority, g.attempts, g.run_timeout, g.reference, g.group_key, g.start_within, g.metadata,
-               g.max_count, bikesched_null_if_after(
+               coalesce(g.changed_by, (SELECT n.name FROM bikesched_nodes n WHERE n.id = node), 'a starting node'),
+               bikesched_now(), g.max_count, bikesched_null_if_after(
                    CASE WHEN g.first_at IS NULL OR g.first_at <= known.last_due_at THEN g.next_at ELSE g.first_at END,
                    g.until)
         FROM unnest(given) g LEFT JOIN bikesched_recurrences known ON known.id = ANY (ARRAY[g.id])
@@ -52,7 +53,8 @@ BEGIN
             max_count = excluded.max_count, name = excluded.name, payload = excluded.payload, queue = excluded.queue,
             priority = excluded.priority, attempts = excluded.attempts, run_timeout = excluded.run_timeout,
             reference = excluded.reference, group_key = excluded.group_key, start_within = excluded.start_within,
-            metadata = excluded.metadata, deleted = false, error = NULL, (remaining, next_at) = (
+            metadata = excluded.metadata, changed_by = excluded.changed_by, changed_at = excluded.changed_at,
+            deleted = false, error = NULL, (remaining, next_at) = (
                 SELECT ticks_left, CASE
                     WHEN ticks_left <= 0 THEN NULL
                     WHEN r.next_at IS NULL OR (r.rule, r.first_at) IS DISTINCT FROM (excluded.rule, excluded.first_at)
@@ -61,7 +63,12 @@ BEGIN
                     ELSE bikesched_null_if_after(r.next_at, excluded.until) END
                 FROM bikesched_ticks_left(r, excluded) AS ticks_left)
         WHERE bikesched_declared_fields(r) <> bikesched_declared_fields(excluded)
-        RETURNING r.due_at
+        RETURNING r.id, r.name, r.description, r.changed_by, r.changed_at, r.due_at
+    ), audited AS (
+        INSERT INTO bikesched_audit (id, at, actor, action, kind, subject, detail, count, job_ids)
+        SELECT gen_random_uuid(), changed_at, changed_by, 'set', 'recurrence', id,
+               jsonb_build_object('name', name, 'rule', description), 1, '{}'
+        FROM stored
     )
     SELECT min(due_at) INTO earliest FROM stored;
     UPDATE bikesched_recurrences r
@@ -74,20 +81,28 @@ BEGIN
 END $$;
 
 -- `action` is 'pause', 'resume', 'run_now' or 'delete'. Returns whether there is such a recurrence.
-CREATE OR REPLACE FUNCTION bikesched_control_recurrence(recurrence_id text, action text, request uuid)
+CREATE OR REPLACE FUNCTION bikesched_control_recurrence(recurrence_id text, action text, request uuid, who text)
 RETURNS boolean LANGUAGE plpgsql :settings AS $$
 DECLARE
     due timestamptz;
 BEGIN
     PERFORM set_config('lock_timeout', '5ms', true);
+    IF bikesched_is_recorded(request) THEN
+        RETURN true;
+    END IF;
     UPDATE bikesched_recurrences r
     SET revision = gen_random_uuid(), paused = action = 'pause' OR action = 'run_now' AND r.paused,
+        paused_by = CASE action WHEN 'pause' THEN coalesce(r.paused_by, who) WHEN 'run_now' THEN r.paused_by END,
+        paused_at = CASE action WHEN 'pause' THEN coalesce(r.paused_at, bikesched_now())
+                                WHEN 'run_now' THEN r.paused_at END,
         requested_at = coalesce(r.requested_at, CASE WHEN action = 'run_now' THEN bikesched_now() END),
         requests = request || r.requests[:15]
     WHERE r.id = recurrence_id AND NOT r.deleted AND request <> ALL (r.requests) RETURNING r.due_at INTO due;
     IF NOT FOUND THEN
-        RETURN EXISTS (SELECT FROM bikesched_recurrences r WHERE r.id = recurrence_id AND request = ANY (r.requests));
-    ELSIF action = 'delete' THEN
+        RETURN bikesched_is_recorded(request);  -- by the same call, which ran at the same time
+    END IF;
+    PERFORM bikesched_record_action(request, who, action, 'recurrence', recurrence_id, '{}');
+    IF action = 'delete' THEN
         DELETE FROM bikesched_recurrences r WHERE r.id = recurrence_id AND r.job_id IS NULL;
         UPDATE bikesched_recurrences r
         SET deleted = true, next_at = NULL, requested_at = NULL, count = 0, last_due_at = NULL, last_job_id = NULL
@@ -108,7 +123,15 @@ BEGIN
         'declared', r.declared_by IS NOT NULL, 'count', r.count, 'limit', r.max_count, 'error', r.error,
         'job_id', r.job_id, 'last_job_id', r.last_job_id, 'upcoming', '{}'::text[],
         'next_at', bikesched_utc(r.next_at), 'last_due_at', bikesched_utc(r.last_due_at),
-        'until', bikesched_utc(r.until),
+        'until', bikesched_utc(r.until), 'changed_by', r.changed_by, 'changed_at', bikesched_utc(r.changed_at),
+        'paused_by', r.paused_by, 'paused_at', bikesched_utc(r.paused_at),
+        'last_state', (
+            SELECT ended.state FROM unnest('{succeeded,failed,cancelled,compensation_failed}'::text[]) AS ended (state)
+            CROSS JOIN LATERAL (
+                SELECT j.created_at FROM bikesched_jobs j
+                WHERE hashtextextended(j.recurrence_id, 0) = hashtextextended(r.id, 0) AND j.recurrence_id = r.id
+                  AND j.state = ended.state AND r.count > 0 ORDER BY j.created_at DESC LIMIT 1) newest
+            ORDER BY newest.created_at DESC LIMIT 1),
         'state', CASE WHEN r.next_at IS NULL THEN 'finished' WHEN r.paused THEN 'paused'
                       WHEN bikesched_is_dormant(r.declared_by) THEN 'dormant' ELSE 'active' END)::text,
         r.rule, r.remaining

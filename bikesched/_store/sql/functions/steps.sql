@@ -61,12 +61,19 @@ BEGIN
             result = excluded.result, error = excluded.error,
             compensable = excluded.compensable, events = excluded.events, topics = excluded.topics,
             children = excluded.children, since = excluded.since, unknown_calls = excluded.unknown_calls,
+            -- A step that a manual retry has reset starts anew.
+            started_at = CASE WHEN s.state = 'due' AND s.attempts = 0 THEN excluded.started_at ELSE s.started_at END,
             deadline = coalesce(s.deadline, excluded.deadline),  -- fixed when first reached
             wake_at = CASE WHEN excluded.state = 'waiting' THEN least(excluded.wake_at, s.deadline) END
         WHERE s.revision < excluded.revision
         RETURNING s.job_id, s.name
     )
     SELECT array_agg(job_id) AS job_ids, array_agg(name) AS names INTO stored FROM written;
+    IF stored.names IS NOT NULL  -- a batch that is sent again stores nothing
+       AND (1 < ANY (attempt_counts) OR 1 = ANY (attempt_counts) AND states && '{waiting,failed}')
+    THEN
+        PERFORM bikesched_record_attempts(job_ids, names, revisions, durations, moment);
+    END IF;
     -- The common case: every step was stored as sent, and there is nothing to report.
     IF cardinality(stored.names) = count AND fence.cancelled || fence.blamed = '{}'
        AND 'waiting' <> ALL (states) AND 'now' <> ALL (kinds)
