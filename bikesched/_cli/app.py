@@ -6,13 +6,26 @@ from typing import Annotated
 
 import typer
 
-from bikesched._cli.commands import demo, doctor, events, jobs, migrate, nodes, queues, recurring, schedule, ui, worker
+from bikesched._cli.commands import (
+    check,
+    demo,
+    doctor,
+    events,
+    jobs,
+    migrate,
+    nodes,
+    queues,
+    recurring,
+    schedule,
+    ui,
+    worker,
+)
 from bikesched._cli.failures import report
 from bikesched._cli.registration import add_commands, group
 from bikesched._cli.target import Dsn, Schema
 
 app = group("Durable jobs, steps and waits on PostgreSQL. Start with `bikesched demo`.")
-add_commands(app, demo.demo, worker.worker, ui.ui, migrate.migrate, doctor.doctor)
+add_commands(app, demo.demo, worker.worker, ui.ui, migrate.migrate, doctor.doctor, check.check)
 add_commands(app, schedule.schedule, schedule.publish, events.events, nodes.nodes)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(queues.app, name="queues")

@@ -77,6 +77,15 @@ class Branches:
         """Whether a branch has yet to end. It counts any parked task, so call it from one that is not parked."""
         return bool(self._active or self._parked)
 
+    @property
+    def parked_tasks(self) -> set[Task]:
+        return {task for task, _ in self._parked.values()}
+
+    def check_later(self) -> None:
+        """Check the parked waits after a pause, and then start the count-down to suspension anew."""
+        if self._check_timer is None:
+            self._check_timer = self._loop.call_later(self._check_pause, self._check)
+
     def note_call(self) -> None:
         """Register the task that makes a `job.*` call, and restart the count-down to suspension."""
         task = this_task()
@@ -203,8 +212,8 @@ class Branches:
         if not self._parked:
             return
         if self.busy:
-            if self._check_timer is None and (self.interruptible or self._protected):
-                self._check_timer = self._loop.call_later(self._check_pause, self._check)
+            if self.interruptible or self._protected:
+                self.check_later()
         elif self._known and self.leaving is None:
             quiet = 0 if self.skips_quiet_time else QUIET_WITH_ACTIVE_BRANCH if self._active else QUIET_WITH_BRANCHES
             self._quiet_timer = self._loop.call_later(quiet, self._count_down, LOOP_TURNS_WITH_BRANCHES)

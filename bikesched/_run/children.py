@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, Generic, Literal, TypeVar
 from uuid import UUID
 
+from bikesched._base.arguments import flag
 from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, JobCancelled, JobFailed, UsageError
 from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind
@@ -74,7 +75,9 @@ class Children:
         )
         return self._results(step, return_exceptions)
 
-    async def collect(self, name: str, limit: dict[str, Any]) -> Any:
+    async def collect(self, name: str, limit: dict[str, Any], catch_up: bool) -> Any:
+        if catch_up or self._step in self._run.journal.catching_up:
+            self._run.journal.catching_up.add(name)
         step = await wait(self._run, name, "children", children={"step": self._step, "count": 1}, **limit)
         return self._results(step, False)[0]
 
@@ -143,14 +146,14 @@ class ChildJob(Generic[R]):
         self._step = step
         self._waits = 0
 
-    async def result(self, timeout: When | None = None) -> R:
+    async def result(self, timeout: When | None = None, *, catch_up: bool = False) -> R:
         """Wait for the child, holding no slot. Raises `JobFailed`, `JobCancelled` or `WaitTimeout`.
 
         After a timeout the child goes on, and can be waited for again.
         """
         with checked(self._step):
-            limit = optional_deadline(timeout)
+            limit, catch_up = optional_deadline(timeout), flag(catch_up, "catch_up")
         self._waits += 1
         prefix = UNWINDING if self._step.startswith(UNWINDING) else RESERVED
-        result: R = await self._siblings.collect(f"{prefix}result-{self._waits}:{self._step}", limit)
+        result: R = await self._siblings.collect(f"{prefix}result-{self._waits}:{self._step}", limit, catch_up)
         return result

@@ -19,8 +19,10 @@ from bikesched._model.observations import EventPublished, JobScheduled, Observat
 from bikesched._run.branches import Branches, BranchOwner
 from bikesched._run.completion_order import CompletionOrder
 from bikesched._run.context import RunIdentity, stepping
-from bikesched._run.outcome import permanent
+from bikesched._run.mark import CUT_SHORT, Mark
+from bikesched._run.outcome import Outcome, permanent
 from bikesched._run.step import UNWINDING, Step
+from bikesched._store.marks import pin_mark
 from bikesched._store.steps import Effect, StepWrite, WriteResult
 
 MAX_STEPS = 25_000
@@ -28,6 +30,8 @@ MAX_STEPS = 25_000
 
 class JournalOwner(RunIdentity, BranchOwner, Protocol):
     """What `Journal` needs of its run. `Run` documents the members."""
+
+    unwinding: bool
 
     @property
     def branches(self) -> Branches: ...
@@ -58,22 +62,53 @@ class Journal:
         self.steps: dict[str, Step] = {}
         self.reached: set[str] = set()  # in this run
         self.hook: StepHook | None = None
+        self.mark: Mark | None = None
+        self.divergence: str | None = None  # why the job is held
+        self.catching_up: set[str] = set()  # the steps that were called with catch_up=True
+        self.patch_calls: dict[str, int] = {}  # how often this run has called `job.patched` with each name
+        self._pinned = False
         self._sequence = 0
         self._order: CompletionOrder | None = None
 
     async def load(self) -> None:
-        for row in await self._run.node.steps.load(self._run.id):
+        rows = await self._run.node.steps.load(self._run.id)
+        if not self._run.unwinding:
+            self.mark = Mark.of(rows)
+        for row in rows:
             step = Step.stored(row)
             self.steps[step.name] = step
             self._sequence = max(self._sequence, step.sequence)
         if settled := [step for step in self.steps.values() if step.settled]:
             self._order = self._new_order(settled)
 
-    async def reach(self, name: str, kind: StepKind, plan: object = None) -> Step:
-        """The handler has come to this step. Returns it as recorded, or new.
+    @property
+    def past(self) -> Mark | None:
+        """The mark, while the replay has yet to reach it."""
+        return self.mark if self.mark is not None and self.mark.ahead else None
 
-        `plan` is the `Plan` of a step that calls a function. The search for compensations collects those.
-        """
+    @property
+    def retraces(self) -> bool:
+        """Whether the handler may be at a place that an earlier run has been past."""
+        if self._run.claim["fate"] is not None:  # only the search for compensations replays such a job's handler
+            return not self._run.unwinding
+        mark = self.mark
+        return mark is not None and (mark.ahead or (mark.newest is not None and mark.newest not in self.reached))
+
+    def next_mark(self, outcome: Outcome) -> dict[str, object]:
+        """What `bikesched_finish` reads of the mark. Nothing leaves it to be the last recorded step."""
+        mark, steps = self.mark, []
+        if self._run.unwinding or not self.steps or outcome.kind == "released":
+            return {}
+        if mark is not None and mark.ahead and not (mark.accepted and outcome.kind == "suspended"):
+            return {"mark": mark.steps, "mark_sequence": self._sequence, "in_past": True, "divergence": self.divergence}
+        if outcome.kind == "suspended":
+            steps = outcome.awaiting or []
+        elif mark is not None:
+            steps = [name for name in mark.lasting if name in self.reached]
+        return {"mark": steps, "mark_sequence": self._sequence}
+
+    async def enter(self, name: str) -> None:
+        """Raise unless the handler may make a `job.*` call now."""
         run = self._run
         if self.hook is not None:
             await self.hook.before(name)
@@ -81,24 +116,58 @@ class Journal:
             await run.branches.refuse()
         if (outer := stepping.get()) is not None:
             self.misuse(UsageError(f"step {name!r} is inside step {outer.name!r}. Call job.* from the handler only"))
+
+    async def reach(self, name: str, kind: StepKind, plan: object = None) -> Step:
+        """The handler has come to this step. Returns it as recorded, or new.
+
+        `plan` is the `Plan` of a step that calls a function. The search for compensations collects those.
+        """
+        await self.enter(name)
         if name in self.reached:
             self.misuse(
                 UsageError(f"the step name {name!r} is used twice in one run. In a loop, add a counter or an id")
             )
         self.reached.add(name)
         if (step := self.steps.get(name)) is None:
-            if len(self.steps) >= MAX_STEPS and not name.startswith(UNWINDING):
-                self.misuse(UsageError(f"step {name!r} is one too many: a job has at most {MAX_STEPS:,} steps"))
-            step = self.steps[name] = Step(name, kind)
+            step = self.add(name, kind)
         elif step.kind != kind:
             self.misuse(UsageError(f"step {name!r} was recorded as kind {step.kind!r}, and is now {kind!r}. Rename it"))
-        branches = run.branches
+        branches = self._run.branches
         branches.note_call()
+        if self.mark is not None and self.mark.ahead:
+            if name in self.catching_up and not step.settled and name not in self.mark.steps:
+                await self.pin_mark()
+            else:
+                await self.mark.pass_or_park(step, branches)
         if self._order is None and branches.alive:
             self._order = self._new_order([])
         if self._order is not None:
             await self._order.before(step)
         return step
+
+    def add(self, name: str, kind: StepKind) -> Step:
+        if len(self.steps) >= MAX_STEPS and not name.startswith(UNWINDING):
+            self.misuse(UsageError(f"step {name!r} is one too many: a job has at most {MAX_STEPS:,} steps"))
+        step = self.steps[name] = Step(name, kind)
+        return step
+
+    async def pin_mark(self) -> None:
+        """Called before a step runs in the past, which after a crash would otherwise move the mark back."""
+        run, branches = self._run, self._run.branches
+        if self.mark is not None and not self._pinned:
+            branches.begin_write()
+            try:
+                pin = partial(pin_mark, job_id=run.id, run=run.number, steps=self.mark.steps)
+                await run.node.database.for_engine.run(pin)
+                self._pinned = True
+            finally:
+                branches.end_write()
+
+    def record_cut_short(self, step: Step) -> None:
+        """The handler has cancelled the step's first attempt. A replay then knows to wait for that again."""
+        if step.state == "new" and self._run.outcome is None:
+            write = self.next_revision(step, "due", detail={"error": CUT_SHORT})._replace(attempts=0)
+            self._write_late(step, write, None)
 
     async def deliver(self, step: Step) -> None:
         """The step is settled. Returns when the handler may have its outcome."""
@@ -157,8 +226,7 @@ class Journal:
         except asyncio.CancelledError:
             # The cancellation may have taken the write out of its batch, so send it again. The database ignores a
             # repeated revision, and this is cheaper than shielding every write.
-            branches.begin_write()
-            store.write(write, effect).add_done_callback(partial(self._stored_late, step, write, effect))
+            self._write_late(step, write, effect)
             raise
         finally:
             branches.end_write()
@@ -213,6 +281,10 @@ class Journal:
         if effect is not None and (observers := self._run.node.observers) and not (answer and answer["lost"]):
             for observation in _observations(effect):
                 observers.tell(observation)
+
+    def _write_late(self, step: Step, write: StepWrite, effect: Effect | None) -> None:
+        self._run.branches.begin_write()
+        self._run.node.steps.write(write, effect).add_done_callback(partial(self._stored_late, step, write, effect))
 
     def _stored_late(
         self, step: Step, write: StepWrite, effect: Effect | None, answer: asyncio.Future[WriteResult]

@@ -15,20 +15,22 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from bikesched._base.errors import SerializationError, Suspended
+from bikesched._base.errors import SerializationError, Suspended, UsageError
 from bikesched._run.abandon import GRACE, abandon_task
 from bikesched._run.branches import Branches
 from bikesched._run.context import StepWrapper, running
 from bikesched._run.handler import Handler
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal
+from bikesched._run.mark import WAYS_OUT, Mark
 from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import Outcome, judge, permanent
+from bikesched._run.outside_steps import JOINED_TIMEOUT, OutsideSteps
 from bikesched._store.dispatch import ClaimedJob
 
 logger = logging.getLogger("bikesched")
 
-_PAUSES = ("suspended", "postponed", "released")
+_PAUSES = ("suspended", "postponed", "released", "held")
 
 
 class Run:
@@ -37,6 +39,7 @@ class Run:
         "_branches",
         "_grace",
         "_journal",
+        "_outside_steps",
         "_report",
         "_timeout",
         "claim",
@@ -75,6 +78,7 @@ class Run:
         self._report = report
         self._branches: Branches | None = None
         self._journal: Journal | None = None
+        self._outside_steps: OutsideSteps | None = None
         self._timeout: asyncio.TimerHandle | None = None
         self._grace: asyncio.TimerHandle | None = None
 
@@ -111,6 +115,9 @@ class Run:
         except BaseException as error:
             outcome = self.outcome or self.failure(error)
         self.task = None
+        mark = None if self._journal is None else self._journal.mark
+        if mark and mark.holds and mark.ending and outcome.kind in ("succeeded", "failed") and self.outcome is None:
+            outcome = self._held(mark)
         self.seal(outcome)
 
     async def execute(self) -> Outcome:
@@ -128,7 +135,8 @@ class Run:
             raise permanent(error) from None
 
     def call_handler(self, job: Job[Any]) -> Awaitable[object]:
-        return self.node.executor.call(self.handler.fn, (job,), "loop")
+        handler = self.node.executor.call(self.handler.fn, (job,), "loop")
+        return handler if self._journal is None or (mark := self._journal.past) is None else mark.follow(handler)
 
     def load_payload(self) -> Any:
         try:
@@ -160,7 +168,17 @@ class Run:
 
     def when_quiet(self, awaiting: list[str]) -> None:
         """Called when no branch can go on until one of these steps is settled."""
-        self.seal(Outcome("suspended", awaiting=awaiting))
+        mark = self.journal.past
+        if self._may_yet_go_on(mark):
+            self.branches.check_later()
+        elif mark is None or not mark.holds or awaiting:  # in the past, only a step with catch_up=True is awaited
+            self.seal(Outcome("suspended", awaiting=awaiting))
+        elif not mark.release_settled():
+            self.seal(self._held(mark))
+
+    def next_mark(self) -> dict[str, object]:
+        """What to store of the mark, together with the outcome."""
+        return {} if self._journal is None or self.outcome is None else self._journal.next_mark(self.outcome)
 
     def check_waits(self, names: list[str]) -> None:
         """Resume those of these parked waits that were settled while other branches kept the run busy."""
@@ -242,6 +260,24 @@ class Run:
             logger.warning("%s failed and is retried in %.3g s: %s", subject, verdict.delay, verdict.error)
         else:
             logger.error("%s failed for good: %s\n%s", subject, verdict.error, verdict.error.traceback)
+
+    def _may_yet_go_on(self, mark: Mark | None) -> bool:
+        """Whether a task awaits something other than a step, after which it may call `job.*`."""
+        outside = self._outside_steps = self._outside_steps or OutsideSteps()
+        progress = len(self.journal.reached)
+        if mark is not None and mark.awaits_timeout and outside.quiet_for(progress) < JOINED_TIMEOUT:
+            return True
+        try:
+            return self.task is not None and outside.keep_awake(self.task, self.branches.parked_tasks, progress)
+        except UsageError as error:
+            self.fail_now(permanent(error))
+            return False
+
+    def _held(self, mark: Mark) -> Outcome:
+        journal = self.journal
+        journal.divergence = f"{mark.divergence()}. {WAYS_OUT}"
+        waits = [name for name in mark.steps if journal.steps[name].state == "waiting"]
+        return Outcome("held", exception=UsageError(f"the job is held: {journal.divergence}"), awaiting=waits)
 
     def _time_out(self) -> None:
         self._stop(self.failure(TimeoutError(f"the run passed its run_timeout after {self._running_for():.1f} s")))

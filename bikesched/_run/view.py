@@ -37,7 +37,8 @@ class RunView:
 
     @property
     def unreached(self) -> list[str]:
-        return sorted(self._steps.keys() - self._run.journal.reached)
+        reached = self._run.journal.reached
+        return sorted(name for name, step in self._steps.items() if name not in reached and step.kind != "patch")
 
     @contextmanager
     def kept_awake(self) -> Iterator[None]:

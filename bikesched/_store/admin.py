@@ -19,6 +19,7 @@ from bikesched._model.admin import (
     Counts,
     EventInfo,
     FailureGroup,
+    HeldJob,
     HistoryEntry,
     JobDetail,
     Known,
@@ -120,6 +121,12 @@ class AdminStore:
 
     async def list_failures(self, filters: Filters) -> list[FailureGroup]:
         return await self._records(FailureGroup, "list_failures", filter_json(filters))
+
+    async def count_held(self) -> dict[str, int]:
+        return {row["name"]: row["count"] for row in await self._call("count_held")}
+
+    async def list_held(self, name: str | None, limit: int) -> list[HeldJob]:
+        return await self._records(HeldJob, "list_held", name, limit)
 
     async def list_nodes(self) -> list[NodeInfo]:
         return await self._records(NodeInfo, "list_nodes")

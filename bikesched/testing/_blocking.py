@@ -9,7 +9,7 @@ from typing import Protocol, Self, TypeVar, Unpack
 
 from anyio.from_thread import BlockingPortal, BlockingPortalProvider
 
-from bikesched import Bikesched, UsageError
+from bikesched import Bikesched, HeldJob, UsageError
 from bikesched._base.arguments import Duration
 from bikesched.testing._harness import SETTLE_TIMEOUT, Harness, HarnessOptions
 
@@ -75,6 +75,15 @@ class BlockingHarness:
     def advance(self, duration: Duration | datetime, timeout: Duration = SETTLE_TIMEOUT) -> None:
         """As `Harness.advance`."""
         self._call(lambda: self._harness.advance(duration, timeout))
+
+    def deploy(self, bikesched: Bikesched) -> None:
+        """As `Harness.deploy`."""
+        self._call(lambda: self._harness.deploy(bikesched))
+        self.bikesched = bikesched
+
+    def held(self) -> list[HeldJob]:
+        """As `Harness.held`."""
+        return self._call(self._harness.held)
 
     def report(self) -> str:
         """As `Harness.report`."""

@@ -10,9 +10,12 @@ from functools import partial
 from typing import Any, Protocol, Self, TypedDict, Unpack
 from uuid import UUID
 
-from bikesched import Bikesched, ErrorInfo, InvalidArgument, Observation, RunEnded, StepEnded, UsageError
+import anyio.to_thread
+
+from bikesched import Bikesched, ErrorInfo, HeldJob, InvalidArgument, Observation, RunEnded, StepEnded, UsageError
+from bikesched._app.admin.paging import MAX_PAGE
 from bikesched._app.config import Config
-from bikesched._app.internal import lifecycle_of, reconfigured
+from bikesched._app.internal import lifecycle_of, reconfigured, settings_of
 from bikesched._base import arguments as check
 from bikesched._base.arguments import Duration
 from bikesched._store.dsn import parse_dsn
@@ -24,6 +27,14 @@ from bikesched.testing._timeline import Timeline
 SETTLE_TIMEOUT = 30
 SHUTDOWN_TIMEOUT = 1.0  # Short, because a test that has ended no longer needs its handlers to finish.
 MAX_REPORTED = 10
+
+
+def _refuse_started(bikesched: Bikesched) -> None:
+    lifecycle = lifecycle_of(bikesched)
+    if lifecycle.controller is not None:
+        raise UsageError("this Bikesched is in a harness already")
+    if lifecycle.node_if_started() is not None:
+        raise UsageError("this Bikesched is started already. Start the harness first, and then your app's lifespan")
 
 
 class HarnessOptions(TypedDict, total=False):
@@ -79,6 +90,7 @@ class Harness:
         self._start_at = None if start_at is None else check.aware(start_at, "start_at")
         self._stack = AsyncExitStack()
         self._started: tuple[str, Timeline] | None = None
+        self._controllers: dict[Bikesched, LifespanController] = {}
         self._failures: dict[tuple[UUID, str | None], str] = {}
 
     @property
@@ -88,19 +100,38 @@ class Harness:
 
     async def start(self) -> None:
         """Stop the clock and start the instance."""
-        lifecycle = lifecycle_of(self.bikesched)
-        if lifecycle.controller is not None:
-            raise UsageError("this Bikesched is in a harness already")
-        if lifecycle.node_if_started() is not None:
-            raise UsageError("this Bikesched is started already. Start the harness first, and then your app's lifespan")
+        _refuse_started(self.bikesched)
         async with AsyncExitStack() as stack:
             dsn = await stack.enter_async_context(fresh_database()) if self._dsn is None else self._dsn
-            middleware = ReplayChecker().around if self._replay else None
-            config = self._test_config(lifecycle.config, dsn)
-            stack.enter_context(reconfigured(self.bikesched, config, self._record_failure, middleware))
-            timeline = await stack.enter_async_context(Timeline.joined(self.bikesched, dsn, self._start_at))
-            await stack.enter_async_context(LifespanController(self.bikesched, self._has_own_loop).running())
+            stack.callback(self._controllers.clear)
+            timeline = await self._add(self.bikesched, stack, dsn, self._start_at)
             self._started, self._stack = (dsn, timeline), stack.pop_all()
+
+    async def deploy(self, bikesched: Bikesched) -> None:
+        """Let another instance, with other versions of the handlers, run the jobs from now on. Then settle.
+
+        It becomes `harness.bikesched`. The earlier instance runs no more jobs, but its handles go on working, and it
+        can be deployed again.
+        """
+        dsn = self._running()[0]
+        if not isinstance(bikesched, Bikesched):
+            raise check.wrong_type("bikesched", "a Bikesched", bikesched)
+        if bikesched not in self._controllers:
+            _refuse_started(bikesched)
+            if settings_of(bikesched).schema != settings_of(self.bikesched).schema:
+                raise InvalidArgument("the Bikesched to deploy must have the same schema as the one that it replaces")
+        await self._controllers[self.bikesched].restart(works=False)
+        if bikesched in self._controllers:
+            await self._controllers[bikesched].restart(works=True)
+        else:
+            await self._add(bikesched, self._stack, dsn, None)
+        self.bikesched = bikesched
+        await self.settle()
+
+    async def held(self) -> list[HeldJob]:
+        """Settle, and list the jobs that are held because their handlers have changed, each with the reason."""
+        await self.settle()
+        return await anyio.to_thread.run_sync(partial(self.bikesched.sync.admin.held, limit=MAX_PAGE))
 
     async def stop(self) -> None:
         """Stop the instance, and put it and the clock back as they were."""
@@ -140,10 +171,20 @@ class Harness:
         await timeline.advance(by, seconds)
 
     def report(self) -> str:
-        """The traceback of the latest error in each job and step that had one. Empty if none had."""
+        """The traceback of the latest error in each job and step that had one, and why a job was held. May be empty."""
         reports = list(self._failures.values())
         more = [f"(and {len(reports) - MAX_REPORTED} more)"] if len(reports) > MAX_REPORTED else []
         return "\n".join([*reports[:MAX_REPORTED], *more])
+
+    async def _add(self, bikesched: Bikesched, stack: AsyncExitStack, dsn: str, start_at: datetime | None) -> Timeline:
+        middleware = ReplayChecker(deployed=bool(self._controllers)).around if self._replay else None
+        config = self._test_config(lifecycle_of(bikesched).config, dsn)
+        stack.enter_context(reconfigured(bikesched, config, self._record_failure, middleware))
+        timeline = await stack.enter_async_context(Timeline.joined(bikesched, dsn, start_at))
+        controller = LifespanController(bikesched, self._has_own_loop)
+        await stack.enter_async_context(controller.running())
+        self._controllers[bikesched] = controller
+        return timeline
 
     def _test_config(self, config: Config, dsn: str) -> Config:
         # Retention runs on real time, so after a jump of the clock it would delete jobs at a random point of the test.

@@ -27,6 +27,7 @@ class LifespanController:
         self._harness_loop = asyncio.get_running_loop()
         self._node_loop: asyncio.AbstractEventLoop | None = None
         self._extra_starts = 0
+        self._works = True
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -50,8 +51,19 @@ class LifespanController:
                 "In an async test, use httpx.AsyncClient(transport=httpx.ASGITransport(app))"
             )
         await self._stop_on_node_loop(self._lifecycle.stop)
-        await self._lifecycle.start()
+        await self._lifecycle.start(self._works)
         self._node_loop = here
+
+    async def restart(self, works: bool) -> None:
+        """Replace the node by one that runs jobs, or by one that only serves the test's calls."""
+
+        async def replace_node() -> None:
+            await self._lifecycle.stop()
+            await self._lifecycle.start(works)
+
+        self._works = works
+        if self._node_loop is not None:
+            await _run_on(self._node_loop, replace_node)
 
     async def stop(self) -> None:
         if self._extra_starts:

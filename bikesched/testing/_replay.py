@@ -19,24 +19,27 @@ ADVICE = "Whatever can differ between runs (clocks, randomness, I/O, job.attempt
 
 
 class ReplayChecker:
-    def __init__(self) -> None:
+    def __init__(self, deployed: bool) -> None:
+        """A handler that was `deployed` in mid-test may skip the steps that only an earlier version has called."""
+        self._deployed = deployed
         self._inputs: dict[UUID, dict[str, dict[str, Snapshot]]] = {}  # by job, step and argument
 
     async def around(self, job: Job[Any, Any], call_next: Callable[[], Awaitable[object]]) -> object:
         run = RunView(job)
         if run.unwinding:
             return await call_next()
-        run.follow(_CheckedRun(run, self._inputs.setdefault(job.id, {})))
+        run.follow(checked := _CheckedRun(run, self._inputs.setdefault(job.id, {}), self._deployed))
         result = await call_next()
-        await _refuse_skips(run, "returned")
+        await checked.refuse_skips("returned")
         return result
 
 
 class _CheckedRun:
     """The `StepHook` of one run. `inputs` holds what the job's earlier runs passed to each step."""
 
-    def __init__(self, run: RunView, inputs: dict[str, dict[str, Snapshot]]) -> None:
+    def __init__(self, run: RunView, inputs: dict[str, dict[str, Snapshot]], deployed: bool) -> None:
         self._run = run
+        self._deployed = deployed
         self._inputs = inputs
         self._unsettled: set[str] = set()  # the handler's steps that had no outcome when this run called them
 
@@ -55,19 +58,22 @@ class _CheckedRun:
 
     async def before(self, name: str) -> None:
         if name in self._unsettled and not self._run.is_recorded(name):
-            await _refuse_skips(self._run, f"went on to the new step {name!r}")
+            await self.refuse_skips(f"went on to the new step {name!r}")
 
     async def after(self, name: str) -> None:
         if name in self._unsettled:
             await self._run.restart()
 
+    async def refuse_skips(self, what_it_did: str) -> None:
+        run = self._run
+        if not self._skipped() or run.was_retried:
+            return
+        with run.kept_awake():
+            limit = time.monotonic() + BRANCH_TIMEOUT
+            while self._skipped() and time.monotonic() < limit:
+                await asyncio.sleep(0.001)
+        if skipped := ", ".join(map(repr, self._skipped()[:5])):
+            run.fail(ReplayError(f"a replay skipped the recorded step {skipped} and {what_it_did}. {ADVICE}"))
 
-async def _refuse_skips(run: RunView, what_it_did: str) -> None:
-    if not run.unreached or run.was_retried:
-        return
-    with run.kept_awake():
-        limit = time.monotonic() + BRANCH_TIMEOUT
-        while run.unreached and time.monotonic() < limit:
-            await asyncio.sleep(0.001)
-    if skipped := ", ".join(map(repr, run.unreached[:5])):
-        run.fail(ReplayError(f"a replay skipped the recorded step {skipped} and {what_it_did}. {ADVICE}"))
+    def _skipped(self) -> list[str]:
+        return [name for name in self._run.unreached if not self._deployed or name in self._inputs]

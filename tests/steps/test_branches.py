@@ -70,7 +70,8 @@ async def test_a_cancel_scope_stops_a_step_and_is_no_failure_of_it(node):
 
     handle = await start(node, handler)
     assert await handle.result(PATIENCE) == [True, 1]
-    assert [step.name for step in (await handle.info()).steps] == ["next"]
+    steps = [(step.name, step.state, step.attempts) for step in (await handle.info()).steps]
+    assert steps == [("endless", "due", 0), ("next", "succeeded", 1)]
 
 
 async def test_a_step_whose_branch_is_cancelled_while_it_is_being_recorded_still_counts(node):

@@ -22,6 +22,7 @@ from bikesched._model.admin import (
     Counts,
     EventInfo,
     FailureGroup,
+    HeldJob,
     HistoryEntry,
     JobDetail,
     Known,
@@ -126,6 +127,11 @@ class AdminReads:
         chosen = checked({"name": name, "queue": queue, "state": states})
         return await self._store.list_failures(chosen)
 
+    async def held(self, *, name: str | TypedJob[Any, Any] | None = None, limit: int = 50) -> list[HeldJob]:
+        """The jobs that are held because their handlers have changed, oldest first, each with the reason."""
+        limit = check.integer(limit, "limit", 1, MAX_PAGE)
+        return await self._store.list_held(None if name is None else name_of(name, "name"), limit)
+
     async def nodes(self) -> list[NodeInfo]:
         """The working nodes, live ones first."""
         return await self._store.list_nodes()
@@ -228,6 +234,7 @@ class AdminReads:
             unhandled=tuple(unhandled),
             paused_queues=pauses,
             dead_nodes=tuple(node for node in nodes if not node.alive),
+            held=await self._store.count_held(),
             failing=tuple(name for name in statistics if name.failing),
             behind=tuple(
                 part

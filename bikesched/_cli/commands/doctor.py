@@ -110,6 +110,9 @@ async def _jobs(bikesched: Bikesched) -> list[Finding]:
     if count := attention.compensation_failed:
         advice = "Fix the cause, then `bikesched jobs retry --state compensation_failed`."
         findings.append(Finding("compensations", "problem", f"{plural(count, 'job')} could not be undone", advice))
+    for name, count in attention.held.items():
+        message = f"the handler of {name!r} has changed, and holds {plural(count, 'job')}"
+        findings.append(Finding("held", "problem", message, "`bikesched jobs held` names the steps and the ways out."))
     for queue in attention.paused_queues:
         findings.append(Finding("queues", "warning", f"{queue!r} is paused", "See `bikesched queues resume`."))
     for node in attention.dead_nodes:

@@ -115,9 +115,11 @@ class JobBasics:
         if run.outcome is None:
             await run.node.steps.report_progress(run.id, run.number, json.dumps(report))
 
-    def _name(self, name: object, **inputs: object) -> str:
+    def _name(self, name: object, catch_up: object = False, **inputs: object) -> str:
         """The name that the step is stored under. It also shows the call's `inputs` to the journal's hook."""
         stored = self._prefix + step_name(name)
+        if catch_up is not False and check.flag(catch_up, "catch_up"):
+            self._run.journal.catching_up.add(stored)
         if (hook := self._run.journal.hook) is not None:
             hook.called(stored, inputs)
         return stored

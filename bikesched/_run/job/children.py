@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from bikesched._base.arguments import flag, optional_integer
 from bikesched._base.errors import InvalidArgument, JobCancelled, JobFailed
 from bikesched._model.new_jobs import Payloads
-from bikesched._model.typed import ChildOptions, MapOptions, TypedJob
+from bikesched._model.typed import CallOptions, MapOptions, TypedJob
 from bikesched._run.arguments import When, checked
 from bikesched._run.children import ChildJob, Children, within_limit
 from bikesched._run.job.basics import JobBasics
@@ -32,7 +32,7 @@ class JobChildren(JobBasics):
         *,
         timeout: When | None = None,
         compensate: Compensation[T] = None,
-        **options: Unpack[ChildOptions],
+        **options: Unpack[CallOptions],
     ) -> T: ...
     @overload
     async def call(
@@ -43,7 +43,7 @@ class JobChildren(JobBasics):
         timeout: When | None = None,
         *,
         compensate: Compensation[T] = None,
-        **options: Unpack[ChildOptions],
+        **options: Unpack[CallOptions],
     ) -> T: ...
     @overload
     async def call(
@@ -54,7 +54,7 @@ class JobChildren(JobBasics):
         timeout: When | None = None,
         *,
         compensate: Compensation[Any] = None,
-        **options: Unpack[ChildOptions],
+        **options: Unpack[CallOptions],
     ) -> JsonValue: ...
     async def call(self, name: str, job: object, payload: object = None, timeout: object = None, **options: Any) -> Any:
         """Start a child and return its result, holding no slot meanwhile.
@@ -63,7 +63,9 @@ class JobChildren(JobBasics):
         If this job fails for good or is cancelled, `compensate(result)` undoes a child that has succeeded.
         """
         with checked(name):
-            children = self._children(self._name(name, job=job, payload=payload), job, options)
+            children = self._children(
+                self._name(name, options.pop("catch_up", False), job=job, payload=payload), job, options
+            )
             limit = optional_deadline(timeout)
         return (await children.start_and_collect("call", [payload], limit))[0]
 
@@ -75,7 +77,7 @@ class JobChildren(JobBasics):
         *,
         detach: bool = False,
         compensate: Compensation[T] = None,
-        **options: Unpack[ChildOptions],
+        **options: Unpack[CallOptions],
     ) -> ChildJob[T]: ...
     @overload
     async def spawn(
@@ -86,7 +88,7 @@ class JobChildren(JobBasics):
         detach: bool = False,
         *,
         compensate: Compensation[T] = None,
-        **options: Unpack[ChildOptions],
+        **options: Unpack[CallOptions],
     ) -> ChildJob[T]: ...
     @overload
     async def spawn(
@@ -97,7 +99,7 @@ class JobChildren(JobBasics):
         detach: bool = False,
         *,
         compensate: Compensation[Any] = None,
-        **options: Unpack[ChildOptions],
+        **options: Unpack[CallOptions],
     ) -> ChildJob[JsonValue]: ...
     async def spawn(self, name: str, job: object, payload: object = None, detach: bool = False, **options: Any) -> Any:
         """Start a child and go on. Unless it is detached, it is cancelled if this job fails or is cancelled.
@@ -105,7 +107,9 @@ class JobChildren(JobBasics):
         If it has succeeded by then, `compensate(result)` undoes it.
         """
         with checked(name):
-            children = self._children(self._name(name, job=job, payload=payload), job, options)
+            children = self._children(
+                self._name(name, options.pop("catch_up", False), job=job, payload=payload), job, options
+            )
             detach = flag(detach, "detach")
             if detach and children.compensate is not None:
                 raise InvalidArgument("a detached child takes no compensate=: it may succeed after this job has ended")
@@ -165,7 +169,9 @@ class JobChildren(JobBasics):
                 succeeded, the last first.
         """
         with checked(name):
-            children = self._children(self._name(name, job=job, payloads=payloads), job, options)
+            children = self._children(
+                self._name(name, options.pop("catch_up", False), job=job, payloads=payloads), job, options
+            )
             limit = optional_deadline(timeout)
             parallelism = optional_integer(parallelism, "parallelism")
             return_exceptions, items = flag(return_exceptions, "return_exceptions"), within_limit(payloads)

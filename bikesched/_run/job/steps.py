@@ -85,6 +85,7 @@ class JobSteps(JobBasics):
             compensate: `compensate(result)` undoes the step if the job later fails for good or is cancelled.
             abort: `abort(key)` undoes the step in that case if it began and has no result. `key` is the step's.
             fallback: `fallback(error)` gives the result once the step has failed for good.
+            catch_up: Jobs that were past this place before the step was added run it too.
 
         Raises:
             StepFailed: Its attempts are spent, or it raised `PermanentError`.
@@ -163,15 +164,22 @@ class JobSteps(JobBasics):
             wake_on: `(event, key)`. Such an event cuts the pause short.
             returns: The result's type, if `check` has no annotation that says it.
         """
-        plan = self._plan(PollPlan, "poll", name, check, args, {"returns": options.pop("returns", None)})
+        plan = self._plan(
+            PollPlan,
+            "poll",
+            name,
+            check,
+            args,
+            {key: options.pop(key) for key in ("returns", "catch_up") if key in options},
+        )
         with checked(name):
             plan.configure(**options)
         return await plan.perform()
 
-    async def drop_compensations(self, name: str) -> None:
+    async def drop_compensations(self, name: str, *, catch_up: bool = False) -> None:
         """The point of no return: whatever happens later, the steps before this stay done."""
         with checked(name):
-            name = self._name(name)
+            name = self._name(name, catch_up)
         await record_once(self._run, name, "no_return")
 
     def wrap_steps(self, wrapper: StepWrapper) -> None:
@@ -190,7 +198,9 @@ class JobSteps(JobBasics):
         try:
             fn, returns = function(fn, "fn"), options.pop("returns", None)
             codec = self._run.node.builder.codecs.of(result_annotation(fn) if returns is None else returns)
-            plan = plan_class(self._run, self._name(name, fn=fn, args=args), kind, fn, args, codec)
+            plan = plan_class(
+                self._run, self._name(name, options.pop("catch_up", False), fn=fn, args=args), kind, fn, args, codec
+            )
             for option, value in options.items():
                 if option not in _OPTIONS:
                     raise WrongType(f"{option} is no option; to pass it to the function, use functools.partial")

@@ -162,6 +162,7 @@ class Plan:
                 value = await (self._call_wrapped(step, current) if run.step_wrappers else self.call(step))
             except BaseException as error:
                 if self._interrupts(error) and not current._postponed:
+                    run.journal.record_cut_short(step)
                     raise
                 exception = error
             if current._postponed:

@@ -28,6 +28,7 @@ BEGIN
                  THEN 'dead_node' END,
             CASE WHEN j.node_id IS NULL AND NOT bikesched_is_handled(j.name, j.queue) THEN 'unhandled' END,
             CASE WHEN j.node_id IS NULL AND j.queue IN (SELECT queue FROM bikesched_list_pauses()) THEN 'paused' END,
+            CASE WHEN num_nonnulls(j.divergence, j.awaiting) = 2 THEN 'diverged' END,
             CASE WHEN j.run_at <= bikesched_now() THEN j.gate END,
             CASE WHEN j.lane IS NOT NULL AND h.concurrency <= (
                 SELECT count(*) FROM bikesched_jobs r WHERE r.state = 'running' AND r.name = j.name
@@ -92,6 +93,7 @@ BEGIN
                          FROM bikesched_steps s
                          WHERE s.job_id = j.id AND with_values AND s.result IS NOT NULL AND s.children IS NULL),
         'obstacles', coalesce(bikesched_obstacles(j.id), '{}'),
+        'divergence', CASE WHEN j.awaiting IS NOT NULL THEN j.divergence END,
         'missed_events', bikesched_missed_events(j.id, j.created_at))::text
     FROM bikesched_jobs j WHERE j.id = job;
 END $$;

@@ -95,7 +95,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION bikesched_list_queues() RETURNS TABLE (
     name text, due bigint, oldest_due_age double precision, scheduled bigint, running bigint, waiting bigint,
-    paused boolean, paused_until timestamptz, paused_by text, paused_at timestamptz, nodes bigint
+    paused boolean, paused_until timestamptz, paused_by text, paused_at timestamptz, nodes bigint, held bigint
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     live bikesched_filter;
@@ -119,11 +119,12 @@ BEGIN
     )
     SELECT k.queue, coalesce(b.due, 0)::bigint, b.age, coalesce(c.scheduled, 0), coalesce(c.running, 0),
            coalesce(c.waiting, 0), p.queue IS NOT NULL, p.until, p.paused_by, p.paused_at,
-           (SELECT count(*) FROM alive WHERE queues IS NULL OR k.queue = ANY (queues))
+           (SELECT count(*) FROM alive WHERE queues IS NULL OR k.queue = ANY (queues)), coalesce(h.count, 0)
     FROM known k LEFT JOIN backlog b USING (queue) LEFT JOIN pauses p USING (queue) LEFT JOIN (
         SELECT queue, max(n) FILTER (WHERE state = 'scheduled') AS scheduled,
                max(n) FILTER (WHERE state = 'running') AS running, max(n) FILTER (WHERE state = 'waiting') AS waiting
         FROM counted GROUP BY queue) c USING (queue)
+    LEFT JOIN (SELECT j.queue, count(*) FROM bikesched_held_jobs() j GROUP BY j.queue) h USING (queue)
     ORDER BY k.queue;
 END $$;
 

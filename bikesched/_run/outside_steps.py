@@ -1,0 +1,121 @@
+"""Finding a handler's tasks that await something outside any step, such as I/O.
+
+Such a task may yet call `job.*`, so its run is not quiet. It may not have called before, and Python 3.11 does not tell
+which tasks a task has started. So they are found by following what the handler's task awaits, and its variables.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Container, Iterable, Iterator
+from functools import cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+from anyio.abc import TaskGroup
+
+from bikesched._base.errors import UsageError
+from bikesched._base.frames import awaiting_frames
+
+logger = logging.getLogger("bikesched")
+
+Task = asyncio.Task[Any]
+
+JOINED_TIMEOUT = 30.0  # seconds for a task that the handler awaits, after which the job fails
+BACKGROUND_TIMEOUT = 1.0  # seconds for any other, which may be a heartbeat that never ends
+
+_TASK_GROUPS = (asyncio.TaskGroup, TaskGroup)
+_JOINS = ("TaskGroup.__aexit__", "_wait", "wait_for")  # functions of asyncio and anyio that await other tasks
+_LOCKS_AND_QUEUES = ("asyncio.locks", "asyncio.queues")
+_LIBRARIES = ("asyncio.", "anyio.", "bikesched.")
+
+
+class Await(NamedTuple):
+    """Where a task is waiting, and whether the handler in turn waits for that task."""
+
+    line: str
+    joined: bool
+
+
+class OutsideSteps:
+    """Times for how long one run has had nothing to do but wait for such tasks."""
+
+    __slots__ = ("_progress", "_since")
+
+    def __init__(self) -> None:
+        self._progress = -1
+        self._since = 0.0
+
+    def quiet_for(self, progress: int) -> float:
+        """The seconds since `progress`, the number of steps reached, was first seen to have this value."""
+        if progress != self._progress:
+            self._progress, self._since = progress, time.monotonic()
+        return time.monotonic() - self._since
+
+    def keep_awake(self, handler: Task, parked: Container[Task], progress: int) -> bool:
+        """Whether the run should wait on. Raises `UsageError` if it has waited too long for a task that it needs."""
+        if (found := _find(handler, parked)) is None:
+            return False
+        if self.quiet_for(progress) < (JOINED_TIMEOUT if found.joined else BACKGROUND_TIMEOUT):
+            return True
+        if found.joined:
+            raise UsageError(
+                f"{found.line} has awaited something outside a step for {JOINED_TIMEOUT:g} s, while another branch "
+                "waits and the job could be released. Put I/O in job.step, and use job.sleep for a pause"
+            )
+        _warn_once(found.line)
+        return False
+
+
+@cache
+def _warn_once(line: str) -> None:
+    logger.warning("%s awaits something outside a step, and is cancelled or left behind when its job waits", line)
+
+
+def _find(handler: Task, parked: Container[Task]) -> Await | None:
+    """One that the handler waits for, if there is any. A task at a lock or a queue is taken to wait for a sibling."""
+    found, seen, todo = None, set(), [(handler, True)]
+    while todo:
+        task, joined = entry = todo.pop()
+        if entry in seen or task.done():
+            continue
+        seen.add(entry)
+        frames = list(awaiting_frames(task))
+        own = [frame for frame in frames if not frame.f_globals.get("__name__", "").startswith(_LIBRARIES)]
+        todo += [(other, False) for frame in own for other in _tasks_in(frame.f_locals.values())]
+        if task in parked or not frames:
+            continue
+        awaited = list(_tasks_in([getattr(task, "_fut_waiter", None)]))
+        for frame in frames[-2:]:
+            if frame not in own and frame.f_code.co_qualname in _JOINS:
+                awaited += _tasks_in(frame.f_locals.values())
+        if awaited := [other for other in awaited if other is not task]:
+            todo += [(other, joined) for other in awaited]
+        elif frames[-1].f_globals.get("__name__") not in _LOCKS_AND_QUEUES:
+            found = Await(_line(own or frames), joined)
+            if joined:
+                break
+    return found
+
+
+def _line(frames: list[FrameType]) -> str:
+    """The innermost line in the outermost frame's file. Deeper frames are those of the library that does the I/O."""
+    file = frames[0].f_code.co_filename
+    return f"{file}:{[frame.f_lineno for frame in frames if frame.f_code.co_filename == file][-1]}"
+
+
+def _tasks_in(values: Iterable[object]) -> Iterator[Task]:
+    # By type, since isinstance() asks an object for its __class__, and that runs the code of a lazy proxy.
+    for value in list(values):
+        kind: type[Any] = type(value)
+        holder: Any = value
+        if issubclass(kind, asyncio.Task):
+            yield holder
+        elif issubclass(kind, asyncio.Future):  # the future of gather() has children
+            yield from _tasks_in(getattr(holder, "_children", ()))
+        elif issubclass(kind, _TASK_GROUPS):
+            yield from holder._tasks
+        elif kind in (list, set, tuple) and issubclass(type(next(iter(holder), None)), asyncio.Future):
+            yield from _tasks_in(holder)
