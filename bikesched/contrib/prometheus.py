@@ -181,6 +181,7 @@ def _gauges(queues: Sequence[QueueInfo]) -> Iterator[GaugeMetricFamily]:
         ("depth", "Jobs that are due and have not started"): lambda queue: queue.due,
         ("age_seconds", "For how long the oldest of them has been due"): lambda queue: queue.oldest_due_age or 0,
         ("running", "Jobs that are running, on all nodes"): lambda queue: queue.running,
+        ("held", "Jobs that are held because their handlers have changed"): lambda queue: queue.held,
         ("paused", "1 while the queue is paused"): lambda queue: queue.paused,
     }
     deepest = sorted(queues, key=lambda queue: -queue.due)[:MAX_SERIES]
