@@ -142,6 +142,7 @@ class BlockingAdmin(_BlockingWrapper[Admin]):
     counts = _blocking(Admin.counts)
     suggest = _blocking(Admin.suggest)
     failures = _blocking(Admin.failures)
+    held = _blocking(Admin.held)
     nodes = _blocking(Admin.nodes)
     queues = _blocking(Admin.queues)
     recurring = _blocking(Admin.recurring)
@@ -153,6 +154,7 @@ class BlockingAdmin(_BlockingWrapper[Admin]):
     resolve = _blocking(Admin.resolve)
     cancel = _blocking(Admin.cancel)
     run_now = _blocking(Admin.run_now)
+    accept_changes = _blocking(Admin.accept_changes)
     delete = _blocking(Admin.delete)
 
 

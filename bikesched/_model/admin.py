@@ -17,17 +17,18 @@ from bikesched._model.info import EXACT_UP_TO, JobInfo, JobState, StepKind, Step
 
 T = TypeVar("T", covariant=True)
 
-Action = Literal["retry", "cancel", "run_now", "delete"]
+Action = Literal["retry", "cancel", "run_now", "accept_changes", "delete"]
 
 # The states in which each action applies to a job.
 ACTS_ON: Mapping[Action, tuple[JobState, ...]] = {
     "retry": (JobState.FAILED, JobState.CANCELLED, JobState.COMPENSATION_FAILED),
     "cancel": (JobState.SCHEDULED, JobState.RUNNING, JobState.WAITING),
     "run_now": (JobState.SCHEDULED, JobState.WAITING),
+    "accept_changes": (JobState.SCHEDULED, JobState.RUNNING, JobState.WAITING),  # a held job may be on its next try
     "delete": tuple(JobState),
 }
 
-Obstacle = Literal["dead_node", "unhandled", "paused", "map", "unique", "group", "concurrency", "rate"]
+Obstacle = Literal["dead_node", "unhandled", "paused", "diverged", "map", "unique", "group", "concurrency", "rate"]
 
 
 def without_envelope(stored: str) -> str:
@@ -130,7 +131,9 @@ class JobDetail:
         step_results: The start of each, up to 4,000 characters, by step name.
         obstacles: What holds it up besides its own waits: its node is dead (`dead_node`), no live node handles it
             (`unhandled`), its queue is `paused`, it is blocked on the concurrency of a `map`, on its `unique` key or
-            on its `group`'s limit, its name's `concurrency` is used up, or its name has a `rate`.
+            on its `group`'s limit, its name's `concurrency` is used up, or its name has a `rate`. Or it
+            is held, because its handler has `diverged` from what the job has done.
+        divergence: If it is held: the steps in question, and the ways out.
         children: How many it has in each state.
         waits: What it waits for, and since when. Empty while it runs, and once it has ended.
         deleting: An operator has deleted it, and it goes when it, or its parent, has been undone.
@@ -147,6 +150,7 @@ class JobDetail:
     obstacles: tuple[Obstacle, ...]
     missed_events: tuple[MissedEvent, ...]
     children: Mapping[JobState, int]
+    divergence: str | None
     waits: tuple[Wait, ...]
     deleting: bool
 
@@ -204,6 +208,7 @@ class QueueInfo:
         paused_until: None if it is not paused, or is paused until it is resumed.
         paused_by: Who paused it, at `paused_at`.
         nodes: How many live nodes work on it.
+        held: How many of the waiting jobs are held, because their handlers have changed.
     """
 
     name: str
@@ -217,6 +222,7 @@ class QueueInfo:
     paused_by: str | None
     paused_at: datetime | None
     nodes: int
+    held: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -328,6 +334,20 @@ class Known:
 
 
 @dataclass(frozen=True, slots=True)
+class HeldJob:
+    """A job whose handler no longer comes to where the job had got to.
+
+    Attributes:
+        divergence: The steps in question, and the ways out.
+    """
+
+    id: UUID
+    name: str
+    reference: str | None
+    divergence: str
+
+
+@dataclass(frozen=True, slots=True)
 class Attention:
     """The problems that need an operator. It is false if there are none.
 
@@ -335,6 +355,7 @@ class Attention:
         compensation_failed: How many jobs could not be undone.
         unhandled: Due jobs that no live node would take.
         paused_queues: When each pause ends, or None.
+        held: How many jobs of each name are held, because their handlers have changed.
         failing: The names whose jobs are failing, worst first.
         behind: Jobs that a live node would take, and that have been due for over five minutes.
     """
@@ -343,6 +364,7 @@ class Attention:
     unhandled: tuple[Backlog, ...]
     paused_queues: Mapping[str, datetime | None]
     dead_nodes: tuple[NodeInfo, ...]
+    held: Mapping[str, int]
     failing: tuple[NameStatistics, ...]
     behind: tuple[Backlog, ...]
     no_live_node: bool

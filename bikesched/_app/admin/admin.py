@@ -28,7 +28,7 @@ logger = logging.getLogger("bikesched")
 class Admin(AdminReads):
     """What `bikesched.admin` is. The web UI and the command line are built on it.
 
-    `retry`, `cancel`, `run_now` and `delete` take the keywords of `JobFilter`, and need one of them or `all=True`.
+    The methods that change jobs take the keywords of `JobFilter`, and need one of them or `all=True`.
     They work in batches, oldest first, on the jobs that existed when they were called, and return how many they
     changed. Each job's history names the `actor`, which is this node's name unless one is given.
     """
@@ -86,6 +86,10 @@ class Admin(AdminReads):
     async def run_now(self, *, all: bool = False, actor: str | None = None, **filters: Unpack[JobFilter]) -> int:
         """End delays, sleeps and the pauses before retries and polls. Waits for events and children go on."""
         return await self._run(await self._bulk("run_now", filters, all, actor))
+
+    async def accept_changes(self, *, all: bool = False, actor: str | None = None, **filters: Unpack[JobFilter]) -> int:
+        """Let held jobs run the steps that a deploy has added behind them, and forget those that it has removed."""
+        return await self._run(await self._bulk("accept_changes", filters, all, actor))
 
     async def delete(self, *, all: bool = False, actor: str | None = None, **filters: Unpack[JobFilter]) -> int:
         """Delete jobs with their steps, and free their idempotency keys.

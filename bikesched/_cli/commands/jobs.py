@@ -22,7 +22,13 @@ from bikesched._cli.target import Target
 Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="The jobs. Or choose them with filters.")]
 Queue = Annotated[str | None, typer.Option(metavar="NAME", help="In this queue.")]
 
-_DONE: dict[Action, str] = {"retry": "Retried", "cancel": "Cancelled", "run_now": "Woke", "delete": "Deleted"}
+_DONE: dict[Action, str] = {
+    "retry": "Retried",
+    "cancel": "Cancelled",
+    "run_now": "Woke",
+    "accept_changes": "Accepted the changes for",
+    "delete": "Deleted",
+}
 
 
 @dataclass
@@ -103,6 +109,17 @@ async def failures(target: Target, name: JobName = None, queue: Queue = None, as
     print_table(["Jobs", "Name", "State", "Error", "Latest"], rows, "No jobs have failed.")
 
 
+async def held(target: Target, name: JobName = None, limit: Limit = 50, as_json: AsJson = False) -> None:
+    """List the jobs that are held because their handlers have changed."""
+    async with target.client() as bikesched:
+        jobs = await bikesched.admin.held(name=name, limit=limit)
+    if as_json:
+        print_json(jobs)
+        return
+    rows = [(job.id, job.name, job.reference, job.divergence) for job in jobs]
+    print_table(["Id", "Name", "Reference", "Why"], rows, "No jobs are held.")
+
+
 async def retry(
     filters: Filters, how: RetryOptions, bulk: BulkOptions, target: Target, ids: Ids = None, dry_run: DryRun = False
 ) -> None:
@@ -130,6 +147,11 @@ async def cancel(
 async def run_now(filters: Filters, bulk: BulkOptions, target: Target, ids: Ids = None) -> None:
     """End jobs' delays, sleeps and pauses before a retry."""
     await _change("run_now", ids, filters, bulk, target)
+
+
+async def accept_changes(filters: Filters, bulk: BulkOptions, target: Target, ids: Ids = None) -> None:
+    """Let held jobs run the steps that a deploy has added behind them."""
+    await _change("accept_changes", ids, filters, bulk, target)
 
 
 async def delete(filters: Filters, bulk: BulkOptions, target: Target, ids: Ids = None) -> None:
@@ -172,7 +194,7 @@ async def _confirm(bikesched: Bikesched, action: Action, chosen: dict[str, Any])
     if count and sys.stdin.isatty():
         with interruptible():
             typer.confirm(f"{jobs.capitalize()}?", abort=True, err=True)
-    elif count and action in ("cancel", "delete"):
+    elif count and action in ("cancel", "accept_changes", "delete"):
         raise Failure(f"this would {jobs}; pass --yes to confirm", ExitCode.BAD_INPUT)
 
 
@@ -182,9 +204,11 @@ app = add_commands(
     show,
     counts,
     failures,
+    held,
     retry,
     resolve,
     cancel,
     run_now,
+    accept_changes,
     delete,
 )

@@ -56,7 +56,7 @@ class Reports:
         }  # fmt: skip
         if outcome.kind == "failed":
             fields["ended_by"] = ended_by(outcome.exception, run.journal.steps)
-        return {key: value for key, value in fields.items() if value is not None}
+        return {key: value for key, value in (fields | run.next_mark()).items() if value is not None}
 
     def started(self, runs: list[Run]) -> None:
         self.totals.started += len(runs)
@@ -83,6 +83,9 @@ class Reports:
                 totals.failed += 1
                 exception = outcome.exception
                 run.log_failure(outcome, f"attempt {run.claim['attempt']}")
+            elif kind == "held":
+                exception = outcome.exception
+                logger.warning("job %s (%s): %s", run.id, run.handler.job.name, exception)
             elif kind == "lost":
                 logger.warning(
                     "job %s (%s) is no longer this node's; its run does not count", run.id, run.handler.job.name

@@ -60,8 +60,8 @@ def _taken(run: WaitContext, name: str, step: Step, choices: Choices) -> tuple[s
 
 
 async def _fail_until_retried(run: WaitContext, name: str, kind: StepKind, error: SerializationError) -> NoReturn:
-    step = await run.journal.reach(name, kind)
-    if step.state == "new":
+    # In the past, the event did fit when it was taken, and no retry may replace it by another.
+    if not run.journal.past and (step := await run.journal.reach(name, kind)).state == "new":
         await run.journal.write(step, run.journal.next_revision(step, "failed", detail={"error": ErrorInfo.of(error)}))
     run.journal.misuse(error)
 
