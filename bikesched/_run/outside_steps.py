@@ -7,6 +7,7 @@ which tasks a task has started. So they are found by following what the handler'
 from __future__ import annotations
 
 import asyncio
+import inspect
 import logging
 import time
 from collections.abc import Container, Iterable, Iterator
@@ -75,7 +76,7 @@ def _warn_once(line: str) -> None:
 
 
 def _find(handler: Task, parked: Container[Task]) -> Await | None:
-    """One that the handler waits for, if there is any. A task at a lock or a queue is taken to wait for a sibling."""
+    """One that the handler waits for, if there is any."""
     found, seen, todo = None, set(), [(handler, True)]
     while todo:
         task, joined = entry = todo.pop()
@@ -87,17 +88,35 @@ def _find(handler: Task, parked: Container[Task]) -> Await | None:
         todo += [(other, False) for frame in own for other in _tasks_in(frame.f_locals.values())]
         if task in parked or not frames:
             continue
-        awaited = list(_tasks_in([getattr(task, "_fut_waiter", None)]))
+        future = getattr(task, "_fut_waiter", None)
+        awaited = list(_tasks_in([future, *_shielded_by(future)]))
         for frame in frames[-2:]:
             if frame not in own and frame.f_code.co_qualname in _JOINS:
                 awaited += _tasks_in(frame.f_locals.values())
         if awaited := [other for other in awaited if other is not task]:
             todo += [(other, joined) for other in awaited]
-        elif frames[-1].f_globals.get("__name__") not in _LOCKS_AND_QUEUES:
+        elif not _awaits_sibling(frames, own, future):
             found = Await(_line(own or frames), joined)
             if joined:
                 break
     return found
+
+
+def _shielded_by(future: object) -> list[object]:
+    """The future of `asyncio.shield` refers to its task only through a callback."""
+    callbacks = [callback for callback, _ in getattr(future, "_callbacks", None) or ()]
+    of_shield = [callback for callback in callbacks if getattr(callback, "__qualname__", "").startswith("shield.")]
+    return [value for callback in of_shield for value in inspect.getclosurevars(callback).nonlocals.values()]
+
+
+def _awaits_sibling(frames: list[FrameType], own: list[FrameType], future: object) -> bool:
+    """A task at a lock, a queue or a future of the handler's own making is taken to wait for another branch."""
+    innermost = frames[-1]
+    if innermost.f_globals.get("__name__") in _LOCKS_AND_QUEUES:
+        return True
+    has_other_source = len(getattr(future, "_callbacks", None) or ()) > 1  # such as a thread
+    in_own_file = bool(own) and innermost.f_code.co_filename == own[0].f_code.co_filename
+    return in_own_file and not has_other_source and any(value is future for value in innermost.f_locals.values())
 
 
 def _line(frames: list[FrameType]) -> str:

@@ -83,9 +83,22 @@ async def branches_behind_a_semaphore(job, runs):
     await asyncio.gather(*map(branch, range(3)))
 
 
+async def branch_that_awaits_a_future_of_its_sibling(job, runs):
+    future = asyncio.get_running_loop().create_future()
+
+    async def waits():
+        future.set_result(await job.sleep("pause", 5))
+
+    async def follows():
+        await future
+
+    await asyncio.gather(waits(), follows())
+
+
 @pytest.mark.parametrize(
     "beginning",
     [
+        branch_that_awaits_a_future_of_its_sibling,
         race_whose_loser_does_io_first,
         step_that_a_sibling_cancels,
         step_that_a_timeout_cancels,
