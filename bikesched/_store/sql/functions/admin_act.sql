@@ -76,6 +76,7 @@ BEGIN
         EXCEPT SELECT unnest(already_done));
 
     changed := CASE verb WHEN 'retry' THEN bikesched_retry(chosen, retry_options::jsonb)
+                         WHEN 'accept_changes' THEN bikesched_accept_changes(chosen)
                          WHEN 'run_now' THEN bikesched_run_now(chosen) ELSE bikesched_cancel(chosen, why, undo) END;
     INSERT INTO bikesched_actions SELECT unnest(changed), call, moment, verb, who, why;
     IF verb = 'delete' THEN
