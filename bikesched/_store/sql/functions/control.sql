@@ -19,7 +19,7 @@ BEGIN
         UPDATE bikesched_steps s SET result = NULL
         WHERE s.job_id = ANY (live) AND s.name = 'bikesched:rewind' AND s.result IS NOT NULL RETURNING s.job_id
     )
-    UPDATE bikesched_jobs j SET cancel_reason = reason, compensate = undo WHERE j.id = ANY (ARRAY(TABLE stopped));
+    UPDATE bikesched_jobs j SET cancel_reason = reason WHERE j.id = ANY (ARRAY(TABLE stopped));
     IF NOT undo THEN
         PERFORM bikesched_stop_compensating(live);
     END IF;
