@@ -16,7 +16,7 @@ from bikesched._app.config import Config, dsn_from_environment
 from bikesched._app.lifecycle import Lifecycle
 from bikesched._app.retrying import WrittenResult
 from bikesched._base.errors import InvalidArgument
-from bikesched._model.admin import ACTS_ON, Action, without_envelope
+from bikesched._model.admin import ACTS_ON, Action, short_id, without_envelope
 from bikesched._model.info import EXACT_UP_TO
 from bikesched._model.observations import Observer
 from bikesched._model.settings import Settings, schema_of
@@ -46,6 +46,7 @@ __all__ = [
     "schema_script",
     "schema_version",
     "settings_of",
+    "short_id",
     "transaction",
     "without_envelope",
     "without_passwords",

@@ -182,6 +182,10 @@ def filter_json(filters: Filters) -> str:
     fields["group_key"] = fields.pop("group", None)
     with suppress(ValueError):
         fields["search_id"] = UUID(filters.get("search", ""))
+    return to_json(fields)
+
+
+def to_json(fields: Mapping[str, object]) -> str:
     return json.dumps(fields, default=str, ensure_ascii=False)  # a SQL_ASCII database cannot read \u escapes
 
 

@@ -61,6 +61,10 @@ class Reports:
     def started(self, runs: list[Run]) -> None:
         self.totals.started += len(runs)
         self.totals.queue_delay += sum([run.claim["queue_delay"] for run in runs])
+        for run in runs:
+            tally = self._context.tallies[run.handler.job.name]
+            tally.started += 1
+            tally.queue_delay += run.claim["queue_delay"]
         if observers := self._context.observers:
             for run in runs:
                 name, claim = run.handler.job.name, run.claim
@@ -76,11 +80,15 @@ class Reports:
             # A resent outcome other than a success looks lost if the first try stored it, so do not report that.
             if lost and run.id in lost and (not resent or kind == "succeeded"):
                 kind = "lost"
-            exception = None
+            exception, tally = None, self._context.tallies[run.handler.job.name]
+            if run.started is not None:
+                tally.add_run_time(run.took)
             if kind == "succeeded":
                 totals.succeeded += 1
+                tally.succeeded += 1
             elif kind in ("retrying", "failed"):
                 totals.failed += 1
+                tally.failed += 1
                 exception = outcome.exception
                 run.log_failure(outcome, f"attempt {run.claim['attempt']}")
             elif kind == "held":

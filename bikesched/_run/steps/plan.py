@@ -169,6 +169,7 @@ class Plan:
                 step.attempts -= 1
                 return NOTHING
             if exception is not None:
+                run.node.tallies[run.handler.job.name].failed_steps += 1
                 value = await self._fail(step, exception)
             elif value is not NOTHING:
                 value = await self.succeed(step, value)

@@ -74,6 +74,7 @@ BEGIN
     FROM bikesched_steps s CROSS JOIN LATERAL (
         SELECT max(a.ended_at) AS until FROM bikesched_step_attempts a WHERE a.job_id = job AND a.step = s.name) recorded
     WHERE s.job_id = job AND (s.ended_at <= recorded.until) IS NOT TRUE
+      AND NOT starts_with(s.name, 'bikesched:earlier-failure-')  -- recorded under its first name
       -- A step that a retry has reset, and that the handler has not reached since, has no attempt yet.
       AND (s.state <> 'due' OR s.attempts > 0 OR recorded.until IS NULL)
     ORDER BY 5, 6;
