@@ -12,6 +12,7 @@ import asyncpg
 
 from bikesched._base.errors import BikeschedError, DatabaseError, DatabaseUnavailable, SchemaError, UsageError
 from bikesched._base.retries import FailingLoops, Retries, error_text
+from bikesched._store.clock_steps import DatabaseClock
 from bikesched._store.connector import Connector
 from bikesched._store.session import Connection, Session
 
@@ -44,6 +45,7 @@ class Pool:
         for_engine: bool = True,
     ) -> None:
         self.schema = schema
+        self.clock = DatabaseClock()
         self.failing = FailingLoops()  # the retry loops that work on this pool
         self._connector = connector
         self._timeout = min(timeout, longest_timeout)
@@ -91,6 +93,7 @@ class Pool:
                     return result
 
     async def _try(self, operation: Callable[[Session], Awaitable[T]], session: Session) -> T:
+        session.expected_clock = self.clock.expected
         try:
             result = await operation(session)
         except BaseException as error:

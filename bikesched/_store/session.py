@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import re
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -50,6 +50,13 @@ def _call(schema: str, function: str, arguments: int) -> str:
     return f"SELECT * FROM {quoted(schema)}.bikesched_{function}({', '.join(f'${n + 1}' for n in range(arguments))})"
 
 
+@cache
+def _after_clock_check(schema: str, sql: str, arguments: int) -> str:
+    """The outer join makes the check come first."""
+    check = f"{quoted(schema)}.bikesched_check_clock(${arguments + 1}, ${arguments + 2}, ${arguments + 3})"
+    return f"SELECT answer.* FROM {check} LEFT JOIN ({sql}) answer ON true"
+
+
 class Session:
     """A connection, for one try at an operation.
 
@@ -59,9 +66,13 @@ class Session:
         timeouts: How many earlier tries took too long.
         went_silent: The timeout has passed, and the connection was closed for it.
         gives_way: The operation sets a short lock timeout of its own, and its caller handles `KeyBusy`.
+        expected_clock: What the database's clock should read, on a connection of a pool.
     """
 
-    __slots__ = ("connection", "gives_way", "resent", "schema", "timeout", "timeouts", "went_silent")
+    __slots__ = (
+        "_checks_clock", "connection", "expected_clock", "gives_way", "resent", "schema", "timeout", "timeouts",
+        "went_silent",
+    )  # fmt: skip
 
     def __init__(self, connection: Connection, schema: str, timeout: float | None = None, resent: bool = False) -> None:
         self.connection = connection
@@ -71,6 +82,8 @@ class Session:
         self.timeouts = 0
         self.went_silent = False
         self.gives_way = False
+        self.expected_clock: Callable[[], tuple[object, ...]] | None = None
+        self._checks_clock = False
 
     @property
     def shared(self) -> bool:
@@ -86,9 +99,14 @@ class Session:
         self.gives_way = True
         return self
 
+    def checking_clock(self) -> Session:
+        """Use this for a statement that depends on elapsed time. It then first makes up for any step of the clock."""
+        self._checks_clock = True
+        return self
+
     def call(self, function: str, *arguments: object) -> Awaitable[list[asyncpg.Record]]:
         """The rows of the SQL function `bikesched_<function>`."""
-        return self.guard(self.connection.fetch(_call(self.schema, function, len(arguments)), *arguments))
+        return self._rows(_call(self.schema, function, len(arguments)), arguments)
 
     async def value(self, function: str, *arguments: object) -> Any:
         """The result of a SQL function that returns one value."""
@@ -97,7 +115,12 @@ class Session:
 
     def fetch(self, query: str, *arguments: object) -> Awaitable[list[asyncpg.Record]]:
         """The rows of `sql/queries/<query>.sql`."""
-        return self.guard(self.connection.fetch(_query(self.schema, query), *arguments))
+        return self._rows(_query(self.schema, query), arguments)
+
+    def _rows(self, sql: str, arguments: tuple[object, ...]) -> Awaitable[list[asyncpg.Record]]:
+        if self._checks_clock and self.expected_clock is not None:
+            sql, arguments = _after_clock_check(self.schema, sql, len(arguments)), arguments + self.expected_clock()
+        return self.guard(self.connection.fetch(sql, *arguments))
 
     @asynccontextmanager
     async def atomic(self) -> AsyncIterator[None]:

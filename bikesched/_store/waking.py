@@ -21,7 +21,7 @@ class PromotedTimers(TypedDict):
 
 async def process_inbox(session: Session) -> InboxState:
     """Work off one batch. "blocked" means that entries are left whose jobs another transaction has locked."""
-    return cast(InboxState, await session.value("process_inbox", session.batch_size(BATCH)))
+    return cast(InboxState, await session.checking_clock().value("process_inbox", session.batch_size(BATCH)))
 
 
 async def promote_timers(session: Session, skip: tuple[datetime | None, list[str]] | None = None) -> PromotedTimers:

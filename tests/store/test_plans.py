@@ -34,7 +34,7 @@ ROWS_READ = """
 """
 
 NODE = "00000000-0000-0000-0000-000000000001"
-BY_ID, BY_LANE, BY_TIMER = "bikesched_jobs_pkey", "bikesched_jobs_claimable", "bikesched_jobs_timers"
+BY_ID, BY_LANE, BY_TIMER = "bikesched_jobs_pkey", "bikesched_jobs_claimable", "bikesched_jobs_wake_times"
 
 
 class Call(NamedTuple):

@@ -72,7 +72,11 @@ CREATE TABLE bikesched_jobs (
     mark            text[],                      -- the steps that a replay must reach before it does anything new
     mark_sequence   integer,                     -- a step with a higher sequence was recorded after the mark was set
     divergence      text,                        -- why it is held; it counts only while the job is waiting
-    changes_accepted boolean                     -- new steps may run before the mark
+    changes_accepted boolean,                    -- new steps may run before the mark
+
+    -- The last transaction that gave it a timer, made it wait for or hold a permit, or claimed it under a limit. Every
+    -- such change must set this: see functions/bookmarks.sql. It stays NULL for a plain job.
+    changed_in      xid8
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps
@@ -98,15 +102,23 @@ CREATE INDEX bikesched_jobs_claimable ON bikesched_jobs (lane, bikesched_sort_ke
     WHERE lane IS NOT NULL;
 -- Read bucket by bucket. A bucket is the jobs of one state, name and queue.
 CREATE INDEX bikesched_jobs_shelves ON bikesched_jobs (state, name, queue, created_at);
-CREATE INDEX bikesched_jobs_timers ON bikesched_jobs (wake_at) WHERE wake_at IS NOT NULL;
+CREATE INDEX bikesched_jobs_wake_times ON bikesched_jobs (wake_at, id) WHERE wake_at IS NOT NULL;
 CREATE INDEX bikesched_jobs_references ON bikesched_jobs (reference) WHERE reference IS NOT NULL;
 CREATE INDEX bikesched_jobs_groups ON bikesched_jobs (group_digest, gate, run_at, created_at, id)
     WHERE group_digest IS NOT NULL AND ended_at IS NULL;
-CREATE INDEX bikesched_jobs_unique ON bikesched_jobs (unique_digest)
+CREATE INDEX bikesched_jobs_unique_changes ON bikesched_jobs (unique_digest, changed_in)
     WHERE unique_digest IS NOT NULL AND ended_at IS NULL;
-CREATE INDEX bikesched_jobs_children ON bikesched_jobs
-    (parent_id, parent_step, bikesched_child_status(state, gate, detached)) WHERE parent_id IS NOT NULL;
+CREATE INDEX bikesched_jobs_child_changes ON bikesched_jobs
+    (parent_id, parent_step, bikesched_child_status(state, gate, detached), changed_in, position)
+    WHERE parent_id IS NOT NULL;
 CREATE INDEX bikesched_jobs_held_children ON bikesched_jobs (parent_id, parent_step, position) WHERE gate = 'map';
+-- These find what has changed since a bookmark.
+CREATE INDEX bikesched_jobs_timer_changes ON bikesched_jobs (changed_in)
+    WHERE wake_at IS NOT NULL AND changed_in IS NOT NULL;
+CREATE INDEX bikesched_jobs_group_changes ON bikesched_jobs (group_digest, changed_in)
+    WHERE group_digest IS NOT NULL AND ended_at IS NULL AND changed_in IS NOT NULL;
+CREATE INDEX bikesched_jobs_running_changes ON bikesched_jobs (name, changed_in)
+    WHERE node_id IS NOT NULL AND changed_in IS NOT NULL;
 CREATE INDEX bikesched_jobs_diverged ON bikesched_jobs (name) WHERE divergence IS NOT NULL AND awaiting IS NOT NULL;
 
 -- An opaque id for the cause of an error. Ids, counts, times, addresses and the values that asyncpg and PostgreSQL quote
@@ -216,11 +228,13 @@ CREATE TABLE bikesched_waits (
 -- Follow-up work that a node does after the commit that added it. When two transactions race, such as a publish and a
 -- wait, both append here without locking, so whichever commits last is seen together with the other.
 CREATE TABLE bikesched_inbox (
-    id     bigint GENERATED ALWAYS AS IDENTITY (CACHE 100) PRIMARY KEY,
+    id     bigint GENERATED ALWAYS AS IDENTITY (CACHE 100),
     kind   text NOT NULL,  -- event, job, child, orphans, group, unique or occurrence: see bikesched_process_inbox
     digest bytea,
     job_id uuid,
-    name   text
+    name   text,
+    changed_in xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- the transaction that added it
+    PRIMARY KEY (changed_in, id)
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
 
 -- The options that the most recently started node declared for each job name. Producers may not have the handler, so
@@ -241,6 +255,7 @@ CREATE INDEX bikesched_handlers_limited ON bikesched_handlers (name)
     WHERE coalesce(concurrency, rate_count, group_rate_count) IS NOT NULL;
 
 -- The first starts of rate-limited jobs. With a running total, counting a window of any length takes two lookups.
+-- Times are steady: see bikesched_clock_offset.
 CREATE TABLE bikesched_starts (
     digest     bytea NOT NULL,
     at         timestamptz NOT NULL,
@@ -458,6 +473,29 @@ CREATE TABLE bikesched_name_activity (
 ) WITH (fillfactor = 70);
 
 CREATE INDEX bikesched_name_activity_age ON bikesched_name_activity (at);
+
+-- Where a scan may resume while vacuum is held back. See functions/bookmarks.sql.
+CREATE TABLE bikesched_bookmarks (
+    subject           bytea NOT NULL,        -- which scan
+    version           bigint GENERATED ALWAYS AS IDENTITY,
+    server_started_at timestamptz NOT NULL,
+    unseen_from       xid8 NOT NULL,         -- the scan did not see this transaction or any later one,
+    unseen            xid8[] NOT NULL,       -- nor these earlier ones
+    job_ids           uuid[],                -- the jobs that it found
+
+    -- For a scan in order, the sort key of the first row that it found.
+    due_at            timestamptz,
+    created_at        timestamptz,
+    job_id            uuid,
+    position          integer,
+    PRIMARY KEY (subject, version)
+);
+
+-- The newest row says how often the database's clock has stepped, and how far in all. See functions/clock_steps.sql.
+CREATE TABLE bikesched_clock_steps (
+    number bigint PRIMARY KEY,
+    total  interval NOT NULL
+);
 
 -- The newest row is the schema's version.
 CREATE TABLE bikesched_migrations (

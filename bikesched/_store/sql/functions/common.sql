@@ -89,12 +89,13 @@ END $$;
 -- Tells the nodes of jobs that were enqueued: in a lane, on a timer, or waiting for a permit of their group. It returns
 -- a value so that a query can count its calls, which keeps the planner from leaving them out.
 CREATE OR REPLACE FUNCTION bikesched_notify_enqueued(
-    lane text, priority integer, run_at timestamptz, wake_at timestamptz, groups bytea[]
+    lane text, priority integer, run_at timestamptz, wake_at timestamptz, groups bytea[],
+    lowest_id uuid DEFAULT '00000000-0000-0000-0000-000000000000'
 )
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF lane IS NOT NULL THEN
-        PERFORM bikesched_notify_lane(lane, bikesched_sort_key(priority, run_at));
+        PERFORM bikesched_notify_lane(lane, bikesched_sort_key(priority, run_at, lowest_id));
     END IF;
     IF wake_at IS NOT NULL THEN
         PERFORM bikesched_notify_timer('timer', wake_at);

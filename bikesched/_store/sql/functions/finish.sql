@@ -13,7 +13,7 @@ BEGIN
     END IF;
     WITH queued AS (
         UPDATE bikesched_jobs j
-        SET state = 'scheduled', node_id = NULL, awaiting = NULL,
+        SET state = 'scheduled', node_id = NULL, awaiting = NULL, changed_in = pg_current_xact_id(),
             mark = coalesce(j.mark, j.awaiting),  -- version 1 suspended jobs without a mark
             (run_at, gate, lane, wake_at) = (
             SELECT at, next_gate,
@@ -26,11 +26,12 @@ BEGIN
                      AS passed (next_gate))
         FROM unnest(ids, due) AS given (id, at)
         WHERE j.id = ANY (ARRAY[given.id])
-        RETURNING j.lane, j.priority, j.run_at, j.wake_at, j.gate, j.group_digest
+        RETURNING j.id, j.lane, j.priority, j.run_at, j.wake_at, j.gate, j.group_digest
     )
     SELECT count(notified) INTO notified_lanes FROM (
         SELECT bikesched_notify_enqueued(lane, max(priority), min(run_at), min(wake_at),
-                                         array_agg(group_digest) FILTER (WHERE gate = 'group')) AS notified
+                                         array_agg(group_digest) FILTER (WHERE gate = 'group'),
+                                         min(id::text COLLATE "C")::uuid) AS notified
         FROM queued GROUP BY lane
     ) lanes;
 END $$;
@@ -133,7 +134,8 @@ BEGIN
             SELECT * FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = ANY (j.awaiting) OFFSET 0) s
         WHERE j.id = ANY (ids) GROUP BY j.id
     ), suspended AS (
-        UPDATE bikesched_jobs j SET state = 'waiting', node_id = NULL, run_at = waits.wake_at, wake_at = waits.wake_at
+        UPDATE bikesched_jobs j SET state = 'waiting', node_id = NULL, run_at = waits.wake_at, wake_at = waits.wake_at,
+                                    changed_in = pg_current_xact_id()
         FROM waits WHERE j.id = ANY (ARRAY[waits.id])
     )
     SELECT min(wake_at), array_agg(id) FILTER (WHERE needs_match) INTO earliest, to_match FROM waits;

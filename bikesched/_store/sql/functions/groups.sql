@@ -13,22 +13,28 @@ DECLARE
     skipped uuid[];
     timed uuid[];
     times timestamptz[];
+    reads bigint := bikesched_group_reads();
 BEGIN
     IF bytea '' = ANY (groups) THEN
         PERFORM bikesched_regroup();
     END IF;
     -- A name with no row in bikesched_handlers gets no permits, as its limits are not known yet.
     WITH allowed AS MATERIALIZED (
-        SELECT digest, first_waiter.id AS first_waiter, rate.free_at,
+        SELECT digest, mark, first_waiter.id AS first_waiter, first_waiter.run_at <= moment AS is_due,
+               CASE WHEN first_waiter.run_at <= moment THEN rate.free_at END AS free_at,
+               -- It was due before the clock stepped back, so no timer will tell when it is due again.
+               first_waiter.run_at > moment AND first_waiter.wake_at IS DISTINCT FROM first_waiter.run_at AS untimed,
                h.group_concurrency - held.permits AS by_concurrency, rate.capacity - unused.permits AS by_rate
         FROM unnest(groups) AS digest
-        CROSS JOIN LATERAL (SELECT * FROM bikesched_permit_waiters(digest, moment) LIMIT 1) first_waiter
+        CROSS JOIN bikesched_group_bookmark(digest) mark
+        CROSS JOIN LATERAL (SELECT j.id, j.name, j.run_at, j.wake_at FROM bikesched_permit_waiters(mark, 'infinity') j
+                            LIMIT 1) first_waiter
         JOIN bikesched_handlers h ON h.name = ANY (ARRAY[first_waiter.name])
         -- Count only up to the limit, and for a rate only jobs that are due, since a million jobs may hold permits.
         CROSS JOIN LATERAL (SELECT count(*) AS permits FROM (
-            SELECT FROM bikesched_permit_holders(digest) LIMIT coalesce(h.group_concurrency, 0)) counted) held
+            SELECT FROM bikesched_permit_holders(mark) LIMIT coalesce(h.group_concurrency, 0)) counted) held
         CROSS JOIN LATERAL (SELECT count(*) AS permits FROM (
-            SELECT FROM bikesched_permit_holders(digest) j WHERE j.run_at <= moment AND j.unused
+            SELECT FROM bikesched_permit_holders(mark) j WHERE j.run_at <= moment AND j.unused
             LIMIT coalesce(h.group_rate_count, 0)) counted) unused
         LEFT JOIN LATERAL (SELECT * FROM bikesched_rate_capacity(digest, h.group_rate_count, h.group_rate_per, moment)
                            WHERE h.group_rate_count IS NOT NULL OFFSET 0) rate ON true
@@ -37,22 +43,25 @@ BEGIN
         SELECT digest, job.id, (SELECT true FROM bikesched_jobs j WHERE j.id = job.id AND j.gate IS NOT NULL
                                 FOR NO KEY UPDATE SKIP LOCKED) AS free
         FROM allowed CROSS JOIN LATERAL (
-            SELECT * FROM bikesched_permit_waiters(digest, moment)
+            SELECT j.id FROM bikesched_permit_waiters(mark, moment) j
             LIMIT greatest(least(batch, by_concurrency, by_rate), 0)
         ) job
     )
-    SELECT ARRAY(SELECT id FROM next WHERE free), ARRAY(SELECT DISTINCT digest FROM next WHERE free IS NULL),
-           array_agg(digest) FILTER (WHERE coalesce(least(by_concurrency, by_rate) > batch, true)),
+    SELECT ARRAY(SELECT id FROM next WHERE free),
+           ARRAY(SELECT digest FROM next WHERE free IS NULL UNION SELECT digest FROM allowed WHERE untimed),
+           array_agg(digest) FILTER (WHERE is_due AND coalesce(least(by_concurrency, by_rate) > batch, true)),
            array_agg(first_waiter) FILTER (WHERE by_rate <= 0 AND free_at IS NOT NULL),
            array_agg(free_at) FILTER (WHERE by_rate <= 0 AND free_at IS NOT NULL)
     INTO granted, blocked, unfinished, timed, times FROM allowed;
     unfinished := nullif(bikesched_without(unfinished, blocked), '{}');
 
-    PERFORM bikesched_enqueue(granted, NULL, 'group');
+    PERFORM bikesched_enqueue(granted, bikesched_due_after_last_permit(granted), 'group');
+    PERFORM bikesched_bookmark_groups(groups, bikesched_group_reads() - reads, cardinality(granted));
     IF timed IS NOT NULL THEN  -- set a timer, to look at the group again when its rate allows
         skipped := bikesched_skip_locked_jobs(timed);
         blocked := blocked || ARRAY(SELECT j.group_digest FROM bikesched_jobs j WHERE j.id = ANY (skipped));
-        UPDATE bikesched_jobs j SET wake_at = least(given.at, j.start_by) FROM unnest(timed, times) AS given (id, at)
+        UPDATE bikesched_jobs j SET wake_at = least(given.at, j.start_by), changed_in = pg_current_xact_id()
+        FROM unnest(timed, times) AS given (id, at)
         WHERE j.id = ANY (ARRAY[given.id]) AND j.gate IS NOT NULL AND given.id <> ALL (skipped);
         PERFORM bikesched_notify_timer('timer', min(at)) FROM unnest(times) at;
     END IF;
@@ -68,21 +77,6 @@ BEGIN
     PERFORM bikesched_grant_permits(groups) WHERE cardinality(groups) > 0;  -- the inbox handles the rest
 END $$;
 
--- A group's due jobs that wait for a permit, in the order in which they get one.
-CREATE OR REPLACE FUNCTION bikesched_permit_waiters(digest bytea, moment timestamptz) RETURNS TABLE (id uuid, name text)
-LANGUAGE sql STABLE AS $$
-    SELECT j.id, j.name FROM bikesched_jobs j
-    WHERE j.group_digest = digest AND j.ended_at IS NULL AND j.gate = 'group' AND j.run_at <= moment
-    ORDER BY j.run_at, j.created_at, j.id
-$$;
-
--- A group's jobs that hold a permit. It is `unused` if the job has never started.
-CREATE OR REPLACE FUNCTION bikesched_permit_holders(digest bytea) RETURNS TABLE (unused boolean, run_at timestamptz)
-LANGUAGE sql STABLE AS $$
-    SELECT j.begun = 0 AND j.node_id IS NULL, j.run_at FROM bikesched_jobs j
-    WHERE j.group_digest = digest AND j.ended_at IS NULL AND j.gate IS NULL
-$$;
-
 -- Takes back the permits of those of these jobs that have not started. Returns the jobs that were locked.
 CREATE OR REPLACE FUNCTION bikesched_revoke_permits(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -90,7 +84,10 @@ DECLARE
     groups bytea[];
 BEGIN
     WITH revoked AS (
-        UPDATE bikesched_jobs j SET gate = 'group', lane = NULL
+        UPDATE bikesched_jobs j SET gate = 'group', lane = NULL, changed_in = pg_current_xact_id(),
+            -- Back to the front of its group, as bikesched_due_after_last_permit may have made it due later.
+            run_at = least(j.run_at, (SELECT w.run_at FROM bikesched_group_bookmark(j.group_digest) mark,
+                                      bikesched_permit_waiters(mark, j.run_at) w LIMIT 1))
         WHERE j.id = ANY (bikesched_without(ids, skipped))
           AND j.begun = 0 AND num_nonnulls(j.gate, j.node_id, j.ended_at) = 0
         RETURNING j.group_digest
@@ -163,5 +160,8 @@ BEGIN
         group_rate_count = excluded.group_rate_count, group_rate_per = excluded.group_rate_per;
     IF FOUND THEN
         PERFORM bikesched_regroup(), bikesched_notify('poll');
+        -- Wait for claims in progress. They have not seen these limits, so a bookmark would miss their jobs.
+        PERFORM set_config('lock_timeout', '0', true);
+        PERFORM bikesched_lock('claims');
     END IF;
 END $$;

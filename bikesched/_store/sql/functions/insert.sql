@@ -110,7 +110,7 @@ BEGIN
     INSERT INTO bikesched_jobs (
         id, created_at, run_at, priority, state, name, queue, payload, gate, lane, wake_at, start_by,
         max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
-        debounced, parent_id, parent_step, position, detached, recurrence_id, occurrence, metadata, history)
+        debounced, parent_id, parent_step, position, detached, recurrence_id, occurrence, metadata, history, changed_in)
     SELECT id, moment, due, priority, 'scheduled', name, queue, payload, gate,
            coalesce(only_lane,
                     CASE WHEN gate IS NULL AND due <= moment THEN bikesched_lane(name, queue, priority, 0, 0) END),
@@ -118,7 +118,8 @@ BEGIN
            bikesched_after(greatest(due, moment), start_within),
            max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
            debounce > 0, parent_id, parent_step, position, child_mode = 'detached', recurrence_id, occurrence::jsonb,
-           metadata, keep_history * interval '1 second'
+           metadata, keep_history * interval '1 second',
+           CASE WHEN num_nonnulls(gate, parent_id, start_within) > 0 OR due > moment THEN pg_current_xact_id() END
     FROM (
         SELECT *, coalesce(at, bikesched_after(moment, coalesce(delay, debounce)), moment) AS due,
                CASE WHEN child_mode = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'

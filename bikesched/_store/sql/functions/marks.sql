@@ -24,7 +24,8 @@ DECLARE
     batch record;
 BEGIN
     WITH held AS (
-        UPDATE bikesched_jobs j SET state = 'waiting', node_id = NULL, run_at = next_try, wake_at = next_try
+        UPDATE bikesched_jobs j SET state = 'waiting', node_id = NULL, run_at = next_try, wake_at = next_try,
+                                    changed_in = pg_current_xact_id()
         WHERE j.id = ANY (ids) RETURNING j.id, j.awaiting, j.changes_accepted
     )
     SELECT array_agg(id) FILTER (WHERE awaiting <> '{}') AS to_match,

@@ -33,6 +33,7 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_process_inbox(batch integer DEFAULT 1000)
 RETURNS text LANGUAGE plpgsql :settings AS $$
 DECLARE
+    oldest tid[];
     entries bikesched_inbox[];
     by_kind record;
     candidates uuid[];
@@ -43,9 +44,10 @@ DECLARE
     blocked boolean := false;
 BEGIN
     PERFORM bikesched_lock('turns');
+    oldest := bikesched_next_inbox_entries(batch);
     WITH taken AS (
         DELETE FROM bikesched_inbox i
-        WHERE i.ctid = ANY (ARRAY(SELECT ctid FROM bikesched_inbox ORDER BY id LIMIT batch))
+        WHERE i.ctid = ANY (oldest)
         RETURNING i
     )
     SELECT array_agg(i) INTO entries FROM taken;
@@ -109,10 +111,10 @@ BEGIN
     RETURN CASE WHEN more THEN 'more' WHEN blocked THEN 'blocked' ELSE 'done' END;
 END $$;
 
+-- The seconds until the next timer, or NULL if none is due within a minute.
 CREATE OR REPLACE FUNCTION bikesched_next_timer() RETURNS double precision LANGUAGE plpgsql :settings AS $$
 BEGIN
-    RETURN bikesched_seconds(bikesched_now(),
-                             (SELECT min(j.wake_at) FROM bikesched_jobs j WHERE j.wake_at IS NOT NULL));
+    RETURN bikesched_seconds(bikesched_now(), (bikesched_first_timer()).due_at);
 END $$;
 
 -- Handles a batch of due timers, oldest first from `since`, skipping jobs of the lanes `skipped_lanes`. Returns how
@@ -124,8 +126,13 @@ CREATE OR REPLACE FUNCTION bikesched_promote_timers(
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
+    first record := bikesched_first_timer();
     due record;
 BEGIN
+    IF since > first.due_at THEN
+        first.due_at := since;
+        first.job_id := bikesched_lowest_id();
+    END IF;
     SELECT count(*) AS count, max(wake_at) AS latest, mode() WITHIN GROUP (ORDER BY target_lane) AS most_frequent,
            array_agg(id) FILTER (WHERE start_by <= moment) AS too_late,
            array_agg(id) FILTER (WHERE awaiting IS NOT NULL) AS waiting,
@@ -135,9 +142,9 @@ BEGIN
         SELECT j.id, j.wake_at, j.start_by, j.awaiting, j.divergence,
                bikesched_lane(j.name, j.queue, j.priority, 0, 0) AS target_lane
         FROM bikesched_jobs j
-        WHERE j.wake_at BETWEEN since AND moment
+        WHERE (j.wake_at, j.id) >= (first.due_at, first.job_id) AND j.wake_at <= moment
           AND bikesched_lane(j.name, j.queue, j.priority, 0, 0) <> ALL (skipped_lanes)
-        ORDER BY j.wake_at LIMIT batch FOR NO KEY UPDATE SKIP LOCKED) timers;
+        ORDER BY j.wake_at, j.id LIMIT batch FOR NO KEY UPDATE SKIP LOCKED) timers;
     promoted := due.count;
     reached := CASE WHEN promoted = batch THEN due.latest ELSE moment END;
     crowded := CASE WHEN promoted = batch THEN due.most_frequent END;
