@@ -5,44 +5,44 @@
 CREATE OR REPLACE FUNCTION bikesched_group_bookmark(digest bytea) RETURNS bikesched_bookmarks
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    mark bikesched_bookmarks := bikesched_bookmark(digest);
+    saved bikesched_bookmarks := bikesched_bookmark(digest);
 BEGIN
-    IF mark.version IS NULL THEN
-        mark.due_at := '-infinity';
-        mark.created_at := '-infinity';
-        mark.job_id := bikesched_lowest_id();
-        RETURN mark;
+    IF saved.version IS NULL THEN
+        saved.due_at := '-infinity';
+        saved.created_at := '-infinity';
+        saved.job_id := bikesched_lowest_id();
+        RETURN saved;
     END IF;
     WITH changed AS (
-        SELECT j.* FROM bikesched_unseen(mark) u CROSS JOIN LATERAL (
+        SELECT j.* FROM bikesched_unseen(saved) u CROSS JOIN LATERAL (
             SELECT j.run_at, j.created_at, j.id, j.gate FROM bikesched_jobs j
             WHERE j.group_digest = digest AND j.ended_at IS NULL AND j.changed_in BETWEEN u.low AND u.high
             ORDER BY j.changed_in OFFSET 0) j
     )
-    SELECT *, CASE WHEN mark.job_ids IS NOT NULL
-                   THEN ARRAY(SELECT unnest(mark.job_ids) UNION SELECT c.id FROM changed c WHERE c.gate IS NULL) END
-    INTO mark.due_at, mark.created_at, mark.job_id, mark.job_ids
-    FROM (SELECT mark.due_at, mark.created_at, mark.job_id
+    SELECT *, CASE WHEN saved.job_ids IS NOT NULL
+                   THEN ARRAY(SELECT unnest(saved.job_ids) UNION SELECT c.id FROM changed c WHERE c.gate IS NULL) END
+    INTO saved.due_at, saved.created_at, saved.job_id, saved.job_ids
+    FROM (SELECT saved.due_at, saved.created_at, saved.job_id
           UNION ALL SELECT c.run_at, c.created_at, c.id FROM changed c WHERE c.gate = 'group'
           ORDER BY 1, 2, 3 LIMIT 1) first;
-    RETURN mark;
+    RETURN saved;
 END $$;
 
 -- A group's due jobs that wait for a permit, in the order in which they get one.
-CREATE OR REPLACE FUNCTION bikesched_permit_waiters(mark bikesched_bookmarks, moment timestamptz)
+CREATE OR REPLACE FUNCTION bikesched_permit_waiters(saved bikesched_bookmarks, moment timestamptz)
 RETURNS SETOF bikesched_jobs LANGUAGE sql STABLE AS $$
     SELECT * FROM bikesched_jobs j
-    WHERE j.group_digest = mark.subject AND j.ended_at IS NULL AND j.gate = 'group' AND j.run_at <= moment
-      AND (j.run_at, j.created_at, j.id) >= (mark.due_at, mark.created_at, mark.job_id)
+    WHERE j.group_digest = saved.subject AND j.ended_at IS NULL AND j.gate = 'group' AND j.run_at <= moment
+      AND (j.run_at, j.created_at, j.id) >= (saved.due_at, saved.created_at, saved.job_id)
     ORDER BY j.run_at, j.created_at, j.id
 $$;
 
 -- A group's jobs that hold a permit. It is `unused` if the job has never started.
-CREATE OR REPLACE FUNCTION bikesched_permit_holders(mark bikesched_bookmarks)
+CREATE OR REPLACE FUNCTION bikesched_permit_holders(saved bikesched_bookmarks)
 RETURNS TABLE (id uuid, unused boolean, run_at timestamptz) LANGUAGE sql STABLE AS $$
     SELECT j.id, j.begun = 0 AND j.node_id IS NULL, j.run_at FROM (
-        SELECT * FROM bikesched_jobs j WHERE j.group_digest = mark.subject AND mark.job_ids IS NULL
-        UNION ALL SELECT * FROM bikesched_jobs_by_id(mark.job_ids)) j
+        SELECT * FROM bikesched_jobs j WHERE j.group_digest = saved.subject AND saved.job_ids IS NULL
+        UNION ALL SELECT * FROM bikesched_jobs_by_id(saved.job_ids)) j
     WHERE j.ended_at IS NULL AND j.gate IS NULL
 $$;
 
@@ -58,7 +58,7 @@ DECLARE
     most_holders CONSTANT integer := 1000;
     seen pg_snapshot := pg_current_snapshot();
     digest bytea;
-    mark bikesched_bookmarks;
+    saved bikesched_bookmarks;
     first_waiter record;
 BEGIN
     IF NOT bikesched_is_wasteful((reads - granted) / greatest(cardinality(groups), 1), 0)
@@ -67,16 +67,16 @@ BEGIN
         RETURN;
     END IF;
     FOREACH digest IN ARRAY groups LOOP
-        mark := bikesched_group_bookmark(digest);
-        SELECT j.run_at, j.created_at, j.id INTO first_waiter FROM bikesched_permit_waiters(mark, 'infinity') j LIMIT 1;
-        mark.due_at := coalesce(first_waiter.run_at, 'infinity');
-        mark.created_at := coalesce(first_waiter.created_at, 'infinity');
-        mark.job_id := coalesce(first_waiter.id, bikesched_lowest_id());
-        mark.job_ids := ARRAY(SELECT j.id FROM bikesched_permit_holders(mark) j LIMIT most_holders + 1);
-        IF cardinality(mark.job_ids) > most_holders THEN
-            mark.job_ids := NULL;
+        saved := bikesched_group_bookmark(digest);
+        SELECT j.run_at, j.created_at, j.id INTO first_waiter FROM bikesched_permit_waiters(saved, 'infinity') j LIMIT 1;
+        saved.due_at := coalesce(first_waiter.run_at, 'infinity');
+        saved.created_at := coalesce(first_waiter.created_at, 'infinity');
+        saved.job_id := coalesce(first_waiter.id, bikesched_lowest_id());
+        saved.job_ids := ARRAY(SELECT j.id FROM bikesched_permit_holders(saved) j LIMIT most_holders + 1);
+        IF cardinality(saved.job_ids) > most_holders THEN
+            saved.job_ids := NULL;
         END IF;
-        PERFORM bikesched_save_bookmark(mark, seen);
+        PERFORM bikesched_save_bookmark(saved, seen);
     END LOOP;
 END $$;
 
@@ -88,7 +88,7 @@ DECLARE
     moment timestamptz := bikesched_now();
     due timestamptz[];
     named record;
-    mark bikesched_bookmarks;
+    saved bikesched_bookmarks;
     n integer;
 BEGIN
     -- Permits are granted through the inbox, so it has a bookmark whenever this matters.
@@ -101,33 +101,33 @@ BEGIN
         FROM unnest(ids) WITH ORDINALITY AS given (id, n), bikesched_jobs_by_id(ARRAY[given.id]) j
         WHERE j.run_at <= moment GROUP BY j.name
     LOOP
-        mark := bikesched_bookmark(bikesched_digest(named.name, E'\tlast permit'));
-        mark.due_at := greatest(mark.due_at, named.latest);
+        saved := bikesched_bookmark(bikesched_digest(named.name, E'\tlast permit'));
+        saved.due_at := greatest(saved.due_at, named.latest);
         FOREACH n IN ARRAY named.positions LOOP
-            mark.due_at := least(mark.due_at + interval '1 microsecond', moment);
-            due[n] := mark.due_at;
+            saved.due_at := least(saved.due_at + interval '1 microsecond', moment);
+            due[n] := saved.due_at;
         END LOOP;
-        PERFORM bikesched_save_bookmark(mark, pg_current_snapshot());
+        PERFORM bikesched_save_bookmark(saved, pg_current_snapshot());
     END LOOP;
     RETURN due;
 END $$;
 
 -- The live jobs of a unique key.
 CREATE OR REPLACE FUNCTION bikesched_jobs_with_key(digest bytea) RETURNS SETOF bikesched_jobs LANGUAGE sql STABLE AS $$
-    SELECT j.* FROM bikesched_bookmark(digest || bytea 'unique') mark CROSS JOIN LATERAL (
-        SELECT * FROM bikesched_jobs j WHERE j.unique_digest = digest AND j.ended_at IS NULL AND mark.version IS NULL
+    SELECT j.* FROM bikesched_bookmark(digest || bytea 'unique') saved CROSS JOIN LATERAL (
+        SELECT * FROM bikesched_jobs j WHERE j.unique_digest = digest AND j.ended_at IS NULL AND saved.version IS NULL
         UNION ALL
-        SELECT * FROM bikesched_jobs_by_id(bikesched_ids_with_key(digest, mark)) j
-        WHERE j.ended_at IS NULL AND mark.version IS NOT NULL) j
+        SELECT * FROM bikesched_jobs_by_id(bikesched_ids_with_key(digest, saved)) j
+        WHERE j.ended_at IS NULL AND saved.version IS NOT NULL) j
 $$;
 
 -- The jobs that a unique key's bookmark names, and those that the key has gained since.
-CREATE OR REPLACE FUNCTION bikesched_ids_with_key(digest bytea, mark bikesched_bookmarks) RETURNS uuid[]
+CREATE OR REPLACE FUNCTION bikesched_ids_with_key(digest bytea, saved bikesched_bookmarks) RETURNS uuid[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT unnest(mark.job_ids)
-        UNION SELECT j.id FROM bikesched_unseen(mark) u CROSS JOIN LATERAL (
+        SELECT unnest(saved.job_ids)
+        UNION SELECT j.id FROM bikesched_unseen(saved) u CROSS JOIN LATERAL (
             SELECT j.id FROM bikesched_jobs j
             WHERE j.unique_digest = digest AND j.ended_at IS NULL AND j.changed_in BETWEEN u.low AND u.high OFFSET 0) j);
 END $$;
@@ -138,16 +138,16 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     seen pg_snapshot := pg_current_snapshot();
     digest bytea;
-    mark bikesched_bookmarks;
+    saved bikesched_bookmarks;
 BEGIN
     -- Locking the keys' jobs before the merge has read about as many again.
     IF bikesched_is_wasteful(2 * (reads - 4 * merged) / greatest(cardinality(digests), 1), 0)
        AND bikesched_vacuum_is_held_back()
     THEN
         FOREACH digest IN ARRAY digests LOOP
-            mark := bikesched_bookmark(digest || bytea 'unique');
-            mark.job_ids := ARRAY(SELECT j.id FROM bikesched_jobs_with_key(digest) j);
-            PERFORM bikesched_save_bookmark(mark, seen);
+            saved := bikesched_bookmark(digest || bytea 'unique');
+            saved.job_ids := ARRAY(SELECT j.id FROM bikesched_jobs_with_key(digest) j);
+            PERFORM bikesched_save_bookmark(saved, seen);
         END LOOP;
     END IF;
 END $$;

@@ -5,18 +5,18 @@
 CREATE OR REPLACE FUNCTION bikesched_next_inbox_entries(batch integer) RETURNS tid[] LANGUAGE plpgsql AS $$
 DECLARE
     seen pg_snapshot := pg_current_snapshot();
-    mark bikesched_bookmarks := bikesched_bookmark('inbox');
+    saved bikesched_bookmarks := bikesched_bookmark('inbox');
     reads bigint := bikesched_index_reads('bikesched_inbox_pkey');
     entries tid[];
     oldest xid8;
 BEGIN
     SELECT coalesce(array_agg(ctid), '{}'), (array_agg(changed_in))[1] INTO entries, oldest FROM (
-        SELECT i.* FROM bikesched_unseen(mark) u CROSS JOIN LATERAL (
+        SELECT i.* FROM bikesched_unseen(saved) u CROSS JOIN LATERAL (
             SELECT i.ctid, i.changed_in FROM bikesched_inbox i WHERE i.changed_in BETWEEN u.low AND u.high
             ORDER BY i.changed_in, i.id LIMIT batch) i
         LIMIT batch) entry;
     IF bikesched_is_wasteful(bikesched_index_reads('bikesched_inbox_pkey') - reads, cardinality(entries)) THEN
-        PERFORM bikesched_save_bookmark(mark, seen, oldest);
+        PERFORM bikesched_save_bookmark(saved, seen, oldest);
     END IF;
     RETURN entries;
 END $$;
@@ -26,27 +26,27 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_first_timer(OUT due_at timestamptz, OUT job_id uuid) LANGUAGE plpgsql AS $$
 DECLARE
     seen pg_snapshot := pg_current_snapshot();
-    mark bikesched_bookmarks := bikesched_bookmark('timers');
+    saved bikesched_bookmarks := bikesched_bookmark('timers');
     horizon timestamptz := bikesched_now() + interval '1 minute';
     reads bigint := bikesched_index_reads('bikesched_jobs_wake_times')
                   + bikesched_index_reads('bikesched_jobs_timer_changes');
 BEGIN
     SELECT * INTO due_at, job_id FROM (
         (SELECT j.wake_at, j.id FROM bikesched_jobs j
-         WHERE (j.wake_at, j.id) >= (coalesce(mark.due_at, '-infinity'), coalesce(mark.job_id, bikesched_lowest_id()))
+         WHERE (j.wake_at, j.id) >= (coalesce(saved.due_at, '-infinity'), coalesce(saved.job_id, bikesched_lowest_id()))
            AND j.wake_at <= horizon
          ORDER BY j.wake_at, j.id LIMIT 1)
         UNION ALL
-        SELECT j.* FROM bikesched_unseen(mark) u CROSS JOIN LATERAL (
+        SELECT j.* FROM bikesched_unseen(saved) u CROSS JOIN LATERAL (
             SELECT j.wake_at, j.id FROM bikesched_jobs j
             WHERE j.wake_at IS NOT NULL AND j.changed_in BETWEEN u.low AND u.high ORDER BY j.changed_in OFFSET 0) j
-        WHERE mark.version IS NOT NULL AND j.wake_at <= horizon
+        WHERE saved.version IS NOT NULL AND j.wake_at <= horizon
     ) timer ORDER BY 1, 2 LIMIT 1;
     IF bikesched_is_wasteful(bikesched_index_reads('bikesched_jobs_wake_times')
                              + bikesched_index_reads('bikesched_jobs_timer_changes') - reads, 1) THEN
-        mark.due_at := coalesce(due_at, horizon);
-        mark.job_id := job_id;
-        PERFORM bikesched_save_bookmark(mark, seen);
+        saved.due_at := coalesce(due_at, horizon);
+        saved.job_id := job_id;
+        PERFORM bikesched_save_bookmark(saved, seen);
     END IF;
 END $$;
 
@@ -55,25 +55,25 @@ CREATE OR REPLACE FUNCTION bikesched_count_running(job_name text) RETURNS intege
 DECLARE
     seen pg_snapshot := pg_current_snapshot();
     -- Claims set `changed_in` only while the name has a limit, so each version of its limits has its own bookmark.
-    mark bikesched_bookmarks := bikesched_bookmark(bikesched_digest(
+    saved bikesched_bookmarks := bikesched_bookmark(bikesched_digest(
         job_name, E'\trunning ' || (SELECT h.xmin FROM bikesched_handlers h WHERE h.name = job_name)));
-    index regclass := CASE WHEN mark.version IS NULL THEN regclass 'bikesched_jobs_shelves'
-                           ELSE 'bikesched_jobs_running_changes' END;
+    index text := CASE WHEN saved.version IS NULL THEN 'bikesched_jobs_shelves'
+                       ELSE 'bikesched_jobs_running_changes' END;
     reads bigint := bikesched_index_reads(index);
 BEGIN
-    IF mark.version IS NULL THEN
-        mark.job_ids := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.state = 'running' AND j.name = job_name);
-        reads := reads + cardinality(mark.job_ids);
+    IF saved.version IS NULL THEN
+        saved.job_ids := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.state = 'running' AND j.name = job_name);
+        reads := reads + cardinality(saved.job_ids);
     ELSE
-        mark.job_ids := ARRAY(
-            SELECT j.id FROM bikesched_jobs_by_id(mark.job_ids) j WHERE j.node_id IS NOT NULL
+        saved.job_ids := ARRAY(
+            SELECT j.id FROM bikesched_jobs_by_id(saved.job_ids) j WHERE j.node_id IS NOT NULL
             UNION
-            SELECT j.id FROM bikesched_unseen(mark) u, bikesched_claimed_in(job_name, u.low, u.high) j);
+            SELECT j.id FROM bikesched_unseen(saved) u, bikesched_claimed_in(job_name, u.low, u.high) j);
     END IF;
     IF bikesched_is_wasteful(bikesched_index_reads(index) - reads, 0) THEN
-        PERFORM bikesched_save_bookmark(mark, seen);
+        PERFORM bikesched_save_bookmark(saved, seen);
     END IF;
-    RETURN cardinality(mark.job_ids);
+    RETURN cardinality(saved.job_ids);
 END $$;
 
 -- The running jobs of a limited name that these transactions claimed.
@@ -97,31 +97,31 @@ CREATE OR REPLACE FUNCTION bikesched_next_children(
 ) LANGUAGE plpgsql AS $$
 DECLARE
     seen pg_snapshot := pg_current_snapshot();
-    mark bikesched_bookmarks := bikesched_bookmark(bikesched_digest(parent::text, E'\t' || step));
+    saved bikesched_bookmarks := bikesched_bookmark(bikesched_digest(parent::text, E'\t' || step));
     reads bigint := bikesched_index_reads('bikesched_jobs_child_changes');
 BEGIN
-    IF mark.version IS NULL THEN
-        mark.position := 0;
-        mark.job_ids := ARRAY(SELECT c.id FROM bikesched_children(parent, step, 'live') c);
-        reads := reads + cardinality(mark.job_ids);
+    IF saved.version IS NULL THEN
+        saved.position := 0;
+        saved.job_ids := ARRAY(SELECT c.id FROM bikesched_children(parent, step, 'live') c);
+        reads := reads + cardinality(saved.job_ids);
     ELSE
-        mark.position := least(mark.position, (
-            SELECT min(c.position) FROM bikesched_changed_children(parent, step, 'held', mark) c));
-        mark.job_ids := ARRAY(
-            SELECT c.id FROM bikesched_jobs_by_id(mark.job_ids) c
+        saved.position := least(saved.position, (
+            SELECT min(c.position) FROM bikesched_changed_children(parent, step, 'held', saved) c));
+        saved.job_ids := ARRAY(
+            SELECT c.id FROM bikesched_jobs_by_id(saved.job_ids) c
             WHERE bikesched_child_status(c.state, c.gate, c.detached) = 'live'
-            UNION SELECT c.id FROM bikesched_changed_children(parent, step, 'live', mark) c);
+            UNION SELECT c.id FROM bikesched_changed_children(parent, step, 'live', saved) c);
     END IF;
-    capacity := parallelism - cardinality(mark.job_ids);
+    capacity := parallelism - cardinality(saved.job_ids);
     ids := ARRAY(SELECT c.id FROM bikesched_jobs c
-                 WHERE c.parent_id = parent AND c.parent_step = step AND c.gate = 'map' AND c.position >= mark.position
+                 WHERE c.parent_id = parent AND c.parent_step = step AND c.gate = 'map' AND c.position >= saved.position
                  ORDER BY c.position LIMIT greatest(capacity, 0) FOR NO KEY UPDATE SKIP LOCKED);
     IF bikesched_is_wasteful(bikesched_index_reads('bikesched_jobs_child_changes') - reads, 0) THEN
-        SELECT c.position INTO mark.position FROM bikesched_jobs c
-        WHERE c.parent_id = parent AND c.parent_step = step AND c.gate = 'map' AND c.position >= mark.position
+        SELECT c.position INTO saved.position FROM bikesched_jobs c
+        WHERE c.parent_id = parent AND c.parent_step = step AND c.gate = 'map' AND c.position >= saved.position
         ORDER BY c.position LIMIT 1;
-        mark.position := coalesce(mark.position, :max_int);
-        PERFORM bikesched_save_bookmark(mark, seen);
+        saved.position := coalesce(saved.position, :max_int);
+        PERFORM bikesched_save_bookmark(saved, seen);
     END IF;
 END $$;
 
@@ -131,8 +131,8 @@ LANGUAGE sql STABLE AS $$
     WHERE c.parent_id = parent AND c.parent_step = step AND bikesched_child_status(c.state, c.gate, c.detached) = status
 $$;
 
-CREATE OR REPLACE FUNCTION bikesched_changed_children(parent uuid, step text, status text, mark bikesched_bookmarks)
+CREATE OR REPLACE FUNCTION bikesched_changed_children(parent uuid, step text, status text, saved bikesched_bookmarks)
 RETURNS SETOF bikesched_jobs LANGUAGE sql STABLE AS $$
-    SELECT c.* FROM bikesched_unseen(mark) u CROSS JOIN LATERAL (
+    SELECT c.* FROM bikesched_unseen(saved) u CROSS JOIN LATERAL (
         SELECT * FROM bikesched_children(parent, step, status) c WHERE c.changed_in BETWEEN u.low AND u.high OFFSET 0) c
 $$;

@@ -9,8 +9,8 @@
 -- They exist only while vacuum is held back. The scans that use them are in bookmarked_*.sql.
 
 -- How many entries this backend has read from an index lately, including those of dead rows. Only differences count.
-CREATE OR REPLACE FUNCTION bikesched_index_reads(index regclass) RETURNS bigint
-RETURN pg_stat_get_xact_tuples_returned(index);
+CREATE OR REPLACE FUNCTION bikesched_index_reads(index text) RETURNS bigint
+RETURN coalesce(pg_stat_get_xact_tuples_returned(to_regclass(index)), 0);
 
 -- Whether some snapshot keeps the dead rows of the last hundred transactions, or of the last ten and for over a second.
 CREATE OR REPLACE FUNCTION bikesched_vacuum_is_held_back() RETURNS boolean LANGUAGE plpgsql AS $$
@@ -29,20 +29,20 @@ END $$;
 -- which a dump may have carried them, so a bookmark lasts only as long as the server's process.
 CREATE OR REPLACE FUNCTION bikesched_bookmark(scan bytea) RETURNS bikesched_bookmarks LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    mark bikesched_bookmarks;
+    saved bikesched_bookmarks;
 BEGIN
-    SELECT * INTO mark FROM bikesched_bookmarks b WHERE b.subject = scan ORDER BY b.version DESC LIMIT 1;
-    IF mark.server_started_at <> pg_postmaster_start_time() THEN
-        mark := NULL;
+    SELECT * INTO saved FROM bikesched_bookmarks b WHERE b.subject = scan ORDER BY b.version DESC LIMIT 1;
+    IF saved.server_started_at <> pg_postmaster_start_time() THEN
+        saved := NULL;
     END IF;
-    mark.subject := scan;
-    RETURN mark;
+    saved.subject := scan;
+    RETURN saved;
 END $$;
 
 -- The ranges of the transactions that a bookmark's scan did not see, in ascending order.
-CREATE OR REPLACE FUNCTION bikesched_unseen(mark bikesched_bookmarks) RETURNS TABLE (low xid8, high xid8)
+CREATE OR REPLACE FUNCTION bikesched_unseen(saved bikesched_bookmarks) RETURNS TABLE (low xid8, high xid8)
 LANGUAGE sql IMMUTABLE AS $$
-    SELECT unnest(mark.unseen || coalesce(mark.unseen_from, '0')), unnest(mark.unseen || xid8 '9223372036854775807')
+    SELECT unnest(saved.unseen || coalesce(saved.unseen_from, '0')), unnest(saved.unseen || xid8 '9223372036854775807')
 $$;
 
 -- Whether a scan that read that many index entries to find `live` rows should save a new bookmark.
@@ -52,23 +52,23 @@ IMMUTABLE RETURN reads > live + 12;
 -- Replaces a bookmark. `seen` is a snapshot from before the scan. With `resume_at`, the next scan also reads the rows
 -- of that transaction and all later ones. Each version is a new row, because a lookup would walk over all the dead
 -- versions of a row that is updated, whereas the newest row is the last in the index.
-CREATE OR REPLACE FUNCTION bikesched_save_bookmark(mark bikesched_bookmarks, seen pg_snapshot, resume_at xid8 = NULL)
+CREATE OR REPLACE FUNCTION bikesched_save_bookmark(saved bikesched_bookmarks, seen pg_snapshot, resume_at xid8 = NULL)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF mark.version IS NOT NULL THEN
+    IF saved.version IS NOT NULL THEN
         DELETE FROM bikesched_bookmarks WHERE ctid = ANY (ARRAY(
-            SELECT b.ctid FROM bikesched_bookmarks b WHERE b.subject = mark.subject AND b.version = mark.version
+            SELECT b.ctid FROM bikesched_bookmarks b WHERE b.subject = saved.subject AND b.version = saved.version
             FOR UPDATE SKIP LOCKED));
     END IF;
     IF bikesched_vacuum_is_held_back() THEN
         resume_at := least(resume_at, pg_snapshot_xmax(seen));
         INSERT INTO bikesched_bookmarks (
             subject, server_started_at, unseen_from, unseen, job_ids, due_at, created_at, job_id, position)
-        VALUES (mark.subject, pg_postmaster_start_time(), resume_at,
+        VALUES (saved.subject, pg_postmaster_start_time(), resume_at,
                 -- This transaction may change more rows after the scan.
                 ARRAY(SELECT xid FROM (SELECT pg_snapshot_xip(seen) UNION SELECT pg_current_xact_id()) AS open (xid)
                       WHERE xid < resume_at ORDER BY xid),
-                mark.job_ids, mark.due_at, mark.created_at, mark.job_id, mark.position);
+                saved.job_ids, saved.due_at, saved.created_at, saved.job_id, saved.position);
     END IF;
 END $$;
 

@@ -20,21 +20,21 @@ BEGIN
     END IF;
     -- A name with no row in bikesched_handlers gets no permits, as its limits are not known yet.
     WITH allowed AS MATERIALIZED (
-        SELECT digest, mark, first_waiter.id AS first_waiter, first_waiter.run_at <= moment AS is_due,
+        SELECT digest, saved, first_waiter.id AS first_waiter, first_waiter.run_at <= moment AS is_due,
                CASE WHEN first_waiter.run_at <= moment THEN rate.free_at END AS free_at,
                -- It was due before the clock stepped back, so no timer will tell when it is due again.
                first_waiter.run_at > moment AND first_waiter.wake_at IS DISTINCT FROM first_waiter.run_at AS untimed,
                h.group_concurrency - held.permits AS by_concurrency, rate.capacity - unused.permits AS by_rate
         FROM unnest(groups) AS digest
-        CROSS JOIN bikesched_group_bookmark(digest) mark
-        CROSS JOIN LATERAL (SELECT j.id, j.name, j.run_at, j.wake_at FROM bikesched_permit_waiters(mark, 'infinity') j
+        CROSS JOIN bikesched_group_bookmark(digest) saved
+        CROSS JOIN LATERAL (SELECT j.id, j.name, j.run_at, j.wake_at FROM bikesched_permit_waiters(saved, 'infinity') j
                             LIMIT 1) first_waiter
         JOIN bikesched_handlers h ON h.name = ANY (ARRAY[first_waiter.name])
         -- Count only up to the limit, and for a rate only jobs that are due, since a million jobs may hold permits.
         CROSS JOIN LATERAL (SELECT count(*) AS permits FROM (
-            SELECT FROM bikesched_permit_holders(mark) LIMIT coalesce(h.group_concurrency, 0)) counted) held
+            SELECT FROM bikesched_permit_holders(saved) LIMIT coalesce(h.group_concurrency, 0)) counted) held
         CROSS JOIN LATERAL (SELECT count(*) AS permits FROM (
-            SELECT FROM bikesched_permit_holders(mark) j WHERE j.run_at <= moment AND j.unused
+            SELECT FROM bikesched_permit_holders(saved) j WHERE j.run_at <= moment AND j.unused
             LIMIT coalesce(h.group_rate_count, 0)) counted) unused
         LEFT JOIN LATERAL (SELECT * FROM bikesched_rate_capacity(digest, h.group_rate_count, h.group_rate_per, moment)
                            WHERE h.group_rate_count IS NOT NULL OFFSET 0) rate ON true
@@ -43,7 +43,7 @@ BEGIN
         SELECT digest, job.id, (SELECT true FROM bikesched_jobs j WHERE j.id = job.id AND j.gate IS NOT NULL
                                 FOR NO KEY UPDATE SKIP LOCKED) AS free
         FROM allowed CROSS JOIN LATERAL (
-            SELECT j.id FROM bikesched_permit_waiters(mark, moment) j
+            SELECT j.id FROM bikesched_permit_waiters(saved, moment) j
             LIMIT greatest(least(batch, by_concurrency, by_rate), 0)
         ) job
     )
@@ -86,8 +86,8 @@ BEGIN
     WITH revoked AS (
         UPDATE bikesched_jobs j SET gate = 'group', lane = NULL, changed_in = pg_current_xact_id(),
             -- Back to the front of its group, as bikesched_due_after_last_permit may have made it due later.
-            run_at = least(j.run_at, (SELECT w.run_at FROM bikesched_group_bookmark(j.group_digest) mark,
-                                      bikesched_permit_waiters(mark, j.run_at) w LIMIT 1))
+            run_at = least(j.run_at, (SELECT w.run_at FROM bikesched_group_bookmark(j.group_digest) saved,
+                                      bikesched_permit_waiters(saved, j.run_at) w LIMIT 1))
         WHERE j.id = ANY (bikesched_without(ids, skipped))
           AND j.begun = 0 AND num_nonnulls(j.gate, j.node_id, j.ended_at) = 0
         RETURNING j.group_digest
