@@ -60,6 +60,7 @@ class Claim(NamedTuple):
     node_rooms: list[int | None] | None = None  # what the handler's `slots` leave on this node
     pass_permits_of: list[UUID] | None = None  # finished jobs whose groups' next jobs should compete in this claim
     take_large: bool = True  # whether the node has memory to spare for large payloads
+    rated: bool = False  # some lane has a rate limit
 
 
 @dataclass(slots=True)
@@ -82,6 +83,8 @@ async def finish_and_claim(
 ) -> Answer:
     """Store the outcomes and then claim, in one commit."""
     claim = claim or _NO_CLAIM
+    if claim.rated:
+        session.checking_clock()
     claiming = (
         history,
         claim.wanted and session.batch_size(claim.wanted),

@@ -54,8 +54,21 @@ class RulesChanged:
     """A queue was paused or resumed, or a handler's limits have changed."""
 
 
+@dataclass(slots=True)
+class ClockStepped:
+    """A node has found that the database's clock was set."""
+
+
 Notification = (
-    JobsDue | JobsEnded | CancelRequested | InboxFilled | TimerSet | RecurrenceSet | LimitFreed | RulesChanged
+    JobsDue
+    | JobsEnded
+    | CancelRequested
+    | InboxFilled
+    | TimerSet
+    | RecurrenceSet
+    | LimitFreed
+    | RulesChanged
+    | ClockStepped
 )
 
 
@@ -78,4 +91,6 @@ def parse_notification(message: str) -> Notification | None:
             return CancelRequested(UUID(job_id))
         case ["poll", *_]:
             return RulesChanged()
+        case ["clock", *_]:
+            return ClockStepped()
     return None

@@ -29,4 +29,4 @@ async def expire_jobs(session: Session, bucket: ExpiredBucket, since: datetime) 
 
 async def expire_rest(session: Session) -> bool:
     """Delete a batch of everything but jobs. Returns whether there may be more."""
-    return bool(await session.value("expire_rest"))
+    return bool(await session.checking_clock().value("expire_rest"))

@@ -61,7 +61,7 @@ class Dispatcher:
         self._finished: list[Run] = []
         self._piled_up = False  # large outcomes wait to be sent, and more jobs would add to them
         self._skips: dict[Run, int] = {}  # how often each outcome has been skipped
-        self._group_permits: dict[Run, Lane] = {}  # the lane of each run that holds a permit of its group
+        self._group_permits: dict[Run, tuple[Lane, bytes]] = {}  # where each run that holds a permit was claimed
         self._answering = asyncio.Lock()
         self._polled = False
         self._waking = False
@@ -176,7 +176,7 @@ class Dispatcher:
             count += 1
             if run.handler.limits.concurrency:  # the same commit can claim a job in its place
                 self.lanes.release([run.handler.job.name])
-            if permits and run in permits and not self.lanes.expect_successor(permits[run]):
+            if permits and run in permits and not self.lanes.expect_successor(*permits[run]):
                 del permits[run]  # no lane would overtake its group's next job, so the matcher can pass the permit
             if (weight := weight + _weight(run)) > MAX_WEIGHT:
                 break
@@ -278,7 +278,8 @@ class Dispatcher:
         quarantined = self.slots.suspects.quarantined
         for run in runs:
             if run.handler.limits.group_concurrency and run.claim["group_key"]:
-                self._group_permits[run] = request.lanes[run.claim["lane"] - 1]
+                n = run.claim["lane"] - 1
+                self._group_permits[run] = request.lanes[n], request.cursors[n]
             if not usable or quarantined not in (None, run):
                 run.hand_back()
         self._reports.started(runs)

@@ -61,7 +61,10 @@ class Request:
 
     def claim(self, pass_permits_of: list[UUID]) -> Claim:
         keys, rooms = [lane.key for lane in self.lanes], [self.rooms.get(lane.name) for lane in self.lanes]
-        return Claim(self.wanted, keys, self.cursors, self.cutoff, rooms, pass_permits_of or None, self.take_large)
+        rated = any(lane.limited and (lane.limits.rate or lane.limits.group_rate) for lane in self.lanes)
+        return Claim(
+            self.wanted, keys, self.cursors, self.cutoff, rooms, pass_permits_of or None, self.take_large, rated
+        )
 
 
 class Lanes:
@@ -88,14 +91,16 @@ class Lanes:
             request.announced[key] = min(request.announced.get(key, PAST_ALL), cursor)
         return True
 
-    def expect_successor(self, ended: Lane) -> bool:
+    def expect_successor(self, ended: Lane, claimed_from: bytes) -> bool:
         """A job of that lane has ended, and the next job of its group is likely to have the same priority.
 
         If that priority is above some other lane's, make the next claim look for that job, and return True.
         """
         if not any(lane.priority < ended.priority for lane in self._lanes.values()):
             return False
-        return self.announce(str(LaneKey(ended.name, ended.queue, ended.priority, "first")), BEFORE_ALL)
+        # It sorts after the job that has ended, unless that one was last due for a retry or a resumption.
+        cursor = claimed_from if ended.kind == "first" else BEFORE_ALL
+        return self.announce(str(LaneKey(ended.name, ended.queue, ended.priority, "first")), cursor)
 
     def release(self, names: Iterable[str] | None = None) -> None:
         """End the holds on the lanes of these names, or on all lanes: a limit or a pause may have lifted."""

@@ -13,8 +13,8 @@ BEGIN
             PERFORM FROM bikesched_jobs c
             WHERE c.parent_id = parent AND bikesched_child_status(c.state, c.gate, c.detached) = status LIMIT 1;
         ELSE
-            PERFORM FROM bikesched_jobs c WHERE c.parent_id = parent AND c.parent_step = step
-            AND bikesched_child_status(c.state, c.gate, c.detached) = status LIMIT 1;
+            -- Last first, because the dead index entries of the children that have moved on are at the start.
+            PERFORM FROM bikesched_children(parent, step, status) c ORDER BY c.changed_in DESC, c.position DESC LIMIT 1;
         END IF;
         IF FOUND THEN
             RETURN true;
@@ -126,13 +126,8 @@ BEGIN
     IF capacity IS NULL THEN
         RETURN true;
     END IF;
-    SELECT capacity - count(*) INTO capacity FROM bikesched_jobs c
-    WHERE c.parent_id = parent AND c.parent_step = step
-      AND bikesched_child_status(c.state, c.gate, c.detached) = 'live';
-    admitted := ARRAY(SELECT c.id FROM bikesched_jobs c
-                      WHERE c.parent_id = parent AND c.parent_step = step AND c.gate = 'map'
-                      ORDER BY c.position LIMIT greatest(capacity, 0) FOR NO KEY UPDATE SKIP LOCKED);
-    PERFORM bikesched_enqueue(admitted, NULL, 'map');
+    SELECT * INTO capacity, admitted FROM bikesched_next_children(parent, step, capacity);
+    PERFORM bikesched_enqueue(admitted, bikesched_due_after_last_permit(admitted), 'map');
     RETURN cardinality(admitted) >= capacity OR NOT bikesched_has_children(parent, step, '{held}');
 END $$;
 

@@ -19,6 +19,7 @@ DECLARE
     name_limits integer[] := node_limits;
     kind_limits integer[];
     lane_holds double precision[];
+    limited text[];
     rated text[];
     moment timestamptz;
     counts integer[];
@@ -34,7 +35,7 @@ BEGIN
     IF EXISTS (SELECT FROM bikesched_limited_handlers()) OR EXISTS (SELECT FROM bikesched_paused_queues)
        OR EXISTS (SELECT FROM bikesched_regroupings)
     THEN
-        SELECT * INTO name_limits, kind_limits, lane_holds, rated
+        SELECT * INTO name_limits, kind_limits, lane_holds, limited, rated
         FROM bikesched_allowance(lanes, old_cursors, node_limits);
     END IF;
     moment := bikesched_now();
@@ -69,7 +70,8 @@ BEGIN
         WITH claimed AS (
             UPDATE bikesched_jobs j
             SET state = 'running', node_id = node, run = j.run + 1, started_at = moment, lane = NULL, wake_at = NULL,
-                history = coalesce(keep_history * interval '1 second', j.history)
+                history = coalesce(keep_history * interval '1 second', j.history),
+                changed_in = CASE WHEN j.name = ANY (limited) THEN pg_current_xact_id() ELSE j.changed_in END
             WHERE j.ctid = ANY (chosen)
             RETURNING j.id, j.run,
                       CASE WHEN cardinality(lanes) = 1 THEN 1 ELSE
@@ -87,7 +89,7 @@ BEGIN
                NULL::bytea[], NULL::double precision[]
         FROM claimed c ORDER BY c.priority DESC, c.run_at, c.id;
         IF rated IS NOT NULL THEN
-            PERFORM bikesched_record_starts(node, rated, moment);
+            PERFORM bikesched_record_starts(rated, moment);
         END IF;
     END IF;
     -- Read the new cursors without SKIP LOCKED, so that they do not pass a job that another transaction has locked and

@@ -9,38 +9,41 @@ CREATE OR REPLACE FUNCTION bikesched_rate_capacity(
     subject bytea, allowed integer, per double precision, moment timestamptz,
     OUT capacity integer, OUT free_at timestamptz
 ) LANGUAGE sql STABLE AS $$
-    SELECT allowed - coalesce(newest.total - oldest.total + oldest.count, 0), oldest.at + span
+    SELECT allowed - coalesce(newest.total - oldest.total + oldest.count, 0), oldest.at + span + stepped
     -- A handler starts a little after its claim, so the window is a little longer than asked.
-    FROM (SELECT (per + least(per / 20, 0.1)) * interval '1 second') AS widened (span)
-    LEFT JOIN LATERAL (SELECT s.* FROM bikesched_starts s WHERE s.digest = subject AND s.at > moment - span
+    FROM (SELECT (per + least(per / 20, 0.1)) * interval '1 second', (SELECT bikesched_clock_lead('0.1 s')) OFFSET 0)
+        AS widened (span, stepped)
+    LEFT JOIN LATERAL (SELECT s.* FROM bikesched_starts s WHERE s.digest = subject AND s.at > moment - stepped - span
                        ORDER BY s.at, s.total LIMIT 1) oldest ON true
     LEFT JOIN LATERAL (SELECT s.* FROM bikesched_starts s WHERE s.digest = subject
                        ORDER BY s.at DESC, s.total DESC LIMIT 1) newest ON true
 $$;
 
--- Records the first starts of the claim that `node` made at `moment`, for the rate limits of these names and their
--- groups.
-CREATE OR REPLACE FUNCTION bikesched_record_starts(node uuid, names text[], moment timestamptz)
+-- Records the first starts of the claim that this transaction made at `moment`, for the rate limits of these names and
+-- their groups.
+CREATE OR REPLACE FUNCTION bikesched_record_starts(names text[], moment timestamptz)
 RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
+    steady timestamptz := moment - bikesched_clock_lead('10 s');
     groups bytea[];
 BEGIN
     WITH started AS (
         SELECT rated.digest, rated.per, rated.of_group, count(*) AS count
         FROM bikesched_handlers h
-        CROSS JOIN LATERAL (SELECT j.group_digest FROM bikesched_jobs j
-                            WHERE j.state = 'running' AND j.name = h.name
-                              AND j.node_id = node AND j.started_at = moment AND j.begun = 0 OFFSET 0) job
+        JOIN bikesched_claimed_in(h.name, pg_current_xact_id(), pg_current_xact_id()) job ON job.begun = 0
         CROSS JOIN LATERAL (VALUES (bikesched_digest(h.name, ''), h.rate_per, false),
                                    (job.group_digest, h.group_rate_per, true)) AS rated (digest, per, of_group)
         WHERE h.name = ANY (names) AND rated.digest IS NOT NULL AND rated.per IS NOT NULL
         GROUP BY 1, 2, 3
     ), counted AS (
         INSERT INTO bikesched_starts
-        SELECT digest, moment, bikesched_after(moment, per + 1), count,
-               count + coalesce((SELECT s.total FROM bikesched_starts s WHERE s.digest = started.digest
-                                 ORDER BY s.at DESC, s.total DESC LIMIT 1), 0)
+        SELECT started.digest, recorded, bikesched_after(recorded, per + 1), started.count,
+               started.count + coalesce(newest.total, 0)
         FROM started
+        LEFT JOIN LATERAL (SELECT s.at, s.total FROM bikesched_starts s WHERE s.digest = started.digest
+                           ORDER BY s.at DESC, s.total DESC LIMIT 1) newest ON true
+        -- The totals must rise with the times, even after a step back of the clock that no node has noticed.
+        CROSS JOIN greatest(steady, newest.at) AS recorded
     )
     SELECT array_agg(digest) INTO groups FROM started WHERE of_group;
     -- Have these groups looked at again: the time of their next permit depends on the starts just recorded.
@@ -49,11 +52,11 @@ END $$;
 
 -- Applies limits and pauses to a claim. For each lane it returns how many jobs of its name may start, how many of its
 -- name and kind may (a rate limits only first starts), and its hold: the seconds for which the node should not claim
--- from it. `rated` lists the names that have a rate limit. Running jobs are counted under the name's lock instead of
--- being kept in a counter, which a crash could leave wrong.
+-- from it. `limited` lists the names that have a limit, and `rated` those that have a rate. Running jobs are counted
+-- under the name's lock instead of being kept in a counter, which a crash could leave wrong.
 CREATE OR REPLACE FUNCTION bikesched_allowance(
     lanes text[], cursors bytea[], INOUT name_limits integer[], OUT kind_limits integer[], OUT holds double precision[],
-    OUT rated text[]
+    OUT limited text[], OUT rated text[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     names text[] := ARRAY(SELECT bikesched_lane_name(lane) FROM unnest(lanes) lane);
@@ -69,8 +72,9 @@ BEGIN
     FOR handler IN SELECT * FROM bikesched_limited_handlers() h WHERE h.name = ANY (names) ORDER BY h.name LOOP
         PERFORM bikesched_lock('limit ' || handler.name);
         moment := bikesched_now();
-        SELECT handler.concurrency - count(*) INTO capacity
-        FROM bikesched_jobs j WHERE j.state = 'running' AND j.name = handler.name AND handler.concurrency IS NOT NULL;
+        limited := limited || handler.name;
+        capacity := CASE WHEN handler.concurrency IS NOT NULL
+                         THEN handler.concurrency - bikesched_count_running(handler.name) END;
         SELECT * INTO rate
         FROM bikesched_rate_capacity(bikesched_digest(handler.name, ''), handler.rate_count, handler.rate_per, moment);
         IF coalesce(handler.rate_count, handler.group_rate_count) IS NOT NULL THEN
