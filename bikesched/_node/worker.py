@@ -16,11 +16,12 @@ from bikesched._node.dispatch.dispatcher import Dispatcher
 from bikesched._node.dispatch.reports import Reports
 from bikesched._node.heartbeat import Heartbeat, Watchdog
 from bikesched._node.lease import Lease
+from bikesched._node.services.clock_watch import ClockWatch
 from bikesched._node.services.matcher import Matcher
 from bikesched._node.services.recovery import Recovery
 from bikesched._node.services.recurrences import Recurrences
 from bikesched._node.services.retention import Retention
-from bikesched._node.services.service import Service
+from bikesched._node.services.service import READS_PER_SECOND, Service
 from bikesched._node.services.timers import Timers
 from bikesched._run.node_context import NodeContext
 from bikesched._run.run import Run
@@ -29,6 +30,7 @@ from bikesched._store.listener import Listener
 from bikesched._store.nodes import HandlerDeclaration, declare_handlers, leave, poll
 from bikesched._store.notifications import (
     CancelRequested,
+    ClockStepped,
     InboxFilled,
     JobsDue,
     LimitFreed,
@@ -94,12 +96,22 @@ class Worker(Service):
         self.recovery = Recovery(pool, node_id, lease, self.dispatcher, self.after_write)
         self.retention = Retention(pool, settings)
         self.recurrences = Recurrences(context, node_id, settings.history, self.after_write)
-        self.services = (self, self.matcher, self.timers, self.recovery, self.retention, self.recurrences)
+        self.clock_watch = ClockWatch(pool, self.wake)
+        self.services = (
+            self,
+            self.matcher,
+            self.timers,
+            self.recovery,
+            self.retention,
+            self.recurrences,
+            self.clock_watch,
+        )
 
     async def start(self) -> None:
         """Register the node, and raise if the database refuses it. Nothing is claimed before the poll at the end."""
         deadline = time.monotonic() + self._settings.statement_timeout
         await self._declare_handlers(deadline)
+        await self._pool.run(self._pool.clock.read, deadline)
         # Catch up on the inbox and the timers before the first claim: a job may have a newer payload waiting,
         # and a job whose timer is due may be the most urgent.
         await self._pool.run(process_inbox, deadline)
@@ -164,6 +176,8 @@ class Worker(Service):
                 dispatcher.wake()
             case CancelRequested():
                 dispatcher.cancel(notification.job_id)
+            case ClockStepped():
+                self.clock_watch.wake()
             case RulesChanged():
                 dispatcher.slots.hand_back_waiting()
                 self.wake()
@@ -179,10 +193,12 @@ class Worker(Service):
     async def work(self) -> float:
         await self._declare_handlers()
         await self._declare_recurrences()
-        await self._poll()
-        return poll_interval(self._settings, self._listener)
+        reads = await self._poll()
+        rest = reads / READS_PER_SECOND if self._listener.receiving else 0
+        return max(poll_interval(self._settings, self._listener), rest)
 
-    async def _poll(self, deadline: float = FOREVER) -> None:
+    async def _poll(self, deadline: float = FOREVER) -> int:
+        """Returns how many index entries it read."""
         dispatcher, recurrences = self.dispatcher, self.recurrences
         running = dict(dispatcher.runs)
         found = await self._pool.run(
@@ -198,6 +214,7 @@ class Worker(Service):
             self.timers.wake(found["next_timer"])
         if found["next_tick"] is not None:
             recurrences.wake(found["next_tick"])
+        return found["reads"]
 
     def _oldest_dispatch(self) -> float:
         """Since when a statement has been in flight. Sampling this at each beat costs dispatch nothing."""
@@ -208,6 +225,7 @@ class Worker(Service):
     def _on_beat(self, next_death: float | None) -> None:
         self._oldest_dispatch()
         self.recovery.expect_death(next_death)
+        self.clock_watch.wake()
         self.dispatcher.wake()  # in case the lease had lapsed
 
     def _on_lost_answer(self) -> None:

@@ -47,6 +47,7 @@ class Poll(TypedDict):
     inbox: bool
     next_timer: float | None  # seconds from now
     next_tick: float | None  # likewise
+    reads: int  # how many index entries it read to find the lanes
 
 
 class RunningJob(NamedTuple):
@@ -60,6 +61,7 @@ class Recovered:
     count: int  # jobs taken back from dead nodes
     next_death: float | None
     own_jobs: list[RunningJob]  # what the database has as running on the node that asked
+    reads: int  # how many index entries it read to find the running jobs
 
 
 async def declare_handlers(session: Session, handlers: Sequence[HandlerDeclaration]) -> None:
@@ -86,9 +88,9 @@ async def poll(session: Session, running: list[UUID], declared: list[str], skipp
 
 async def recover(session: Session, node_id: UUID) -> Recovered:
     """Take back the jobs of dead nodes."""
-    [row] = await session.call("recover", node_id)
+    [row] = await session.checking_clock().call("recover", node_id)
     own_jobs = list(map(RunningJob, row["own_ids"], row["own_runs"], row["own_names"])) if row["own_ids"] else []
-    return Recovered(row["recovered"], row["next_in"], own_jobs)
+    return Recovered(row["recovered"], row["next_in"], own_jobs, row["reads"])
 
 
 async def report_stall(session: Session, node_id: UUID, job_id: UUID, location: str) -> None:

@@ -12,7 +12,7 @@ from bikesched._base.backoff import Backoff
 from bikesched._base.errors import DatabaseUnavailable
 from bikesched._node.dispatch.dispatcher import Dispatcher
 from bikesched._node.lease import Lease
-from bikesched._node.services.service import Service
+from bikesched._node.services.service import READS_PER_SECOND, Service
 from bikesched._store.dispatch import release_unstarted
 from bikesched._store.nodes import RunningJob, locks_left_behind, recover
 from bikesched._store.pool import LONGEST_PAUSE, Pool
@@ -68,7 +68,9 @@ class Recovery(Service):
             self._after_write()
         await self._release_lost_claims(recovered.own_jobs)
         await self._report_locks_left_behind()
-        return INTERVAL if self._rechecks is None else self._rechecks.next()
+        if self._rechecks is not None and (soon := self._rechecks.next()) < INTERVAL:
+            return soon
+        return max(INTERVAL, recovered.reads / READS_PER_SECOND)
 
     async def _report_locks_left_behind(self) -> None:
         before, self._reported = self._reported, await self._pool.run(locks_left_behind)

@@ -9,6 +9,10 @@ import time
 from bikesched._base.backoff import Backoff
 from bikesched._base.retries import FailingLoops, Retries
 
+# A routine check that has to read an index from its start comes round less often while dead entries pile up there,
+# so that on average it reads no more entries than this.
+READS_PER_SECOND = 2000
+
 
 class Service:
     """Does its `work` whenever it is woken. A wake-up that comes during the work is not lost.

@@ -40,7 +40,7 @@ BEGIN
         VALUES (node, node_name, process, slot_count, running_count, queue_names, handler_names, moment, moment,
                 bikesched_after(moment, timeout), keep, keep_failed, client_version, current_user)
         ON CONFLICT (id) DO UPDATE
-        SET seen_at = excluded.seen_at, expires_at = greatest(excluded.expires_at, n.expires_at), dead = false,
+        SET seen_at = excluded.seen_at, expires_at = excluded.expires_at, dead = false,
             running = excluded.running, stalled_by = NULL, stalled_at = NULL,
             handlers = CASE WHEN n.handlers = handler_names THEN n.handlers ELSE handler_names END;
     END IF;
@@ -58,7 +58,7 @@ RETURN bikesched_seconds(clock_timestamp(), (SELECT min(expires_at) FROM bikesch
 -- Also returns the jobs that run on `node` itself, which may have lost the reply to a claim.
 CREATE OR REPLACE FUNCTION bikesched_recover(
     node uuid, OUT recovered integer, OUT next_in double precision,
-    OUT own_ids uuid[], OUT own_runs integer[], OUT own_names text[]
+    OUT own_ids uuid[], OUT own_runs integer[], OUT own_names text[], OUT reads bigint
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     found_running record;
@@ -69,6 +69,7 @@ BEGIN
     WHERE id IN (
         SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead AND NOT bikesched_is_beating(n.id, n.seen_at, n.expires_at)
         FOR UPDATE SKIP LOCKED);
+    reads := bikesched_index_reads('bikesched_jobs_shelves');
     SELECT array_agg(id) FILTER (WHERE orphan) AS ids, array_agg(run) FILTER (WHERE orphan) AS runs,
            array_agg(id) FILTER (WHERE node_id = node) AS own_ids,
            array_agg(run) FILTER (WHERE node_id = node) AS own_runs,
@@ -78,6 +79,7 @@ BEGIN
                j.node_id NOT IN (SELECT n.id FROM bikesched_nodes n  -- one that is locked was not marked as dead
                                  WHERE NOT n.dead AND bikesched_is_beating(n.id, n.seen_at, n.expires_at)) AS orphan
         FROM bikesched_jobs j WHERE j.state = 'running') running;
+    reads := bikesched_index_reads('bikesched_jobs_shelves') - reads;
     own_ids := found_running.own_ids;
     own_runs := found_running.own_runs;
     own_names := found_running.own_names;
@@ -103,12 +105,14 @@ BEGIN
 END $$;
 
 -- The poll, which makes up for lost notifications. Returns each lane's cursor, which of the `running` jobs were
--- cancelled or deleted, whether the inbox has entries, and the seconds until the next timer.
+-- cancelled or deleted, whether the inbox has entries, the seconds until the next timer, and how many dead index
+-- entries it walked over.
 CREATE OR REPLACE FUNCTION bikesched_poll(
     running uuid[], OUT lanes text[], OUT cursors bytea[], OUT cancelled uuid[], OUT inbox boolean,
-    OUT next_timer double precision
+    OUT next_timer double precision, OUT reads bigint
 ) LANGUAGE plpgsql :settings AS $$
 BEGIN
+    reads := bikesched_index_reads('bikesched_jobs_claimable');
     WITH RECURSIVE first_job (lane, sort_key) AS (
         SELECT '' COLLATE "C", NULL::bytea
         UNION ALL
@@ -118,8 +122,9 @@ BEGIN
     )
     SELECT coalesce(array_agg(lane), '{}'), coalesce(array_agg(sort_key), '{}')
     INTO lanes, cursors FROM first_job WHERE lane <> '';
+    reads := bikesched_index_reads('bikesched_jobs_claimable') - reads - cardinality(lanes);
     cancelled := ARRAY(SELECT id FROM unnest(running) id
                        WHERE (SELECT j.ending IS NULL FROM bikesched_jobs j WHERE j.id = id.id) IS NOT TRUE);
-    inbox := (SELECT min(i.id) FROM bikesched_inbox i) IS NOT NULL;
+    inbox := bikesched_next_inbox_entries(1) <> '{}';
     next_timer := bikesched_next_timer();
 END $$;

@@ -17,7 +17,8 @@ DECLARE
 BEGIN
     WITH revived AS (
         UPDATE bikesched_jobs j
-        SET ended_at = NULL, crashes = 0, start_by = NULL, run_at = bikesched_now(), result = NULL, compensate = true,
+        SET changed_in = pg_current_xact_id(),
+            ended_at = NULL, crashes = 0, start_by = NULL, run_at = bikesched_now(), result = NULL, compensate = true,
             error = CASE WHEN j.ending = 'failed' OR j.state = 'cancelled' THEN j.error END,
             gate = CASE WHEN j.unique_digest IS NOT NULL THEN 'unique' WHEN j.group_digest IS NOT NULL THEN 'group' END,
             -- Jobs that need no permit go straight to their lane, as writing each row twice would nearly double the

@@ -12,9 +12,9 @@ IMMUTABLE RETURN run = 0 AND (start_by IS NULL OR start_by > moment);
 CREATE OR REPLACE FUNCTION bikesched_skip_locked_unique(digests bytea[]) RETURNS bytea[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT DISTINCT j.unique_digest FROM bikesched_jobs j
-        WHERE j.unique_digest = ANY (digests) AND j.ended_at IS NULL
-          AND CASE WHEN j.run > 0 AND j.gate IS DISTINCT FROM 'unique' THEN false
+        SELECT DISTINCT j.unique_digest
+        FROM (SELECT DISTINCT unnest(digests)) AS given (digest), bikesched_jobs_with_key(given.digest) j
+        WHERE CASE WHEN j.run > 0 AND j.gate IS DISTINCT FROM 'unique' THEN false
                    WHEN (SELECT true FROM bikesched_jobs own WHERE own.id = j.id FOR UPDATE SKIP LOCKED) IS NULL
                    THEN true
                    WHEN j.idempotency_key IS NOT NULL THEN (
@@ -32,8 +32,7 @@ DECLARE
 BEGIN
     FOR tries IN 1 .. 20 LOOP
         EXIT WHEN skipped = '{}' OR skipped <@ ARRAY(
-            SELECT j.unique_digest FROM bikesched_jobs j
-            WHERE j.unique_digest = ANY (skipped) AND j.ended_at IS NULL AND j.stand_in);
+            SELECT j.unique_digest FROM unnest(skipped) AS digest, bikesched_jobs_with_key(digest) j WHERE j.stand_in);
         PERFORM pg_sleep(0.001 * greatest(tries - 10, 1));
         skipped := bikesched_skip_locked_unique(skipped);
     END LOOP;
@@ -50,12 +49,13 @@ DECLARE
     moment timestamptz := bikesched_now();
     keys bytea[] := ARRAY(SELECT DISTINCT unnest(digests));
     batch record;
+    reads bigint := bikesched_index_reads('bikesched_jobs_unique_changes');
 BEGIN
     WITH unstarted AS MATERIALIZED (
-        SELECT job.* FROM unnest(keys) AS digest CROSS JOIN LATERAL (
+        SELECT job.* FROM unnest(keys) AS digest CROSS JOIN bikesched_jobs_with_key(digest) live CROSS JOIN LATERAL (
             SELECT j.id, j.unique_digest, j.gate, j.created_at, j.run_at, j.payload, j.debounced, j.stand_in
             FROM bikesched_jobs j
-            WHERE j.unique_digest = digest AND j.ended_at IS NULL AND bikesched_is_joinable(j.run, j.start_by, moment)
+            WHERE j.id = live.id AND j.ended_at IS NULL AND bikesched_is_joinable(j.run, j.start_by, moment)
             FOR UPDATE SKIP LOCKED) job
     ), paired AS (
         SELECT *, first_value(id) OVER (
@@ -97,12 +97,14 @@ BEGIN
     PERFORM bikesched_enqueue(ARRAY(
         SELECT job.id FROM unnest(keys) AS digest
         CROSS JOIN LATERAL (
-            SELECT j.id FROM bikesched_jobs j WHERE j.unique_digest = digest AND j.ended_at IS NULL
+            SELECT j.id FROM bikesched_jobs_with_key(digest) j
             ORDER BY j.gate IS NOT DISTINCT FROM 'unique', j.created_at, j.id LIMIT 1) first
         CROSS JOIN LATERAL (  -- lock it, or a job that is being cancelled could be enqueued again
             SELECT j.id FROM bikesched_jobs j WHERE j.id = first.id AND j.gate IS NOT DISTINCT FROM 'unique'
             FOR NO KEY UPDATE SKIP LOCKED) job
     ), NULL, 'unique');
+    PERFORM bikesched_bookmark_keys(
+        keys, bikesched_index_reads('bikesched_jobs_unique_changes') - reads, coalesce(cardinality(merged), 0));
 END $$;
 
 -- The job that bikesched_merge_unique would keep, if it saw only that many of the key's jobs.
@@ -110,7 +112,7 @@ CREATE OR REPLACE FUNCTION bikesched_job_to_join(digest bytea, moment timestampt
 RETURNS TABLE (id uuid)
 LANGUAGE sql STABLE AS $$
     SELECT j.id
-    FROM (SELECT * FROM bikesched_jobs j WHERE j.unique_digest = digest AND j.ended_at IS NULL LIMIT max_rows) j
+    FROM (SELECT * FROM bikesched_jobs_with_key(digest) LIMIT max_rows) j
     WHERE j.stand_in IS NULL AND bikesched_is_joinable(j.run, j.start_by, moment)
     ORDER BY j.gate IS NOT DISTINCT FROM 'unique', j.created_at, j.id LIMIT 1
 $$;
