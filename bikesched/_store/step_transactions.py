@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from secrets import token_hex
 from uuid import UUID
 
+import asyncpg
+
 from bikesched._base.errors import BikeschedError, DatabaseUnavailable
 from bikesched._base.retries import Retries, error_text
+from bikesched._store.batcher import SKIPPED, pause_after_skips
 from bikesched._store.busy import is_busy
 from bikesched._store.database import Database
-from bikesched._store.pool import LONGEST_PAUSE, Pool
+from bikesched._store.pool import LONGEST_PAUSE, Pool, is_passing
 from bikesched._store.session import Session, milliseconds
 from bikesched._store.steps import StepStore, StepWrite, WriteResult
+
+LOCK_TIMEOUT = 1.0  # seconds for which a transaction keeps its connection and its locks while its job is locked
+
+
+class RecordBlocked(Exception):
+    """The step cannot be recorded for the moment. Its transaction is rolled back, and may begin again."""
 
 
 @dataclass(slots=True)
@@ -31,8 +41,20 @@ class StepTransaction:
     async def record(self, store: StepStore, write: StepWrite) -> WriteResult:
         """Write the step. That locks its job, so first limit how long a frozen process can hold the lock."""
         await self._session.fetch("limit_idling", milliseconds(self._node_timeout))
-        [result] = await store.record(self._session, [write])
-        return result
+        deadline, skips = time.monotonic() + LOCK_TIMEOUT, 0
+        while time.monotonic() < deadline:
+            try:
+                [result] = await store.record(self._session, [write])
+            except asyncpg.PostgresError as error:
+                # A serialization failure may be the function's own doing, and then comes every time.
+                if is_passing(error) and not isinstance(error, asyncpg.SerializationError):
+                    break
+                raise
+            if result is not SKIPPED:
+                return result
+            await asyncio.sleep(min(pause_after_skips(skips), self._node_timeout / 4))
+            skips += 1
+        raise RecordBlocked
 
 
 @asynccontextmanager

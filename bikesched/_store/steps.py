@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, TypedDict, cast
 from uuid import UUID
 
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.new_jobs import JobBatch, NewEvent
-from bikesched._store.batcher import Batcher
+from bikesched._store.batcher import SKIPPED, Batcher, Skipped
 from bikesched._store.columns import columns, folded
 from bikesched._store.inserts import insert_events, insert_jobs
 from bikesched._store.pool import Pool
@@ -107,18 +108,31 @@ class StepStore:
         self._node_id = node_id
         self._history = history
         # Jobs are claimed for half of the slots at a time. Keeping their writes in one batch lets them finish in one.
-        self._writes = Batcher(pool, self.record, split_from=slots * 3 // 5)
-        self._writes_with_effects = Batcher(pool, self._record_with_effects)
+        self._writes: Batcher[StepWrite, WriteResult] = Batcher(pool, self.record, split_from=slots * 3 // 5)
+        self._writes_with_effects: Batcher[tuple[StepWrite, Effect], WriteResult] = Batcher(
+            pool, self._record_with_effects
+        )
         self._loads = Batcher(pool, load_steps, width=1)
-        self._orders = Batcher(pool, self._record_orders)
-        self._progress = Batcher(pool, self._report_progress, width=1)
+        self._orders: Batcher[tuple[UUID, int, int, list[str]], None] = Batcher(pool, self._record_orders)
+        self._progress: Batcher[tuple[UUID, int, str], None] = Batcher(pool, self._report_progress, width=1)
         self._checks = Batcher(pool, self._compensates, width=1)
+
+    def while_locked(self, context: Callable[[UUID], AbstractAsyncContextManager[object]]) -> None:
+        """Enter that context for a job for as long as another transaction's lock blocks one of its writes."""
+        self._writes.while_blocked = lambda step: context(step.job_id)
+        self._writes_with_effects.while_blocked = lambda item: context(item[0].job_id)
+        self._orders.while_blocked = self._progress.while_blocked = lambda item: context(item[0])
+
+    def until_unlocked(self, job_id: UUID, run: int) -> asyncio.Future[None]:
+        """Resolves once no other transaction has the job locked."""
+        return self.record_completion_order(job_id, run, 0, [])
 
     def write(self, step: StepWrite, effect: Effect | None = None) -> asyncio.Future[WriteResult]:
         """An effect, which is children or an event, is stored with the step, and so exactly once."""
+        weight = len(step.result or "") + len(step.detail or "")
         if effect is None:
-            return self._writes.submit(step, len(step.result or ""))
-        weight = sum(map(len, effect.payloads)) if isinstance(effect, JobBatch) else len(effect.payload)
+            return self._writes.submit(step, weight)
+        weight += sum(map(len, effect.payloads)) if isinstance(effect, JobBatch) else len(effect.payload)
         return self._writes_with_effects.submit((step, effect), weight)
 
     def load(self, job_id: UUID) -> asyncio.Future[list[StoredStep]]:
@@ -159,18 +173,24 @@ class StepStore:
         ):
             await batcher.close(0)
 
-    async def record(self, session: Session, steps: Sequence[StepWrite]) -> list[WriteResult]:
-        answers: list[WriteResult] = [None] * len(steps)
+    async def record(self, session: Session, steps: Sequence[StepWrite]) -> list[WriteResult | Skipped]:
+        answers: list[WriteResult | Skipped] = [None] * len(steps)
         job_ids, *often_alike, results, durations, details = columns(steps)
         arguments = job_ids, *map(folded, often_alike), results, durations, details
         for row in await session.call("record_steps", self._node_id, *arguments):
-            answers[row["n"] - 1] = cast("WrittenStep", row)
+            answers[row["n"] - 1] = SKIPPED if row["skipped"] else cast("WrittenStep", row)
         return answers
 
-    async def _record_with_effects(self, session: Session, items: list[tuple[StepWrite, Effect]]) -> list[WriteResult]:
+    async def _record_with_effects(
+        self, session: Session, items: list[tuple[StepWrite, Effect]]
+    ) -> list[WriteResult | Skipped]:
         async with session.atomic():
             answers = await self.record(session, [step for step, _ in items])
-            effects = [effect for (_, effect), answer in zip(items, answers, strict=True) if was_stored(answer)]
+            effects = [
+                effect
+                for (_, effect), answer in zip(items, answers, strict=True)
+                if answer is not SKIPPED and was_stored(answer)
+            ]
             if children := [effect for effect in effects if isinstance(effect, JobBatch)]:
                 await insert_jobs(session, children, self._history)
             if events := [effect for effect in effects if isinstance(effect, NewEvent)]:
@@ -181,12 +201,14 @@ class StepStore:
         compensating = {row["id"] for row in await session.call("compensating", job_ids)}
         return [job_id in compensating for job_id in job_ids]
 
-    async def _record_orders(self, session: Session, orders: list[tuple[UUID, int, int, list[str]]]) -> list[None]:
-        await session.call(
+    async def _record_orders(
+        self, session: Session, orders: list[tuple[UUID, int, int, list[str]]]
+    ) -> list[Skipped | None]:
+        skipped = await session.value(
             "record_completion_order", self._node_id, json.dumps(orders, default=str, ensure_ascii=False)
         )
-        return [None] * len(orders)
+        return [SKIPPED if order[0] in skipped else None for order in orders]
 
-    async def _report_progress(self, session: Session, reports: list[tuple[UUID, int, str]]) -> list[None]:
-        await session.call("report_progress", self._node_id, *zip(*reports, strict=True))
-        return [None] * len(reports)
+    async def _report_progress(self, session: Session, reports: list[tuple[UUID, int, str]]) -> list[Skipped | None]:
+        skipped = await session.value("report_progress", self._node_id, *zip(*reports, strict=True))
+        return [SKIPPED if report[0] in skipped else None for report in reports]

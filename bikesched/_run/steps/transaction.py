@@ -12,7 +12,7 @@ from bikesched._run.outcome import permanent
 from bikesched._run.step import Step
 from bikesched._run.steps.compensable import CompensablePlan
 from bikesched._run.steps.plan import NOTHING
-from bikesched._store.step_transactions import step_transaction
+from bikesched._store.step_transactions import RecordBlocked, step_transaction
 from bikesched._store.steps import was_stored
 
 
@@ -32,6 +32,12 @@ class TransactionPlan(CompensablePlan):
     using: object = None
 
     async def call(self, step: Step) -> Any:
+        while True:
+            with suppress(RecordBlocked):  # nothing was committed, so no attempt is spent
+                return await self._transact(step)
+            await self.run.node.steps.until_unlocked(self.run.id, self.run.number)
+
+    async def _transact(self, step: Step) -> Any:
         run, node = self.run, self.run.node
         failure = None
         with suppress(_Rollback, _Disconnect):

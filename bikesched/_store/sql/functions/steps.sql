@@ -2,18 +2,19 @@
 
 -- Stores steps for the runs that still own their jobs, and settles those that wait. Resending a stored revision changes
 -- nothing, and returns the step's current state. A step that was simply stored as sent returns no row. `n` is the
--- step's position in the argument arrays, from 1.
+-- step's position in the argument arrays, from 1. A step is `skipped` if another transaction has locked it or its job.
 CREATE OR REPLACE FUNCTION bikesched_record_steps(
     node uuid, job_ids uuid[], runs integer[], names text[], kinds text[], states text[], revisions integer[],
     sequences integer[], attempt_counts integer[], results text[], durations double precision[], details text[]
 ) RETURNS TABLE (
-    n integer, lost boolean, repeated boolean, cancelled boolean,
+    n integer, skipped boolean, lost boolean, repeated boolean, cancelled boolean,
     state text, attempts integer, result text, error text, label text, overdue boolean
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
     count integer := cardinality(job_ids);
     fence record;
+    locked_jobs uuid[];
     stored record;
     batch record;
 BEGIN
@@ -24,15 +25,20 @@ BEGIN
     revisions := bikesched_unfolded(revisions, count);
     sequences := bikesched_unfolded(sequences, count);
     attempt_counts := bikesched_unfolded(attempt_counts, count);
-    SELECT coalesce(array_agg(given.n) FILTER (WHERE job.id IS NULL), '{}') AS lost,
+    IF 1 <> ANY (revisions) THEN  -- otherwise all the steps are new
+        locked_jobs := bikesched_skip_locked_steps(job_ids, names);
+    END IF;
+    SELECT coalesce(array_agg(given.n) FILTER (WHERE job.id IS NULL), '{}') AS left_out,
+           array_agg(given.n) FILTER (WHERE job.id IS NULL AND (
+               SELECT j.node_id = node AND j.run = given.run FROM bikesched_jobs j WHERE j.id = given.job_id)) AS locked,
            coalesce(array_agg(given.n) FILTER (WHERE job.ending IS NOT NULL), '{}') AS cancelled,
            coalesce(array_agg(given.n) FILTER (WHERE job.blame > 0), '{}') AS blamed
     INTO fence
-    FROM (SELECT unnest(job_ids) AS job_id, unnest(runs) AS run, generate_series(1, count) AS n
-          ORDER BY 1) given  -- jobs are locked in this order
+    FROM (SELECT unnest(job_ids) AS job_id, unnest(runs) AS run, generate_series(1, count) AS n) given
     LEFT JOIN LATERAL (
         SELECT j.id, j.blame, j.ending FROM bikesched_jobs j
-        WHERE j.id = given.job_id AND j.node_id = node AND j.run = given.run FOR NO KEY UPDATE
+        WHERE j.id = given.job_id AND j.node_id = node AND j.run = given.run
+          AND (given.job_id = ANY (locked_jobs)) IS NOT TRUE FOR NO KEY UPDATE SKIP LOCKED
     ) job ON true;
 
     WITH written AS (
@@ -54,7 +60,7 @@ BEGIN
                      unnest(durations) AS duration, unnest(details::jsonb[]) AS detail) g,
              LATERAL (SELECT coalesce((detail->>'until')::timestamptz,
                                       bikesched_after(moment, (detail->'timeout')::float8))) AS due (deadline)
-        WHERE g.n <> ALL (fence.lost)
+        WHERE g.n <> ALL (fence.left_out)
         ON CONFLICT (job_id, name) DO UPDATE
         SET state = excluded.state, revision = excluded.revision, sequence = excluded.sequence,
             attempts = excluded.attempts, ended_at = excluded.ended_at,
@@ -88,7 +94,7 @@ BEGIN
            array_agg(x.job_id) FILTER (WHERE waits) AS waiting_jobs,
            array_agg(x.name) FILTER (WHERE waits) AS waiting_steps
     INTO batch FROM (
-        SELECT g.*, g.n = ANY (fence.lost) AS lost,
+        SELECT g.*, g.n = ANY (fence.left_out) AS lost,
                (g.job_id, g.name COLLATE "C") IN (SELECT unnest(stored.job_ids), unnest(stored.names)) AS fresh
         FROM (SELECT generate_series(1, count) AS n, unnest(job_ids) AS job_id, unnest(names) AS name,
                      unnest(kinds) AS kind, unnest(states) AS state, unnest(details) AS detail) g OFFSET 0) x,
@@ -108,7 +114,8 @@ BEGIN
     END IF;
     IF batch.reported IS NOT NULL THEN
         RETURN QUERY
-        SELECT i, i = ANY (fence.lost), coalesce(i = ANY (batch.repeated), false), i = ANY (fence.cancelled),
+        SELECT i, i = ANY (fence.locked), i = ANY (fence.left_out), coalesce(i = ANY (batch.repeated), false),
+               i = ANY (fence.cancelled),
                s.state, s.attempts, s.result, s.error::text, s.label, s.deadline <= moment
         FROM unnest(batch.reported) i
         LEFT JOIN LATERAL (SELECT * FROM bikesched_steps s
@@ -127,27 +134,34 @@ BEGIN
 END $$;
 
 -- Records the order in which concurrent steps' outcomes reached the handler, so that a replay can repeat it.
--- `completions` is a JSON array of [job id, run, number, [step name, ...]].
+-- `completions` is a JSON array of [job id, run, number, [step name, ...]]. Returns the jobs that it skipped as locked.
 CREATE OR REPLACE FUNCTION bikesched_record_completion_order(node uuid, completions text)
-RETURNS void LANGUAGE plpgsql :settings AS $$
+RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
+DECLARE
+    given record;
+    skipped uuid[];
 BEGIN
-    WITH fenced AS MATERIALIZED (
-        SELECT job.id, (entry->2)::integer AS number, jsonb_array_elements_text(entry->3) AS name
-        FROM (SELECT entry, (entry->>0)::uuid AS job_id
-              FROM jsonb_array_elements(completions::jsonb) entry ORDER BY 2) given
-        CROSS JOIN LATERAL (
-            SELECT j.id FROM bikesched_jobs j
-            WHERE j.id = given.job_id AND j.node_id = node AND j.run = (entry->1)::integer FOR NO KEY UPDATE) job
-    )
-    UPDATE bikesched_steps s SET wave = f.number
-    FROM fenced f WHERE s.job_id = ANY (ARRAY[f.id]) AND s.name BETWEEN f.name AND f.name;
+    SELECT array_agg((entry->>0)::uuid) AS job_ids, array_agg((entry->1)::integer) AS runs,
+           array_agg((entry->2)::integer) AS numbers, array_agg(name) AS names
+    INTO given
+    FROM jsonb_array_elements(completions::jsonb) entry LEFT JOIN jsonb_array_elements_text(entry->3) name ON true;
+    skipped := bikesched_skip_locked_jobs(given.job_ids) || bikesched_skip_locked_steps(given.job_ids, given.names);
+    UPDATE bikesched_steps s SET wave = g.number
+    FROM unnest(given.job_ids, given.runs, given.numbers, given.names) AS g (job_id, run, number, name)
+    WHERE s.job_id = ANY (ARRAY[g.job_id]) AND s.name BETWEEN g.name AND g.name AND g.job_id <> ALL (skipped)
+      AND (SELECT j.node_id = node AND j.run = g.run FROM bikesched_jobs j WHERE j.id = g.job_id);
+    RETURN skipped;
 END $$;
 
+-- Returns the jobs that it skipped as locked.
 CREATE OR REPLACE FUNCTION bikesched_report_progress(node uuid, job_ids uuid[], runs integer[], reports text[])
-RETURNS void LANGUAGE plpgsql :settings AS $$
+RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
+DECLARE
+    skipped uuid[] := bikesched_skip_locked_jobs(job_ids);
 BEGIN
     UPDATE bikesched_jobs j SET progress = latest.report
     FROM (SELECT DISTINCT ON (id) * FROM unnest(job_ids, runs, reports) WITH ORDINALITY AS given (id, run, report, n)
           ORDER BY id, n DESC) latest
-    WHERE j.id = ANY (ARRAY[latest.id]) AND j.node_id = node AND j.run = latest.run;
+    WHERE j.id = ANY (ARRAY[latest.id]) AND j.node_id = node AND j.run = latest.run AND latest.id <> ALL (skipped);
+    RETURN skipped;
 END $$;
