@@ -48,3 +48,26 @@ BEGIN
     skipped := bikesched_skip_locked_jobs(ids);
     cancelled := bikesched_cancel(bikesched_without(ids, skipped), reason, undo);
 END $$;
+
+-- Deletes these locked jobs, except those with a step or an idempotency key that another transaction has locked. That
+-- is rare, so it first tries without looking.
+CREATE OR REPLACE FUNCTION bikesched_delete_unlocked(ids uuid[]) RETURNS void
+LANGUAGE plpgsql :settings SET lock_timeout = '20ms' AS $$
+DECLARE
+    skipped uuid[];
+BEGIN
+    DELETE FROM bikesched_jobs j WHERE j.id = ANY (ids);
+EXCEPTION WHEN lock_not_available THEN
+    SELECT bikesched_skip_locked_steps(array_agg(s.job_id), array_agg(s.name) COLLATE "default") INTO skipped
+    FROM bikesched_steps s WHERE s.job_id = ANY (ids);
+    DELETE FROM bikesched_jobs j WHERE j.id = ANY (bikesched_without(ids, skipped))
+      AND NOT bikesched_key_is_locked(bikesched_digest(j.name, j.idempotency_key));
+END $$;
+
+-- Locks an idempotency key, unless another transaction holds it. Returns whether one does.
+CREATE OR REPLACE FUNCTION bikesched_key_is_locked(key bytea) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN key IS NOT NULL AND EXISTS (
+        SELECT FROM bikesched_idempotency_keys k WHERE k.digest = key
+          AND (SELECT true FROM bikesched_idempotency_keys own WHERE own.digest = k.digest FOR UPDATE SKIP LOCKED) IS NULL);
+END $$;

@@ -56,37 +56,43 @@ END $$;
 -- Deletes a batch of one bucket's expired jobs, created at `since` or later. Returns the next `since`, or NULL at the
 -- end.
 CREATE OR REPLACE FUNCTION bikesched_expire_jobs(
-    bucket_state text, bucket_name text, bucket_queue text, keep double precision, since timestamptz
+    bucket_state text, bucket_name text, bucket_queue text, keep double precision, since timestamptz,
+    batch integer DEFAULT 1000
 ) RETURNS timestamptz LANGUAGE plpgsql :settings AS $$
 DECLARE
-    batch CONSTANT integer := 1000;
     cutoff timestamptz := bikesched_after(bikesched_now(), -keep);
     reached timestamptz;
+    expired record;
+    left_out uuid[];
     -- Jobs that must be kept may fill the bucket, so one call looks at a limited number.
     edge timestamptz := (
         SELECT j.created_at FROM bikesched_jobs j
         WHERE j.state = bucket_state AND j.name = bucket_name AND j.queue = bucket_queue
           AND j.created_at BETWEEN since AND cutoff ORDER BY j.created_at OFFSET 10 * batch LIMIT 1);
 BEGIN
-    WITH deleted AS (
-        DELETE FROM bikesched_jobs WHERE ctid = ANY (ARRAY(
-            SELECT j.ctid FROM bikesched_jobs j
-            WHERE j.state = bucket_state AND j.name = bucket_name AND j.queue = bucket_queue
-              AND j.created_at BETWEEN since AND coalesce(edge, cutoff) AND j.ended_at <= cutoff
-              -- A parent needs its children for as long as it can run, or be retried.
-              AND (j.parent_id IS NULL OR (SELECT p.state <> 'succeeded' OR p.ended_at > cutoff FROM bikesched_jobs p
-                                           WHERE p.id = j.parent_id) IS NOT TRUE)
-            ORDER BY j.created_at LIMIT batch FOR UPDATE SKIP LOCKED))
-        RETURNING created_at
-    )
-    SELECT max(created_at) INTO reached FROM deleted HAVING count(*) = batch;
+    SELECT array_agg(id) AS ids, array_agg(size) AS sizes, array_agg(created_at) AS times INTO expired FROM (
+        SELECT j.id, j.created_at, octet_length(j.payload)::bigint + coalesce(octet_length(j.result), 0) AS size
+        FROM bikesched_jobs j
+        WHERE j.state = bucket_state AND j.name = bucket_name AND j.queue = bucket_queue
+          AND j.created_at BETWEEN since AND coalesce(edge, cutoff) AND j.ended_at <= cutoff
+          -- A parent needs its children for as long as it can run, or be retried.
+          AND (j.parent_id IS NULL OR (SELECT p.state <> 'succeeded' OR p.ended_at > cutoff FROM bikesched_jobs p
+                                       WHERE p.id = j.parent_id) IS NOT TRUE)
+        ORDER BY j.created_at LIMIT batch FOR UPDATE SKIP LOCKED) oldest;
+    left_out := bikesched_overflow(expired.ids, expired.sizes);
+    PERFORM bikesched_delete_unlocked(bikesched_without(expired.ids, left_out));
+    reached := expired.times[coalesce(array_position(expired.ids, left_out[1]), batch)];
+    -- If locks keep the oldest job, go past it. What is passed over goes in a later round.
+    IF reached = since AND (SELECT true FROM bikesched_jobs j WHERE j.id = expired.ids[1]) THEN
+        reached := since + interval '1 microsecond';
+    END IF;
     RETURN coalesce(reached, edge + interval '1 microsecond');
 END $$;
 
 -- Deletes a batch of everything but jobs. Returns whether there may be more.
-CREATE OR REPLACE FUNCTION bikesched_expire_rest() RETURNS boolean LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_expire_rest(batch integer DEFAULT 1000)
+RETURNS boolean LANGUAGE plpgsql :settings AS $$
 DECLARE
-    batch CONSTANT integer := 1000;
     moment timestamptz := bikesched_now();
     -- Events have no job name, so while any name's retention is uncertain they expire only by their ttl.
     cutoff timestamptz := (SELECT bikesched_after(moment, -keep) FROM bikesched_retention() WHERE only_names IS NULL);
