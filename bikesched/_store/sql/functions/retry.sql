@@ -271,6 +271,8 @@ BEGIN
         RETURN QUERY SELECT * FROM unnest(bikesched_plan_retry(ARRAY[job], options, false));
         RETURN;
     END IF;
+    -- Give way to any lock on the job's tree. The caller tries again, and holds no connection meanwhile.
+    PERFORM set_config('lock_timeout', '20ms', true);
     PERFORM FROM bikesched_jobs j WHERE j.id = job FOR NO KEY UPDATE;
     IF NOT FOUND THEN
         RETURN;
