@@ -7,6 +7,8 @@ from typing import TypedDict, cast
 
 from bikesched._store.session import Session
 
+BATCH = 1000
+
 
 class ExpiredBucket(TypedDict):
     """The jobs of one state, name and queue, of which some may be past their retention."""
@@ -24,9 +26,9 @@ async def expired_buckets(session: Session) -> list[ExpiredBucket]:
 async def expire_jobs(session: Session, bucket: ExpiredBucket, since: datetime) -> datetime | None:
     """Delete a batch of those created since then. Returns the `since` of the next batch, or None at the end."""
     arguments = bucket["state"], bucket["name"], bucket["queue"], bucket["retention"], since
-    return cast(datetime | None, await session.value("expire_jobs", *arguments))
+    return cast(datetime | None, await session.value("expire_jobs", *arguments, session.batch_size(BATCH)))
 
 
 async def expire_rest(session: Session) -> bool:
     """Delete a batch of everything but jobs. Returns whether there may be more."""
-    return bool(await session.checking_clock().value("expire_rest"))
+    return bool(await session.checking_clock().value("expire_rest", session.batch_size(BATCH)))

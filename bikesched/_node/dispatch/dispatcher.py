@@ -48,6 +48,7 @@ class Dispatcher:
         self.lanes = Lanes(self.limits_of)
         self.slots = Slots(Runner(context), settings.slots, self._collect, self.wake)
         self.runs = self.slots.runs
+        context.steps.while_locked(self.slots.lend)
         self.in_flight: set[asyncio.Future[None]] = set()
         self._on_outcomes = on_outcomes
         self._on_lost_answer = on_lost_answer
