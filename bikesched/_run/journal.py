@@ -157,6 +157,7 @@ class Journal:
         if self.mark is not None and not self._pinned:
             branches.begin_write()
             try:
+                await run.node.steps.until_unlocked(run.id, run.number)
                 pin = partial(pin_mark, job_id=run.id, run=run.number, steps=self.mark.steps)
                 await run.node.database.for_engine.run(pin)
                 self._pinned = True
