@@ -1,0 +1,17 @@
+"""Generated handlers against a provider's ledger. BIKESCHED_TEST_SEEDS=0:2000 runs more of them."""
+
+import os
+
+import pytest
+
+from tests.recovery.model import story, world
+
+SEEDS = range(*map(int, os.environ.get("BIKESCHED_TEST_SEEDS", "0:60").split(":")))
+ROUND = 60
+
+
+@pytest.mark.parametrize("seeds", [SEEDS[n : n + ROUND] for n in range(0, len(SEEDS), ROUND)], ids=str)
+async def test_the_ledger_stays_right(dsn, seeds):
+    async with world(dsn) as play:
+        faulty = await play(seeds)
+    assert not faulty, "\n".join(map(story, faulty))
