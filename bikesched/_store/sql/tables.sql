@@ -76,7 +76,9 @@ CREATE TABLE bikesched_jobs (
 
     -- The last transaction that gave it a timer, made it wait for or hold a permit, or claimed it under a limit. Every
     -- such change must set this: see functions/bookmarks.sql. It stays NULL for a plain job.
-    changed_in      xid8
+    changed_in      xid8,
+
+    ended_by        text[]                       -- the steps whose failures ended it, which a retry by hand reopens
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps
@@ -154,8 +156,11 @@ CREATE TYPE bikesched_ties AS (
 -- A table of its own, so that updating a job does not also write to this unique index.
 CREATE TABLE bikesched_idempotency_keys (
     digest bytea PRIMARY KEY,
-    job_id uuid NOT NULL
+    job_id uuid NOT NULL,
+    merged boolean  -- its own job was merged into this one by a unique key
 );
+
+CREATE INDEX bikesched_idempotency_keys_merged ON bikesched_idempotency_keys (job_id) WHERE merged;
 
 CREATE TABLE bikesched_steps (
     job_id      uuid NOT NULL,
@@ -495,6 +500,12 @@ CREATE TABLE bikesched_bookmarks (
 CREATE TABLE bikesched_clock_steps (
     number bigint PRIMARY KEY,
     total  interval NOT NULL
+);
+
+-- A row of the plan for a retry by hand: see functions/retry_plan.sql.
+CREATE TYPE bikesched_retry_change AS (
+    root uuid, job_id uuid, step text, kind text, sequence integer, action text, reason text, generation integer,
+    new_key boolean, undo_first boolean
 );
 
 -- The newest row is the schema's version.

@@ -182,6 +182,7 @@ BEGIN
             SELECT * FROM jsonb_to_recordset(outcomes) AS o (
                 id uuid, run integer, kind text, unwinding boolean, error jsonb, delay double precision, at timestamptz,
                 awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean,
+                ended_by text[],
                 mark text[], mark_sequence integer, in_past boolean, divergence text)
             WHERE o.id <> ALL (skipped)
         ), owned AS (
@@ -189,6 +190,7 @@ BEGIN
             SET attempt = j.attempt + (o.kind = 'retrying' AND j.ending IS NULL)::integer,
                 crashes = CASE WHEN o.kind = 'released' THEN j.crashes ELSE 0 END,
                 error = coalesce(o.error, j.error), awaiting = o.awaiting,
+                ended_by = coalesce(o.ended_by, j.ended_by),
                 mark = coalesce(o.mark, j.mark), mark_sequence = coalesce(o.mark_sequence, j.mark_sequence),
                 divergence = CASE WHEN o.kind = 'released' THEN j.divergence ELSE o.divergence END,
                 changes_accepted = CASE WHEN o.mark IS NULL OR o.in_past THEN j.changes_accepted END,
@@ -224,6 +226,7 @@ BEGIN
                 bikesched_abort(batch.aborted, batch.with_failure_handler),
                 bikesched_end(batch.failed, 'failed'), bikesched_end(batch.cancelled, 'cancelled'),
                 bikesched_end(batch.compensation_failed, 'compensation_failed');
+        PERFORM bikesched_finish_rewinds(batch.failed || batch.cancelled);
         IF batch.held IS NOT NULL THEN
             PERFORM bikesched_hold(batch.held);
         END IF;

@@ -87,10 +87,13 @@ BEGIN
         WHERE j.id = ANY (ARRAY[given.id]) AND num_nonnulls(j.start_by, j.group_digest) > 0;
         PERFORM bikesched_enqueue(batch.delayed, batch.delayed_until);
         -- An idempotency key goes on naming the job that does the work.
-        UPDATE bikesched_idempotency_keys k SET job_id = given.survivor
-        FROM unnest(merged, survivors) AS given (id, survivor)
+        UPDATE bikesched_idempotency_keys k SET job_id = given.survivor, merged = true
+        FROM unnest(batch.merged, survivors) AS given (id, survivor)
         JOIN bikesched_jobs j ON j.id = ANY (ARRAY[given.id])
         WHERE k.digest = ANY (ARRAY[bikesched_digest(j.name, j.idempotency_key)]);
+        UPDATE bikesched_idempotency_keys k SET job_id = given.survivor
+        FROM unnest(batch.merged, survivors) AS given (id, survivor)
+        WHERE k.merged AND k.job_id = ANY (ARRAY[given.id]);
         DELETE FROM bikesched_jobs j WHERE j.id = ANY (batch.to_delete);
         PERFORM bikesched_cancel(batch.to_cancel, 'coalesced with another job of its unique_key', true);
     END IF;
