@@ -76,7 +76,7 @@ async def test_generated_handlers_keep_every_promise(make_node, dsn, db, seeds, 
 
         # With the faults mended, a manual retry brings each tree to success.
         interpreter.mended.update(map(str, seeds))
-        retried = [root for root in roots if await root.retry()]
+        retried = [root for root in roots if await root.retry(later="keep")]
         await all_end(db)
         assert retried
         for root in retried:
