@@ -10,9 +10,10 @@ from __future__ import annotations
 import asyncio
 import json
 import re
+import sys
 from collections.abc import Awaitable, Iterable, Sequence
 
-from bikesched._base.errors import ErrorInfo
+from bikesched._base.errors import BikeschedError, ErrorInfo
 from bikesched._run.branches import Branches
 from bikesched._run.step import RESERVED, UNWINDING, Step
 from bikesched._store.steps import StoredStep
@@ -89,6 +90,8 @@ class Mark:
         winner of a race from cancelling a branch that has yet to reach its wait.
         """
         self._unreached.discard(step.name)
+        if step.name in self.lasting and not isinstance(sys.exception(), BikeschedError | None):
+            self.lasting = []  # it waited while handling an error, which its next attempt may not meet
         if not self._unreached:
             if self._resume(self._parked):
                 await asyncio.sleep(0)  # those that came earlier go first

@@ -59,6 +59,15 @@ async def failed_attempt_with_clean_up(job, runs):
         await job.step("clean-up", int)
 
 
+async def failed_attempt_that_waits_first(job, runs):
+    try:
+        if job.attempt == 1:
+            raise OSError
+    except OSError:
+        await job.sleep("cool-off", 5)
+        raise
+
+
 async def failure_before_the_mark(job, runs):
     if runs == 2:
         raise OSError
@@ -104,6 +113,7 @@ async def branch_that_awaits_a_future_of_its_sibling(job, runs):
         step_that_a_timeout_cancels,
         caught_failures,
         failed_attempt_with_clean_up,
+        failed_attempt_that_waits_first,
         failure_before_the_mark,
         postponement_after_a_notice,
         branches_behind_a_semaphore,
