@@ -42,7 +42,7 @@ class Mark:
         ending: How the handler ended in the past, if it did.
     """
 
-    __slots__ = ("_parked", "_unreached", "_withheld", "accepted", "ending", "lasting", "newest", "steps")
+    __slots__ = ("_parked", "_reopened", "_unreached", "_withheld", "accepted", "ending", "lasting", "newest", "steps")
 
     def __init__(self, rows: Sequence[StoredStep]) -> None:
         """`rows` are the handler's own steps, in the order in which they were settled."""
@@ -55,6 +55,9 @@ class Mark:
         self.newest = None if any(row["state"] == "due" for row in marked) else last["name"]
         self.ending: str | None = None
         self._withheld = set(self.steps)
+        # After several retries, the order of the writes no longer says which reopened step the handler comes to first.
+        retried = len(marked) == 1 and _was_reopened(marked[0]) and not last["after_mark"]
+        self._reopened = {row["name"] for row in rows if _was_reopened(row)} if retried else set()
         if last["after_mark"]:
             self.steps = [last["name"]]
             # Steps that ended later may cancel the branch of the last one, so it gets to go first.
@@ -90,6 +93,8 @@ class Mark:
         winner of a race from cancelling a branch that has yet to reach its wait.
         """
         self._unreached.discard(step.name)
+        if step.name in self._reopened:
+            self._unreached.clear()
         if step.name in self.lasting and not isinstance(sys.exception(), BikeschedError | None):
             self.lasting = []  # it waited while handling an error, which its next attempt may not meet
         if not self._unreached:
@@ -144,13 +149,17 @@ def _can_be_marked(row: StoredStep) -> bool:
     return bool(row["marked"]) or row["state"] != "due" or not _was_cut_short(row["error"])
 
 
+def _was_reopened(row: StoredStep) -> bool:
+    return row["state"] == "due" and not row["attempts"] and row["error"] is None
+
+
 def _sequence(row: StoredStep) -> int:
     return row["sequence"]
 
 
 def _mark_of_version_1(rows: Sequence[StoredStep]) -> list[StoredStep]:
     """Version 1 stored no mark. Take the first step that a retry has reopened, or else the last wait."""
-    if reopened := [row for row in rows if row["state"] == "due" and row["generation"] and not row["attempts"]]:
+    if reopened := [row for row in rows if _was_reopened(row) and row["generation"]]:
         return [min(reopened, key=_sequence)]
     waits = [row for row in rows if row["kind"] in _WAITS or row["state"] in ("waiting", "due")]
     return [max(waits, key=_sequence)] if waits else []

@@ -7,6 +7,7 @@ import pytest
 
 from bikesched import PermanentError, UsageError
 from tests.steps.deploys import MONTH, Interruption, World, state_of, subscription, version
+from tests.steps.helpers import refuse
 
 
 @pytest.fixture
@@ -255,6 +256,23 @@ async def test_a_retry_moves_the_mark_back_and_earlier_rounds_stay_unpatched(beg
     assert len(await harness.held()) == 1
     await harness.deploy(app("patched"))
     assert (await state_of(handle), world) == ("succeeded", ["receipt-2", "receipt-3"])
+
+
+async def test_any_reopened_step_ends_the_past(begin, world):
+    """Retries can leave the steps' records in another order than the handler's, and the mark on the later step."""
+
+    async def handler(job):
+        await world.step(job, "first", compensate=lambda _: None)
+        await job.step("second", refuse)
+
+    harness, handle = await begin(app := version(handler))
+    await app.queue("default").pause()
+    await handle.retry()
+    connection = await asyncpg.connect(harness.dsn)
+    await connection.execute("UPDATE bikesched_jobs SET mark = '{second}'")
+    await connection.close()
+    await app.queue("default").resume()
+    assert (await harness.held(), world) == ([], ["first", "first"])
 
 
 async def test_patched_is_refused_inside_a_step(begin):
