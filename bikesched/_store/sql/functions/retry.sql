@@ -1,14 +1,5 @@
 -- Retrying by hand and resolving: carrying out the plans of retry_plan.sql.
 
-DO $$
-BEGIN
-    CREATE TYPE bikesched_retry_change AS (
-        root uuid, job_id uuid, step text, kind text, sequence integer, action text, reason text, generation integer,
-        new_key boolean, undo_first boolean
-    );
-EXCEPTION WHEN duplicate_object THEN
-END $$;
-
 -- Makes the ended jobs of a plan live again.
 CREATE OR REPLACE FUNCTION bikesched_revive(plan bikesched_retry_change[]) RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -26,6 +17,7 @@ BEGIN
             state = 'scheduled', lane = CASE WHEN j.unique_digest IS NULL AND j.group_digest IS NULL
                                              THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, 0) END,
             ending = CASE WHEN p.action <> 'resume' THEN coalesce(j.ending, 'cancelled') END,
+            ended_by = CASE WHEN p.action <> 'resume' THEN j.ended_by END,
             cancel_reason = CASE WHEN p.action <> 'resume' THEN j.cancel_reason END,
             attempt = CASE WHEN p.action <> 'resume' THEN j.attempt ELSE 1 END
         FROM unnest(plan) p WHERE p.step IS NULL AND j.id = ANY (ARRAY[p.job_id])
@@ -247,6 +239,7 @@ BEGIN
     ELSIF given_result IS NULL THEN
         UPDATE bikesched_steps s SET unknown_calls = NULL, compensable = false WHERE s.job_id = job AND s.name = step;
     ELSE
+        UPDATE bikesched_jobs j SET ended_by = array_remove(bikesched_ending_steps(job), step) WHERE j.id = job;
         UPDATE bikesched_steps s
         SET state = 'succeeded', result = given_result, error = NULL, ended_at = bikesched_now(), wake_at = NULL,
             wave = NULL, unknown_calls = NULL, label = 'resolved', compensable = coalesce(undoable, s.kind <> 'poll')

@@ -21,7 +21,7 @@ DECLARE
     last_recorded integer;
     last_completed integer;
 BEGIN
-    SELECT NULL::text[] AS ended_by, j.ending, j.error INTO ended FROM bikesched_jobs j WHERE j.id = job;
+    SELECT j.ended_by, j.ending, j.error INTO ended FROM bikesched_jobs j WHERE j.id = job;
     IF ended.ended_by IS NOT NULL OR ended.ending IS DISTINCT FROM 'failed' THEN
         RETURN coalesce(ended.ended_by, '{}');
     END IF;
