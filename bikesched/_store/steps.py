@@ -7,6 +7,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import NamedTuple, TypedDict, cast
 from uuid import UUID
 
@@ -14,6 +15,7 @@ from bikesched._model.info import StepKind, StepState
 from bikesched._model.new_jobs import JobBatch, NewEvent
 from bikesched._store.batcher import SKIPPED, Batcher, Skipped
 from bikesched._store.columns import columns, folded
+from bikesched._store.event_payloads import EventPayloads
 from bikesched._store.inserts import insert_events, insert_jobs
 from bikesched._store.pool import Pool
 from bikesched._store.session import Session
@@ -94,10 +96,25 @@ class ChildNotUndone(TypedDict):
 
 
 async def load_steps(session: Session, job_ids: list[UUID]) -> list[list[StoredStep]]:
-    steps = defaultdict(list)
+    """The steps of all of these jobs, in as many statements as their size needs."""
+    payloads, loaded = EventPayloads(), dict[UUID, list[StoredStep]]()
+    while missing := [job_id for job_id in job_ids if job_id not in loaded]:
+        answers = zip(missing, await _load_some(payloads, session, missing), strict=True)
+        loaded.update({job_id: steps for job_id, steps in answers if steps is not SKIPPED})
+    return [loaded[job_id] for job_id in job_ids]
+
+
+async def _load_some(
+    payloads: EventPayloads, session: Session, job_ids: list[UUID]
+) -> list[list[StoredStep] | Skipped]:
+    steps, left_out = defaultdict(list), set()
     for row in await session.call("load_steps", job_ids):
-        steps[row["job_id"]].append(cast("StoredStep", row))
-    return [steps[job_id] for job_id in job_ids]
+        if row["name"] is None:
+            left_out.add(row["job_id"])
+        else:
+            step = await payloads.filled(session, row) if row["shared_event"] else row
+            steps[row["job_id"]].append(cast("StoredStep", step))
+    return [SKIPPED if job_id in left_out else steps[job_id] for job_id in job_ids]
 
 
 class StepStore:
@@ -107,12 +124,13 @@ class StepStore:
         self._pool = pool
         self._node_id = node_id
         self._history = history
+        self._event_payloads = EventPayloads()
         # Jobs are claimed for half of the slots at a time. Keeping their writes in one batch lets them finish in one.
         self._writes: Batcher[StepWrite, WriteResult] = Batcher(pool, self.record, split_from=slots * 3 // 5)
         self._writes_with_effects: Batcher[tuple[StepWrite, Effect], WriteResult] = Batcher(
             pool, self._record_with_effects
         )
-        self._loads = Batcher(pool, load_steps, width=1)
+        self._loads: Batcher[UUID, list[StoredStep]] = Batcher(pool, partial(_load_some, self._event_payloads), width=1)
         self._orders: Batcher[tuple[UUID, int, int, list[str]], None] = Batcher(pool, self._record_orders)
         self._progress: Batcher[tuple[UUID, int, str], None] = Batcher(pool, self._report_progress, width=1)
         self._checks = Batcher(pool, self._compensates, width=1)
@@ -121,7 +139,8 @@ class StepStore:
         """Enter that context for a job for as long as another transaction's lock blocks one of its writes."""
         self._writes.while_blocked = lambda step: context(step.job_id)
         self._writes_with_effects.while_blocked = lambda item: context(item[0].job_id)
-        self._orders.while_blocked = self._progress.while_blocked = lambda item: context(item[0])
+        self._orders.while_blocked = lambda order: context(order[0])
+        self._progress.while_blocked = lambda report: context(report[0])
 
     def until_unlocked(self, job_id: UUID, run: int) -> asyncio.Future[None]:
         """Resolves once no other transaction has the job locked."""
@@ -178,7 +197,8 @@ class StepStore:
         job_ids, *often_alike, results, durations, details = columns(steps)
         arguments = job_ids, *map(folded, often_alike), results, durations, details
         for row in await session.call("record_steps", self._node_id, *arguments):
-            answers[row["n"] - 1] = SKIPPED if row["skipped"] else cast("WrittenStep", row)
+            step = await self._event_payloads.filled(session, row) if row["shared_event"] else row
+            answers[row["n"] - 1] = SKIPPED if row["skipped"] else cast("WrittenStep", step)
         return answers
 
     async def _record_with_effects(

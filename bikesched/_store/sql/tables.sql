@@ -222,6 +222,13 @@ CREATE UNIQUE INDEX bikesched_events_idempotency ON bikesched_events (idempotenc
 CREATE INDEX bikesched_events_names ON bikesched_events (name, published_at);
 CREATE INDEX bikesched_events_references ON bikesched_events (reference) WHERE reference IS NOT NULL;
 
+-- The payloads of large events that steps have taken. A step that took a small event has its own copy in `result`.
+-- A row outlives its event for as long as such a step remains.
+CREATE TABLE bikesched_event_payloads (
+    event_id uuid PRIMARY KEY,
+    payload  text NOT NULL
+);
+
 -- Finds the steps that wait for an event's topic.
 CREATE TABLE bikesched_waits (
     topic  bytea NOT NULL,
@@ -234,7 +241,7 @@ CREATE TABLE bikesched_waits (
 -- wait, both append here without locking, so whichever commits last is seen together with the other.
 CREATE TABLE bikesched_inbox (
     id     bigint GENERATED ALWAYS AS IDENTITY (CACHE 100),
-    kind   text NOT NULL,  -- event, job, child, orphans, group, unique or occurrence: see bikesched_process_inbox
+    kind   text NOT NULL,  -- see bikesched_process_inbox
     digest bytea,
     job_id uuid,
     name   text,

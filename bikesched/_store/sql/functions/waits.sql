@@ -42,18 +42,21 @@ CREATE OR REPLACE FUNCTION bikesched_take_events(job_ids uuid[], names text[], m
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     contested boolean := true;
+    unmarked uuid[];
 BEGIN
+    PERFORM bikesched_lock_shared('event payloads');  -- see bikesched_expire_event_payloads
     WHILE contested LOOP
         WITH candidate AS (
             SELECT s.job_id, s.name, s.kind, s.topics, s.events->(event.n::integer - 1)->>0 AS label,
-                   event.id, event.payload, event.untaken,
+                   event.id, event.small_payload, event.untaken,
                    row_number() OVER (PARTITION BY s.job_id, event.id, s.kind = 'poll' ORDER BY s.sequence) AS rank
             FROM bikesched_waiting_steps(job_ids, names) s
             CROSS JOIN LATERAL (SELECT j.created_at FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
             CROSS JOIN LATERAL (
                 SELECT e.*, wanted.n FROM unnest(s.topics) WITH ORDINALITY AS wanted (topic, n)
                 CROSS JOIN LATERAL (
-                    SELECT e.id, e.payload, e.published_at, CASE WHEN e.taken_at IS NULL THEN e.ctid END AS untaken
+                    SELECT e.id, e.published_at, CASE WHEN e.taken_at IS NULL THEN e.ctid END AS untaken,
+                           CASE WHEN NOT bikesched_is_large(octet_length(e.payload)) THEN e.payload END AS small_payload
                     FROM bikesched_events e
                     WHERE e.topic = wanted.topic
                       -- bikesched_why_ineligible implies this range. It is given so that the index scan is bounded.
@@ -74,9 +77,15 @@ BEGIN
         ), taken AS (
             UPDATE bikesched_steps s
             SET state = 'succeeded', ended_at = moment, wake_at = NULL,
-                result = won.payload, label = won.label, event_id = won.id
+                result = won.small_payload, label = won.label, event_id = won.id
             FROM won
             WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name BETWEEN won.name AND won.name AND won.kind <> 'poll'
+        ), kept AS (
+            INSERT INTO bikesched_event_payloads
+            SELECT e.id, e.payload FROM bikesched_events e
+            WHERE e.id = ANY (ARRAY(SELECT id FROM won WHERE small_payload IS NULL AND kind <> 'poll'))
+              AND (SELECT true FROM bikesched_event_payloads p WHERE p.event_id = e.id) IS NULL
+            ON CONFLICT DO NOTHING
         ), woken AS (
             UPDATE bikesched_steps s
             SET state = 'due', wake_at = NULL,
@@ -84,18 +93,32 @@ BEGIN
             FROM won
             WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name BETWEEN won.name AND won.name AND won.kind = 'poll'
         ), marked AS (
-            -- Skip locked events: the transaction that holds the lock is setting taken_at too.
             UPDATE bikesched_events e SET taken_at = moment WHERE e.ctid = ANY (ARRAY(
                 SELECT e.ctid FROM bikesched_events e
                 WHERE e.ctid = ANY (ARRAY(SELECT untaken FROM won WHERE kind <> 'poll')) AND e.taken_at IS NULL
                 FOR NO KEY UPDATE SKIP LOCKED))
+            RETURNING e.id
         ), deleted_waits AS (
             DELETE FROM bikesched_waits w USING won
             WHERE w.topic = ANY (won.topics) AND w.job_id BETWEEN won.job_id AND won.job_id
               AND w.step = ANY (ARRAY[won.name])
         )
-        SELECT coalesce(bool_or(rank > 1), false) INTO contested FROM candidate;
+        SELECT coalesce(bool_or(rank > 1), false),
+               array_agg(id) FILTER (WHERE untaken IS NOT NULL AND kind <> 'poll' AND id NOT IN (TABLE marked))
+        INTO contested, unmarked FROM candidate;
+        IF unmarked IS NOT NULL THEN
+            PERFORM bikesched_add_to_inbox('taken', NULL, unmarked);
+        END IF;
     END LOOP;
+END $$;
+
+-- Marks events that were locked when a job first took them. Returns those that still are.
+CREATE OR REPLACE FUNCTION bikesched_mark_taken(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE bikesched_events e SET taken_at = bikesched_now() WHERE e.id = ANY (ARRAY(
+        SELECT e.id FROM bikesched_events e WHERE e.id = ANY (ids) AND e.taken_at IS NULL
+        FOR NO KEY UPDATE SKIP LOCKED));
+    RETURN ARRAY(SELECT e.id FROM bikesched_events e WHERE e.id = ANY (ids) AND e.taken_at IS NULL);
 END $$;
 
 -- Decides the named waits where an event, their children or the clock allows. Callers hold the jobs' locks.

@@ -60,6 +60,7 @@ BEGIN
            array_agg(digest) FILTER (WHERE kind = 'unique') AS unique_keys,
            array_agg(job_id) FILTER (WHERE kind IN ('job', 'child')) AS jobs,
            array_agg(job_id) FILTER (WHERE kind = 'revoke') AS revoked,
+           array_agg(job_id) FILTER (WHERE kind = 'taken') AS taken_events,
            array_agg(job_id) FILTER (WHERE kind = 'occurrence') AS occurrences,
            array_agg(name) FILTER (WHERE kind = 'occurrence') AS recurrences,
            bool_or(kind IN ('child', 'orphans')) AS has_children
@@ -77,6 +78,9 @@ BEGIN
         skipped := bikesched_skip_locked_unique(by_kind.unique_keys);
         PERFORM bikesched_merge_unique(bikesched_without(by_kind.unique_keys, skipped));
         blocked := bikesched_return_to_inbox('unique', skipped) OR blocked;
+    END IF;
+    IF by_kind.taken_events IS NOT NULL THEN
+        blocked := bikesched_return_to_inbox('taken', NULL, bikesched_mark_taken(by_kind.taken_events)) OR blocked;
     END IF;
     IF by_kind.revoked IS NOT NULL THEN
         blocked := bikesched_return_to_inbox('revoke', NULL, bikesched_revoke_permits(by_kind.revoked)) OR blocked;
