@@ -74,7 +74,7 @@ CREATE OR REPLACE FUNCTION bikesched_retry_facts(ids uuid[]) RETURNS TABLE (
 ) LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
     RETURN QUERY
-    SELECT j.id, s.name COLLATE "default", s.kind, s.state, s.sequence, s.generation,
+    SELECT j.id, s.name COLLATE "default", s.kind, s.state, coalesce(s.first_sequence, s.sequence), s.generation,
            coalesce(s.children->>'step', s.name) COLLATE "default", s.error IS NOT NULL,
            x.ended_it, s.state IN ('failed', 'timed_out') AND NOT x.ended_it,
            -- A step whose result could not be stored was undone on the spot.
@@ -184,10 +184,10 @@ BEGIN
     SELECT * INTO started FROM bikesched_steps s WHERE s.job_id = parent AND s.name = step;
     IF options->>'later' IS DISTINCT FROM 'keep' AND NOT starts_with(step, 'bikesched:unwind:') AND EXISTS (
         SELECT FROM bikesched_steps undo CROSS JOIN LATERAL (
-            SELECT s.sequence FROM bikesched_steps s
+            SELECT coalesce(s.first_sequence, s.sequence) AS sequence FROM bikesched_steps s
             WHERE s.job_id = parent AND s.name = substr(undo.name, length('bikesched:unwind:undo:') + 1) OFFSET 0) s
         WHERE undo.job_id = parent AND undo.name BETWEEN 'bikesched:unwind:undo:' AND 'bikesched:unwind:undo;'
-          AND s.sequence < started.sequence
+          AND s.sequence < coalesce(started.first_sequence, started.sequence)
     ) THEN
         RETURN 'parent_undone';
     END IF;

@@ -1,4 +1,5 @@
 ALTER TABLE bikesched_jobs ADD COLUMN IF NOT EXISTS ended_by text[];
+ALTER TABLE bikesched_steps ADD COLUMN IF NOT EXISTS first_sequence integer;
 ALTER TABLE bikesched_idempotency_keys ADD COLUMN IF NOT EXISTS merged boolean;
 
 DO $$
