@@ -18,7 +18,8 @@ from bikesched._app.queue import Queue
 from bikesched._app.recurring import Recurring
 from bikesched._base import arguments as check
 from bikesched._base.arguments import Duration, Key
-from bikesched._model.new_jobs import EVENT_TTL, Payloads, many
+from bikesched._model.audit import Stored
+from bikesched._model.new_jobs import EVENT_TTL, NewEvent, Payloads, many
 from bikesched._model.observations import EventPublished, JobScheduled
 from bikesched._model.typed import ScheduleOptions, TypedEvent, TypedJob
 from bikesched._store.callers import CallersConnection
@@ -133,14 +134,8 @@ class Client:
             ttl: No job takes it after this long. The default is 90 days.
             connection: Make this part of that connection's transaction.
         """
-        store = self._node().store
         new_event = self._builder.event(event, key, payload, idempotency_key, reference, ttl)
-        event_id, existing = UUID(new_event.id), await store.publish(new_event, connection)
-        if existing is not None and existing != event_id:
-            return check.job_id_of(existing)
-        if self._observers:
-            self._observers.tell(EventPublished(event_id, new_event.name, new_event.key))
-        return event_id
+        return (await self._publish(new_event, connection)).id
 
     def queue(self, name: str) -> Queue:
         """A handle on a queue, to pause and resume it."""
@@ -153,7 +148,7 @@ class Client:
     @cached_property
     def admin(self) -> Admin:
         """The operator's API: find jobs, inspect them, and retry, cancel or delete them in bulk."""
-        return Admin(self._node)
+        return Admin(self._node, self._schedule, self._publish)
 
     async def health(self) -> Health:
         """Whether this node can do its work, and the reasons if not. It raises nothing, also before `start()`."""
@@ -179,6 +174,14 @@ class Client:
                 if handle.created:
                     self._observers.tell(JobScheduled(handle.id, chosen.name, chosen.queue))
         return handles
+
+    async def _publish(self, new_event: NewEvent, connection: object) -> Stored:
+        event_id, existing = UUID(new_event.id), await self._node().store.publish(new_event, connection)
+        if existing is not None and existing != event_id:
+            return Stored(check.job_id_of(existing), created=False)
+        if self._observers:
+            self._observers.tell(EventPublished(event_id, new_event.name, new_event.key))
+        return Stored(event_id, created=True)
 
     def _unstarted_copy(self) -> Self:
         """A copy with the same handlers and config, which starts and stops a node of its own."""

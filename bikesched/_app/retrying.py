@@ -11,6 +11,7 @@ from uuid import UUID
 from bikesched._base.arguments import flag
 from bikesched._base.errors import JobNotFound, RetryRefused, WrongType
 from bikesched._codec.written_json import load_written
+from bikesched._model.audit import Call
 from bikesched._model.retry_plan import (
     REFUSALS,
     RetryAction,
@@ -59,9 +60,9 @@ async def preview(node: Node, job_id: UUID, options: Mapping[str, object]) -> Re
     )
 
 
-async def retry(node: Node, job_id: UUID, options: Mapping[str, object], actor: str | None = None) -> bool:
+async def retry(node: Node, job_id: UUID, options: Mapping[str, object], call: Call | None = None) -> bool:
     """Returns False if a plain retry meets a job in the wrong state. Any other refusal raises."""
-    changes = await node.store.retry(job_id, options, actor or node.context.node_name)
+    changes = await node.store.retry(job_id, options, call or Call.of(None, node.context.node_name))
     if not (refusals := _refusals(job_id, changes)):
         return True
     if refusals[0]["reason"] in ("live", "succeeded", "occurrence") and not options.keys() & {"from_step", "resolve"}:
@@ -70,7 +71,7 @@ async def retry(node: Node, job_id: UUID, options: Mapping[str, object], actor: 
 
 
 async def resolve(
-    node: Node, job_id: UUID, step: str, result: object, no_effect: bool, later: object, actor: str | None = None
+    node: Node, job_id: UUID, step: str, result: object, no_effect: bool, later: object, call: Call | None = None
 ) -> None:
     options, step = retry_options(later), recorded_name(step, "step")
     if flag(no_effect, "no_effect") == (result is not NO_RESULT):
@@ -88,7 +89,7 @@ async def resolve(
             resolution |= {"result": codec.dump(result, what), "undoable": plan.compensate is not None}
         else:
             resolution["result"] = node.context.builder.codecs.dump_untyped(result, what)
-    await retry(node, job_id, {**options, "resolve": resolution}, actor)
+    await retry(node, job_id, {**options, "resolve": resolution}, call)
 
 
 def _refusals(job_id: UUID, changes: list[RetryChange]) -> list[RetryChange]:

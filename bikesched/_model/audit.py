@@ -46,7 +46,8 @@ class Selection:
         id: Pass it to the action as `selection`.
         states: How many of them are in each state.
         needed_by_parents: How many more match, but are not deleted because their parents may still need them.
-        messages: The 20 most frequent causes among the first 2,000 of them and a sample of the rest.
+        refused: How many more match, but would refuse the retry.
+        messages: Their 20 most frequent causes of failure. Above 2,000 jobs, these are counted in a sample.
         examples: The ten oldest.
     """
 
@@ -54,6 +55,7 @@ class Selection:
     action: Action
     states: Mapping[JobState, int]
     needed_by_parents: int
+    refused: int
     messages: tuple[ErrorCount, ...]
     examples: tuple[JobInfo, ...]
 

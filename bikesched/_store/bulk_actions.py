@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypedDict, cast
-from uuid import UUID, uuid4
+from uuid import UUID
 
 from bikesched._base.backoff import Backoff
 from bikesched._base.errors import DatabaseError
 from bikesched._model.admin import Action
-from bikesched._store.admin import AdminStore, Filters, filter_json
+from bikesched._model.audit import Call
+from bikesched._store.admin import AdminStore, Filters, filter_json, to_json
 from bikesched._store.jobs import JobStore
 from bikesched._store.pool import LONGEST_PAUSE
 
@@ -26,11 +26,11 @@ UNWINDING_TIMEOUT = 5.0  # How many seconds a delete waits for cancelled jobs to
 
 
 class _BatchResult(TypedDict):
-    done: int  # How many jobs were changed.
+    done: int  # How many jobs the whole call has changed so far.
     refused: int  # How many refused a retry.
     busy: list[UUID]  # Locked by another transaction.
-    unwinding: list[UUID]  # Cancelled, but not yet ended, and so not yet deleted.
-    spared: list[UUID]  # Ended children that are kept because their parent may still need them.
+    unwinding: list[UUID]  # To be deleted once they, or their parents, have been undone.
+    spared: list[UUID]  # Children that are kept because their parent may still need them.
 
 
 @dataclass(slots=True)
@@ -40,46 +40,51 @@ class BulkAction:
     store: JobStore
     action: Action
     filters: Filters
+    given: Filters  # The filters as the caller gave them, for the audit list.
     began: datetime
-    actor: str
+    call: Call
     reason: str | None
     compensate: bool
     retry_options: Mapping[str, object]
     refused: int = 0
-    _id: UUID = field(default_factory=uuid4)
     _done: int = 0
     _busy: list[UUID] = field(default_factory=list)
     _unwinding: list[UUID] = field(default_factory=list)
     _spared: list[UUID] = field(default_factory=list)
 
-    async def run(self, lock_timeout: float) -> int:
-        """Returns how many jobs it changed. It waits up to `lock_timeout` for jobs that another transaction locks."""
-        cursor = None
-        while True:
-            ids, cursor = await AdminStore(self.store).find_ids(self.filters, FOUND_AT_ONCE, cursor)
+    async def run(self, lock_timeout: float, selected: AsyncIterator[list[UUID]] | None) -> int:
+        """Acts on the `selected` jobs that still match, or with None on all that do. Returns how many it changed.
+
+        It waits up to `lock_timeout` for jobs that another transaction locks.
+        """
+        async for ids in selected or self._matching():
             await self._act(ids, LOCKED_AT_ONCE)
-            if cursor is None:
-                break
         await self._retry_skipped(lock_timeout)
         await self._delete_orphans(lock_timeout)
         return self._done
 
+    async def _matching(self) -> AsyncIterator[list[UUID]]:
+        cursor = None
+        while True:
+            ids, cursor = await AdminStore(self.store).find_ids(self.filters, FOUND_AT_ONCE, cursor)
+            yield ids
+            if cursor is None:
+                return
+
     async def _act(self, ids: list[UUID], batch_size: int) -> None:
         for start in range(0, len(ids), batch_size):
             result = await self._act_on_batch(ids[start : start + batch_size])
-            self._done += result["done"]
+            self._done = max(self._done, result["done"])
             self.refused += result["refused"]
             self._busy += result["busy"]
             self._unwinding += result["unwinding"]
             self._spared += result["spared"]
 
     async def _act_on_batch(self, ids: list[UUID]) -> _BatchResult:
-        other_filters = filter_json({**self.filters, "id": None})  # A long list of ids is not sent with every batch.
-        call = ("id" in self.filters, self._id, self.began, self.actor, self.reason, self.compensate)
-        options = json.dumps(self.retry_options)
-        [row] = await self.store.write(
-            lambda session: session.call("act", self.action, other_filters, ids, *call, options)
-        )
+        # A long list of ids is not sent with every batch.
+        filters = filter_json({**self.filters, "id": None}), to_json({**self.given, "id": None})
+        how = *self.call, self.began, self.reason, self.compensate, to_json(self.retry_options)
+        [row] = await self.store.write(lambda session: session.call("act", self.action, *filters, ids, *how))
         return cast(_BatchResult, row)
 
     async def _retry_skipped(self, lock_timeout: float) -> None:
@@ -97,8 +102,8 @@ class BulkAction:
             await self._act(busy, min(len(busy) // 10 + 1, LOCKED_AT_ONCE))
             await self._act(unwinding, LOCKED_AT_ONCE)
         if self._unwinding:
-            logger.warning(
-                "%d jobs, such as %s, were cancelled but not deleted, as they are still being stopped or undone",
+            logger.info(
+                "%d jobs, such as %s, are still being stopped or undone, and will be deleted after that",
                 len(self._unwinding),
                 self._unwinding[0],
             )
@@ -106,8 +111,8 @@ class BulkAction:
 
     async def _delete_orphans(self, lock_timeout: float) -> None:
         """Try again the children that were kept for their parents, which this call may since have deleted."""
-        done_before = 0
-        while self._spared and self._done > done_before:
-            done_before, spared, self._spared = self._done, self._spared, []
+        spared: list[UUID] = []
+        while self._spared and len(self._spared) != len(spared):
+            spared, self._spared = self._spared, []
             await self._act(spared, LOCKED_AT_ONCE)
             await self._retry_skipped(lock_timeout)

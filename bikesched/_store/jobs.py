@@ -9,10 +9,11 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, Protocol, TypeVar
-from uuid import UUID, uuid4
+from uuid import UUID
 
 from pydantic import TypeAdapter
 
+from bikesched._model.audit import Call
 from bikesched._model.info import JobInfo
 from bikesched._model.new_jobs import JobBatch, NewEvent, NewJobs
 from bikesched._store.batcher import SKIPPED, Batcher, Skipped
@@ -93,9 +94,8 @@ class JobStore:
     async def cancel(self, job_id: UUID, reason: str | None, compensate: bool) -> bool:
         return await self._cancels.submit((job_id, reason, compensate))
 
-    async def retry(self, job_id: UUID, options: Mapping[str, object], actor: str) -> list[RetryChange]:
-        call = uuid4()  # so that it counts once, also if its answer is lost and it is sent again
-        send = partial(retry_job, job_id=job_id, options=options, call=call, actor=actor)
+    async def retry(self, job_id: UUID, options: Mapping[str, object], call: Call) -> list[RetryChange]:
+        send = partial(retry_job, job_id=job_id, options=options, call=call.id, actor=call.actor)
         # Retrying an occurrence locks its recurrence, which a caller's transaction may hold.
         return await when_free(lambda: self.write(send), self._timeout)
 

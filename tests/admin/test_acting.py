@@ -136,16 +136,22 @@ async def test_a_job_that_cannot_be_undone_is_not_deleted(node):
     assert await node.admin.delete(id=handle.id) == 1
 
 
-async def test_a_job_that_no_node_undoes_stays_and_the_log_says_so(node, monkeypatch, caplog):
+async def test_a_deleted_job_goes_when_it_is_undone_however_late(make_node, db, monkeypatch):
     monkeypatch.setattr(bulk_actions, "UNWINDING_TIMEOUT", 0.05)
-    handle = await booked_trip(node, lambda seat: None)
-    await node.queue("default").pause()
-    assert await node.admin.delete(all=True) == 0
-    assert (await handle.info()).compensating
-    assert "cancelled but not deleted" in caplog.text
+    monkeypatch.setattr("bikesched._node.services.retention.INTERVAL", 1)
+    undone = []
+    async with make_node() as node:
+        handle = await booked_trip(node, lambda seat: undone.append(seat))
+        await node.queue("default").pause()
+        assert await node.admin.delete(all=True) == 0
+        assert (await node.admin.job(handle.id)).deleting
+        await node.queue("default").resume()
+        await until(lambda: db.fetchval("SELECT count(*) = 0 FROM bikesched_jobs"))
+        [entry] = await node.admin.audit(job=handle.id)
+    assert (undone, entry.action, entry.subject, entry.count) == (["seat"], "delete", "trip", 1)
 
 
-async def test_deleting_by_filter_spares_the_children_that_a_live_parent_needs(node):
+async def test_deleting_spares_the_children_that_a_live_parent_needs(node):
     @node.handler("child")
     async def child(job):
         return await job.wait_for_event("go", "go", job.payload)
@@ -162,6 +168,10 @@ async def test_deleting_by_filter_spares_the_children_that_a_live_parent_needs(n
 
     await until(one_is_done)
     assert await node.admin.delete(state="succeeded") == 0
+    children = [job.id for job in await node.admin.jobs(parent=handle.id)]
+    selection = await node.admin.select("delete", id=children)
+    assert (selection.count, selection.needed_by_parents, await node.admin.delete(id=children)) == (0, 2, 0)
+    assert (await node.admin.select("delete", all=True)).count == 3
     await node.publish("go", 2, "b")
     assert await handle.result(20) == ["a", "b"]
     assert await node.admin.delete(parent=handle.id) == 2

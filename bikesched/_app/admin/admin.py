@@ -5,38 +5,81 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping
-from datetime import timedelta
-from typing import Unpack
-from uuid import UUID
+from datetime import datetime, timedelta
+from typing import NamedTuple, Unpack
+from uuid import UUID, uuid4
 
 from bikesched._app import retrying
 from bikesched._app.admin.filters import JobFilter, checked, refuse_blanks
-from bikesched._app.admin.reading import AdminReads
+from bikesched._app.admin.producing import AdminProducing
 from bikesched._base import arguments as check
+from bikesched._base.arguments import Key
 from bikesched._base.errors import InvalidArgument
 from bikesched._model.admin import (
     ACTS_ON,
     Action,
 )
+from bikesched._model.audit import Call, Selection
 from bikesched._model.info import JobState
 from bikesched._model.retry_plan import Later, RetryCount, RetryPlan, retry_options
+from bikesched._store.admin import Filters
 from bikesched._store.bulk_actions import BulkAction
+from bikesched._store.selections import select_jobs, selected_ids, selection_head
 
 logger = logging.getLogger("bikesched")
 
 
-class Admin(AdminReads):
+class _Target(NamedTuple):
+    """The arguments by which an action's jobs are chosen."""
+
+    filters: Mapping[str, object]
+    everything: bool
+    selection: UUID | str | None
+    token: Key | None
+
+
+class Admin(AdminProducing):
     """What `bikesched.admin` is. The web UI and the command line are built on it.
 
     The methods that change jobs take the keywords of `JobFilter`, and need one of them or `all=True`.
     They work in batches, oldest first, on the jobs that existed when they were called, and return how many they
     changed. Each job's history names the `actor`, which is this node's name unless one is given.
+
+    Given the id of a `selection` instead of filters, they change only the jobs that `select` counted. Calls with the
+    same `selection`, or the same `token`, count as one: together they change each job once, and return the same count.
     """
+
+    async def select(
+        self,
+        action: Action,
+        *,
+        all: bool = False,
+        compensate: bool = True,
+        later: Later | None = None,
+        new_keys: bool = False,
+        from_step: str | None = None,
+        **filters: Unpack[JobFilter],
+    ) -> Selection:
+        """Count and remember the jobs that an action would change now, for a person to confirm. It changes none.
+
+        `compensate`, `later`, `new_keys` and `from_step` are those that the action will be given.
+        """
+        if action not in ACTS_ON:
+            raise InvalidArgument(f"action must be one of {', '.join(ACTS_ON)}, not {action!r:.50}")
+        return await self._select(
+            uuid4(),
+            action,
+            _given(action, filters, all),
+            check.flag(compensate, "compensate"),
+            retry_options(later, new_keys, from_step),
+        )
 
     async def retry(
         self,
         *,
         all: bool = False,
+        selection: UUID | str | None = None,
+        token: Key | None = None,
         actor: str | None = None,
         later: Later | None = None,
         new_keys: bool = False,
@@ -47,8 +90,8 @@ class Admin(AdminReads):
 
         `from_step` applies to jobs that succeeded only if `id` or `state` names them.
         """
-        bulk = await self._bulk("retry", filters, all, actor, retry=retry_options(later, new_keys, from_step))
-        return RetryCount(await self._run(bulk), bulk.refused)
+        options = retry_options(later, new_keys, from_step)
+        return RetryCount(*await self._act("retry", _Target(filters, all, selection, token), actor, retry=options))
 
     async def preview_retry(
         self, job_id: UUID | str, *, later: Later | None = None, new_keys: bool = False, from_step: str | None = None
@@ -65,15 +108,19 @@ class Admin(AdminReads):
         no_effect: bool = False,
         later: Later | None = None,
         actor: str | None = None,
+        token: Key | None = None,
     ) -> None:
         """As `handle.resolve()`."""
-        actor = check.optional_key(actor, "actor")
-        await retrying.resolve(self._node(), check.job_id_of(job_id), step, result, no_effect, later, actor)
+        node, job_id = self._node(), check.job_id_of(job_id)
+        call = Call.of(actor, node.context.node_name, token, "resolve", job_id, step, result, no_effect)
+        await retrying.resolve(node, job_id, step, result, no_effect, later, call)
 
     async def cancel(
         self,
         *,
         all: bool = False,
+        selection: UUID | str | None = None,
+        token: Key | None = None,
         actor: str | None = None,
         reason: str | None = None,
         compensate: bool = True,
@@ -81,55 +128,123 @@ class Admin(AdminReads):
     ) -> int:
         """Cancel jobs that have not ended, as `handle.cancel()` does."""
         undo = check.flag(compensate, "compensate")
-        return await self._run(await self._bulk("cancel", filters, all, actor, check.reason_of(reason), undo))
+        count, _ = await self._act(
+            "cancel", _Target(filters, all, selection, token), actor, check.reason_of(reason), undo
+        )
+        return count
 
-    async def run_now(self, *, all: bool = False, actor: str | None = None, **filters: Unpack[JobFilter]) -> int:
+    async def run_now(
+        self,
+        *,
+        all: bool = False,
+        selection: UUID | str | None = None,
+        token: Key | None = None,
+        actor: str | None = None,
+        **filters: Unpack[JobFilter],
+    ) -> int:
         """End delays, sleeps and the pauses before retries and polls. Waits for events and children go on."""
-        return await self._run(await self._bulk("run_now", filters, all, actor))
+        count, _ = await self._act("run_now", _Target(filters, all, selection, token), actor)
+        return count
 
-    async def accept_changes(self, *, all: bool = False, actor: str | None = None, **filters: Unpack[JobFilter]) -> int:
+    async def accept_changes(
+        self,
+        *,
+        all: bool = False,
+        selection: UUID | str | None = None,
+        token: Key | None = None,
+        actor: str | None = None,
+        **filters: Unpack[JobFilter],
+    ) -> int:
         """Let held jobs run the steps that a deploy has added behind them, and forget those that it has removed."""
-        return await self._run(await self._bulk("accept_changes", filters, all, actor))
+        count, _ = await self._act("accept_changes", _Target(filters, all, selection, token), actor)
+        return count
 
-    async def delete(self, *, all: bool = False, actor: str | None = None, **filters: Unpack[JobFilter]) -> int:
+    async def delete(
+        self,
+        *,
+        all: bool = False,
+        selection: UUID | str | None = None,
+        token: Key | None = None,
+        actor: str | None = None,
+        **filters: Unpack[JobFilter],
+    ) -> int:
         """Delete jobs with their steps, and free their idempotency keys.
 
-        A live job is first cancelled and undone. If that takes more than a few seconds, or a compensation fails, it
-        stays and is not counted. So does an ended child whose parent may yet run or be retried,
-        unless `id` names it.
+        A live job is first cancelled and undone. If that takes more than a few seconds it goes afterwards, and is not
+        counted here. It stays if a compensation fails. So does a child whose parent stays and may yet run or be
+        retried.
         """
-        return await self._run(await self._bulk("delete", filters, all, actor, "it is being deleted"))
+        count, _ = await self._act("delete", _Target(filters, all, selection, token), actor, "it is being deleted")
+        return count
 
-    async def _bulk(
+    async def _act(
         self,
         action: Action,
-        filters: Mapping[str, object],
-        everything: bool,
+        target: _Target,
         actor: str | None,
         reason: str | None = None,
         compensate: bool = True,
-        retry: Mapping[str, object] | None = None,
-    ) -> BulkAction:
-        node, given = self._node(), checked(filters)
-        refuse_blanks(filters)
-        if not check.flag(everything, "all") and not given:
-            raise InvalidArgument(f"{action} needs a filter, such as id= or state=; to mean every job, pass all=True")
-        actor = node.context.node_name if actor is None else check.key_of(actor, "actor")
-        began = await self.now()
-        just_after = began + timedelta(microseconds=1)
-        states, options = ACTS_ON[action], dict(retry or {})
-        if "from_step" in options and given.keys() & {"id", "state"}:
-            states += (JobState.SUCCEEDED,)
-        if not given.keys() & {"id", "parent"}:
-            options["by_filter"] = True
-        chosen = given | {
-            "state": [state for state in given.get("state", JobState) if state in states],
-            "created_before": min(given.get("created_before", just_after), just_after),
-        }
-        return BulkAction(node.store, action, chosen, began, actor, reason, compensate, options)
+        retry: Mapping[str, object] = {},
+    ) -> tuple[int, int]:
+        """Returns how many jobs it changed, and how many refused."""
+        node, refused = self._node(), 0
+        refuse_blanks(target.filters)
+        if target.selection is not None:
+            if checked(target.filters) or target.everything or target.token is not None:
+                raise InvalidArgument("selection goes with no filter, all or token: it has its own jobs")
+            call = Call.of(actor, node.context.node_name)._replace(id=check.job_id_of(target.selection, "selection"))
+        else:
+            given = _given(action, target.filters, target.everything)
+            call = Call.of(actor, node.context.node_name, target.token, action, given.get("id"))
+            if target.token is not None:
+                refused = (await self._select(call.id, action, given, compensate, retry)).refused
+        if target.selection is None and target.token is None:
+            began, selected = await self.now(), None
+            chosen = _existing_at(began, _narrowed(action, given, retry))
+        else:
+            given, began = await self._selected_by(call.id, action)
+            chosen, selected = _narrowed(action, given, retry), selected_ids(node.store, call.id)
+        bulk = BulkAction(node.store, action, chosen, given, began, call, reason, compensate, _options(given, retry))
+        count = await bulk.run(node.settings.statement_timeout, selected)
+        logger.info("%s of %d jobs by %r, matching %.500s", action, count, call.actor, json.dumps(given, default=str))
+        return count, refused + bulk.refused
 
-    async def _run(self, bulk: BulkAction) -> int:
-        count = await bulk.run(self._node().settings.statement_timeout)
-        filters = json.dumps(bulk.filters, default=str)
-        logger.info("%s of %d jobs by %r, matching %.500s", bulk.action, count, bulk.actor, filters)
-        return count
+    async def _select(
+        self, selection_id: UUID, action: Action, given: Filters, compensate: bool, retry: Mapping[str, object]
+    ) -> Selection:
+        chosen = _existing_at(await self.now(), _narrowed(action, given, retry))
+        return await select_jobs(
+            self._node().store, selection_id, action, chosen, given, compensate, _options(given, retry)
+        )
+
+    async def _selected_by(self, selection_id: UUID, action: Action) -> tuple[Filters, datetime]:
+        """The filters of a stored selection, and its time."""
+        if (head := await selection_head(self._node().store, selection_id)) is None:
+            raise InvalidArgument("selection is unknown, or over a day old. Choose the jobs again")
+        if head["action"] != action:
+            raise InvalidArgument(f"selection was made for {head['action']}, not for {action}")
+        return json.loads(head["filter"]), head["at"]
+
+
+def _given(action: Action, filters: Mapping[str, object], everything: bool) -> Filters:
+    given = checked(filters)
+    if not check.flag(everything, "all") and not given:
+        raise InvalidArgument(f"{action} needs a filter, such as id= or state=; to mean every job, pass all=True")
+    return given
+
+
+def _narrowed(action: Action, given: Filters, retry: Mapping[str, object]) -> Filters:
+    """The filters with only the states that the action applies to."""
+    states = ACTS_ON[action]
+    if "from_step" in retry and given.keys() & {"id", "state"}:
+        states += (JobState.SUCCEEDED,)
+    return {**given, "state": [state for state in given.get("state", JobState) if state in states]}
+
+
+def _existing_at(moment: datetime, filters: Filters) -> Filters:
+    just_after = moment + timedelta(microseconds=1)
+    return {**filters, "created_before": min(filters.get("created_before", just_after), just_after)}
+
+
+def _options(given: Filters, retry: Mapping[str, object]) -> Mapping[str, object]:
+    return retry if given.keys() & {"id", "parent"} else {**retry, "by_filter": True}

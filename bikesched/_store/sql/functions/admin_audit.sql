@@ -12,6 +12,22 @@ BEGIN
     RETURN FOUND;
 END $$;
 
+-- Adds a batch to the entry of an action on jobs. Returns how many jobs that call has changed so far.
+CREATE OR REPLACE FUNCTION bikesched_record_jobs_action(
+    call uuid, who text, verb text, job_name text, details text, why text, changed bigint, jobs uuid[]
+) RETURNS bigint LANGUAGE plpgsql :settings AS $$
+BEGIN
+    IF (changed > 0 OR jobs <> '{}')
+       AND NOT bikesched_record_action(call, who, verb, 'jobs', job_name, details, why, changed, jobs[:100])
+    THEN
+        UPDATE bikesched_audit a
+        SET count = a.count + changed, subject = CASE WHEN jobs = '{}' OR a.subject = job_name THEN a.subject END,
+            job_ids = (a.job_ids || ARRAY(SELECT unnest(jobs) EXCEPT SELECT unnest(a.job_ids)))[:100]
+        WHERE a.id = call;
+    END IF;
+    RETURN coalesce((SELECT a.count FROM bikesched_audit a WHERE a.id = call), 0);
+END $$;
+
 CREATE OR REPLACE FUNCTION bikesched_is_recorded(call uuid) RETURNS boolean LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM bikesched_audit a WHERE a.id = call);

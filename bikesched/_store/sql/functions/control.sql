@@ -84,6 +84,7 @@ BEGIN
       AND w.job_id BETWEEN s.job_id AND s.job_id AND w.step = ANY (ARRAY[s.name]);
     DELETE FROM bikesched_idempotency_keys k WHERE k.digest = ANY (removed.keys)
       AND (SELECT true FROM bikesched_jobs j WHERE j.id = k.job_id) IS NULL;
+    DELETE FROM bikesched_step_attempts a WHERE a.job_id = ANY (removed.started);
     DELETE FROM bikesched_actions a WHERE a.job_id = ANY (ARRAY(SELECT id FROM deleted));
     IF removed.live IS NOT NULL THEN
         PERFORM bikesched_wake_dependents(removed.live), bikesched_notify_capacity(removed.running_names),

@@ -1,0 +1,77 @@
+"""Scheduling and publishing by hand: as the application does, but trimmed, audited and safe to submit twice."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Unpack
+
+from bikesched._app.admin.filters import name_of, trimmed
+from bikesched._app.admin.reading import AdminReads
+from bikesched._app.handle import JobHandle
+from bikesched._base.arguments import Duration, Key
+from bikesched._model.audit import Call, Stored
+from bikesched._model.new_jobs import EVENT_TTL, NewEvent
+from bikesched._model.typed import ScheduleOptions, TypedEvent, TypedJob
+from bikesched._node.node import Node
+from bikesched._store.audit import is_recorded, record_action
+
+Schedule = Callable[[object, Iterable[object], object, Mapping[str, Any]], Awaitable[list[JobHandle[Any]]]]
+Publish = Callable[[NewEvent, object], Awaitable[Stored]]
+
+
+class AdminProducing(AdminReads):
+    """The calls of `Admin` that store a job or an event."""
+
+    def __init__(self, node: Callable[[], Node], schedule: Schedule, publish: Publish) -> None:
+        super().__init__(node)
+        self._schedule = schedule
+        self._publish = publish
+
+    async def schedule(
+        self,
+        job: str | TypedJob[Any, Any],
+        payload: object = None,
+        *,
+        actor: str | None = None,
+        token: Key | None = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> Stored:
+        """As `Bikesched.schedule`. Calls with the same `token`, job and payload store one job, and return the same."""
+        node, given = self._node(), {name: trimmed(value) for name, value in options.items()}
+        job = trimmed(job) or job
+        name, key = name_of(job, "job"), given.get("idempotency_key")
+        what = name, payload, key, given.get("reference"), given.get("queue"), given.get("group")
+        call = Call.of(actor, node.context.node_name, token, "schedule", *what)
+        by_token = key is None and token is not None
+        [handle] = await self._schedule(
+            job, (payload,), None, given | {"idempotency_key": call.id if by_token else key}
+        )
+        repeated = by_token and given.get("unique_key") is None
+        if created := handle.created or repeated or await is_recorded(node.store, call):
+            detail = {"reference": given.get("reference")}
+            await record_action(node.store, call, "schedule", "jobs", name, detail, handle.id)
+        return Stored(handle.id, created)
+
+    async def publish(
+        self,
+        event: str | TypedEvent[Any],
+        key: Key,
+        payload: object = None,
+        *,
+        actor: str | None = None,
+        token: Key | None = None,
+        idempotency_key: Key | None = None,
+        reference: Key | None = None,
+        ttl: Duration = EVENT_TTL,
+    ) -> Stored:
+        """As `Bikesched.publish`. Calls with the same `token`, event and payload store one, and return the same."""
+        node = self._node()
+        keys = trimmed(idempotency_key), trimmed(reference)
+        new = node.context.builder.event(trimmed(event) or event, trimmed(key) or key, payload, *keys, ttl)
+        call = Call.of(actor, node.context.node_name, token, "publish", new.name, new.key, new.payload, *keys)
+        if by_token := new.idempotency_key is None and token is not None:
+            new = new._replace(idempotency_key=str(call.id))
+        stored = await self._publish(new, None)
+        if created := stored.created or by_token or await is_recorded(node.store, call):
+            await record_action(node.store, call, "publish", "event", new.name, {"key": new.key, "id": stored.id})
+        return Stored(stored.id, created)
