@@ -6,6 +6,9 @@ DECLARE
     blocked uuid[];
     notified_lanes integer;
 BEGIN
+    -- A job that goes on is no longer to be deleted.
+    DELETE FROM bikesched_deletions d
+    WHERE d.job_id = ANY (ARRAY(SELECT p.job_id FROM unnest(plan) p WHERE p.action IN ('resume', 'rewind')));
     WITH revived AS (
         UPDATE bikesched_jobs j
         SET changed_in = pg_current_xact_id(),
@@ -107,6 +110,7 @@ BEGIN
     LATERAL (SELECT (SELECT true FROM bikesched_steps s WHERE s.job_id = p.job_id LIMIT 1)) AS recorded (has_steps)
     WHERE p.step IS NULL;
 
+    PERFORM bikesched_keep_attempts(batch.resumed || batch.unwinding);
     IF batch.unwinding IS NOT NULL THEN
         UPDATE bikesched_steps s SET state = 'due', attempts = 0, ended_at = NULL
         WHERE s.job_id = ANY (batch.unwinding) AND s.kind = 'compensation' AND s.state = 'failed';
@@ -257,6 +261,9 @@ RETURNS SETOF bikesched_retry_change LANGUAGE plpgsql :settings AS $$
 DECLARE
     options jsonb := options_json;
     resolution jsonb := options->'resolve';
+    moment timestamptz := bikesched_now();
+    verb text := CASE WHEN resolution IS NULL THEN 'retry' ELSE 'resolve' END;
+    note text := coalesce('step ' || (resolution->>'step'), 'from step ' || (options->>'from_step'));
     plan bikesched_retry_change[];
     why text;
 BEGIN
@@ -288,9 +295,10 @@ BEGIN
         IF EXISTS (SELECT FROM unnest(plan) p WHERE p.action = 'refuse') THEN
             RAISE SQLSTATE 'BS001';
         END IF;
-        INSERT INTO bikesched_actions
-        VALUES (job, call, bikesched_now(), CASE WHEN resolution IS NULL THEN 'retry' ELSE 'resolve' END, who,
-                coalesce('step ' || (resolution->>'step'), 'from step ' || (options->>'from_step')));
+        INSERT INTO bikesched_actions VALUES (job, call, bikesched_now(), verb, who, note);
+        PERFORM bikesched_record_retried_children(ARRAY[job], call, who, moment),
+                bikesched_record_jobs_action(call, who, verb, j.name, '{}', note, 1, ARRAY[job])
+        FROM bikesched_jobs j WHERE j.id = job;
     EXCEPTION WHEN SQLSTATE 'BS001' THEN  -- takes back the resolving
     END;
     RETURN QUERY SELECT * FROM unnest(plan);
