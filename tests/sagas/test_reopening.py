@@ -279,6 +279,20 @@ async def test_from_step_undoes_and_redoes_the_end_of_a_job_that_succeeded(node,
     assert len((await node.admin.events()).items) == 2
 
 
+async def test_from_step_follows_the_handlers_order_also_after_an_earlier_retry(node, world):
+    async def handler(job):
+        try:
+            await job.step("charge", world.do)
+        finally:
+            await job.step("log", world.do)
+
+    world.declines = {"charge"}
+    await error_of(handle := await start(node, handler))
+    await retried(world, handle)
+    await retried(world, handle, from_step="log")
+    assert world.ledger == ["log#1", "charge#1", "log#2"]
+
+
 async def test_a_cancel_while_from_step_undoes_ends_the_job_and_undoes_the_rest(node, world):
     undoing, go_on = asyncio.Event(), asyncio.Event()
 

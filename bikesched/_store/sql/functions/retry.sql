@@ -49,7 +49,7 @@ BEGIN
     WITH reopened AS (
         UPDATE bikesched_steps s
         SET state = 'due', attempts = 0, ended_at = NULL, error = NULL, deadline = NULL, wake_at = NULL, wave = NULL,
-            generation = p.generation,
+            generation = p.generation, first_sequence = p.sequence,
             -- A taken event waits here until the replay shows whether its key is the same: see _run/waits/events.py.
             result = CASE WHEN s.state = 'due' THEN s.result WHEN p.action = 'recheck' THEN jsonb_build_array(
                 (SELECT event FROM jsonb_array_elements(s.events) event WHERE event->>0 = s.label), s.result)::text END,
@@ -97,8 +97,10 @@ BEGIN
         INSERT INTO bikesched_steps (
             job_id, name, kind, state, result, started_at, ended_at, revision, attempts, sequence)
         SELECT s.job_id, 'bikesched:rewind', 'no_return', 'succeeded', options::text, bikesched_now(), bikesched_now(),
-               1, 0, s.sequence - 1
-        FROM bikesched_steps s WHERE s.job_id = first.job_id AND s.name = options->>'from_step'
+               1, 0, min(s.sequence) - 1
+        FROM bikesched_steps s
+        WHERE s.job_id = first.job_id AND s.name IN (SELECT p.step FROM unnest(plan) p WHERE p.undo_first)
+        GROUP BY s.job_id
         ON CONFLICT (job_id, name) DO UPDATE SET result = excluded.result, sequence = excluded.sequence;
         plan := ARRAY[first];
     END IF;
