@@ -4,6 +4,7 @@ A job's result is the number of the run that produced it, and a step's result na
 """
 
 import json
+import time
 from collections import Counter, defaultdict
 from itertools import accumulate, pairwise
 
@@ -144,7 +145,7 @@ class Checker:
         if (peak := _most_at_once(self._spans(self._named("limited")))) > CONCURRENCY:
             self._violation("limit", f"{peak} ran at once under a concurrency of {CONCURRENCY}")
         # A later run overwrites the time of the first start.
-        starts = [job["started_at"] for job in self._named("rated") if job["run"] == 1]
+        starts = [self._steady_start(job) for job in self._named("rated") if job["run"] == 1]
         if (peak := _most_at_once([(at, at + RATE.per) for at in starts])) > RATE.count:
             self._violation("limit", f"{peak} started in one window under a rate of {RATE.count}")
         groups = defaultdict(list)
@@ -153,6 +154,14 @@ class Checker:
         for group, jobs in groups.items():
             if any(earlier[1] > later[0] for earlier, later in pairwise(self._spans(jobs))):
                 self._violation("limit", f"group {group} ran out of order, or two at once")
+
+    def _steady_start(self, job):
+        """When it was claimed, by a clock that has not been stepped. The handler's own note tells which step applied."""
+        offsets = [0, *(float(entry.subject) for entry in self._read("clock"))]
+        if (begin := self._begins.get((job["id"], job["run"]))) is None:
+            return job["started_at"]
+        noted = begin.at + time.time() - time.monotonic()
+        return max((at for offset in offsets if (at := job["started_at"] - offset) < noted + 0.1), default=noted)
 
     def _check_recurrence(self):
         ticks = {entry.subject: entry.details for entry in self._read("tick")}

@@ -19,6 +19,7 @@ from tests.support.waiting import until
 
 CONNECTION_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ.get('PATH', '')}{os.pathsep}/usr/sbin")
+FAKETIME = next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None)
 
 
 class Server:
@@ -33,6 +34,7 @@ class Server:
         self.port = _free_port()
         self._plan = plan_server(self.data)
         self._process = None
+        self._environment = {}
         self._give_away(self.folder)
 
     def dsn(self, user="postgres"):
@@ -61,6 +63,8 @@ class Server:
             os.chown(path, *self._plan.account)
 
     def _spawn(self, *command):
+        options = as_account(self._plan.account)
+        options["env"] = options.get("env", os.environ) | self._environment
         with (self.folder / "log").open("ab") as log:
             return subprocess.Popen(
                 [str(part) for part in command],
@@ -68,7 +72,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                **as_account(self._plan.account),
+                **options,
             )
 
     async def _run(self, *command):
@@ -138,6 +142,31 @@ class Postgres(Server):
 
     def _program(self, name):
         return Path(self._plan.binaries, name)
+
+
+class SteppingPostgres(Postgres):
+    """A server whose clock can be set. libfaketime adds the offset in a file to each reading of it."""
+
+    def __init__(self, password):
+        assert FAKETIME, "libfaketime is not installed"
+        super().__init__(password)
+        self.offset = 0
+
+    async def start(self):
+        self.step_clock(0)
+        self._environment = {
+            "LD_PRELOAD": str(FAKETIME),
+            "FAKETIME_TIMESTAMP_FILE": str(self.folder / "offset"),
+            "FAKETIME_NO_CACHE": "1",
+            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "FAKETIME_DISABLE_SHM": "1",
+            "NO_FAKE_STAT": "1",
+        }
+        await super().start()
+
+    def step_clock(self, seconds):
+        self.offset += seconds
+        self._write("next offset", f"{self.offset:+}").rename(self.folder / "offset")
 
 
 class PgBouncer(Server):

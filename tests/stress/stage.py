@@ -57,6 +57,7 @@ class Stage:
         self.report = trial.report
         self.settings = {"schema": "jobs", "node_timeout": NODE_TIMEOUT, "poll_interval": NEVER} | settings
         self.node_timeout = self.settings["node_timeout"]
+        self.restart_within = self.node_timeout + SLACK
         self.nodes = []
         self.proxies = {}
         self._dsn = dsn or trial.postgres.dsn("app")
@@ -165,4 +166,4 @@ class Stage:
             for node in self.nodes:
                 if found := TROUBLE.search(log := node.log):
                     self.report.violation("unhandled error", log[found.start() :][:1500])
-            await Checker(self.ledger, self.report, restart_within=self.node_timeout + SLACK).check(connection)
+            await Checker(self.ledger, self.report, self.restart_within).check(connection)

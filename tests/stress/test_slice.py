@@ -7,7 +7,7 @@ import pytest
 
 from tests.stress.scenarios import SCENARIOS, play
 from tests.stress.scenarios.processes import outlive
-from tests.stress.servers import PGBOUNCER
+from tests.stress.servers import FAKETIME, PGBOUNCER
 from tests.support.nodes import reaches
 
 SEED, SCALE = 1, 0.02
@@ -26,6 +26,13 @@ async def test_jobs_pass_under_an_old_snapshot():
     report = await play(SCENARIOS["old_snapshot"], SEED, SCALE)
     assert not report.violations, str(report)
     assert report.jobs > 2 * 200_000 * SCALE
+
+
+@pytest.mark.skipif(not FAKETIME, reason="libfaketime is not installed")
+async def test_a_hostile_neighbour_breaks_no_promise():
+    report = await play(SCENARIOS["hostile_neighbour"], SEED, SCALE)
+    assert not report.violations, str(report)
+    assert report.kills_and_stops >= 2
 
 
 async def test_a_busy_cluster_is_upgraded():

@@ -1,6 +1,8 @@
 """The handlers. Each writes what it does to the ledger, and returns its run's number to show which run counted."""
 
 import asyncio
+import os
+import time
 from dataclasses import dataclass
 
 from bikesched import FixedRate, Handlers, PermanentError, Rate, Retry, current_step
@@ -39,6 +41,8 @@ class Workload:
         handlers = Handlers()
         for fn in (self.slow, self.transfer, self.pipeline, self.waiter, self.family, self.held, self.held_transaction):
             handlers.handler(fn.__name__, retry=PERSISTENT)(self._witnessed(fn))
+        for fn in (self.listener, self.crashing, self.wedged):
+            handlers.handler(fn.__name__)(self._witnessed(fn))
         for name in ("plain", "child", *(["novel"] if self._version == 2 else [])):
             handlers.handler(name)(self._plain())
         for name, options in {
@@ -112,6 +116,16 @@ class Workload:
 
     async def waiter(self, job):
         self._ledger.note("woken", job.id, await job.wait_for_event("approval", "approved", job.payload))
+
+    async def listener(self, job):
+        await job.wait_for_event("news", "news", job.payload)
+
+    async def crashing(self, job):
+        os._exit(1)
+
+    async def wedged(self, job):
+        self._ledger.note("wedged", job.id)
+        time.sleep(3600)
 
     async def family(self, job):
         results = [await job.call("eldest", "child", 0), *await job.map("rest", "child", range(1, CHILDREN))]

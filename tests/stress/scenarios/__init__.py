@@ -6,7 +6,7 @@ import traceback
 from random import Random
 
 from tests.stress.report import Report
-from tests.stress.scenarios import database, deployments, network, processes, sizes, soak, upgrades
+from tests.stress.scenarios import database, deployments, neighbours, network, processes, sizes, soak, upgrades
 from tests.stress.servers import Postgres
 from tests.stress.stage import Trial
 
@@ -34,6 +34,7 @@ SCENARIOS = {
         deployments.no_ddl_role,
         deployments.two_schemas,
         upgrades.upgrade,
+        neighbours.hostile_neighbour,
         sizes.backlog,
         sizes.limits,
         soak.soak,
@@ -44,7 +45,7 @@ SCENARIOS = {
 async def play(scenario, seed, scale, **options):
     """Run one scenario on a server of its own, so that what it leaves behind cannot touch the next."""
     report, began = Report(scenario.__name__), time.monotonic()
-    allowed = 120 + scale * {soak.soak: 1500, upgrades.upgrade: 600}.get(scenario, 240)
+    allowed = 120 + scale * {soak.soak: 1500, upgrades.upgrade: 600, deployments.old_snapshot: 600}.get(scenario, 240)
     try:
         async with asyncio.timeout(allowed), Postgres.fresh() as postgres:
             await scenario(Trial(postgres, report, Random(f"{seed} {report.scenario}"), scale, **options))

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 from bikesched import JobCancelled
+from tests.stress.job_kinds import KINDS, open_snapshot, reads_per_job
 from tests.stress.servers import PgBouncer, Postgres
 from tests.support.waiting import until
 
@@ -61,6 +62,7 @@ async def _pause_a_queue(stage):
 
 async def old_snapshot(trial):
     """200,000 jobs pass while a snapshot from before them stays open, so that vacuum can remove nothing."""
+    await _compare_reads(trial)
     count = trial.scaled(200_000)
     normal = await _throughput(trial, count, snapshot=False)
     async with Postgres.fresh() as postgres:  # the first server may still be vacuuming
@@ -69,6 +71,18 @@ async def old_snapshot(trial):
     trial.report.measure("jobs a second", round(normal))
     trial.report.measure("jobs a second under the snapshot", round(burdened))
     trial.report.measure("ratio", burdened / normal, at_least=0.7)
+
+
+async def _compare_reads(trial):
+    """Another 200,000, of every kind in turn. Each kind's last jobs are compared with some that met no snapshot."""
+    dsn, sample = trial.postgres.dsn("app"), trial.scaled(2000, least=100)
+    count = trial.scaled(200_000, least=2 * sample * len(KINDS)) // len(KINDS)
+    normal = {kind: await reads_per_job(dsn, kind, kind, sample) for kind in KINDS}
+    async with open_snapshot(dsn):
+        for kind in KINDS:
+            burdened = await reads_per_job(dsn, kind, kind, sample, after=count - sample)
+            trial.report.measure(f"index reads for {kind} jobs, against normal", burdened / normal[kind], at_most=3)
+            trial.report.jobs += sample + count
 
 
 async def _throughput(trial, count, snapshot):

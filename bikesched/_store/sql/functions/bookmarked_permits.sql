@@ -68,7 +68,8 @@ BEGIN
     END IF;
     FOREACH digest IN ARRAY groups LOOP
         saved := bikesched_group_bookmark(digest);
-        SELECT j.run_at, j.created_at, j.id INTO first_waiter FROM bikesched_permit_waiters(saved, 'infinity') j LIMIT 1;
+        SELECT j.run_at, j.created_at, j.id INTO first_waiter
+        FROM bikesched_permit_waiters(saved, 'infinity') j LIMIT 1;
         saved.due_at := coalesce(first_waiter.run_at, 'infinity');
         saved.created_at := coalesce(first_waiter.created_at, 'infinity');
         saved.job_id := coalesce(first_waiter.id, bikesched_lowest_id());
@@ -129,7 +130,8 @@ BEGIN
         SELECT unnest(saved.job_ids)
         UNION SELECT j.id FROM bikesched_unseen(saved) u CROSS JOIN LATERAL (
             SELECT j.id FROM bikesched_jobs j
-            WHERE j.unique_digest = digest AND j.ended_at IS NULL AND j.changed_in BETWEEN u.low AND u.high OFFSET 0) j);
+            WHERE j.unique_digest = digest AND j.ended_at IS NULL
+              AND j.changed_in BETWEEN u.low AND u.high OFFSET 0) j);
 END $$;
 
 -- Saves new bookmarks for these unique keys, if merging that many jobs took too many index `reads`.

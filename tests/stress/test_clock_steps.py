@@ -1,0 +1,128 @@
+"""The server's own clock is set, so that clock_timestamp() and now() jump as they do when NTP steps it."""
+
+import asyncio
+import time
+
+import pytest
+
+from bikesched import FixedRate, Rate
+from tests.stress.servers import FAKETIME, SteppingPostgres
+from tests.support.nodes import reaches
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.skipif(not FAKETIME, reason="libfaketime is not installed")
+either_way = pytest.mark.parametrize("step", [-3600, 3600])
+
+
+@pytest.fixture
+async def server():
+    async with SteppingPostgres.fresh() as server:
+        yield server
+
+
+@pytest.fixture
+def dsn(server):
+    return server.dsn()
+
+
+@pytest.mark.parametrize("limit", ["rate", "group_rate"])
+async def test_a_rate_neither_bursts_nor_stalls(server, make_node, limit):
+    starts = []
+    for node in (make_node(node_timeout=8), make_node(node_timeout=8)):
+
+        @node.handler("job", **{limit: Rate(5, per=1)})
+        async def note(job):
+            starts.append(time.monotonic())
+
+        await node.start()
+    await node.schedule_many("job", range(1000), group="g")
+    for windows, step in enumerate([3, -3, 3600, -7200], start=1):
+        await until(lambda windows=windows: len(starts) >= 5 * windows)
+        server.step_clock(step)
+        await node.queue("default").resume()  # makes every node look at its lanes and timers at once
+    await until(lambda: len(starts) >= 25)
+    # On a loaded machine a handler may start well after its claim, which is what the rate counts.
+    assert min(later - earlier for earlier, later in zip(starts, starts[5:], strict=False)) > 0.6
+
+
+@either_way
+async def test_a_live_node_keeps_its_job(server, make_node, db, step):
+    worker, other, runs = make_node(node_timeout=600), make_node(node_timeout=2), []
+
+    @worker.handler("job")
+    async def long(job):
+        runs.append(job.id)
+        await asyncio.sleep(3600)
+
+    await asyncio.gather(worker.start(), other.start())
+    handle = await worker.schedule("job")
+    await until(lambda: runs)
+    server.step_clock(step)
+    await until(lambda: db.fetchval("SELECT abs(date_part('epoch', total)) > 3000 FROM bikesched_clock_steps"))
+    await db.execute("SELECT bikesched_recover(NULL)")
+    assert [node.alive for node in await other.admin.nodes()] == [True, True]
+    assert (await handle.info()).state == "running" and len(runs) == 1
+
+
+@pytest.mark.parametrize("witnessed", [True, False])
+async def test_a_dead_node_does_not_look_alive_after_a_step_back(server, make_node, producer, db, witnessed):
+    node = make_node(node_timeout=2)
+
+    @node.handler("job")
+    async def nothing(job):
+        pass
+
+    if witnessed:
+        await node.start()
+    handle = await producer.schedule("job", delay=7200)
+    await db.execute("""
+        INSERT INTO bikesched_nodes (id, name, pid, slots, running, handlers, started_at, seen_at, expires_at)
+        VALUES (gen_random_uuid(), 'dead', 1, 1, 1, '{job}', now(), now(), now() + interval '2 s');
+        UPDATE bikesched_jobs SET state = 'running', run = 1, wake_at = NULL, run_at = now() - interval '2 h',
+            node_id = (SELECT id FROM bikesched_nodes WHERE name = 'dead')""")
+    server.step_clock(-3600)
+    if not witnessed:
+        await node.start()
+    await until(lambda: db.fetchval("SELECT state = 'succeeded' FROM bikesched_jobs WHERE id = $1", handle.id))
+
+
+async def test_a_group_keeps_its_order_and_lanes_hide_nothing_after_a_step_back(server, node):
+    order, go = [], asyncio.Event()
+
+    @node.handler("job", group_concurrency=1)
+    async def note(job):
+        await go.wait()
+        order.append(job.payload)
+
+    await reaches(await node.schedule("job", 0, group="g"), "running")
+    await node.schedule_many("job", [1, 2], group="g")
+    await node.queue("default").pause()
+    await node.schedule("job", "before")
+    server.step_clock(-3600)
+    await node.schedule_many("job", [3, 4], group="g")
+    await node.schedule("job", "after")
+    await node.queue("default").resume()
+    go.set()
+    await until(lambda: len(order) == 7)
+    assert [payload for payload in order if isinstance(payload, int)] == [0, 1, 2, 3, 4]
+
+
+async def test_timers_follow_a_step_forward_and_a_step_back_repeats_no_tick(server, make_node):
+    node, ticks = make_node(node_timeout=2), []
+
+    @node.handler("tick", recurrence=FixedRate(0.2))
+    async def tick(job):
+        ticks.append(job.occurrence.due_at)
+
+    @node.handler("nap")
+    async def nap(job):
+        await job.sleep("nap", 1800)
+
+    await node.start()
+    await reaches(handle := await node.schedule("nap"), "waiting")
+    server.step_clock(3600)
+    await handle.result(20)
+    server.step_clock(-1)
+    so_far = len(ticks)
+    await until(lambda: len(ticks) >= so_far + 3)
+    assert ticks == sorted(set(ticks))

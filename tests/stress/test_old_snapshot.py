@@ -1,0 +1,98 @@
+"""While a snapshot stays open no dead index entry is removed. Jobs must not pay for those of earlier jobs."""
+
+import asyncio
+import re
+
+import pytest
+
+from bikesched import Bikesched
+from bikesched._store.release import function_definitions
+from tests.stress.job_kinds import KINDS, open_snapshot, reads_per_job
+from tests.support.nodes import reaches
+from tests.support.waiting import until
+
+BOOKMARKS = "SELECT count(*) FROM bikesched_bookmarks"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_the_last_thousand_jobs_read_little_more_than_the_first(dsn, kind):
+    normal = await reads_per_job(dsn, "public", kind, 1000)
+    async with open_snapshot(dsn):
+        last = await reads_per_job(dsn, "public", kind, 1000, after=2000)
+    assert last <= 3 * normal
+
+
+@pytest.fixture
+async def snapshot(dsn):
+    await Bikesched(dsn).migrate()
+    async with open_snapshot(dsn):
+        yield
+
+
+async def one_by_one(node, name, **options):
+    """Run enough jobs, each in transactions of its own, for the scans to get bookmarks."""
+    for _ in range(60):
+        await (await node.schedule(name, **options)).result(20)
+
+
+@pytest.mark.parametrize("options", [{"group": "g"}, {"delay": 0.001}, {"unique_key": "k"}], ids=str)
+async def test_a_job_that_commits_behind_a_bookmark_runs(snapshot, node, db, options):
+    @node.handler("job", group_concurrency=1)
+    async def nothing(job):
+        pass
+
+    async with db.transaction():
+        late = await node.schedule("job", connection=db, **options)
+        await one_by_one(node, "job", **options)
+        assert await db.fetchval(BOOKMARKS)
+    await late.result(20)
+
+
+@pytest.mark.parametrize("limit", ["concurrency", "group_concurrency"])
+async def test_a_long_job_keeps_its_place_until_its_node_dies(snapshot, make_node, db, limit):
+    node, running, most = make_node(), set(), 0
+
+    @node.handler("job", **{limit: 2})
+    async def counted(job):
+        nonlocal most
+        running.add(job.id)
+        most = max(most, len(running))
+        await asyncio.sleep(job.payload or 0.001)
+        running.remove(job.id)
+
+    await node.start()
+    long = await node.schedule("job", 3600, group="g")
+    await reaches(long, "running")
+    await one_by_one(node, "job", group="g")
+    for handle in await node.schedule_many("job", [None] * 50, group="g"):
+        await handle.result(20)
+    assert most == 2 and await db.fetchval(BOOKMARKS)
+
+    # Its node is gone, and the job is recovered as a short one. After that both places must be free.
+    await db.execute("UPDATE bikesched_jobs SET node_id = gen_random_uuid(), payload = 'null' WHERE id = $1", long.id)
+    await db.execute("SELECT bikesched_recover(NULL)")
+    await long.result(20)
+    for handle in await node.schedule_many("job", [3600] * 2, group="g"):
+        await reaches(handle, "running")
+
+
+async def test_bookmarks_go_when_the_snapshot_does(dsn, make_node, db):
+    node = make_node(retention=2)
+
+    @node.handler("job", group_concurrency=1)
+    async def nothing(job):
+        pass
+
+    await node.start()
+    async with open_snapshot(dsn):
+        await one_by_one(node, "job", group="g")
+        assert await db.fetchval(BOOKMARKS)
+    await until(lambda: db.fetchval(f"SELECT ({BOOKMARKS}) = 0"))
+
+
+def test_every_statement_that_gives_a_job_a_timer_or_revives_it_tells_the_bookmarks():
+    """A bookmarked scan would never find such a job."""
+    updates = re.findall(r"UPDATE bikesched_jobs\b.*?\bSET (.*?)\n +(?:FROM|WHERE)", function_definitions(), re.DOTALL)
+    relevant = [update for update in updates if re.search(r"wake_at\)? = (?!NULL)|ended_at = NULL", update)]
+    assert len(relevant) >= 4
+    assert [update for update in relevant if "changed_in = pg_current_xact_id()" not in update] == []
