@@ -156,7 +156,7 @@ class Checker:
                 self._violation("limit", f"group {group} ran out of order, or two at once")
 
     def _steady_start(self, job):
-        """When it was claimed, by a clock that has not been stepped. The handler's own note tells which step applied."""
+        """When it was claimed, had the clock not been stepped. The handler's own note tells which step applied."""
         offsets = [0, *(float(entry.subject) for entry in self._read("clock"))]
         if (begin := self._begins.get((job["id"], job["run"]))) is None:
             return job["started_at"]

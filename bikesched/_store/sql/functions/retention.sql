@@ -122,7 +122,8 @@ BEGIN
             LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
     ), starts AS (
         DELETE FROM bikesched_starts WHERE ctid = ANY (ARRAY(
-            SELECT s.ctid FROM bikesched_starts s WHERE s.expires_at <= moment ORDER BY s.expires_at
+            SELECT s.ctid FROM bikesched_starts s WHERE s.expires_at <= moment - bikesched_clock_offset()
+            ORDER BY s.expires_at
             LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
     ), activity AS (
         DELETE FROM bikesched_activity WHERE ctid = ANY (ARRAY(
@@ -135,5 +136,5 @@ BEGIN
     )
     SELECT count(*) INTO deleted
     FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity) all_rows;
-    RETURN deleted >= batch;
+    RETURN deleted + bikesched_expire_bookmarks(batch) >= batch;
 END $$;
