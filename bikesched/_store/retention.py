@@ -31,4 +31,5 @@ async def expire_jobs(session: Session, bucket: ExpiredBucket, since: datetime) 
 
 async def expire_rest(session: Session) -> bool:
     """Delete a batch of everything but jobs. Returns whether there may be more."""
-    return bool(await session.checking_clock().value("expire_rest", session.batch_size(BATCH)))
+    more = await session.checking_clock().value("expire_rest", session.batch_size(BATCH))
+    return bool(await session.value("expire_event_payloads") or more)
