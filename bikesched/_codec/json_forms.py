@@ -108,7 +108,8 @@ class _Typed:
         self._fallbacks: list[dict[str, Any]] = [{"by_alias": False}, {"by_alias": True}]
         # Some refuse their own defaults, as in `count: int = None`. Leave unset fields out, unless a default
         # comes from a factory, which might give the reader another value.
-        if all(part.get("default_factory", list) in (list, dict, set) for part in parts):
+        self.has_factories = any(part.get("default_factory", list) not in (list, dict, set) for part in parts)
+        if not self.has_factories:
             self._fallbacks += [{**options, "exclude_unset": True} for options in self._fallbacks]
         self._validate = adapter.validator.validate_python
         self._parse = adapter.validator.validate_json
@@ -217,6 +218,14 @@ def _build(annotation: Any) -> Form:
 
 
 form_of = ByAnnotation(_build).get
+
+
+def has_default_factories(annotation: object) -> bool:
+    """Whether loading may make up a value, such as an id or the time, for a field that the text lacks."""
+    try:
+        return isinstance(form := form_of(annotation), _Typed) and form.has_factories
+    except Fault:  # a user's serializer may store types that pydantic does not know
+        return False
 
 
 def explain(error: Exception, value: object = None) -> Fault:

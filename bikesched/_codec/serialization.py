@@ -15,7 +15,7 @@ from uuid import UUID
 from bikesched._base.errors import SerializationError, WrongType
 from bikesched._codec.differences import Fault, difference, item_step
 from bikesched._codec.envelope import wrap
-from bikesched._codec.json_forms import ByAnnotation, Form, TooLarge, explain, form_of
+from bikesched._codec.json_forms import ByAnnotation, Form, TooLarge, explain, form_of, has_default_factories
 from bikesched._codec.sets import with_sorted_sets
 from bikesched._codec.structure import JSON_SCALARS, layout_of, parts_of
 
@@ -87,12 +87,13 @@ class _CustomForm:
 class Codec:
     """Stores the values of one annotation. `what` names the value in a `SerializationError`, the only error raised."""
 
-    __slots__ = ("_annotation", "_form", "_limit")
+    __slots__ = ("_annotation", "_form", "_has_factories", "_limit")
 
     def __init__(self, annotation: object, serializer: Serializer | None, limit: int) -> None:
         self._annotation = annotation
         self._form: Form | None = None if serializer is None else _CustomForm(serializer, annotation)
         self._limit = limit
+        self._has_factories: bool | None = None
 
     @property
     def annotation(self) -> object:
@@ -115,6 +116,12 @@ class Codec:
             return (self._form or self._find_form()).load(text)
         except Exception as error:
             raise _refusal(error, what) from None
+
+    def loads_differently(self, text: str, value: object) -> bool:
+        """Whether another load of `text` would not give `value`, since a default factory fills in what it lacks."""
+        if self._has_factories is None:
+            self._has_factories = has_default_factories(self._annotation)
+        return self._has_factories and difference(value, self.load(text, "it")) is not None
 
     def _find_form(self) -> Form:
         # On first use, so that a model may refer to a class that is defined after its handler.

@@ -74,6 +74,8 @@ class CheckRun(Run):
 class _CheckJournal(Journal):
     """Ends the run where a real one would go on to do something."""
 
+    writes = False
+
     async def reach(self, name: str, kind: StepKind, plan: object = None) -> Step:
         step = await super().reach(name, kind, plan)
         if self.past is None or not step.settled:

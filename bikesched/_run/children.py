@@ -102,7 +102,7 @@ class Children:
         results: list[Any] = [JobCancelled(UUID(int=0), "it was deleted")] * (step.child_count or 0)
         for outcome in json.loads(step.result):
             if len(outcome) == 2:
-                results[outcome[0]] = self._run.journal.recall(codec, outcome[1], what)
+                results[outcome[0]] = self._run.journal.recall(codec, outcome[1], what, f"{self._step}:{outcome[0]}")
                 continue
             position, job_id, state, error, reason = outcome
             results[position] = unsuccessful(UUID(job_id), state, error, reason)

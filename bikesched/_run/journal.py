@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
+from hashlib import sha256
 from typing import Any, NoReturn, Protocol
 from uuid import UUID
 
@@ -21,7 +23,7 @@ from bikesched._run.completion_order import CompletionOrder
 from bikesched._run.context import RunIdentity, stepping
 from bikesched._run.mark import CUT_SHORT, Mark
 from bikesched._run.outcome import Outcome, permanent
-from bikesched._run.step import UNWINDING, Step
+from bikesched._run.step import RESERVED, UNWINDING, Step
 from bikesched._store.marks import pin_mark
 from bikesched._store.steps import Effect, StepWrite, WriteResult
 
@@ -32,6 +34,7 @@ class JournalOwner(RunIdentity, BranchOwner, Protocol):
     """What `Journal` needs of its run. `Run` documents the members."""
 
     unwinding: bool
+    started: float | None
 
     @property
     def branches(self) -> Branches: ...
@@ -57,6 +60,8 @@ class StepHook(Protocol):
 
 
 class Journal:
+    writes = True  # False in a replay that only looks at the job
+
     def __init__(self, run: JournalOwner) -> None:
         self._run = run
         self.steps: dict[str, Step] = {}
@@ -67,6 +72,7 @@ class Journal:
         self.catching_up: set[str] = set()  # the steps that were called with catch_up=True
         self.patch_calls: dict[str, int] = {}  # how often this run has called `job.patched` with each name
         self._pinned = False
+        self._defaults_stored: list[asyncio.Future[WriteResult]] = []
         self._sequence = 0
         self._order: CompletionOrder | None = None
 
@@ -112,6 +118,9 @@ class Journal:
         run = self._run
         if self.hook is not None:
             await self.hook.before(name)
+        if self._defaults_stored:  # no step may use them before a replay would too
+            await asyncio.wait(self._defaults_stored)
+            self._defaults_stored = [stored for stored in self._defaults_stored if not stored.done()]
         if run.outcome is not None:
             await run.branches.refuse()
         if (outer := stepping.get()) is not None:
@@ -177,12 +186,32 @@ class Journal:
         if self.hook is not None:
             await self.hook.after(step.name)
 
-    def recall(self, codec: Codec, text: str, what: str) -> Any:
+    def recall(self, codec: Codec, text: str, what: str, source: str) -> Any:
         """Load a stored value. One that no longer fits its type would fit on no replay, so it fails the job."""
         try:
-            return codec.load(text, what)
+            return self.with_fixed_defaults(codec.load(text, what), codec, text, source)
         except SerializationError as error:
             self.misuse(error)
+
+    def with_fixed_defaults(self, value: Any, codec: Codec, text: str, source: str) -> Any:
+        """`value` was loaded from `text`. If that made up defaults, they are recorded, and later runs get the same.
+
+        `source` says which of the job's values this is.
+        """
+        while codec.loads_differently(text, value):
+            name = f"{RESERVED}defaults:{sha256(f'{source}:{text}'.encode()).hexdigest()[:16]}"
+            if name not in self.steps:
+                with suppress(SerializationError):  # a private attribute, which cannot be stored
+                    self._record_defaults(name, codec.dump(value, source))
+                break
+            text = self.steps[name].result or ""
+            value = codec.load(text, source)
+        return value
+
+    def _record_defaults(self, name: str, text: str) -> None:
+        if self._run.started is not None and self._run.outcome is None and self.writes:
+            step = self.steps[name] = Step(name, "defaults", "succeeded", result=text)
+            self._defaults_stored.append(self._write_late(step, self.next_revision(step, "succeeded", text), None))
 
     def misuse(self, error: BikeschedError) -> NoReturn:
         """Raise the error, and fail the job even if the handler catches it."""
@@ -283,9 +312,11 @@ class Journal:
             for observation in _observations(effect):
                 observers.tell(observation)
 
-    def _write_late(self, step: Step, write: StepWrite, effect: Effect | None) -> None:
+    def _write_late(self, step: Step, write: StepWrite, effect: Effect | None) -> asyncio.Future[WriteResult]:
         self._run.branches.begin_write()
-        self._run.node.steps.write(write, effect).add_done_callback(partial(self._stored_late, step, write, effect))
+        stored = self._run.node.steps.write(write, effect)
+        stored.add_done_callback(partial(self._stored_late, step, write, effect))
+        return stored
 
     def _stored_late(
         self, step: Step, write: StepWrite, effect: Effect | None, answer: asyncio.Future[WriteResult]

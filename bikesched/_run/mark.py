@@ -14,6 +14,7 @@ import sys
 from collections.abc import Awaitable, Iterable, Sequence
 
 from bikesched._base.errors import BikeschedError, ErrorInfo
+from bikesched._model.info import BOOKKEEPING
 from bikesched._run.branches import Branches
 from bikesched._run.step import RESERVED, UNWINDING, Step
 from bikesched._store.steps import StoredStep
@@ -144,7 +145,7 @@ def _was_cut_short(error: str | None) -> bool:
 
 
 def _can_be_marked(row: StoredStep) -> bool:
-    if row["name"].startswith(UNWINDING) or row["kind"] in ("failure_handler", "patch"):
+    if row["name"].startswith(UNWINDING) or row["kind"] in ("failure_handler", *BOOKKEEPING):
         return False
     return bool(row["marked"]) or row["state"] != "due" or not _was_cut_short(row["error"])
 

@@ -140,7 +140,11 @@ class Run:
 
     def load_payload(self) -> Any:
         try:
-            return self.node.builder.codecs.of(self.handler.payload_type).load(self.claim["payload"], "the payload")
+            codec, text = self.node.builder.codecs.of(self.handler.payload_type), self.claim["payload"]
+            payload = codec.load(text, "the payload")
+            if codec.loads_differently(text, payload):  # asked here too, so that a plain job needs no journal
+                return self.journal.with_fixed_defaults(payload, codec, text, "the payload")
+            return payload
         except SerializationError as error:
             raise permanent(error) from None
 

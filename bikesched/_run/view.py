@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from bikesched._base.errors import BikeschedError
+from bikesched._model.info import BOOKKEEPING
 from bikesched._run.job import Job
 from bikesched._run.journal import StepHook
 from bikesched._run.outcome import Outcome
@@ -38,7 +39,9 @@ class RunView:
     @property
     def unreached(self) -> list[str]:
         reached = self._run.journal.reached
-        return sorted(name for name, step in self._steps.items() if name not in reached and step.kind != "patch")
+        return sorted(
+            name for name, step in self._steps.items() if name not in reached and step.kind not in BOOKKEEPING
+        )
 
     @contextmanager
     def kept_awake(self) -> Iterator[None]:

@@ -94,7 +94,7 @@ async def test_steps_are_matched_by_name_across_a_deploy(make_node):
 
     def version(*names):
         async def handler(job):
-            results = [await job.step(name, note, calls, name) for name in names]
+            results = [await job.step(name, note, calls, name, catch_up=name == "new") for name in names]
             await job.wait_for_event("go", "go", 1)
             return results
 

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from bikesched._model.observations import StepEnded
 from bikesched._model.retry import Retry
 from bikesched._run.branches import this_task
 from bikesched._run.context import CurrentStep, current_step, stepping
+from bikesched._run.context_variables import restore
 from bikesched._run.outcome import Outcome, judge
 from bikesched._run.protocols import StepContext
 from bikesched._run.step import Call, Step
@@ -67,7 +69,8 @@ class Plan:
     def recorded_value(self, step: Step) -> Any:
         if self.codec is None or step.result is None:
             return None
-        return self.run.journal.recall(self.codec, step.result, f"the recorded result of step {self.name!r}")
+        what = f"the recorded result of step {self.name!r}"
+        return self.run.journal.recall(self.codec, step.result, what, self.name)
 
     def call(self, step: Step) -> Awaitable[Any]:
         """One call of the function. A plan that records the step itself returns NOTHING."""
@@ -155,8 +158,8 @@ class Plan:
         self.started = time.monotonic()
         step.attempts += 1
         current = self.current(step)
+        variables, exception = copy_context(), None
         token = stepping.set(current)
-        exception = None
         try:
             try:
                 value = await (self._call_wrapped(step, current) if run.step_wrappers else self.call(step))
@@ -175,6 +178,7 @@ class Plan:
                 value = await self.succeed(step, value)
         finally:
             stepping.reset(token)
+            restore(variables)
         if run.node.observers:
             took = time.monotonic() - self.started
             run.node.observers.tell(

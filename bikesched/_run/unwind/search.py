@@ -160,6 +160,8 @@ class _SearchJournal(Journal):
     """Steps with no result park. Failures are held back until all branches are quiet, and then come one at a time:
     in a task group the first would cancel the branches that have yet to reach their steps."""
 
+    writes = False
+
     def __init__(self, replay: _SearchRun, steps: dict[str, Step], search: Search) -> None:
         super().__init__(replay)
         self.steps = dict(steps)

@@ -56,7 +56,8 @@ def _taken(run: WaitContext, name: str, step: Step, choices: Choices) -> tuple[s
         run.journal.misuse(UsageError(f"step {name!r} took the event {step.label!r}, which it no longer waits for"))
     event = choices[step.label][0]
     codec = run.node.builder.codecs.of(event.payload_type)
-    return step.label, codec.load(step.result or "", f"the event {event.name!r} in step {name!r}")
+    payload = codec.load(text := step.result or "", f"the event {event.name!r} in step {name!r}")
+    return step.label, run.journal.with_fixed_defaults(payload, codec, text, name)
 
 
 async def _fail_until_retried(run: WaitContext, name: str, kind: StepKind, error: SerializationError) -> NoReturn:

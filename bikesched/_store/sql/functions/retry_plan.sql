@@ -98,7 +98,7 @@ BEGIN
                s.kind IN ('call', 'spawn', 'map'),
                s.kind IN ('call', 'spawn', 'map') AND bikesched_has_children(j.id, s.name, '{unsuccessful}') OFFSET 0
     ) AS x (ended_it, undone, starts_children, unsuccessful)
-    WHERE NOT starts_with(s.name, 'bikesched:unwind:') AND s.kind NOT IN ('failure_handler', 'patch')
+    WHERE NOT starts_with(s.name, 'bikesched:unwind:') AND s.kind NOT IN ('failure_handler', 'patch', 'defaults')
       AND s.name <> 'bikesched:rewind';
 END $$;
 
