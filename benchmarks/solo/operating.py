@@ -19,6 +19,7 @@ from benchmarks.server import connected
 from benchmarks.solo.figures import Figure
 from benchmarks.solo.load import median_ms, settled, start_latency, work_off_rate
 from bikesched import Bikesched
+from bikesched._app.internal import short_id
 from bikesched.web import BasicAuth, admin_app
 
 PAGES = ["/", "/jobs", "/jobs?state=failed", "/failures", "/events", "/queues", "/recurring", "/nodes"]
@@ -27,11 +28,13 @@ DASHBOARD_REFRESH = 5  # seconds, the overview page's own interval
 # Jobs are stored in batches of a hundred, a batch has one of 20 names, and a name one of 4 queues.
 FILL = """
 INSERT INTO bikesched_jobs (id, created_at, run_at, ended_at, priority, run, state, name, queue, payload, reference,
-                            ending, error)
+                            ending, error, group_key, recurrence_id)
 SELECT (lpad(to_hex(n), 12, '0') || substr(md5(n::text), 1, 20))::uuid, at, at, at, 0, 1, $1,
        'job-' || n / 100 % 20, 'queue-' || n / 100 % 4, to_json(repeat('x', 100)), 'order-' || n,
        nullif($1, 'succeeded'),
-       CASE WHEN $1 = 'failed' THEN jsonb_build_object('type', 'KeyError', 'message', 'no order ' || n) END
+       CASE WHEN $1 = 'failed' THEN jsonb_build_object('type', 'KeyError', 'message', 'no order ' || n) END,
+       CASE WHEN $1 = 'succeeded' AND n % 10 = 0 THEN 'tenant' END,
+       CASE WHEN $1 = 'succeeded' AND n % 10 = 1 THEN 'tick' END
 FROM generate_series($2::integer, $3::integer - 1) n,
      LATERAL (SELECT now() - interval '1 day' + n / 100 * interval '1 s') AS created (at)
 """
@@ -79,7 +82,10 @@ async def large_table(dsn: str, scale: float) -> list[Figure]:
             took = await median_ms(partial(command, *words))
             figures.append(Figure(f"`bikesched {' '.join(words)}`, Python's start included", took, "ms"))
         began = time.monotonic()
-        if await node.admin.retry(state="failed") != failed:
+        selection = await node.admin.select("retry", state="failed")
+        figures.append(Figure(f"Selecting {failed:,} failed jobs for a retry", time.monotonic() - began, "s"))
+        began = time.monotonic()
+        if await node.admin.retry(selection=selection.id) != failed:
             raise AssertionError("not every failed job was retried")
         figures.append(Figure(f"Retrying {failed:,} failed jobs", time.monotonic() - began, "s", at_most=10))
     figures.append(await _dashboard_cost(dsn, int(100_000 * scale)))
@@ -96,12 +102,25 @@ async def _time_queries(node: Bikesched) -> dict[str, float]:
     admin = node.admin
     [old] = (await admin.jobs(reference="order-4711")).items
     late = (await admin.jobs(created_before=old.created_at)).next
-    queries = {
+    cause = (await admin.failures())[0].error_group
+    queries: dict[str, Callable[[], Awaitable[object]]] = {
         "`admin.jobs`, first page": admin.jobs,
         "`admin.jobs`, a late page": partial(admin.jobs, after=late),
         "`admin.jobs` by name and state": partial(admin.jobs, name="job-7", state="succeeded"),
         "`admin.jobs` by reference": partial(admin.jobs, reference="order-4711"),
         "`admin.jobs` by an error that none has": partial(admin.jobs, error="absent"),
+        "`admin.jobs` by an error that all failures have": partial(admin.jobs, error="no order"),
+        "`admin.jobs` by error group": partial(admin.jobs, error_group=cause),
+        "`admin.jobs` by group": partial(admin.jobs, group="tenant"),
+        "`admin.jobs` by recurrence": partial(admin.jobs, recurrence="tick"),
+        "`admin.counts` by error": partial(admin.counts, error="no order"),
+        "`admin.counts` by error group": partial(admin.counts, error_group=cause),
+        "`admin.counts` by group": partial(admin.counts, group="tenant"),
+        "`admin.search` by number": partial(admin.search, "#4711"),
+        "`admin.search` by short id": partial(admin.search, short_id(old.id)),
+        "`admin.search` for what none has": partial(admin.search, "absent"),
+        "`admin.statistics`": admin.statistics,
+        "`admin.attention`": admin.attention,
         "`admin.counts`": admin.counts,
         "`admin.queues`": admin.queues,
         "`admin.failures`": admin.failures,

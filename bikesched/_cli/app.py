@@ -14,6 +14,7 @@ from bikesched._cli.commands import (
     jobs,
     migrate,
     nodes,
+    overview,
     queues,
     recurring,
     schedule,
@@ -26,7 +27,7 @@ from bikesched._cli.target import Dsn, Schema
 
 app = group("Durable jobs, steps and waits on PostgreSQL. Start with `bikesched demo`.")
 add_commands(app, demo.demo, worker.worker, ui.ui, migrate.migrate, doctor.doctor, check.check)
-add_commands(app, schedule.schedule, schedule.publish, events.events, nodes.nodes)
+add_commands(app, schedule.schedule, schedule.publish, events.events, nodes.nodes, overview.stats, overview.audit)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(queues.app, name="queues")
 app.add_typer(recurring.app, name="recurring")

@@ -46,6 +46,8 @@ def _facts(detail: JobDetail) -> Mapping[str, object]:
         "State": status(job.state) + (" (being undone)" if job.compensating else ""),
         "Blocked because": [_OBSTACLES.get(obstacle, obstacle) for obstacle in detail.obstacles],
         "Held because": detail.divergence,
+        "Waiting for": [f"{wait.kind} since {cell(wait.since)}" for wait in detail.waits[:10]],
+        "Deleted": "it goes once it, or its parent, has been undone" if detail.deleting else None,
         "Cancel reason": job.cancel_reason,
         "Queue": job.queue,
         "Priority": job.priority or None,

@@ -110,3 +110,24 @@ async def test_jobs_that_arrive_during_the_question_are_left_alone(cli, node, mo
     monkeypatch.setattr("typer.confirm", lambda *question, **options: node.sync.schedule("mail"))
     assert (await cli("jobs", "cancel", "--name", "mail", terminal=True)).out == "Cancelled 1 job.\n"
     assert (await node.admin.counts())["scheduled"] == 1
+
+
+async def test_jobs_that_come_to_match_during_the_question_are_left_alone(cli, node, monkeypatch):
+    first, second = await node.schedule_many("mail", [1, 2])
+    await first.cancel()
+    monkeypatch.setattr("typer.confirm", lambda *question, **options: node.sync.job(second.id).cancel())
+    assert (await cli("jobs", "delete", "--state", "cancelled", terminal=True)).out == "Deleted 1 job.\n"
+    assert (await cli("jobs", "delete", "--name", "mail", "--reference", " ", "--yes")).code == 2
+    assert (await second.info()).state == "cancelled"
+
+
+async def test_search_statistics_and_audit(cli, node, failed):
+    handle = await node.schedule("mail", reference="order-4711", group="ada")
+    assert str(handle.id) in (await cli("jobs", "search", "#4711", "--group", "ada")).out
+    assert "permit since" in (await cli("jobs", "show", handle.id)).out
+    assert (await cli("stats")).out.splitlines()[2].split()[:2] == ["flaky", "problem"]
+    [group] = (await cli("jobs", "failures", "--json")).json
+    await cli("jobs", "delete", "--error-group", group["error_group"], "--yes")
+    [entry] = (await cli("audit", "--job", failed.id, "--json")).json["items"]
+    assert (entry["action"], entry["actor"], entry["subject"]) == ("delete", getpass.getuser(), "flaky")
+    assert "flaky" in (await cli("audit", "--kind", "jobs")).out

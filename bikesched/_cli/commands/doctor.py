@@ -113,6 +113,13 @@ async def _jobs(bikesched: Bikesched) -> list[Finding]:
     for name, count in attention.held.items():
         message = f"the handler of {name!r} has changed, and holds {plural(count, 'job')}"
         findings.append(Finding("held", "problem", message, "`bikesched jobs held` names the steps and the ways out."))
+    for failing in attention.failing:
+        advice = "See `bikesched stats` and `bikesched jobs failures`."
+        findings.append(Finding("failures", "warning", f"the jobs of {failing.name!r} are failing", advice))
+    for backlog in attention.behind:
+        age = cell(timedelta(seconds=backlog.oldest_due_age))
+        message = f"{backlog.name!r} in queue {backlog.queue!r} is {age} behind"
+        findings.append(Finding("queues", "warning", message, "Add nodes or slots, or raise its limits."))
     for queue in attention.paused_queues:
         findings.append(Finding("queues", "warning", f"{queue!r} is paused", "See `bikesched queues resume`."))
     for node in attention.dead_nodes:

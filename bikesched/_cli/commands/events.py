@@ -24,5 +24,7 @@ async def events(
         page = await bikesched.admin.events(
             name=name, key=key, reference=reference, limit=limit, after=after, values=payloads
         )
-    rows = [(e.name, e.key, e.reference, e.published_at, e.taken_at or "not yet", e.payload) for e in page.items]
-    print_page(page, as_json, ["Event", "Key", "Reference", "Published", "Taken", "Payload"], rows, "No events match.")
+    rows = [(e.id, e.name, e.key, e.reference, e.published_at, e.taken_at or "not yet", e.payload) for e in page.items]
+    print_page(
+        page, as_json, ["Id", "Event", "Key", "Reference", "Published", "Taken", "Payload"], rows, "No events match."
+    )

@@ -7,14 +7,25 @@ from typing import Annotated, Any
 
 import typer
 
-from bikesched import Bikesched, InvalidArgument, JobState, RetryCount, RetryRefused
-from bikesched._app.internal import ACTS_ON, Action
+from bikesched import InvalidArgument, JobInfo, JobState, RetryCount, RetryRefused, Selection
+from bikesched._app.admin.filters import refuse_blanks
+from bikesched._app.internal import Action
 from bikesched._base.wording import plural
 from bikesched._cli.commands.retrying import DryRun, RetryOptions, resolve, show_plans
 from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.job_view import print_job
 from bikesched._cli.options import After, JobName, Limit, current_user, split_commas, time_option
-from bikesched._cli.output import AsJson, plain, print_json, print_page, print_result, print_table, shortened, status
+from bikesched._cli.output import (
+    AsJson,
+    plain,
+    print_json,
+    print_page,
+    print_result,
+    print_table,
+    say,
+    shortened,
+    status,
+)
 from bikesched._cli.registration import add_commands, group
 from bikesched._cli.signals import interruptible
 from bikesched._cli.target import Target
@@ -22,6 +33,7 @@ from bikesched._cli.target import Target
 Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="The jobs. Or choose them with filters.")]
 Queue = Annotated[str | None, typer.Option(metavar="NAME", help="In this queue.")]
 
+_HEADINGS = ["Id", "Name", "Queue", "State", "Reference", "Created", "Error"]
 _DONE: dict[Action, str] = {
     "retry": "Retried",
     "cancel": "Cancelled",
@@ -40,6 +52,11 @@ class Filters:
     search: Annotated[str | None, typer.Option(metavar="KEY", help="By id, reference or idempotency key.")] = None
     parent: Annotated[str | None, typer.Option(metavar="ID", help="The children of this job.")] = None
     error: Annotated[str | None, typer.Option(metavar="TEXT", help="With this in their error.")] = None
+    error_group: Annotated[str | None, typer.Option(metavar="ID", help="In this group of `jobs failures`.")] = None
+    group: Annotated[str | None, typer.Option(metavar="KEY", help="Scheduled with this group.")] = None
+    recurrence: Annotated[str | None, typer.Option(metavar="ID", help="The runs of this recurrence.")] = None
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="Running on this node, or when it died.")] = None
+    event: Annotated[str | None, typer.Option(metavar="ID", help="Those that took this event.")] = None
     since: Annotated[datetime | None, time_option("Created since then, such as 2h (ago).", past=True)] = None
     before: Annotated[datetime | None, time_option("Created before then.", past=True)] = None
 
@@ -62,11 +79,28 @@ async def list_(
     """List jobs, newest first."""
     async with target.client() as bikesched:
         page = await bikesched.admin.jobs(limit=limit, after=after, **filters.keywords())
-    rows = [
-        (job.id, job.name, job.queue, status(job.state), job.reference, job.created_at, shortened(job.error))
-        for job in page.items
-    ]
-    print_page(page, as_json, ["Id", "Name", "Queue", "State", "Reference", "Created", "Error"], rows, "No jobs match.")
+    print_page(page, as_json, _HEADINGS, map(_row, page), "No jobs match.")
+
+
+async def search(
+    text: Annotated[str, typer.Argument(metavar="TEXT")],
+    filters: Filters,
+    target: Target,
+    limit: Limit = 50,
+    as_json: AsJson = False,
+) -> None:
+    """Find jobs by an id, a short id, or part of a reference or key."""
+    async with target.client() as bikesched:
+        jobs = await bikesched.admin.search(text, limit, **filters.keywords())
+    if as_json:
+        print_json(jobs)
+    else:
+        print_table(_HEADINGS, map(_row, jobs), "No jobs match.")
+
+
+def _row(job: JobInfo) -> tuple[object, ...]:
+    error = next((step.error for step in job.steps if step.error and step.ended_at is None), job.error)
+    return job.id, job.name, job.queue, status(job.state), job.reference, job.created_at, shortened(error)
 
 
 async def show(
@@ -97,16 +131,17 @@ async def counts(filters: Filters, target: Target, as_json: AsJson = False) -> N
 
 
 async def failures(target: Target, name: JobName = None, queue: Queue = None, as_json: AsJson = False) -> None:
-    """Group the failed jobs by error."""
+    """Group the failed jobs by cause."""
     async with target.client() as bikesched:
         groups = await bikesched.admin.failures(name=name, queue=queue)
     if as_json:
         print_json(groups)
         return
     rows = [
-        (f"{g.count:,}{'+' * g.at_least}", g.name, status(g.state), shortened(g.example), g.last_at) for g in groups
+        (f"{g.count:,}{'+' * g.at_least}", g.name, status(g.state), shortened(g.example), g.last_at, g.error_group)
+        for g in groups
     ]
-    print_table(["Jobs", "Name", "State", "Error", "Latest"], rows, "No jobs have failed.")
+    print_table(["Jobs", "Name", "State", "Error", "Latest", "Error group"], rows, "No jobs have failed.")
 
 
 async def held(target: Target, name: JobName = None, limit: Limit = 50, as_json: AsJson = False) -> None:
@@ -162,19 +197,22 @@ async def delete(filters: Filters, bulk: BulkOptions, target: Target, ids: Ids =
 async def _change(
     action: Action, ids: list[str] | None, filters: Filters, bulk: BulkOptions, target: Target, **options: Any
 ) -> None:
-    chosen = filters.keywords() | ({"id": ids} if ids else {})
+    chosen: dict[str, Any] = filters.keywords() | ({"id": ids} if ids else {})
+    refuse_blanks(chosen)
     if not chosen and not bulk.everything:
         raise InvalidArgument("name the jobs by id, or by a filter such as --state. To mean every job, pass --all")
+    left_out = 0
     async with target.client() as bikesched:
         named = {(await bikesched.job(job_id).info()).id for job_id in ids or ()}  # so that a typo changes nothing
+        chosen["all"] = bulk.everything
         if not ids and not bulk.yes:
-            # Leave out jobs that are created while the user reads the prompt.
-            now = await bikesched.admin.now()
-            chosen["created_before"] = min(chosen.get("created_before", now), now)
-            await _confirm(bikesched, action, chosen)
+            how = {name: value for name, value in options.items() if name != "reason"}
+            selection = await bikesched.admin.select(action, **how, **chosen)
+            _confirm(selection)
+            chosen, left_out = {"selection": selection.id}, selection.refused
         plans = [await bikesched.admin.preview_retry(job_id, **options) for job_id in named if action == "retry"]
-        count = await getattr(bikesched.admin, action)(all=bulk.everything, actor=current_user(), **options, **chosen)
-        refused = count.refused if isinstance(count, RetryCount) else 0
+        count = await getattr(bikesched.admin, action)(actor=current_user(), **options, **chosen)
+        refused = left_out + count.refused if isinstance(count, RetryCount) else 0
         refusals = [plan for plan in plans if plan.refusal] if refused else []
     result, message = {"changed": count}, f"{_DONE[action]} {plural(count, 'job')}."
     if refused:
@@ -187,20 +225,24 @@ async def _change(
         raise Failure(f"left {plural(len(named) - count, 'job')} unchanged; `bikesched jobs show` gives the state")
 
 
-async def _confirm(bikesched: Bikesched, action: Action, chosen: dict[str, Any]) -> None:
-    found = await bikesched.admin.counts(**chosen)
-    count = sum(found[state] for state in ACTS_ON[action])
-    jobs = f"{action.replace('_', ' ')} {'about' if found.estimated else 'up to'} {plural(count, 'job')}"
+def _confirm(selection: Selection) -> None:
+    action, count = selection.action, selection.count
+    jobs = f"{action.replace('_', ' ')} {plural(count, 'job')}"
+    if needed := selection.needed_by_parents:
+        say(f"Left out, as their parents may still need them: {plural(needed, 'job')}.", stderr=True)
     if count and sys.stdin.isatty():
+        for cause in selection.messages:
+            say(f"{cause.count:>9,}  {shortened(cause.message)}", stderr=True)
         with interruptible():
             typer.confirm(f"{jobs.capitalize()}?", abort=True, err=True)
-    elif count and action in ("cancel", "accept_changes", "delete"):
+    elif count and action in ("cancel", "delete"):
         raise Failure(f"this would {jobs}; pass --yes to confirm", ExitCode.BAD_INPUT)
 
 
 app = add_commands(
     group("Find, retry, cancel and delete jobs."),
     list_,
+    search,
     show,
     counts,
     failures,

@@ -13,7 +13,7 @@ from bikesched._app.internal import transaction, without_envelope
 from bikesched._base.arguments import key_of
 from bikesched._base.wording import plural
 from bikesched._cli.failures import Failure
-from bikesched._cli.options import duration_option, time_option
+from bikesched._cli.options import current_user, duration_option, time_option
 from bikesched._cli.output import AsJson, console, print_json, print_result, say
 from bikesched._cli.payloads import Producer, bad_line, parse, read_lines
 from bikesched._cli.signals import interruptible
@@ -121,8 +121,12 @@ async def publish(
     producer = Producer(target)
     value, ttl = producer.payload("null" if payload is None else payload), EVENT_TTL if ttl is None else ttl
     async with producer.bikesched as bikesched:
-        event = await bikesched.publish(name, key, value, idempotency_key=idempotency_key, reference=reference, ttl=ttl)
-    print_result(as_json, {"id": event}, str(event))
+        event = await bikesched.admin.publish(
+            name, key, value, actor=current_user(), idempotency_key=idempotency_key, reference=reference, ttl=ttl
+        )
+    if not event.created and not as_json:
+        say("That idempotency key has an event already, so nothing was published.", stderr=True)
+    print_result(as_json, event, str(event.id))
 
 
 async def _result(handle: JobHandle[Any], timeout: timedelta | None) -> Any:
