@@ -284,3 +284,18 @@ async def test_a_locked_event_is_delivered_and_later_marked_as_taken(node, dsn, 
         assert await (await node.schedule("bystander", "locked")).result(20) == 1
         await others_go_on(node)
     await until(lambda: db.fetchval("SELECT every(taken_at IS NOT NULL) FROM bikesched_events"))
+
+
+async def test_a_locked_inbox_entry_delays_no_other(producer, make_node, db):
+    node = make_node()
+
+    @node.handler("job", group_concurrency=1)
+    async def nothing(job):
+        pass
+
+    await producer.schedule("job", group="locked")
+    async with db.transaction():
+        assert await db.fetch("SELECT id FROM bikesched_inbox FOR UPDATE")
+        await node.start()
+        await (await node.schedule("job", group="other")).result(20)
+    await until(lambda: db.fetchval("SELECT count(*) = 0 FROM bikesched_inbox"))

@@ -46,7 +46,7 @@ CREATE OR REPLACE FUNCTION bikesched_try_held_jobs(names text[]) RETURNS void LA
 DECLARE
     moment timestamptz := bikesched_now();
 BEGIN
-    UPDATE bikesched_jobs j SET wake_at = moment WHERE j.id = ANY (ARRAY(
+    UPDATE bikesched_jobs j SET wake_at = moment, changed_in = pg_current_xact_id() WHERE j.id = ANY (ARRAY(
         SELECT j.id FROM bikesched_jobs j
         WHERE j.name = ANY (names) AND j.divergence IS NOT NULL AND j.awaiting IS NOT NULL
         FOR NO KEY UPDATE SKIP LOCKED));

@@ -41,20 +41,21 @@ DECLARE
     unfinished bytea[];
     skipped bytea[];
     more boolean;
-    blocked boolean := false;
+    blocked boolean;
 BEGIN
     PERFORM bikesched_lock('turns');
     oldest := bikesched_next_inbox_entries(batch);
     WITH taken AS (
         DELETE FROM bikesched_inbox i
-        WHERE i.ctid = ANY (oldest)
+        WHERE i.ctid = ANY (ARRAY(SELECT ctid FROM bikesched_inbox WHERE ctid = ANY (oldest) FOR UPDATE SKIP LOCKED))
         RETURNING i
     )
     SELECT array_agg(i) INTO entries FROM taken;
+    blocked := coalesce(cardinality(entries), 0) < cardinality(oldest);
     IF entries IS NULL THEN
-        RETURN 'done';
+        RETURN CASE WHEN blocked THEN 'blocked' ELSE 'done' END;
     END IF;
-    more := cardinality(entries) = batch;
+    more := cardinality(oldest) = batch;
     SELECT array_agg(DISTINCT digest) FILTER (WHERE kind = 'event') AS topics,
            array_agg(DISTINCT digest) FILTER (WHERE kind = 'group') AS groups,
            array_agg(digest) FILTER (WHERE kind = 'unique') AS unique_keys,
@@ -72,7 +73,7 @@ BEGIN
             SELECT DISTINCT kind, job_id, name FROM unnest(entries) WHERE kind IN ('child', 'orphans') OFFSET 0) e
         WHERE NOT CASE kind WHEN 'child' THEN bikesched_admit_children(job_id, name)
                             ELSE bikesched_cancel_children(job_id, name) END;
-        blocked := FOUND;
+        blocked := FOUND OR blocked;
     END IF;
     IF by_kind.unique_keys IS NOT NULL THEN
         skipped := bikesched_skip_locked_unique(by_kind.unique_keys);
