@@ -28,8 +28,10 @@ async def snapshot(node):
             "steps": {step.name: fields(step, "attempts ended_at wake_at events") for step in info.steps},
         }
     for recurrence in await node.admin.recurring():
+        # One that is paused or dormant has no upcoming times since 0.2, but keeps its next time.
+        upcoming = "" if recurrence.paused or recurrence.declared else "upcoming"
         found[f"recurrence {recurrence.id}"] = fields(
-            recurrence, "name missed paused upcoming count limit job_id error"
+            recurrence, f"name missed paused next_at {upcoming} count limit job_id error"
         )
     for event in (await node.admin.events()).items:
         found[f"event {event.id}"] = fields(event, "name key")

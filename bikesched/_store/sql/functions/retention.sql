@@ -129,12 +129,24 @@ BEGIN
         DELETE FROM bikesched_activity WHERE ctid = ANY (ARRAY(
             SELECT a.ctid FROM bikesched_activity a WHERE a.at < now() - interval '1 day' ORDER BY a.at
             LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
+    ), name_activity AS (
+        DELETE FROM bikesched_name_activity WHERE ctid = ANY (ARRAY(
+            SELECT a.ctid FROM bikesched_name_activity a WHERE a.at < now() - interval '1 day' ORDER BY a.at
+            LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
+    ), audit AS (
+        DELETE FROM bikesched_audit WHERE ctid = ANY (ARRAY(
+            SELECT a.ctid FROM bikesched_audit a WHERE a.at < moment - interval '1 year' ORDER BY a.at
+            LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
+    ), selections AS (
+        DELETE FROM bikesched_selections WHERE ctid = ANY (ARRAY(
+            SELECT s.ctid FROM bikesched_selections s WHERE s.at < moment - interval '1 day' FOR UPDATE SKIP LOCKED))
     ), nodes AS (
         DELETE FROM bikesched_nodes WHERE id IN (
             SELECT n.id FROM bikesched_nodes n WHERE n.dead AND n.expires_at < now() - interval '1 hour'
             FOR UPDATE SKIP LOCKED)
     )
     SELECT count(*) INTO deleted
-    FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity) all_rows;
+    FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity
+          UNION ALL TABLE name_activity UNION ALL TABLE audit) all_rows;
     RETURN deleted + bikesched_expire_bookmarks(batch) >= batch;
 END $$;
