@@ -98,6 +98,7 @@ DECLARE
     cutoff timestamptz := (SELECT bikesched_after(moment, -keep) FROM bikesched_retention() WHERE only_names IS NULL);
     oldest_unfinished timestamptz;
     deleted integer;
+    undone integer := bikesched_finish_deletions(batch);
 BEGIN
     IF (SELECT e.published_at FROM bikesched_events e ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT 1) <= cutoff THEN
         SELECT min(oldest) INTO oldest_unfinished
@@ -148,5 +149,5 @@ BEGIN
     SELECT count(*) INTO deleted
     FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity
           UNION ALL TABLE name_activity UNION ALL TABLE audit) all_rows;
-    RETURN deleted + bikesched_expire_bookmarks(batch) >= batch;
+    RETURN deleted + bikesched_expire_bookmarks(batch) >= batch OR undone > 0;
 END $$;
