@@ -25,6 +25,7 @@ class WaitContext(RunIdentity, Protocol):
 class StepContext(WaitContext, Protocol):
     """Enough to also run the attempts of a step's function."""
 
+    cut_short: bool
     step_wrappers: tuple[StepWrapper, ...]
 
     @property

@@ -44,6 +44,7 @@ class Run:
         "_timeout",
         "claim",
         "claimed",
+        "cut_short",
         "handler",
         "id",
         "node",
@@ -55,7 +56,7 @@ class Run:
         "step_wrappers",
         "task",
         "took",
-    )  # fmt: skip
+    )
 
     unwinding = False  # whether this run undoes its job
 
@@ -74,6 +75,7 @@ class Run:
         self.outcome: Outcome | None = None
         self.task: asyncio.Task[None] | None = None  # the handler's, while it runs
         self.reported = False
+        self.cut_short = False  # a step that cannot be undone was stopped in mid-call, and may have had its effect
         self.step_wrappers: tuple[StepWrapper, ...] = ()
         self._report = report
         self._branches: Branches | None = None

@@ -48,6 +48,8 @@ class Run:
                 if it.variant == 1:
                     timeout = SHORT if scope.latest in self._order.withheld else LONG
                     await job.wait_for_event(f"{name} confirmed", "confirmed", scope.latest, timeout=timeout)
+            case "fee" if "reset" in it.troubles and job.payload["ancestors"]:
+                pass  # a child whose step only raised by itself counts as having done nothing, and may be replaced
             case "fee":
                 await job.step(name, self._pay, it, scope.prefix + it.item, False, timeout=self._timeout(it))
             case "either":

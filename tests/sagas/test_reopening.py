@@ -172,6 +172,33 @@ async def test_a_child_that_did_work_is_not_replaced_unasked(node, world):
     assert sorted(world.ledger) == ["postage#1", "reserve#1", "reserve#2", "ship#1", "undo reserve#1"]
 
 
+@pytest.mark.parametrize("how", ["timeout, then an outage", "cancel"])
+async def test_a_child_whose_call_was_cut_short_is_not_replaced_unasked(node, world, how):
+    async def pay():
+        if current_step().attempt > 1:
+            raise OSError("503")
+        await world.do()
+
+    async def ship(job):
+        await job.step("postage", pay, timeout=None if how == "cancel" else 0.05, retry=Retry(attempts=2, delay=0))
+
+    async def handler(job):
+        await job.step("reserve", world.do, compensate=world.undo)
+        await job.call("child", "ship")
+
+    world.hangs = {"postage"}
+    declare(node, ship)
+    handle = await start(node, handler)
+    await until(lambda: "postage#1" in world.ledger)
+    if how == "cancel":
+        await handle.cancel()
+    await reaches(handle, "cancelled" if how == "cancel" else "failed")
+    with pytest.raises(RetryRefused, match="step 'child' did work"):
+        await handle.retry()
+    await retried(world, handle, later="keep")
+    assert sorted(world.ledger) == ["postage#1", "reserve#1", "reserve#2", "undo reserve#1"]
+
+
 async def test_a_child_whose_failure_was_handled_stays_also_in_bulk(node, world, fails):
     async def pay(job):
         await job.step("A", world.do)

@@ -53,6 +53,7 @@ class Reports:
             "error": outcome.error, "delay": outcome.delay, "at": outcome.at, "awaiting": outcome.awaiting,
             "reason": outcome.reason, "final_state": outcome.final_state, "unstarted": run.started is None,
             "has_failure_handler": self._context.failure_handler(run.handler.job.name) is not None,
+            "cut_short": run.cut_short or None,
         }  # fmt: skip
         if outcome.kind == "failed":
             fields["ended_by"] = ended_by(outcome.exception, run.journal.steps)

@@ -164,7 +164,10 @@ class Plan:
             try:
                 value = await (self._call_wrapped(step, current) if run.step_wrappers else self.call(step))
             except BaseException as error:
-                if self._interrupts(error) and not current._postponed:
+                interrupted = self._interrupts(error) and not current._postponed
+                if self.kind == "step" and self.compensate is None and self.abort is None:
+                    run.cut_short |= interrupted or (self.timed is not None and self.timed.expired)
+                if interrupted:
                     run.journal.record_cut_short(step)
                     raise
                 exception = error

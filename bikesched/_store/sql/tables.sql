@@ -78,7 +78,8 @@ CREATE TABLE bikesched_jobs (
     -- such change must set this: see functions/bookmarks.sql. It stays NULL for a plain job.
     changed_in      xid8,
 
-    ended_by        text[]                       -- the steps whose failures ended it, which a retry by hand reopens
+    ended_by        text[],                      -- the steps whose failures ended it, which a retry by hand reopens
+    cut_short       boolean                      -- a step was stopped in mid-call, and may have had an unrecorded effect
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps

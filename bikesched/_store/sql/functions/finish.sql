@@ -182,7 +182,7 @@ BEGIN
             SELECT * FROM jsonb_to_recordset(outcomes) AS o (
                 id uuid, run integer, kind text, unwinding boolean, error jsonb, delay double precision, at timestamptz,
                 awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean,
-                ended_by text[],
+                ended_by text[], cut_short boolean,
                 mark text[], mark_sequence integer, in_past boolean, divergence text)
             WHERE o.id <> ALL (skipped)
         ), owned AS (
@@ -190,7 +190,7 @@ BEGIN
             SET attempt = j.attempt + (o.kind = 'retrying' AND j.ending IS NULL)::integer,
                 crashes = CASE WHEN o.kind = 'released' THEN j.crashes ELSE 0 END,
                 error = coalesce(o.error, j.error), awaiting = o.awaiting,
-                ended_by = coalesce(o.ended_by, j.ended_by),
+                ended_by = coalesce(o.ended_by, j.ended_by), cut_short = coalesce(o.cut_short, j.cut_short),
                 mark = coalesce(o.mark, j.mark), mark_sequence = coalesce(o.mark_sequence, j.mark_sequence),
                 divergence = CASE WHEN o.kind = 'released' THEN j.divergence ELSE o.divergence END,
                 changes_accepted = CASE WHEN o.mark IS NULL OR o.in_past THEN j.changes_accepted END,

@@ -53,6 +53,9 @@ CREATE OR REPLACE FUNCTION bikesched_children_left_effects(parent uuid, step tex
 RETURNS boolean LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
     RETURN EXISTS (
+        SELECT FROM bikesched_jobs c WHERE c.parent_id = parent AND c.parent_step = step AND c.cut_short
+          AND bikesched_child_status(c.state, c.gate, c.detached) = 'unsuccessful'
+    ) OR EXISTS (
         SELECT FROM bikesched_jobs c
         CROSS JOIN LATERAL (SELECT * FROM bikesched_steps s WHERE s.job_id = c.id OFFSET 0) s
         WHERE c.parent_id = parent AND c.parent_step = step
