@@ -86,14 +86,41 @@ async def test_a_token_makes_a_repeated_call_count_once(node, db):
     assert [entry.action for entry in await node.admin.audit()] == ["publish"] * 2 + ["schedule"] * 2 + ["delete"]
 
 
-async def test_attempts_and_history_are_kept_as_they_were_through_a_retry(node, db, monkeypatch):
-    monkeypatch.setattr(bulk_actions, "LOCKED_AT_ONCE", 1)
-    outcomes = [OSError("busy"), None, None]
-    refusals = [PermanentError("no")]
+async def test_attempts_are_kept_as_they_were_through_a_retry(node, db):
+    bookings, charges = [OSError("busy")], [PermanentError("no")]
 
-    def book():
-        if error := outcomes.pop(0):
-            raise error
+    def fail_once(errors):
+        if errors:
+            raise errors.pop()
+
+    @node.handler("trip")
+    async def trip(job):
+        await job.step("book", lambda: fail_once(bookings), retry=Retry(delay=0.01), compensate=lambda _: None)
+        await job.step("charge", lambda: fail_once(charges))
+
+    await reaches(handle := await node.schedule("trip"), "failed")
+    before, retried_at = await node.admin.attempts(handle.id), await node.admin.now()
+    await handle.retry()
+    await handle.result(20)
+
+    attempts = await node.admin.attempts(handle.id)
+    assert attempts[: len(before)] == before
+    assert [(a.step.rpartition("unwind:")[2], a.attempt, a.state) for a in attempts] == [
+        ("book", 1, "failed"),
+        ("book", 2, "succeeded"),
+        ("charge", 1, "failed"),
+        ("undo:book", 1, "succeeded"),
+        ("book", 1, "succeeded"),
+        ("charge", 1, "succeeded"),
+    ]
+    assert all(step.started_at > retried_at for step in (await handle.info()).steps)
+    await node.admin.delete(all=True)
+    assert await db.fetchval("SELECT count(*) FROM bikesched_step_attempts") == 0
+
+
+async def test_a_child_that_is_retried_with_its_parent_is_counted_and_says_so(node, monkeypatch):
+    monkeypatch.setattr(bulk_actions, "LOCKED_AT_ONCE", 1)
+    refusals = [PermanentError("no")]
 
     @node.handler("pay")
     async def pay(job):
@@ -102,26 +129,11 @@ async def test_attempts_and_history_are_kept_as_they_were_through_a_retry(node, 
 
     @node.handler("trip")
     async def trip(job):
-        await job.step("book", book, retry=Retry(delay=0.01), compensate=lambda _: None)
         await job.call("charge", "pay")
 
     await reaches(handle := await node.schedule("trip"), "failed")
-    before = await node.admin.attempts(handle.id)
-    selection, retried_at = await node.admin.select("retry", state="failed"), await node.admin.now()
-    assert selection.count == await node.admin.retry(selection=selection.id, actor="ada") == 2
+    selection = await node.admin.select("retry", state="failed")
+    assert (selection.count, await node.admin.retry(selection=selection.id, actor="ada")) == (2, 2)
     await handle.result(20)
-
-    attempts = await node.admin.attempts(handle.id)
-    assert attempts[: len(before)] == before
-    assert [(a.step.rpartition("unwind:")[2], a.attempt, a.state) for a in attempts if "book" in a.step] == [
-        ("book", 1, "failed"),
-        ("book", 2, "succeeded"),
-        ("undo:book", 1, "succeeded"),
-        ("book", 1, "succeeded"),
-    ]
-    assert [a.state for a in attempts if a.step == "charge"] == ["failed", "succeeded"]
-    assert all(step.started_at > retried_at for step in (await handle.info()).steps)
     [child] = await node.admin.jobs(parent=handle.id)
     assert [(e.actor, e.reason) for e in await node.admin.history(child.id)] == [("ada", "its parent was retried")]
-    await node.admin.delete(all=True)
-    assert await db.fetchval("SELECT count(*) FROM bikesched_step_attempts") == 0
