@@ -9,7 +9,9 @@ from starlette.staticfiles import StaticFiles
 
 from bikesched import Bikesched
 from bikesched._base import arguments as check
-from bikesched.web import _actions as actions
+from bikesched.web import _controls as controls
+from bikesched.web import _job_actions as job_actions
+from bikesched.web import _new_work as new_work
 from bikesched.web import _pages as pages
 from bikesched.web._auth import Auth
 from bikesched.web._context import Site
@@ -41,6 +43,8 @@ def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) 
         middleware=[Middleware(mounted)],
         routes=[
             page("/", pages.overview),
+            page("/names", pages.names),
+            page("/name", pages.name),
             page("/jobs", pages.jobs),
             page("/jobs/{id}", pages.job),
             page("/failures", pages.failures),
@@ -48,14 +52,20 @@ def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) 
             page("/queues", pages.queues),
             page("/recurring", pages.recurring),
             page("/nodes", pages.nodes),
-            page("/confirm/{action}", actions.confirm, for_operators=True),
-            page("/schedule", actions.schedule_form, for_operators=True),
-            page("/publish", actions.publish_form, for_operators=True),
-            change("/jobs/{action}", actions.on_jobs),
-            change("/queues/{action}", actions.on_queue),
-            change("/recurring/{action}", actions.on_recurrence),
-            change("/schedule", actions.schedule),
-            change("/publish", actions.publish),
+            page("/audit", pages.audit),
+            page("/confirm/{action}", job_actions.confirm, for_operators=True),
+            page("/jobs/{id}/retry", job_actions.retry_form, for_operators=True),
+            page("/jobs/{id}/resolve", job_actions.resolve_form, for_operators=True),
+            page("/queues/pause", controls.pause_form, for_operators=True),
+            page("/schedule", new_work.schedule_form, for_operators=True),
+            page("/publish", new_work.publish_form, for_operators=True),
+            change("/jobs/{action}", job_actions.on_jobs),
+            change("/jobs/{id}/resolve", job_actions.resolve),
+            change("/queues/pause", controls.pause_queue),
+            change("/queues/resume", controls.resume_queue),
+            change("/recurring/{action}", controls.on_recurrence),
+            change("/schedule", new_work.schedule),
+            change("/publish", new_work.publish),
             Mount("/static", StaticFiles(packages=[("bikesched.web", "static")])),
             page("/{anything:path}", pages.not_found),
         ],

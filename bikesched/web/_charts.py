@@ -1,13 +1,14 @@
-"""The overview's three charts, as numbers that a template draws."""
+"""The three charts of activity, as numbers that a template draws."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from bikesched import Activity
+from bikesched import Activity, Admin
+from bikesched.web._fields import one_of
 from bikesched.web._templates import duration, number
 
 POINTS = 60
@@ -31,7 +32,24 @@ class Chart:
     bars: list[Bar]
 
 
-def charts_of(activity: list[Activity], period: float) -> list[Chart]:
+@dataclass(frozen=True, slots=True)
+class Charts:
+    span: str
+    seconds: int
+    spans: list[str]
+    each: list[Chart]
+
+    @classmethod
+    async def read(cls, admin: Admin, query: Mapping[str, str], name: str | None = None) -> Charts:
+        # A single name is counted by the minute, so its bars cannot be narrower than that.
+        spans = [span for span, seconds in SPANS.items() if name is None or seconds >= 60 * POINTS]
+        span = one_of(query, "span", spans)
+        period = SPANS[span] / POINTS
+        activity = await admin.activity(period=period, points=POINTS, name=name)
+        return cls(span, SPANS[span], spans, _charts_of(activity, period))
+
+
+def _charts_of(activity: list[Activity], period: float) -> list[Chart]:
     def chart(title: str, tone: str, unit: str, values: list[float], label: Callable[[float], str]) -> Chart:
         top = _round_up(max(values))
         bars = [Bar(point.at, 100 * value / top, label(value)) for point, value in zip(activity, values, strict=True)]
@@ -40,9 +58,10 @@ def charts_of(activity: list[Activity], period: float) -> list[Chart]:
     def rate(value: float) -> str:
         return number(round(value)) if value >= 10 else f"{value:.2g}"
 
+    failures = [(a.failed + a.failed_steps) * 60 / period for a in activity]
     return [
         chart("Throughput", "succeeded", "jobs a minute", [a.succeeded * 60 / period for a in activity], rate),
-        chart("Failures", "failed", "attempts a minute", [a.failed * 60 / period for a in activity], rate),
+        chart("Failures", "failed", "of jobs and steps, a minute", failures, rate),
         chart("Queue delay", "running", "from due to start", [a.queue_delay or 0 for a in activity], duration),
     ]
 

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from hashlib import sha256
 from urllib.parse import quote, unquote, urlencode
+from uuid import UUID
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from bikesched import Bikesched
+from bikesched._base import arguments as check
 from bikesched.web._auth import Access
 from bikesched.web._overview import OverviewCache
 from bikesched.web._templates import TEMPLATES
+
+logger = logging.getLogger("bikesched")
 
 CSRF_COOKIE = "bikesched_csrf"
 _NOTICE_COOKIE = "bikesched_notice"
@@ -49,8 +56,23 @@ class RequestContext:
 
     @cached_property
     def query(self) -> dict[str, str]:
-        """Without the fields that a form has sent empty."""
-        return {name: value for name, value in self.request.query_params.items() if value}
+        """Without the fields that a form has sent blank, or spaces that were pasted with a value."""
+        return {name: value.strip() for name, value in self.request.query_params.items() if value.strip()}
+
+    @property
+    def job_id(self) -> UUID:
+        return check.job_id_of(self.request.path_params["id"], "the job's id")
+
+    def action(self, known: Collection[str]) -> str:
+        if (action := self.request.path_params["action"]) not in known:
+            raise HTTPException(404, f"The action must be one of {', '.join(known)}, not {action[:50]!r}.")
+        return str(action)
+
+    @property
+    def token(self) -> str | None:
+        """The same for each submit of one form. A form that is edited, such as after going back, is a new request."""
+        sent = sorted((name, value) for name, value in self.form.items() if name != "csrf")
+        return sha256(repr((self.here(), sent)).encode()).hexdigest() if "token" in self.form else None
 
     @cached_property
     def csrf(self) -> str:
@@ -72,6 +94,11 @@ class RequestContext:
     async def page(self, template: str, status: int = 200, **variables: object) -> Response:
         return self.render(template, status, await self.bikesched.admin.now(), **variables)
 
+    async def form_page(self, template: str, problem: str | None, **variables: object) -> Response:
+        """A form, filled in with what was sent, or else from the query."""
+        values = self.form or self.query
+        return await self.page(template, 400 if problem else 200, values=values, problem=problem, **variables)
+
     def render(self, template: str, status: int, now: datetime | None, **variables: object) -> Response:
         notice = unquote(self.request.cookies.get(_NOTICE_COOKIE, ""))
         html = TEMPLATES.get_template(f"{template}.html").render(
@@ -83,6 +110,7 @@ class RequestContext:
             show_payloads=self.site.show_payloads,
             query=self.query,
             csrf=self.csrf,
+            token=lambda: self.form.get("token") or secrets.token_hex(16),
             notice=notice,
             now=now,
         )
@@ -92,6 +120,10 @@ class RequestContext:
         if notice:
             response.delete_cookie(_NOTICE_COOKIE, self.url())
         return response
+
+    def done(self, url: str, what: str) -> Response:
+        logger.info("%s, for %r", what, self.user)
+        return self.redirect(url, f"{what}.")
 
     def redirect(self, url: str, notice: str) -> Response:
         """The next page shows the notice. It travels in a cookie, so that a crafted link cannot set its text."""

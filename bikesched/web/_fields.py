@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -11,21 +11,39 @@ from bikesched import InvalidArgument, JobFilter
 from bikesched._base.times import parse_duration, parse_time
 from bikesched._codec.written_json import load_written
 
+RETRY_OPTIONS = ("from_step", "later", "new_keys")
 
-def job_filter(query: Mapping[str, str], *others: str) -> dict[str, Any]:
+
+def job_filter(query: Mapping[str, str]) -> dict[str, Any]:
     """A misspelt filter is refused, since to ignore it would widen what an action applies to."""
-    filters: dict[str, Any] = {name: value for name, value in query.items() if name not in others}
+    filters: dict[str, Any] = dict(query)
     if unknown := filters.keys() - JobFilter.__annotations__:
         raise InvalidArgument(f"{min(unknown)[:50]!r} is not a filter")
     for name in filters.keys() & {"created_after", "created_before"}:
         filters[name] = moment(query, name, past=True)
-    if "search" in filters:
-        filters["search"] = filters["search"].strip() or None
+    if "state" in filters:
+        filters["state"] = query["state"].split(",")
     return filters
 
 
+def retry_options(fields: Mapping[str, str]) -> dict[str, Any]:
+    """Those that are given. `new_keys` is a checkbox, which is sent only when it is ticked."""
+    return {name: name == "new_keys" or fields[name] for name in RETRY_OPTIONS if name in fields}
+
+
+def one_of(fields: Mapping[str, str], name: str, choices: Collection[str]) -> str:
+    """The first choice is the default."""
+    if (choice := fields.get(name, next(iter(choices)))) not in choices:
+        raise InvalidArgument(f"{name} must be one of {', '.join(choices)}, not {choice[:50]!r}")
+    return choice
+
+
+def optional(fields: Mapping[str, str], name: str) -> str | None:
+    return fields.get(name, "").strip() or None
+
+
 def moment(fields: Mapping[str, str], name: str, *, past: bool) -> datetime | None:
-    if not (text := fields.get(name, "").strip()):
+    if not (text := optional(fields, name)):
         return None
     try:
         return parse_time(text, past=past, shown_in=UTC)
@@ -34,7 +52,7 @@ def moment(fields: Mapping[str, str], name: str, *, past: bool) -> datetime | No
 
 
 def duration(fields: Mapping[str, str], name: str) -> timedelta | None:
-    if not (text := fields.get(name, "").strip()):
+    if not (text := optional(fields, name)):
         return None
     try:
         return parse_duration(text)
@@ -43,7 +61,7 @@ def duration(fields: Mapping[str, str], name: str) -> timedelta | None:
 
 
 def whole_number(fields: Mapping[str, str], name: str) -> int | None:
-    if not (text := fields.get(name, "").strip()):
+    if not (text := optional(fields, name)):
         return None
     try:
         return int(text)
@@ -52,29 +70,30 @@ def whole_number(fields: Mapping[str, str], name: str) -> int | None:
 
 
 def required(fields: Mapping[str, str], name: str) -> str:
-    if not fields.get(name):
+    if not optional(fields, name):
         raise InvalidArgument(f"{name} is missing")
     return fields[name]
 
 
 def json_value(fields: Mapping[str, str], name: str, annotation: object = Any) -> object:
-    text = fields.get(name, "").removeprefix("\ufeff").rstrip() or "null"
+    text = json_text(fields, name)
     try:
         return load_written(text, annotation)
     except InvalidArgument as error:
-        raise InvalidArgument(f"{name} must be JSON{_syntax_error(text) or f' of the right type: {error}'}") from None
+        raise InvalidArgument(f"{name} must be JSON that the job or event takes: {error}") from None
 
 
-def _syntax_error(text: str) -> str | None:
+def json_text(fields: Mapping[str, str], name: str) -> str:
+    """The text, once its syntax is checked. Blank means null."""
+    text = fields.get(name, "").removeprefix("\ufeff").rstrip() or "null"
     try:
         json.loads(text, parse_int=str)
     except json.JSONDecodeError as error:
         rest = text[error.pos :].partition("\n")[0][:30]
         where = f"line {error.lineno}, column {error.colno} ({f'at {rest}' if rest else 'the end'})"
-        advice = (
-            "Expecting a value, such as text in double quotes" if error.msg == "Expecting value" and rest else error.msg
-        )
-        return f", and has a mistake in {where}. {advice.removesuffix(' at').removesuffix(' starting')}."
+        what = error.msg.removesuffix(" at").removesuffix(" starting")
+        what = what.replace("Expecting value", "Expecting a value, such as text in double quotes")
+        raise InvalidArgument(f"{name} must be JSON, and has a mistake in {where}. {what}.") from None
     except RecursionError:
-        return ", and is nested too deeply."
-    return None
+        raise InvalidArgument(f"{name} must be JSON that is nested less deeply") from None
+    return text

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from bikesched import JobState
-from bikesched._app.internal import ACTS_ON, EXACT_UP_TO
+from bikesched import JobInfo, JobState
+from bikesched._app.internal import ACTS_ON, EXACT_UP_TO, short_id
 from bikesched._base.wording import plural
+from bikesched.web._overview import RANKINGS
 
 LONGEST_VALUE = 20_000
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
+_OWN_PREFIX = re.compile(
+    r"^bikesched:(unwind:)?((undo(-function|-fallback)?|(function|fallback)-outcome|result-\d+):)?"
+)
 
 # The parts of an error message that quote data. pydantic, SQLAlchemy and asyncpg keep it on one line.
 _DATA_IN_A_LINE = re.compile(r"(input_value=|\[parameters: |for query argument \$\d+: ).*")
@@ -83,7 +88,37 @@ def words(identifier: str) -> str:
 
 def step_name(name: str) -> str:
     """Without the prefix of the steps that bikesched adds itself."""
-    return re.sub(r"^bikesched:(unwind:)?(undo:)?(result-\d+:)?", "", name)
+    return _OWN_PREFIX.sub("", name)
+
+
+def is_own_step(name: str) -> bool:
+    return name.startswith("bikesched:")
+
+
+def finding_an_outcome(name: str) -> bool:
+    return is_own_step(name) and name.removesuffix(step_name(name)).endswith("-outcome:")
+
+
+def resolvable(job: JobInfo) -> list[str]:
+    """The steps that an operator can settle: with an unknown outcome, a failed compensation, or a failed function."""
+    if job.state is JobState.COMPENSATION_FAILED:
+        failed = {step_name(step.name) for step in job.steps if step.kind == "compensation" and step.state == "failed"}
+    else:
+        functions = [step for step in job.steps if step.kind in ("step", "transaction", "poll")]
+        failed = {step.name for step in functions if step.state in ("failed", "timed_out")}
+    return [step.name for step in job.steps if job.state.ended and (step.outcome_unknown or step.name in failed)]
+
+
+def details(detail: Mapping[str, object], show_payloads: bool) -> str:
+    """An audit entry's details. The text of an error filter may be part of a payload that is hidden."""
+
+    def shown(name: str, value: object) -> str:
+        if isinstance(value, Mapping):
+            return details(value, show_payloads)
+        text = " or ".join(map(str, value)) if isinstance(value, list) else value
+        return f"{words(name)}: {'(hidden)' if name == 'error' and not show_payloads else text}"
+
+    return ", ".join(shown(name, value) for name, value in detail.items() if name != "id")
 
 
 TEMPLATES = Environment(
@@ -94,7 +129,7 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-TEMPLATES.globals.update(STATES=list(JobState), ACTS_ON=ACTS_ON)
-TEMPLATES.filters.update(
-    {fn.__name__: fn for fn in (number, estimate, plural, duration, relative, utc, pretty, redacted, words, step_name)}
-)
+TEMPLATES.globals.update(STATES=list(JobState), ACTS_ON=ACTS_ON, RANKINGS=RANKINGS, LIVE=",".join(ACTS_ON["cancel"]))
+TEMPLATES.filters.update({fn.__name__: fn for fn in (number, estimate, plural, duration, relative, utc, short_id)})
+TEMPLATES.filters.update({fn.__name__: fn for fn in (pretty, redacted, words, step_name, resolvable, details)})
+TEMPLATES.tests.update({fn.__name__: fn for fn in (is_own_step, finding_an_outcome)})

@@ -1,4 +1,4 @@
-"""A job's states and steps as rows of bars.
+"""A job's states, and each attempt of its steps, as rows of bars.
 
 A step takes milliseconds and a wait takes days, so the scale keeps the order of moments and shrinks long gaps.
 """
@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import accumulate, pairwise
 
-from bikesched import HistoryEntry, JobDetail, JobState, StepInfo
+from bikesched import HistoryEntry, JobDetail, JobState, StepAttempt, StepInfo
 
 MAX_ROWS = 200
+MAX_ATTEMPTS = 20  # in one row
 
 _WAITS = {"sleep", "event", "any_event", "poll", "call", "map", "children"}
 
@@ -30,8 +31,13 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    step: StepInfo
-    past: Span
+    """One step, with a span for each attempt. `step` is None if a retry has removed its record."""
+
+    name: str
+    step: StepInfo | None
+    tries: int
+    attempts: list[StepAttempt]
+    spans: list[Span]
     ahead: Span | None
 
 
@@ -46,32 +52,40 @@ class Timeline:
     now: datetime | None
 
     @classmethod
-    def of(cls, detail: JobDetail, history: list[HistoryEntry]) -> Timeline:
+    def of(cls, detail: JobDetail, history: list[HistoryEntry], attempts: list[StepAttempt]) -> Timeline:
         job = detail.info
         last = job.ended_at or detail.as_of
-        steps = sorted(job.steps, key=lambda step: step.started_at)[-MAX_ROWS:]
-        rows = [_row(step, last, job.state.ended) for step in steps]
+        by_step: dict[str, list[StepAttempt]] = {}
+        for attempt in attempts:
+            by_step.setdefault(attempt.step, []).append(attempt)
+        steps = {step.name: step for step in job.steps}
+        rows = [_row(steps.get(name), by_step[name], last, job.state.ended) for name in list(by_step)[-MAX_ROWS:]]
         changes = [(entry.at, entry.state) for entry in history if entry.state and entry.at < last][-MAX_ROWS:]
         states = [Span(start, end, state) for (start, state), (end, _) in pairwise([*changes, (last, job.state)])]
         states = states or [Span(job.created_at, last, job.state)]
         if job.state is JobState.SCHEDULED and job.run_at and job.run_at > last:
             states.append(Span(last, job.run_at, "ahead"))
-        spans = [*states, *(row.past for row in rows), *(row.ahead for row in rows if row.ahead)]
+        spans = [*states, *(span for row in rows for span in row.spans), *(row.ahead for row in rows if row.ahead)]
         moments = sorted({job.created_at, last, *(at for s in spans for at in (s.start, s.end))})
-        return cls(states, rows, len(job.steps) - len(rows), _positions(moments), None if job.ended_at else last)
+        return cls(states, rows, len(by_step) - len(rows), _positions(moments), None if job.ended_at else last)
 
 
-def _row(step: StepInfo, last: datetime, ended: bool) -> Row:
-    if step.state in ("failed", "timed_out"):
-        tone = "failed"
-    elif step.ended_at is None:
-        tone = "cancelled" if ended else "retrying" if step.error else "waiting"
-    elif step.kind in ("compensation", "failure_handler"):
-        tone = "undone"
-    else:
-        tone = "waited" if step.kind in _WAITS else "succeeded"
-    ahead = Span(last, step.wake_at, "ahead") if not ended and step.wake_at and step.wake_at > last else None
-    return Row(step, Span(step.started_at, step.ended_at or last, tone), ahead)
+def _row(step: StepInfo | None, attempts: list[StepAttempt], last: datetime, ended: bool) -> Row:
+    shown = attempts[-MAX_ATTEMPTS:]
+    spans = [Span(attempt.started_at, attempt.ended_at or last, _tone(attempt, ended)) for attempt in shown]
+    ahead = Span(last, step.wake_at, "ahead") if step and not ended and step.wake_at and step.wake_at > last else None
+    tries = max(sum(attempt.ended_at is not None for attempt in attempts), step.attempts if step else 0)
+    return Row(shown[0].step, step, tries, shown, spans, ahead)
+
+
+def _tone(attempt: StepAttempt, job_ended: bool) -> str:
+    if attempt.ended_at is None:
+        return "cancelled" if job_ended else "retrying" if attempt.error else "waiting"
+    if attempt.state in ("failed", "timed_out") or (attempt.error and attempt.state != "succeeded"):
+        return "failed"
+    if attempt.kind in ("compensation", "failure_handler"):
+        return "undone"
+    return "waited" if attempt.kind in _WAITS else "succeeded"
 
 
 def _positions(moments: list[datetime]) -> dict[datetime, float]:

@@ -1,3 +1,6 @@
+import html
+import re
+
 import httpx
 import pytest
 from starlette.applications import Starlette
@@ -17,6 +20,32 @@ class Client(httpx.AsyncClient):
         if "bikesched_csrf" not in self.cookies:
             await self.get("nodes")
         return await self.post(path, data={"csrf": self.cookies["bikesched_csrf"], **fields})
+
+    async def agree(self, question, **fields):
+        """Send the first form of a page that changes something, with its hidden fields."""
+        address, form = re.search(r'method="post" action="(.*?)"(.*?)</form>', question.text, re.DOTALL).groups()
+        hidden = {
+            name: html.unescape(value) for name, value in re.findall(r'"hidden" name="(\w+)" value="(.*?)"', form)
+        }
+        return await self.post(self.base_url.join(html.unescape(address)), data=hidden | fields)
+
+    async def confirm(self, path, **fields):
+        return await self.agree(await self.get(path), **fields)
+
+    async def follow(self, response, label):
+        """Open the first link whose text starts with `label`."""
+        found = re.search(rf'href="([^"]*)"[^>]*>\s*{re.escape(label)}', response.text)
+        assert found, f"no link {label!r} in: {text_of(response)}"
+        return (await self.get(self.base_url.join(html.unescape(found[1])))).raise_for_status()
+
+
+def links(response):
+    return [html.unescape(link) for link in re.findall(r'(?:href|src)="([^"#]+)"', response.text)]
+
+
+def text_of(response):
+    """What a reader sees."""
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", response.text)).split())
 
 
 @pytest.fixture

@@ -44,9 +44,11 @@ async def test_every_page_fits_a_phone_and_follows_the_colour_scheme(node, page)
     await node.recurring(name).set(name, Cron("0 3 1 1 *"))
     await node.queue(name).pause()
     await page.set_viewport_size({"width": 360, "height": 700})
-    sections = ("", "jobs", "failures", "events", "queues", "recurring", "nodes", "schedule", "publish")
-    for path in (*sections, f"jobs/{handle.id}", f"confirm/retry?name={name}"):
-        await page.goto(f"./{path}")
+    sections = ("", "jobs", "failures", "events", "queues", "recurring", "nodes", "audit", "names")
+    forms = ("schedule", "publish", "queues/pause", f"confirm/retry?name={name}")
+    job = f"jobs/{handle.id}"
+    for path in (*sections, *forms, f"name?name={name}", job, f"{job}/retry", f"{job}/resolve?step={name}"):
+        assert (await page.goto(f"./{path}")).ok, path
         assert await page.evaluate("document.documentElement.scrollWidth") <= 360, path
     for scheme, background in (("light", "rgb(245, 246, 248)"), ("dark", "rgb(14, 17, 22)")):
         await page.emulate_media(color_scheme=scheme)

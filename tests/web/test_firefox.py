@@ -1,8 +1,13 @@
 from bikesched import PermanentError
 from bikesched.web import TokenAuth
 from tests.support.nodes import reaches
+from tests.support.waiting import until
 
 ENTER = "\ue007"
+
+
+async def is_known(node, name):
+    return name in (await node.admin.known()).names
 
 
 async def test_the_main_paths_work_in_firefox(node, site, serve, firefox):
@@ -14,6 +19,7 @@ async def test_the_main_paths_work_in_firefox(node, site, serve, firefox):
             raise PermanentError(outages.pop())
         return await job.wait_for_event("await-payment", "paid", job.payload)
 
+    await until(lambda: is_known(node, "order"))
     auth = TokenAuth("ada")
     await firefox.goto(f"{await serve(site(auth))}/ops/schedule?token={auth.token}")
     await firefox.type("[name=name]", "order")
@@ -26,7 +32,7 @@ async def test_the_main_paths_work_in_firefox(node, site, serve, firefox):
     await firefox.shows("the bank is down")
 
     await firefox.click("Failures")
-    await firefox.click("Retry")
+    await firefox.click("Retry…")
     await firefox.click("Retry 1 job")
     await firefox.shows("Retried 1 job.")
     [job] = await node.admin.jobs()

@@ -59,7 +59,7 @@ async def test_a_viewer_is_offered_no_change_and_can_make_none(node, connect):
 
     client, handle = connect(auth=viewer), await node.schedule("mail", delay=3600)
     await node.queue("default").pause()
-    for path in ("", "jobs", f"jobs/{handle.id}", "queues"):
+    for path in ("", "jobs", f"jobs/{handle.id}", "queues", "name?name=mail"):
         response = await client.get(path)
         assert response.status_code == 200
         assert 'method="post"' not in response.text and "confirm/" not in response.text
@@ -103,6 +103,9 @@ async def test_bad_input_is_named_and_changes_nothing(node, client):
         ("events?after=x", 400, "after must be"),
         ("recurring?after=%00", 400, "after must not contain"),
         ("?span=week", 400, "span must be"),
+        ("?rank=best", 400, "rank must be"),
+        ("name", 400, "name is missing"),
+        ("audit?job=x", 400, "job must be"),
         ("confirm/explode", 404, "action must be"),
         ("confirm/delete?parent=x", 400, "parent must be"),
         ("nowhere", 404, "no such page"),
@@ -111,7 +114,7 @@ async def test_bad_input_is_named_and_changes_nothing(node, client):
         assert (response.status_code, named in response.text) == (status, True), path
         assert "default-src 'none'" in response.headers["content-security-policy"]
     for path, form, status, named in [
-        ("jobs/delete", {}, 400, "needs a filter"),
+        ("jobs/delete?name=mail", {}, 400, "selection is missing"),
         ("jobs/delete?name=mail&stat=failed", {}, 400, "is not a filter"),
         ("jobs/delete?state=failed&state=scheduled", {}, 400, "state is given more than once"),
         ("schedule", {}, 400, "name is missing"),
@@ -120,7 +123,9 @@ async def test_bad_input_is_named_and_changes_nothing(node, client):
         ("schedule", {"name": "mail", "payload": "1" * 2**20}, 413, "larger than"),
         ("schedule", {"name": "mail", "priority": "high"}, 400, "priority must be"),
         ("publish", {"name": "paid", "key": "1", "payload": "{"}, 400, "payload must be JSON"),
-        ("queues/pause", {"queue": "default", "seconds": "-1"}, 400, "seconds must be"),
+        ("queues/pause", {"queue": "default", "duration": "-1"}, 400, "duration must be"),
+        ("queues/pause", {"queue": "default", "until": "2001-01-01T00:00"}, 400, "must be in the future"),
+        ("schedule", {"name": "mail", "delay": "soon"}, 400, "delay must be"),
         ("recurring/pause", {"id": "nothing"}, 404, "no recurring job"),
     ]:
         response = await client.submit(path, **form)

@@ -11,19 +11,18 @@ async def next_update(page):
     await page.clock.fast_forward(30_000)
 
 
-async def test_updates_go_on_around_the_focus_a_choice_and_selected_text(node, page):
+async def test_updates_go_on_around_the_focus_and_selected_text(node, page):
     await node.schedule("job", queue="mail", delay=3600)
     await page.clock.install()
     await page.goto("queues")
-    until = page.get_by_role("row", name="mail").get_by_role("combobox")
-    await until.press("ArrowDown")
-    chosen = await until.input_value()
+    await page.keyboard.press("Tab")
+    pause = page.get_by_role("row", name="mail").get_by_role("link", name="Pause")
+    await pause.focus()
 
     await node.schedule("job", queue="first", delay=3600)
     await next_update(page)
     await expect(page.locator("tbody .lead")).to_have_text(["first", "mail"])
-    await expect(until).to_be_focused()
-    await expect(until).to_have_value(chosen)
+    await expect(pause).to_be_focused()
 
     await page.get_by_role("link", name="mail").select_text()
     await node.admin.delete(queue="first")

@@ -7,11 +7,11 @@ import pytest
 from pydantic import BaseModel
 from starlette.routing import Mount, Router
 
-from bikesched import Cron, Job, PermanentError, Retry
-from bikesched.web import _overview, admin_app
+from bikesched import Cron, PermanentError, Retry
+from bikesched.web import _overview, _pages, admin_app
 from tests.admin.filling import fill
 from tests.support.nodes import reaches
-from tests.web.conftest import anybody
+from tests.web.conftest import anybody, links, text_of
 
 MARKUP = '<i x="1">\'&'
 
@@ -20,18 +20,8 @@ class Order(BaseModel):
     placed: datetime
 
 
-def links(response):
-    return [html.unescape(link) for link in re.findall(r'(?:href|src)="([^"#]+)"', response.text)]
-
-
-async def confirm(client, path, meanwhile=None, **fields):
-    """Open a question, and agree to it."""
-    question = (await client.get(path)).text
-    if meanwhile:
-        await meanwhile()
-    address = html.unescape(re.search(r'method="post" action="/ops/(.*?)"', question)[1])
-    hidden = dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', question))
-    return await client.submit(address, **hidden, **fields)
+def rows(response):
+    return re.findall(r'<tr data-key="(.*?)"', response.text)
 
 
 @pytest.mark.parametrize(("prefix", "show_payloads"), [("", False), ("/a b/jobs", True)])
@@ -49,7 +39,7 @@ async def test_every_link_works_and_no_page_shows_markup_or_hidden_values(node, 
     await reaches(node.job((await node.admin.jobs(parent=handle.id)).items[0].id), "failed")
     await node.publish(MARKUP, MARKUP, "secret" + MARKUP, reference=MARKUP)
     await node.recurring(MARKUP).set(MARKUP, Cron("0 3 1 1 *"), "secret")
-    await node.queue(MARKUP).pause()
+    await node.queue(MARKUP).pause(actor=MARKUP, reason=MARKUP)
 
     client = connect(prefix=prefix, show_payloads=show_payloads)
     root = client.base_url.raw_path.decode()
@@ -80,13 +70,15 @@ async def test_an_error_does_not_give_away_a_hidden_payload(node, db, connect):
             await db.execute("SELECT $1::text::uuid", card)
         await db.execute("INSERT INTO cards VALUES ($1, $2), ($1, $2)", card, cents)
 
-    pages = ["jobs", "failures"]
+    pages = ["jobs", "failures", "name?name=charge", "confirm/retry?name=charge", "confirm/delete"]
     for cents in (0, -1, 1, 2, "secret-card"):
         handle = await node.schedule(charge, ["secret-card\n\nsecret-card", cents])
         pages.append(f"jobs/{(await reaches(handle, 'failed')).id}")
     for path in pages:
         assert "secret-card" not in (await connect().get(path)).text
         assert "secret-card" in (await connect(show_payloads=True).get(path)).text
+    await connect().confirm("confirm/delete?error=secret-card")
+    assert "secret-card" not in (await connect().get("audit")).raise_for_status().text
 
 
 async def test_pages_and_links_are_right_wherever_the_ui_is_mounted(node):
@@ -105,33 +97,39 @@ async def test_pages_and_links_are_right_wherever_the_ui_is_mounted(node):
         assert "content-security-policy" in (await client.get("/static/icon.svg")).raise_for_status().headers
 
 
-async def test_search_leads_to_the_job_its_name_or_a_similar_reference(node, client):
+async def test_search_finds_a_job_as_people_write_it(node, client):
     handle = await node.schedule("order", reference="order-4711", idempotency_key="key-1")
-    for text in (" order-4711 ", "key-1", str(handle.id)):
+    short_id = re.search(r"<code[^>]*>(.*?)</code>", (await client.get("jobs")).text)[1]
+    for text in (" order-4711 ", "key-1", str(handle.id), short_id):
         assert (await client.get("jobs", params={"search": text})).url.path == f"/ops/jobs/{handle.id}"
-    assert (await client.get("jobs?search=order")).url.query == b"name=order"
-    assert "/ops/jobs?search=order-4711" in links(await client.get("jobs?search=4711"))
+    for text in ("#4711", "order 4711", "der-47"):
+        assert f"/ops/jobs/{handle.id}" in links(
+            await client.get("jobs", params={"search": text, "state": "scheduled"})
+        )
+    assert (await client.get("jobs?search=order")).url == "http://ui.test/ops/name?name=order"
+    assert "Nothing to do" in (await client.get("confirm/cancel?search=absent")).text
+    assert "Cancelled 1 job." in (await client.confirm("confirm/cancel?search=%234711")).text
 
 
-async def test_the_list_pages_and_keeps_its_filter(client, db):
-    await fill(db, "failed", 60)
+async def test_the_list_pages_both_ways_and_keeps_its_filter(client, db):
+    await fill(db, "failed", 110)
     await fill(db, "succeeded", 5)
-    first = await client.get("jobs?state=failed&name=&created_after=2001-01-01T00:00")
-    [older] = [link for link in links(first) if re.search(r"[?&]after=", link)]
-    second = await client.get(f"http://ui.test{older}")
-    assert [page.text.count("KeyError") for page in (first, second)] == [50, 10]
-    assert "badge succeeded" not in second.text
+    first = await client.get("jobs?state=failed%20&name=&created_after=2001-01-01T00:00")
+    second = await client.follow(first, "Older")
+    third = await client.follow(second, "Older")
+    assert [page.text.count("KeyError") for page in (first, second, third)] == [50, 50, 10]
+    assert "badge succeeded" not in third.text
+    assert rows(await client.follow(third, "← Newer")) == rows(second)
+    assert "Newer" not in (await client.follow(second, "← Newer")).text
 
 
-async def test_an_action_on_a_filter_applies_to_what_was_asked_about(node, client):
-    await node.schedule_many("mail", range(3))
-    await node.schedule("order")
-    answer = await confirm(client, "confirm/cancel?name=mail", lambda: node.schedule("mail"), reason="spam")
-    assert "Cancelled 3 jobs." in answer.text
-    assert "Cancelled 3 jobs." not in (await client.get("jobs")).text
-    assert [job.cancel_reason for job in (await node.admin.jobs(state="cancelled")).items] == ["spam"] * 3
-    assert "Retried 3 jobs." in (await confirm(client, "confirm/retry")).text
-    assert "Deleted 5 jobs." in (await confirm(client, "confirm/delete")).text
+async def test_recurrences_page_both_ways(node, client, monkeypatch):
+    monkeypatch.setattr(_pages, "PAGE_SIZE", 2)
+    for name in "abcde":
+        await node.recurring(name).set("report", Cron("0 3 1 1 *"))
+    last = await client.follow(await client.follow(await client.get("recurring"), "Next"), "Next")
+    assert (rows(last), 'rel="next"' in last.text) == (["e"], False)
+    assert rows(await client.follow(last, "← Previous")) == ["c", "d"]
 
 
 async def test_a_step_that_keeps_failing_is_explained_and_can_be_run_now(node, client):
@@ -149,43 +147,16 @@ async def test_a_step_that_keeps_failing_is_explained_and_can_be_run_now(node, c
     handle = await node.schedule("order")
     await reaches(handle, "waiting")
     page = (await client.get(f"jobs/{handle.id}")).text
-    assert all(text in page for text in ("has failed 1 time", "bank is down", "raise answer", "Run now"))
+    assert all(
+        text in page for text in ("has failed 1 time", "It has waited for", "bank is down", "raise answer", "Run now")
+    )
+    for path in ("jobs?error=bank", "name?name=order"):
+        assert "charge: ConnectionError: bank is down" in text_of(await client.get(path))
     assert "<b>ada</b>" in (await client.submit(f"jobs/run_now?id={handle.id}")).text
     assert await handle.result(20) == "paid"
-    assert (await confirm(client, f"confirm/delete?id={handle.id}")).url.path == "/ops/jobs"
-
-
-async def test_the_schedule_form_checks_the_payload_against_the_handler(node, client):
-    @node.handler("order")
-    async def order(job: Job[Order]) -> int:
-        return job.payload.placed.year
-
-    refused = await client.submit("schedule", name="order", payload='{"placed": "soon"}')
-    assert (refused.status_code, "soon" in refused.text) == (400, True)
-    accepted = await client.submit("schedule", name="order", payload='\ufeff{"placed":\r\n"2030-01-01T00:00Z"}\r\n')
-    assert await node.job(accepted.url.path.rpartition("/")[2]).result(20) == 2030
-
-
-async def test_the_publish_form_takes_no_forgotten_payload_where_others_had_one(node, connect):
-    await node.publish("paid", 1, "secret")
-    client = connect()
-    refused = await client.submit("publish", name="paid", key="2", payload=" ")
-    assert (refused.status_code, "payload is missing" in refused.text, "secret" in refused.text) == (400, True, False)
-    assert "secret" in (await connect(show_payloads=True).get("publish?name=paid")).text
-    await client.submit("publish", name="paid", key="2", payload="null")
-    await client.submit("publish", name="ping", key="2")
-    assert [(event.name, event.payload) for event in await node.admin.events(key=2)] == [
-        ("ping", "null"),
-        ("paid", "null"),
-    ]
-
-
-async def test_a_number_that_a_float_would_round_is_refused_in_a_form(node, client):
-    for payload in ('{"amount": 1.000000000000000001}', "1e9999999999999999999999", "1e-9999999999999999999999"):
-        refused = await client.submit("publish", name="paid", key="1", payload=payload)
-        assert (refused.status_code, "would be rounded" in refused.text) == (400, True)
-    await client.submit("publish", name="paid", key="1", payload='{"amount": 0.10}')
-    assert len(list(await node.admin.events(key=1))) == 1
+    timeline = text_of(await client.get(f"jobs/{handle.id}"))
+    assert "2 tries" in timeline and "bank is down" in timeline
+    assert (await client.confirm(f"confirm/delete?id={handle.id}")).url.path == "/ops/jobs"
 
 
 @pytest.mark.parametrize("stored", ["[1.000000000000000001]", "[1e999]", '["\\ud800"]', "not JSON"])
@@ -203,7 +174,7 @@ async def test_a_job_that_is_never_due_has_a_page(node, client):
 async def test_queues_and_recurrences_are_paused_and_resumed(node, client):
     await node.recurring("a/b").set("report", Cron("0 3 1 1 *"))
     for action, paused in (("pause", True), ("resume", False)):
-        await client.submit(f"queues/{action}", queue="a/b", seconds="900")
+        await client.submit(f"queues/{action}", queue="a/b", duration="15m")
         await client.submit(f"recurring/{action}", id="a/b")
         assert ("a/b" in (await node.admin.attention()).paused_queues) == paused
         assert (await node.recurring("a/b").info()).paused == paused

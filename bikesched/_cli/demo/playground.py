@@ -76,6 +76,19 @@ async def book_tour(job: Job[str]) -> str:
     return await job.step("book-guide", call_service, "guide")
 
 
+async def pay_back(order: int) -> str:
+    await asyncio.sleep(random.uniform(0.2, 1.2))
+    if order % 5 == 0:
+        raise PermanentError(f"HTTP 402 for order {order}: the card is blocked")
+    raise ConnectionError(f"HTTP 503 for order {order}: the provider is down")
+
+
+@bikesched.handler("refund", queue="payments", retry=SOON)
+async def refund(job: Job[int]) -> str:
+    await job.step("restock", call_service, "warehouse", compensate=undo)
+    return await job.step("pay-back", pay_back, job.payload)
+
+
 @bikesched.handler("resize-photo", queue="media")
 async def resize_photo(job: Job[int]) -> None:
     await asyncio.sleep(random.uniform(0.3, 1.5))

@@ -16,6 +16,7 @@ from bikesched._cli.output import say
 from bikesched._cli.web_server import serving
 
 FIRST_ORDER = 4711  # its payment never comes
+BRANCHES = ("harbour", "old-town", "station")
 
 
 async def run_playground(dsn: str, listener: socket.socket) -> None:
@@ -29,6 +30,7 @@ async def run_playground(dsn: str, listener: socket.socket) -> None:
         )
         say(f"  export BIKESCHED_DSN={shlex.quote(dsn)}", "cyan")
         say(f"  bikesched publish {playground.PAID.name} pi_{FIRST_ORDER} '\"succeeded\"'", "cyan")
+        say("Then see on the overview why refunds fail, and what a retry of them would do.")
         async with serving(bikesched, listener, payloads=True, operate=True):
             await _keep_busy(bikesched)
 
@@ -40,14 +42,16 @@ async def _create_problems(bikesched: Bikesched) -> None:
     await bikesched.schedule_many(playground.send_mail, ["example.com", "post at example.com"])
     await bikesched.schedule(playground.send_mail, "service@example.com", delay=timedelta(days=30))
     await bikesched.schedule("export-invoices", {"month": "last"})  # no node handles it
-    await bikesched.queue("reports").pause()
+    for number in range(FIRST_ORDER - 12, FIRST_ORDER):
+        await bikesched.schedule(playground.refund, number, reference=number, group=_branch(number))
+    await bikesched.queue("reports").pause(timedelta(hours=2), actor="night-shift", reason="the warehouse is counting")
     await bikesched.schedule(playground.sales_report, None)
 
 
 async def _keep_busy(bikesched: Bikesched) -> None:
     unpaid: list[int] = []
     for number in itertools.count(FIRST_ORDER + 1):
-        await bikesched.schedule(playground.order, _order(number), reference=number)
+        await bikesched.schedule(playground.order, _order(number), reference=number, group=_branch(number))
         unpaid.append(number)
         if len(unpaid) > 12:
             paid = unpaid.pop(random.randrange(len(unpaid)))
@@ -58,6 +62,10 @@ async def _keep_busy(bikesched: Bikesched) -> None:
         if number % 40 == 0:
             await bikesched.schedule(playground.import_catalogue, random.randint(10, 40), group="supplier")
         await asyncio.sleep(random.expovariate(3 + 2 * math.sin(number / 25)))  # in waves
+
+
+def _branch(number: int) -> str:
+    return BRANCHES[number % len(BRANCHES)]
 
 
 def _order(number: int) -> playground.Order:

@@ -1,0 +1,116 @@
+"""An action does what its page said, and no more."""
+
+import pytest
+
+from bikesched import PermanentError
+from tests.support.nodes import ONCE, reaches
+from tests.web.conftest import text_of
+
+
+@pytest.fixture
+async def saga(node):
+    """A cancelled job whose charge was refunded, and the list of its effects."""
+    effects = []
+
+    @node.handler("order")
+    async def order(job):
+        await job.step("check", effects.append, "check")
+        await job.step("charge", effects.append, "charge", compensate=lambda _: effects.append("refund"))
+        await job.wait_for_event("await-parcel", "shipped", 1)
+
+    handle = await node.schedule("order", reference="order-4711")
+    await reaches(handle, "waiting")
+    await handle.cancel()
+    await reaches(handle, "cancelled")
+    return handle, effects
+
+
+async def test_an_action_on_a_filter_applies_to_what_was_asked_about(node, client):
+    await node.schedule_many("mail", range(3))
+    await node.schedule("order", reference="order-4711")
+    question = await client.get("confirm/cancel?name=mail")
+    await node.schedule("mail")
+    assert "Cancelled 3 jobs." in (await client.agree(question, reason="spam")).text
+    assert "Cancelled 3 jobs." not in (await client.get("jobs")).text
+    assert [job.cancel_reason for job in await node.admin.jobs(state="cancelled")] == ["spam"] * 3
+    assert "Nothing to do" in (await client.get("confirm/run_now?name=order")).text  # it is due already
+    assert "Retried 3 jobs." in (await client.confirm("confirm/retry")).text
+    question = await client.get("confirm/delete?search=%20")
+    assert "this applies to every job" in question.text and "order-4711" in question.text
+    assert "Deleted 5 jobs." in (await client.agree(question)).text
+
+
+async def test_each_cause_is_retried_by_itself(node, client):
+    @node.handler("charge")
+    async def charge(job):
+        raise PermanentError(f"HTTP {job.payload}")
+
+    for handle in await node.schedule_many("charge", [503, 503, 402]):
+        await reaches(handle, "failed")
+    both = text_of(await client.get("confirm/retry?name=charge"))
+    assert "2 × PermanentError: HTTP 503" in both and "1 × PermanentError: HTTP 402" in both  # noqa: RUF001
+    question = await client.follow(await client.get("failures"), "Retry…")
+    assert "HTTP 503" in question.text and "HTTP 402" not in question.text
+    assert "Retried 2 jobs." in (await client.agree(question)).text
+
+
+async def test_a_child_that_its_parent_needs_is_not_deleted(node, client):
+    @node.handler("child")
+    async def child(job):
+        pass
+
+    @node.handler("parent")
+    async def parent(job):
+        await job.call("call", child, None)
+        await job.sleep("rest", 3600)
+
+    handle = await node.schedule(parent)
+    await reaches(handle, "waiting")
+    [info] = await node.admin.jobs(parent=handle.id)
+    await reaches(node.job(info.id), "succeeded")
+    question = text_of(await client.get(f"confirm/delete?id={info.id}"))
+    assert "Nothing to do" in question and "would fail without its child" in question
+
+
+async def test_a_retry_shows_the_steps_that_will_run_again(saga, client):
+    handle, effects = saga
+    question = await client.follow(await client.get(f"jobs/{handle.id}"), "Retry…")
+    for text in map(text_of, (question, await client.get("confirm/retry?name=order"))):
+        assert "charge runs again, under a new key (it was undone)" in text and "order-4711" in text
+        assert "check runs" not in text
+    assert "it has no step" in text_of(await client.get(f"jobs/{handle.id}/retry?from_step=chek"))
+    question = await client.get(f"jobs/{handle.id}/retry?from_step=check")
+    assert "check runs again" in text_of(question)
+    assert "Retried 1 job." in (await client.agree(question)).text
+    await reaches(handle, "waiting")
+    assert effects == ["check", "charge", "refund", "check", "charge"]
+    assert "charge undo" in text_of(await client.get(f"jobs/{handle.id}"))  # the timeline keeps what happened
+
+
+async def test_a_retry_is_asked_about_again_if_other_steps_would_run(saga, client):
+    handle, effects = saga
+    question = await client.get(f"jobs/{handle.id}/retry")
+    await handle.retry()
+    await reaches(handle, "waiting")
+    await handle.cancel(compensate=False)
+    await reaches(handle, "cancelled")
+    assert "has changed since you looked" in (await client.agree(question)).text
+    assert (await handle.info()).state == "cancelled"
+    assert effects == ["check", "charge", "refund", "charge"]
+
+
+async def test_a_failed_step_is_resolved_with_a_result(node, client):
+    def charge():
+        raise TimeoutError("no answer")
+
+    @node.handler("order", retry=ONCE)
+    async def order(job):
+        return await job.step("charge", charge, retry=ONCE)
+
+    handle = await node.schedule(order)
+    await reaches(handle, "failed")
+    form = await client.follow(await client.get(f"jobs/{handle.id}"), "Resolve charge")
+    for outcome, result, problem in (("result", "ch_1", "has a mistake"), ("no_effect", "1", "has no result")):
+        assert problem in (await client.agree(form, outcome=outcome, result=result)).text
+    assert "ada resolved it" in text_of(await client.agree(form, outcome="result", result='"ch_1"'))
+    assert await handle.result(20) == "ch_1"

@@ -1,0 +1,90 @@
+"""What an operator asks is answered within two clicks of the overview."""
+
+from datetime import UTC, datetime
+
+from bikesched import Cron, PermanentError
+from tests.support.nodes import reaches
+from tests.support.waiting import until
+from tests.web.conftest import links, text_of
+
+
+async def shows(client, path, text):
+    """Statistics arrive with a node's heartbeat."""
+
+    async def shown():
+        page = (await client.get(path)).raise_for_status()
+        return page if text in text_of(page) else None
+
+    return await until(shown)
+
+
+async def test_the_overview_names_what_is_wrong(node, client):
+    @node.handler("charge")
+    async def charge(job):
+        raise PermanentError("the provider is down")
+
+    @node.handler("mail", queue="mail", concurrency=1)
+    async def mail(job):
+        await node.job(job.id).result()  # holds up the others for ever
+
+    await node.schedule_many(charge, range(20))
+    await node.schedule_many(mail, range(2), at=datetime(2020, 1, 1, tzinfo=UTC))
+    overview = await shows(client, "", "charge is failing")
+    assert "Nothing needs attention" not in overview.text
+    assert "the provider is down" in (await client.follow(overview, "Show")).text
+    ranked = (await client.get("names?rank=failures")).text
+    assert ranked.index('data-key="charge"') < ranked.index('data-key="mail"')
+    ranked = (await client.get("names?rank=backlog_age")).text
+    assert ranked.index('data-key="mail"') < ranked.index('data-key="charge"')
+
+
+async def test_who_paused_a_queue_and_until_when(node, client):
+    await client.confirm("queues/pause", queue="mail", until="2099-01-31T09:30", reason="the relay is full")
+    assert (await node.admin.attention()).paused_queues == {"mail": datetime(2099, 1, 31, 9, 30, tzinfo=UTC)}
+    audit = text_of(await client.follow(await client.get(""), "ada"))
+    assert "Pause queue mail ada “the relay is full”" in audit
+
+
+async def test_what_an_event_woke_and_which_jobs_a_tenant_has(node, client):
+    @node.handler("order")
+    async def order(job):
+        await job.wait_for_event("await-payment", "paid", job.payload)
+
+    woken, other = [await node.schedule(order, key, group=f"shop-{key}") for key in (1, 2)]
+    await reaches(woken, "waiting")
+    await node.publish("paid", 1)
+    await reaches(woken, "succeeded")
+    job_page = await client.get(f"jobs/{woken.id}")
+    for page in (
+        await client.follow(await client.get("events"), "What it woke"),
+        await client.follow(job_page, "shop-1"),
+    ):
+        assert f"/ops/jobs/{woken.id}" in links(page) and f"/ops/jobs/{other.id}" not in links(page)
+
+
+async def test_what_a_node_is_running(node, client):
+    @node.handler("work")
+    async def work(job):
+        await node.job(job.id).result()
+
+    running, later = await node.schedule(work), await node.schedule(work, delay=3600)
+    await reaches(running, "running")
+    [address] = [link for link in links(await client.get("nodes")) if "node=" in link]
+    found = links(await client.get(f"http://ui.test{address}"))
+    assert f"/ops/jobs/{running.id}" in found and f"/ops/jobs/{later.id}" not in found
+
+
+async def test_a_recurrence_shows_its_own_state_and_runs(node, client):
+    @node.handler("report")
+    async def report(job):
+        raise PermanentError("no data")
+
+    for name in ("north", "south"):
+        await node.recurring(name).set(report, Cron("0 3 1 1 *"))
+    await client.submit("recurring/run_now", id="north")
+    page = await shows(client, "recurring", "failed")
+    assert "no data" in (await client.follow(page, "north")).text
+    assert "no data" not in (await client.follow(page, "south")).text
+    page = await client.submit("recurring/pause", id="north")
+    assert "paused by ada" in text_of(page)
+    assert 'id="times-north"' not in page.text and 'id="times-south"' in page.text
