@@ -103,7 +103,7 @@ async def resolve_form(context: RequestContext, problem: str | None = None) -> R
 
 
 async def resolve(context: RequestContext) -> Response:
-    form, step = context.form, fields.required(context.query, "step")
+    admin, form, step = context.bikesched.admin, context.form, fields.required(context.query, "step")
     try:
         outcome: dict[str, Any] = {"no_effect": True}
         if fields.required(form, "outcome") == "result":
@@ -111,7 +111,7 @@ async def resolve(context: RequestContext) -> Response:
         elif form.get("result", "").strip():
             raise InvalidArgument("a step that had no effect has no result. Clear it, or choose that it succeeded")
         later = fields.retry_options(form).get("later")
-        await context.bikesched.admin.resolve(context.job_id, step, **outcome, later=later, actor=context.user)
+        await admin.resolve(context.job_id, step, **outcome, later=later, actor=context.user, token=context.token)
     except (InvalidArgument, RetryRefused, SerializationError) as error:
         return await resolve_form(context, str(error))
     return context.redirect(context.url(f"jobs/{context.job_id}"), f"Resolved the step {step!r}.")

@@ -1,11 +1,15 @@
 """What an operator asks is answered within two clicks of the overview."""
 
+import asyncio
 from datetime import UTC, datetime
 
+import httpx
+
 from bikesched import Cron, PermanentError
+from bikesched.web import admin_app
 from tests.support.nodes import reaches
 from tests.support.waiting import until
-from tests.web.conftest import links, text_of
+from tests.web.conftest import Client, anybody, links, text_of
 
 
 async def shows(client, path, text):
@@ -25,17 +29,44 @@ async def test_the_overview_names_what_is_wrong(node, client):
 
     @node.handler("mail", queue="mail", concurrency=1)
     async def mail(job):
-        await node.job(job.id).result()  # holds up the others for ever
+        await asyncio.Event().wait()  # holds up the others for ever
 
     await node.schedule_many(charge, range(20))
     await node.schedule_many(mail, range(2), at=datetime(2020, 1, 1, tzinfo=UTC))
     overview = await shows(client, "", "charge is failing")
+    assert "behind with mail" in text_of(overview)
     assert "Nothing needs attention" not in overview.text
     assert "the provider is down" in (await client.follow(overview, "Show")).text
     ranked = (await client.get("names?rank=failures")).text
     assert ranked.index('data-key="charge"') < ranked.index('data-key="mail"')
     ranked = (await client.get("names?rank=backlog_age")).text
     assert ranked.index('data-key="mail"') < ranked.index('data-key="charge"')
+
+
+async def test_the_overview_says_when_no_node_is_alive(producer):
+    client = Client(transport=httpx.ASGITransport(admin_app(producer, auth=anybody)), base_url="http://ui.test")
+    await producer.schedule("mail", delay=3600)
+    assert "No node is alive." in (await client.get("/")).text
+
+
+async def test_a_held_job_says_why_and_can_be_released(node, client):
+    steps = ["reserve"]
+
+    @node.handler("order")
+    async def order(job):
+        for name in steps:
+            await job.step(name, lambda: None)
+        await job.wait_for_event("await-payment", "paid", 1)
+
+    handle = await node.schedule(order)
+    await reaches(handle, "waiting")
+    steps.append("check-fraud")
+    await node.publish("paid", 1)
+    name_page = await client.follow(await shows(client, "", "1 job of order cannot go on"), "Show")
+    job_page = await client.get(f"jobs/{handle.id}")
+    assert "check-fraud" in name_page.text and "check-fraud" in job_page.text
+    assert "Released 1 job." in (await client.agree(await client.follow(job_page, "Accept the changes"))).text
+    await reaches(handle, "succeeded")
 
 
 async def test_who_paused_a_queue_and_until_when(node, client):
@@ -65,7 +96,7 @@ async def test_what_an_event_woke_and_which_jobs_a_tenant_has(node, client):
 async def test_what_a_node_is_running(node, client):
     @node.handler("work")
     async def work(job):
-        await node.job(job.id).result()
+        await asyncio.Event().wait()
 
     running, later = await node.schedule(work), await node.schedule(work, delay=3600)
     await reaches(running, "running")
