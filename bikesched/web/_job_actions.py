@@ -31,16 +31,11 @@ async def confirm(context: RequestContext) -> Response:
     filters = fields.job_filter(chosen)
     if text := filters.pop("search", None):
         filters["id"] = [job.id for job in await admin.search(text, limit=PAGE_SIZE, **filters)]
-    selection = await admin.select(action, all=not filters, **filters)
     options = fields.retry_options(context.query)
+    selection = await admin.select(action, all=not filters, **options, **filters)
     plans = [await admin.preview_retry(job.id, **options) for job in selection.examples if action == "retry"]
-    return await context.page(
-        "confirm",
-        selection=selection,
-        chosen=chosen,
-        steps=Counter((step.name, str(step)) for plan in plans for step in plan.steps),
-        refusals=Counter(plan.refusal for plan in plans if plan.refusal),
-    )
+    steps = Counter((step.name, str(step)) for plan in plans for step in plan.steps)
+    return await context.page("confirm", selection=selection, chosen=chosen, steps=steps)
 
 
 async def on_jobs(context: RequestContext) -> Response:
@@ -70,7 +65,7 @@ def _outcome(action: str, count: int, asked: int) -> str:
     refused = count.refused if isinstance(count, RetryCount) else 0
     sentences = [f"{_DONE[action]} {plural(count, 'job')}."] if count else []
     if refused:
-        sentences.append(f"{plural(refused, 'job')} refused. Its own Retry page says why.")
+        sentences.append(f"{plural(refused, 'job')} refused. A job's own Retry page says why.")
     if (rest := asked - count - refused) > 0 and action == "delete":
         sentences.append(f"{plural(rest, 'job')} will go once undone, or had changed in the meantime.")
     elif rest > 0:

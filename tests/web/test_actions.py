@@ -78,6 +78,7 @@ async def test_a_retry_shows_the_steps_that_will_run_again(saga, client):
     for text in map(text_of, (question, await client.get("confirm/retry?name=order"))):
         assert "charge runs again, under a new key (it was undone)" in text and "order-4711" in text
         assert "check runs" not in text
+    assert "1 job that would refuse" in text_of(await client.get("confirm/retry?name=order&from_step=chek"))
     assert "it has no step" in text_of(await client.get(f"jobs/{handle.id}/retry?from_step=chek"))
     question = await client.get(f"jobs/{handle.id}/retry?from_step=check")
     assert "check runs again" in text_of(question)
@@ -112,5 +113,7 @@ async def test_a_failed_step_is_resolved_with_a_result(node, client):
     form = await client.follow(await client.get(f"jobs/{handle.id}"), "Resolve charge")
     for outcome, result, problem in (("result", "ch_1", "has a mistake"), ("no_effect", "1", "has no result")):
         assert problem in (await client.agree(form, outcome=outcome, result=result)).text
-    assert "ada resolved it" in text_of(await client.agree(form, outcome="result", result='"ch_1"'))
+    for _click in range(2):
+        answer = text_of(await client.agree(form, outcome="result", result='"ch_1"'))
+        assert "Resolved the step" in answer and answer.count("ada resolved it") == 1
     assert await handle.result(20) == "ch_1"
