@@ -115,6 +115,9 @@ def details(detail: Mapping[str, object], show_payloads: bool) -> str:
     def shown(name: str, value: object) -> str:
         if isinstance(value, Mapping):
             return details(value, show_payloads)
+        if name in ("until", "created_after", "created_before"):
+            with suppress(ValueError):  # a pause without an end has no time
+                value = utc(datetime.fromisoformat(str(value)))
         text = " or ".join(map(str, value)) if isinstance(value, list) else value
         return f"{words(name)}: {'(hidden)' if name == 'error' and not show_payloads else text}"
 

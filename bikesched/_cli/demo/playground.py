@@ -48,20 +48,20 @@ async def send_mail(job: Job[str]) -> None:
     await asyncio.sleep(random.uniform(0.05, 0.3))
     if "@" not in job.payload:
         raise PermanentError(f"{job.payload!r} is not an address")
-    if random.random() < 0.1:
+    if random.random() < 0.03:
         raise ConnectionError("the mail server is busy")
 
 
 @bikesched.handler("order", retry=SOON)
 async def order(job: Job[Order]) -> str:
     await job.step("reserve-stock", call_service, "warehouse", compensate=undo)
-    await job.step("create-intent", call_service, "payments", 0.2, compensate=undo)
+    await job.step("create-intent", call_service, "payments", 0.03, compensate=undo)
     status = await job.wait_for_event("await-payment", PAID, f"pi_{job.payload.id}", timeout=timedelta(days=1))
     if status != "succeeded":
         raise PermanentError("the card was declined")
     await job.drop_compensations("paid")
     label, _ = await asyncio.gather(
-        job.step("print-label", call_service, "courier", 0.1), job.call("confirm", send_mail, job.payload.customer)
+        job.step("print-label", call_service, "courier", 0.01), job.call("confirm", send_mail, job.payload.customer)
     )
     await job.sleep("pack", random.uniform(1, 3))
     return label

@@ -55,7 +55,7 @@ async def _keep_busy(bikesched: Bikesched) -> None:
         unpaid.append(number)
         if len(unpaid) > 12:
             paid = unpaid.pop(random.randrange(len(unpaid)))
-            status = "succeeded" if random.random() < 0.95 else "declined"
+            status = "succeeded" if random.random() < 0.98 else "declined"
             await bikesched.publish(playground.PAID, f"pi_{paid}", status, reference=paid)
         if number % 10 == 0:
             await bikesched.schedule(playground.book_tour, random.choice(["lakes", "forest", "river", "coast"]))
