@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from bikesched import InvalidArgument, JobFilter
+from bikesched._base import arguments as check
 from bikesched._base.times import parse_duration, parse_time
 from bikesched._codec.written_json import load_written
 
@@ -21,6 +22,8 @@ def job_filter(query: Mapping[str, str]) -> dict[str, Any]:
         raise InvalidArgument(f"{min(unknown)[:50]!r} is not a filter")
     for name in filters.keys() & {"created_after", "created_before"}:
         filters[name] = moment(query, name, past=True)
+    if "search" in filters:
+        filters["search"] = check.key_of(query["search"], "search")
     if "state" in filters:
         filters["state"] = query["state"].split(",")
     return filters

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -68,8 +69,9 @@ async def _meant_by(context: RequestContext, text: str, found: list[JobInfo]) ->
     exact = [job for job in found if text in (str(job.id), short_id(job.id), job.reference, job.idempotency_key)]
     if len(exact) == 1:
         return context.url(f"jobs/{exact[0].id}")
-    if not exact and text in (await context.bikesched.admin.known()).names:
-        return context.url("name", name=text)
+    with suppress(InvalidArgument):  # the text may be too long for a name
+        if not exact and (await context.bikesched.admin.jobs(name=text, limit=1)).items:
+            return context.url("name", name=text)
     return None
 
 

@@ -7,6 +7,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from bikesched.web import Access, admin_app
+from tests.support.waiting import until
 from tests.web.browsers import browser, chromium, firefox, open_page, page, serve  # noqa: F401 (fixtures)
 
 
@@ -37,6 +38,19 @@ class Client(httpx.AsyncClient):
         found = re.search(rf'href="([^"]*)"[^>]*>\s*{re.escape(label)}', response.text)
         assert found, f"no link {label!r} in: {text_of(response)}"
         return (await self.get(self.base_url.join(html.unescape(found[1])))).raise_for_status()
+
+
+async def handles(node, name, function=None, **options):
+    """Add a handler, and wait until the node has announced it."""
+
+    async def nothing(job):
+        pass
+
+    async def announced():
+        return name in (await node.admin.known()).names
+
+    node.handler(name, **options)(function or nothing)
+    await until(announced)
 
 
 def links(response):

@@ -6,6 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from bikesched.web import Access, BasicAuth, TokenAuth, admin_app
+from tests.web.conftest import handles
 
 
 async def pauses_a_queue(page, node, user):
@@ -44,6 +45,7 @@ async def test_an_auth_function_whose_session_ends_while_a_form_is_open(node, si
     await page.reload()
     await pauses_a_queue(page, node, "grace")
 
+    await handles(node, "job")
     await page.goto("/ops/schedule?name=job")
     await page.get_by_label("Payload").fill('{\n  "to": "ada"\n}')
     access = sessions.pop("s1")

@@ -7,6 +7,7 @@ from playwright.async_api import expect
 
 from bikesched import Cron
 from tests.support.waiting import until
+from tests.web.conftest import handles
 
 
 @pytest.mark.parametrize(("verb", "left"), [("Retry", "scheduled"), ("Delete", None)])
@@ -57,6 +58,7 @@ async def test_a_double_click_under_latency_acts_once(node, site, serve, open_pa
     )
     page = await open_page(f"{await serve(slow := SlowAnswers(site()))}/ops/")
 
+    await handles(node, "mail")
     await page.goto("schedule?name=mail")
     await double_click("Schedule", "Scheduled 'mail'.")
     assert len((await node.admin.jobs(name="mail")).items) == 2

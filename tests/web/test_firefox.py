@@ -1,25 +1,20 @@
 from bikesched import PermanentError
 from bikesched.web import TokenAuth
 from tests.support.nodes import reaches
-from tests.support.waiting import until
+from tests.web.conftest import handles
 
 ENTER = "\ue007"
-
-
-async def is_known(node, name):
-    return name in (await node.admin.known()).names
 
 
 async def test_the_main_paths_work_in_firefox(node, site, serve, firefox):
     outages = ["the bank is down"]
 
-    @node.handler("order")
     async def order(job):
         if outages:
             raise PermanentError(outages.pop())
         return await job.wait_for_event("await-payment", "paid", job.payload)
 
-    await until(lambda: is_known(node, "order"))
+    await handles(node, "order", order)
     auth = TokenAuth("ada")
     await firefox.goto(f"{await serve(site(auth))}/ops/schedule?token={auth.token}")
     await firefox.type("[name=name]", "order")

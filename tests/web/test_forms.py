@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from bikesched import Admin, Job
-from tests.web.conftest import text_of
+from tests.web.conftest import handles, text_of
 
 
 class Order(BaseModel):
@@ -14,10 +14,10 @@ class Order(BaseModel):
 
 
 async def test_the_schedule_form_checks_the_payload_against_the_handler(node, client):
-    @node.handler("order")
     async def order(job: Job[Order]) -> int:
         return job.payload.placed.year
 
+    await handles(node, "order", order)
     refused = await client.submit("schedule", name="order", payload='{"placed": "soon"}')
     assert (refused.status_code, "soon" in refused.text) == (400, True)
     accepted = await client.submit("schedule", name="order", payload='\ufeff{"placed":\r\n"2030-01-01T00:00Z"}\r\n')
@@ -48,6 +48,7 @@ async def test_a_number_that_a_float_would_round_is_refused_in_a_form(node, clie
 
 
 async def test_an_unknown_name_or_queue_is_asked_about(node, client):
+    await handles(node, "send-mail", queue="mail")
     await node.schedule("send-mail", queue="mail", delay=3600)
     asked = await client.confirm("schedule", name="send-mial", queue="male", payload='"hello"', delay="1h")
     assert "Did you mean 'send-mail'? No queue named 'male' is known." in text_of(asked)
@@ -95,7 +96,7 @@ async def test_a_form_keeps_its_text_through_any_error(node, connect, monkeypatc
         assert 'value="my-reference"' in response.text and form["payload"] in html.unescape(response.text)
         return response
 
-    await node.schedule("mail")
+    await handles(node, "mail")
     client = connect()
     expired = await send(client)
     assert expired.status_code == 403

@@ -1,7 +1,7 @@
 """What an operator asks is answered within two clicks of the overview."""
 
 import asyncio
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import httpx
 
@@ -22,7 +22,7 @@ async def shows(client, path, text):
     return await until(shown)
 
 
-async def test_the_overview_names_what_is_wrong(node, client):
+async def test_the_overview_names_what_is_wrong(node, db, client):
     @node.handler("charge")
     async def charge(job):
         raise PermanentError("the provider is down")
@@ -32,9 +32,14 @@ async def test_the_overview_names_what_is_wrong(node, client):
         await asyncio.Event().wait()  # holds up the others for ever
 
     await node.schedule_many(charge, range(20))
-    await node.schedule_many(mail, range(2), at=datetime(2020, 1, 1, tzinfo=UTC))
+    await reaches(await node.schedule(mail), "running")
+    await node.schedule(mail)
+    await db.execute(
+        "UPDATE bikesched_jobs SET run_at = now() - $1::interval, created_at = now() - $1 WHERE name = 'mail'",
+        timedelta(minutes=40),
+    )
     overview = await shows(client, "", "charge is failing")
-    assert "behind with mail" in text_of(overview)
+    assert "The queue mail is 40 min behind" in text_of(overview)
     assert "Nothing needs attention" not in overview.text
     assert "the provider is down" in (await client.follow(overview, "Show")).text
     ranked = (await client.get("names?rank=failures")).text
