@@ -39,7 +39,7 @@ async def test_the_overview_names_what_is_wrong(node, db, client):
         timedelta(minutes=40),
     )
     overview = await shows(client, "", "charge is failing")
-    assert "The queue mail is 40 min behind" in text_of(overview)
+    await shows(client, "", "The queue mail is 40 min behind")
     assert "Nothing needs attention" not in overview.text
     assert "the provider is down" in (await client.follow(overview, "Show")).text
     ranked = (await client.get("names?rank=failures")).text
