@@ -81,7 +81,8 @@ BEGIN
             FOR UPDATE SKIP LOCKED) job
         LIMIT batch) marked;
     -- Read the marks again, since a retry may have removed one before its job was locked.
-    deleted := bikesched_delete_ended(ARRAY(SELECT d.job_id FROM bikesched_deletions d WHERE d.job_id = ANY (ready.ids)));
+    deleted := bikesched_delete_ended(ARRAY(SELECT d.job_id FROM bikesched_deletions d
+      WHERE d.job_id = ANY (ready.ids)));
     UPDATE bikesched_audit a SET count = a.count + gone.count FROM (
         SELECT m.call, count(*) FROM unnest(ready.ids, ready.calls) AS m (id, call)
         WHERE m.id IN (SELECT unnest(deleted)) GROUP BY m.call) gone

@@ -45,7 +45,8 @@ DECLARE
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(json_build_object(
-            'kind', kind, 'since', bikesched_utc(since), 'until', bikesched_utc(until), 'step', step) ORDER BY since), '[]')
+            'kind', kind, 'since', bikesched_utc(since), 'until', bikesched_utc(until), 'step', step)
+              ORDER BY since), '[]')
         FROM (
             SELECT CASE WHEN j.run_at > moment THEN CASE WHEN j.error IS NULL THEN 'delay' ELSE 'retry' END
                         WHEN j.gate IS NULL THEN 'slot' ELSE 'permit' END AS kind,
@@ -72,7 +73,8 @@ BEGIN
     SELECT s.name COLLATE "default", s.kind, s.attempts, s.state, greatest(s.started_at, recorded.until), s.ended_at,
            (s.error - 'traceback')::text
     FROM bikesched_steps s CROSS JOIN LATERAL (
-        SELECT max(a.ended_at) AS until FROM bikesched_step_attempts a WHERE a.job_id = job AND a.step = s.name) recorded
+        SELECT max(a.ended_at) AS until FROM bikesched_step_attempts a WHERE a.job_id = job
+          AND a.step = s.name) recorded
     WHERE s.job_id = job AND (s.ended_at <= recorded.until) IS NOT TRUE
       AND NOT starts_with(s.name, 'bikesched:earlier-failure-')  -- recorded under its first name
       -- A step that a retry has reset, and that the handler has not reached since, has no attempt yet.
@@ -124,14 +126,16 @@ BEGIN
         ), further AS NOT MATERIALIZED (
             SELECT * FROM bikesched_events e WHERE ((e.published_at, e.id) %1$s ($6, $7)) IS NOT FALSE
         )
-        SELECT e.id, e.name COLLATE "default", e.key COLLATE "default", e.reference COLLATE "default", e.idempotency_key,
+        SELECT e.id, e.name COLLATE "default", e.key COLLATE "default", e.reference COLLATE "default",
+          e.idempotency_key,
                e.published_at, e.expires_at, e.taken_at, CASE WHEN $4 THEN e.payload END
         FROM (
             (SELECT * FROM further e WHERE $10 = 'reference' AND e.reference = $3
                AND (e.name <> $1 OR e.key <> $2) IS NOT TRUE)
             UNION ALL
             (SELECT e.* FROM names n CROSS JOIN LATERAL (
-                SELECT * FROM further e WHERE e.topic = bikesched_digest(n.name, $2) AND e.published_at BETWEEN $8 AND $9
+                SELECT * FROM further e WHERE e.topic = bikesched_digest(n.name, $2) AND e.published_at BETWEEN $8
+                  AND $9
                 ORDER BY e.published_at %2$s, e.id %2$s LIMIT $5) e WHERE $10 = 'key')
             UNION ALL
             (SELECT * FROM further e WHERE $10 = 'name' AND e.name = $1 AND e.published_at BETWEEN $8 AND $9

@@ -61,7 +61,8 @@ STABLE RETURN coalesce(
     AND (f.error IS NULL OR bikesched_error_has(j.error, f.error)
          OR j.ended_at IS NULL AND j.run > 0 AND bikesched_step_fails_with(j.id, f.error))
     AND (f.error_group IS NULL
-         OR j.ended_at IS NOT NULL AND bikesched_error_cause(j.error) = bikesched_cause_of_group(f.error_group)), false);
+         OR j.ended_at IS NOT NULL
+           AND bikesched_error_cause(j.error) = bikesched_cause_of_group(f.error_group)), false);
 
 CREATE OR REPLACE FUNCTION bikesched_is_keyed(f bikesched_filter) RETURNS boolean
 IMMUTABLE RETURN num_nonnulls(f.ids, f.reference, f.parent, f.search) > 0;
@@ -142,13 +143,15 @@ BEGIN
         $query$,
         CASE WHEN cause IS NOT NULL
              THEN 'bikesched_error_cause(j.error) = $3 AND j.error IS NOT NULL AND j.ended_at IS NOT NULL'
-             WHEN f.recurrence IS NOT NULL THEN 'hashtextextended(j.recurrence_id, 0) = $3 AND j.recurrence_id IS NOT NULL'
+             WHEN f.recurrence IS NOT NULL
+               THEN 'hashtextextended(j.recurrence_id, 0) = $3 AND j.recurrence_id IS NOT NULL'
              ELSE 'hashtextextended(j.group_key, 0) = $3 AND j.group_key IS NOT NULL' END,
         CASE newest_first
             WHEN true THEN 'AND ((j.created_at, j.id) < ($6, $7)) IS NOT FALSE ORDER BY j.created_at DESC, j.id DESC'
             WHEN false THEN 'AND ((j.created_at, j.id) > ($6, $7)) IS NOT FALSE ORDER BY j.created_at, j.id' END)
     USING coalesce(f.states, bikesched_states()), f,
-          coalesce(cause, hashtextextended(coalesce(f.recurrence, f.group_key), 0)), low, high, past_time, past_id, wanted;
+          coalesce(cause, hashtextextended(coalesce(f.recurrence, f.group_key), 0)),
+            low, high, past_time, past_id, wanted;
 END $$;
 
 -- The matching jobs that are not found bucket by bucket: at least the first `wanted` of each state after the cursor.

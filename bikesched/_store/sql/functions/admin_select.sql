@@ -1,7 +1,8 @@
 -- Selections: the jobs that an action would change, counted once and kept, so that it changes only those.
 
 -- Those of these jobs that a retry would not refuse, on their own or with their parents.
-CREATE OR REPLACE FUNCTION bikesched_retriable(ids uuid[], options jsonb) RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_retriable(ids uuid[], options jsonb)
+RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
 DECLARE
     batch integer := CASE WHEN options ? 'from_step' THEN 1 ELSE 1000 END;  -- as they are planned when they are retried
     retriable uuid[] := '{}';
@@ -42,7 +43,8 @@ DECLARE
 BEGIN
     INSERT INTO bikesched_selections VALUES (selection, 0, moment, verb, described, NULL) ON CONFLICT DO NOTHING;
     IF FOUND THEN
-        SELECT coalesce(array_agg(id), '{}') AS ids, array_agg(id) FILTER (WHERE is_child) AS children INTO matching FROM (
+        SELECT coalesce(array_agg(id), '{}') AS ids, array_agg(id) FILTER (WHERE is_child) AS children
+          INTO matching FROM (
             SELECT * FROM (
                 SELECT job.* FROM bikesched_buckets_for(f) s CROSS JOIN LATERAL (
                     SELECT j.id, j.created_at, j.parent_id IS NOT NULL AS is_child FROM bikesched_jobs j
@@ -93,5 +95,6 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_selection_part(selection uuid, after_part integer)
 RETURNS SETOF bikesched_selections LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
-    RETURN QUERY SELECT * FROM bikesched_selections s WHERE s.id = selection AND s.part > after_part ORDER BY s.part LIMIT 1;
+    RETURN QUERY SELECT * FROM bikesched_selections s WHERE s.id = selection AND s.part > after_part
+      ORDER BY s.part LIMIT 1;
 END $$;

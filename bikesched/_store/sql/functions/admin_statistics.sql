@@ -1,7 +1,9 @@
--- What nodes report of their work, and the charts and statistics that are made of it. Reports are stamped with real time.
+-- What nodes report of their work, and the charts and statistics that are made of it. Reports are stamped with real
+-- time.
 
 -- Adds what a node has done since its last heartbeat. `reports` is a JSON array of rows of bikesched_name_activity.
-CREATE OR REPLACE FUNCTION bikesched_report_activity(node uuid, reports text) RETURNS void LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_report_activity(node uuid, reports text)
+RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
@@ -64,7 +66,8 @@ RETURNS TABLE (median double precision, p95 double precision) LANGUAGE sql STABL
         GROUP BY key::float8) bins
 $$;
 
--- For each name that has a handler, live or failed jobs, or activity, or for `job_name` alone: its failed jobs, and what
+-- For each name that has a handler, live or failed jobs, or activity, or for `job_name` alone: its failed jobs, and
+-- what
 -- nodes reported in the last `seconds`. The trends divide that time into `points` periods.
 CREATE OR REPLACE FUNCTION bikesched_name_statistics(job_name text, seconds double precision, points integer)
 RETURNS TABLE (
