@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -145,7 +146,11 @@ class Postgres(Server):
 
 
 class SteppingPostgres(Postgres):
-    """A server whose clock can be set. libfaketime adds the offset in a file to each reading of it."""
+    """A server whose clock can be set, by whole seconds.
+
+    libfaketime gives it a file's modification time, plus the time since it started. An offset written in the file would
+    crash it: PostgreSQL reads the clock in signal handlers, where opening a file is not safe.
+    """
 
     def __init__(self, password):
         assert FAKETIME, "libfaketime is not installed"
@@ -153,10 +158,14 @@ class SteppingPostgres(Postgres):
         self.offset = 0
 
     async def start(self):
+        self._write("clock", "")
+        self._started = int(time.time())
         self.step_clock(0)
         self._environment = {
             "LD_PRELOAD": str(FAKETIME),
-            "FAKETIME_TIMESTAMP_FILE": str(self.folder / "offset"),
+            "FAKETIME": "%",
+            "FAKETIME_FOLLOW_FILE": str(self.folder / "clock"),
+            "FAKETIME_DONT_RESET": "1",
             "FAKETIME_NO_CACHE": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
             "FAKETIME_DISABLE_SHM": "1",
@@ -166,7 +175,7 @@ class SteppingPostgres(Postgres):
 
     def step_clock(self, seconds):
         self.offset += seconds
-        self._write("next offset", f"{self.offset:+}").rename(self.folder / "offset")
+        os.utime(self.folder / "clock", (self._started + self.offset,) * 2)
 
 
 class PgBouncer(Server):
