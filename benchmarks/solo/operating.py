@@ -22,7 +22,11 @@ from bikesched import Bikesched
 from bikesched._app.internal import short_id
 from bikesched.web import BasicAuth, admin_app
 
-PAGES = ["/", "/jobs", "/jobs?state=failed", "/failures", "/events", "/queues", "/recurring", "/nodes"]
+PAGES = [
+    *("/", "/names", "/name?name=job-7", "/failures", "/events", "/queues", "/recurring", "/nodes", "/audit"),
+    *("/jobs", "/jobs?state=failed", "/jobs?error=absent", "/jobs?search=absent", "/jobs?group=tenant"),
+    *("/confirm/retry?reference=order-4711", "/schedule"),
+]
 DASHBOARD_REFRESH = 5  # seconds, the overview page's own interval
 
 # Jobs are stored in batches of a hundred, a batch has one of 20 names, and a name one of 4 queues.
@@ -131,7 +135,7 @@ async def _time_queries(node: Bikesched) -> dict[str, float]:
         async with _browser(node) as browser:  # a new app, so that nothing is cached, not even a template
             (await browser.get(path)).raise_for_status()
 
-    for path in [*PAGES, f"/jobs/{old.id}"]:
+    for path in [*PAGES, f"/jobs/{old.id}", f"/jobs/{old.id}/retry"]:
         times[f"page `{path.replace(str(old.id), 'ID')}`"] = await median_ms(partial(first_visit, path))
     return times
 
