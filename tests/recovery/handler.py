@@ -47,7 +47,9 @@ class Run:
                 scope.latest = await self._charge(it, scope, name)
                 if it.variant == 1:
                     timeout = SHORT if scope.latest in self._order.withheld else LONG
-                    await job.wait_for_event(f"{name} confirmed", "confirmed", scope.latest, timeout=timeout)
+                    paid = await job.wait_for_event(f"{name} confirmed", "confirmed", scope.latest, timeout=timeout)
+                    if paid != scope.latest:
+                        self._provider.faults.append(f"used an undone result: the confirmation of {name}")
             case "fee" if "reset" in it.troubles and job.payload["ancestors"]:
                 pass  # a child whose step only raised by itself counts as having done nothing, and may be replaced
             case "fee":

@@ -84,7 +84,7 @@ class Order:
             self._tasks.append(asyncio.create_task(self._publish("confirmed", payment_id)))
 
     def _publish(self, event, key):
-        return self._node.publish(event, key, reference=self.seed)
+        return self._node.publish(event, key, key, reference=self.seed)
 
     async def crash(self, job_id):
         await asyncio.shield(self._pool.execute(CRASH, job_id))

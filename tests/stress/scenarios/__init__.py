@@ -6,7 +6,17 @@ import traceback
 from random import Random
 
 from tests.stress.report import Report
-from tests.stress.scenarios import database, deployments, neighbours, network, processes, sizes, soak, upgrades
+from tests.stress.scenarios import (
+    database,
+    deployments,
+    neighbours,
+    network,
+    processes,
+    recovery,
+    sizes,
+    soak,
+    upgrades,
+)
 from tests.stress.servers import Postgres
 from tests.stress.stage import Trial
 
@@ -35,6 +45,7 @@ SCENARIOS = {
         deployments.two_schemas,
         upgrades.upgrade,
         neighbours.hostile_neighbour,
+        recovery.recovery,
         sizes.backlog,
         sizes.limits,
         soak.soak,
