@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import signal
 import subprocess
 from contextlib import AsyncExitStack, contextmanager, nullcontext
 
@@ -34,11 +33,11 @@ def running(names, *arguments):
         pytest.skip(f"needs {names[0]} on PATH")
     assert program, f"{names[0]} is not on PATH"
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([program, "--headless", *arguments], start_new_session=True, **quiet) as process:
+    with subprocess.Popen([program, "--headless", *arguments], **quiet) as process:
         try:
             yield
         finally:
-            os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
 
 
 async def port_in(file):
