@@ -8,7 +8,7 @@ from operator import itemgetter
 
 import asyncpg
 
-from bikesched._base.errors import DatabaseError, SchemaError
+from bikesched._base.errors import DatabaseError, DatabaseUnavailable, SchemaError
 from bikesched._store.connector import Connector
 from bikesched._store.release import release
 from bikesched._store.scripts import install_script
@@ -53,8 +53,8 @@ async def settle_schema(session: Session, connector: Connector, wanted: str | No
     if installed.version < own:
         found = f"at version {installed.version} of {own}" if installed.version else "missing"
         raise SchemaError(
-            f"bikesched's tables in schema {session.schema!r} are {found}, and migrate=False. "
-            "Run `bikesched migrate`, or await bikesched.migrate()"
+            f"bikesched's tables in schema {session.schema!r} are {found}. Run `bikesched migrate`, or await "
+            "bikesched.migrate(), or start a node without migrate=False"
         )
     await _check_privileges(session)
     return installed
@@ -77,7 +77,12 @@ async def _install(session: Session) -> Installed:
 
 async def _upgrade(session: Session, connector: Connector) -> Installed:
     async with upgrade_lock(connector, session.schema):
-        if (installed := await installed_version(session)).version < release().version:
+        try:
+            installed = await installed_version(session)
+        except DatabaseUnavailable as error:
+            hint = ". Behind a pooler, an upgrade needs two server connections" if connector.pooled else ""
+            raise DatabaseUnavailable(f"{error}{hint}") from None
+        if installed.version < release().version:
             connection = await connector.open()
             try:
                 await Upgrade(Session(connection, session.schema), connector.pooled).run(installed.version)

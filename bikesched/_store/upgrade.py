@@ -6,6 +6,7 @@ that was killed leaves a schema that the old nodes still use, and the next upgra
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -25,7 +26,13 @@ T = TypeVar("T")
 
 logger = logging.getLogger("bikesched")
 
-# The second keeps a process that freezes in the middle of a batch from holding its rows for long.
+SLOW = 5.0  # seconds
+_SLOW_INDEX = (
+    "the upgrade is still building the index %s. That takes a while on a large table, and also waits for every "
+    "transaction in this database that began before it: see pg_stat_progress_create_index"
+)
+
+# The idle timeout keeps a process that freezes in the middle of a batch from holding its rows for long.
 _LIMITS = (
     "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '10s';"
     f"SET LOCAL lock_timeout = '{scripts.LOCK_TIMEOUT}';"
@@ -106,7 +113,13 @@ class Upgrade:
         await self._connection.execute(f"DROP INDEX CONCURRENTLY IF EXISTS {index}")
         if scripts.creates_index(step):
             create, _, definition = step.sql.partition(f" INDEX {name}")
-            await self._connection.execute(f"{create} INDEX CONCURRENTLY {name}{qualified(self._schema, definition)}")
+            notice = asyncio.get_running_loop().call_later(SLOW, logger.warning, _SLOW_INDEX, name)
+            try:
+                await self._connection.execute(
+                    f"{create} INDEX CONCURRENTLY {name}{qualified(self._schema, definition)}"
+                )
+            finally:
+                notice.cancel()
 
     async def _in_batches(self, step: MigrationStep) -> None:
         async def batch(cursor: str | None) -> str | None:

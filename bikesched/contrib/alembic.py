@@ -17,7 +17,11 @@ __all__ = ["include_name", "include_object", "migration_sql", "upgrade"]
 
 def upgrade(schema: str | None = None) -> None:
     """In a revision: create bikesched's tables, or bring them up to this release. If they are, it does nothing."""
-    op.execute(DDL(migration_sql(schema).replace("%", "%%")))  # type: ignore[no-untyped-call]
+    sql, context = migration_sql(schema), op.get_context()
+    if context.as_sql:  # compiled for a driver such as psycopg, each % would be printed twice
+        context.impl.static_output(f"{sql};")
+    else:
+        op.execute(DDL(sql.replace("%", "%%")))  # type: ignore[no-untyped-call]
 
 
 def migration_sql(schema: str | None = None) -> str:

@@ -18,7 +18,7 @@ ENV = """
 from alembic import context
 
 if context.is_offline_mode():
-    context.configure(url="postgresql+asyncpg://", literal_binds=True, dialect_opts={"paramstyle": "named"})
+    context.configure(url="postgresql+psycopg://", literal_binds=True)
 else:
     context.configure(connection=context.config.attributes["connection"])
 with context.begin_transaction():

@@ -30,7 +30,7 @@ for _ in range(10):
 
 async def test_without_migrate_the_tables_are_only_verified(make_node, db):
     node = make_node(migrate=False)
-    with pytest.raises(SchemaError, match="are missing, and migrate=False"):
+    with pytest.raises(SchemaError, match=r"are missing.*migrate=False"):
         await node.start()
     assert await db.fetchval("SELECT to_regclass('bikesched_jobs')") is None
     await node.migrate()

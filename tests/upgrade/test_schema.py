@@ -133,6 +133,21 @@ async def test_what_users_built_on_the_public_functions_stays(old_node, make_nod
         assert (await node.job(await db.fetchval("SELECT jobs.bikesched_mine()")).info()).name == "mine"
 
 
+async def test_a_superusers_upgrade_leaves_all_to_the_owner(make_node, db, dsn, become):
+    role = f"owner_{await db.fetchval('SELECT current_database()')}"
+    await db.execute(f"CREATE ROLE {role}; CREATE SCHEMA jobs AUTHORIZATION {role}")
+    as_owner = dsn_with(dsn, options=f"-c role={role}")
+    await make_node(as_owner, schema="jobs").migrate()
+    await db.execute("ALTER FUNCTION jobs.bikesched_schedule SECURITY DEFINER")
+    become(NEXT)
+    await make_node(schema="jobs").migrate()
+    await make_node(as_owner, schema="jobs").start()
+    owners = """SELECT relowner::regrole::text FROM pg_class WHERE relnamespace = 'jobs'::regnamespace
+                UNION SELECT proowner::regrole::text FROM pg_proc WHERE pronamespace = 'jobs'::regnamespace"""
+    assert await db.fetchval(f"SELECT ARRAY({owners})") == [role]
+    assert await db.fetchval("SELECT prosecdef FROM pg_proc WHERE proname = 'bikesched_schedule'")
+
+
 async def test_a_schema_that_is_too_old_is_left_alone_without_migrate(old_node, make_node, dump):
     await old_node()
     before = await dump()

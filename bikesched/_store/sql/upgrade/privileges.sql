@@ -13,6 +13,17 @@ DECLARE
     grantee regrole;
     missing text;
 BEGIN
+    -- What a superuser's upgrade adds belongs to the owner of the rest, who may run nodes and the next upgrade.
+    FOR missing IN
+        SELECT format('ALTER TABLE %s OWNER TO %s', c.oid::regclass, own.relowner::regrole) FROM pg_class c
+        WHERE c.oid = ANY (tables::oid[]) AND c.relowner <> own.relowner
+        UNION ALL
+        SELECT format('ALTER FUNCTION %s OWNER TO %s', p.oid::regprocedure, own.relowner::regrole) FROM pg_proc p
+        WHERE p.oid = ANY (functions::oid[]) AND p.proowner <> own.relowner
+    LOOP
+        EXECUTE missing;
+    END LOOP;
+
     -- Supabase serves a schema over HTTP as these roles, and its default privileges give them every new object.
     FOREACH grantee IN ARRAY api_roles LOOP
         EXECUTE format('REVOKE ALL ON %s FROM %s', array_to_string(tables || sequences, ', '), grantee);
