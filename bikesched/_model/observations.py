@@ -10,6 +10,7 @@ from typing import Literal
 from uuid import UUID
 
 from bikesched._base.arguments import wrong_type
+from bikesched._base.errors import ErrorInfo
 from bikesched._model.info import StepKind
 
 logger = logging.getLogger("bikesched")
@@ -97,5 +98,6 @@ class Observers(list[Observer]):
         for observer in self:
             try:
                 observer(record)
-            except BaseException:  # an observer must never make a job fail
-                logger.exception("observer %r failed", observer)
+            except BaseException as error:  # an observer must never make a job fail
+                # As text, since logging would run the exception's own code, which may raise.
+                logger.error("observer %r failed\n%s", observer, ErrorInfo.of(error).traceback)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import UUID
 
+from bikesched._base.retries import Retries
 from bikesched._model.new_jobs import JobBuilder
 from bikesched._model.observations import Observers
 from bikesched._model.tallies import Tallies
@@ -34,6 +37,7 @@ class NodeContext:
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)  # each handler gets a copy
     tallies: Tallies = field(default_factory=Tallies)
     executor: Executor = field(default_factory=Executor)
+    setbacks: dict[UUID, tuple[Retries, asyncio.TimerHandle]] = field(default_factory=dict)  # see unwind/setbacks.py
 
     def failure_handler(self, name: str) -> FailureHandler | None:
         return self.failure_handlers.get(name) or self.failure_handlers.get(None)

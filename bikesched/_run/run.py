@@ -56,9 +56,8 @@ class Run:
         "step_wrappers",
         "task",
         "took",
+        "unwinding",
     )
-
-    unwinding = False  # whether this run undoes its job
 
     def __init__(
         self, node: NodeContext, handler: Handler, claim: ClaimedJob, queue: str, report: Callable[[Run], None]
@@ -75,6 +74,7 @@ class Run:
         self.outcome: Outcome | None = None
         self.task: asyncio.Task[None] | None = None  # the handler's, while it runs
         self.reported = False
+        self.unwinding = claim["fate"] is not None  # this run undoes steps, and does not go on with the handler
         self.cut_short = False  # a step that cannot be undone was stopped in mid-call, and may have had its effect
         self.step_wrappers: tuple[StepWrapper, ...] = ()
         self._report = report
@@ -233,13 +233,17 @@ class Run:
         if self.task is not None or (branches is not None and branches.interruptible):
             if self._grace is None:
                 self._grace = asyncio.get_running_loop().call_later(GRACE, self.abandon)
-        elif branches is None or not branches.busy:
+        elif branches is None or not (branches.busy or self.puts_off_success()):
             self.reported, self.took = True, self._running_for()
             if self._grace is not None:
                 self._grace.cancel()
             if self._timeout is not None:  # it has run on, to bound the steps that were left to finish
                 self._timeout.cancel()
             self._report(self)
+
+    def puts_off_success(self) -> bool:
+        """Asked last before a run with steps is reported. If true, a write has begun, and its end asks again."""
+        return False
 
     def abandon(self) -> None:
         """Give up on the tasks that ignore their cancellation. They are fenced: nothing that they do is recorded."""

@@ -10,6 +10,7 @@ from tests.steps.helpers import SIDE_BY_SIDE
 CAUGHT = (StepFailed, WaitTimeout, JobFailed, JobCancelled)
 SHORT, LONG = 0.2, 20  # timeouts: for what is meant to time out, and for what a loaded machine must not make time out
 ROUNDS = 3
+FIRST_CARD = " by card A"
 
 
 @dataclass
@@ -107,9 +108,13 @@ class Run:
 
     async def _either(self, it, scope, name):
         item, undo = scope.prefix + it.item, self._refund if it.variant else None
+        first, first_item, options = replace(it, troubles=("decline",)), item, {}
+        if undo and it.troubles != ("ok",):  # card A is charged and does not say so, and stands until the job ends
+            first = replace(it, troubles=it.troubles if "hang" in it.troubles else ("hang", "down", "down", "ok"))
+            first_item = item + FIRST_CARD
+            options = {"timeout": self._timeout(first), "abort": undo if it.variant == 2 else None}
         try:
-            declined = replace(it, troubles=("decline",))
-            await self._job.step(f"{name} card A", self._pay, declined, item, bool(undo), compensate=undo)
+            await self._job.step(f"{name} card A", self._pay, first, first_item, bool(undo), compensate=undo, **options)
         except StepFailed:
             accepted = replace(it, troubles=("ok",))
             await self._job.step(f"{name} card B", self._pay, accepted, item, bool(undo), compensate=undo)

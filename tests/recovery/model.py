@@ -8,7 +8,7 @@ from unittest import mock
 import asyncpg
 
 from bikesched import Bikesched, JobCancelled, JobFailed, Retry, RetryRefused
-from tests.recovery.handler import ROUNDS, Run
+from tests.recovery.handler import FIRST_CARD, ROUNDS, Run
 from tests.recovery.programs import deployed, generate
 from tests.recovery.provider import Provider
 from tests.support.waiting import until
@@ -17,6 +17,9 @@ RETRY = Retry(attempts=3, delay=0.01, factor=1, jitter=0)
 MOST_ROUNDS = 12
 # Recovery finds the job on a node that does not exist, and the fence refuses what the old run still writes.
 CRASH = "UPDATE bikesched_jobs SET node_id = gen_random_uuid() WHERE id = $1 AND node_id IS NOT NULL"
+AWAITING_RESOLVING = """
+    SELECT id FROM bikesched_jobs
+    WHERE reference = $1 AND parent_id IS NOT NULL AND state = 'compensation_failed' AND ending IS NULL"""
 AGE = """
     WITH events AS (
         UPDATE bikesched_events SET published_at = published_at - $2::interval, taken_at = taken_at - $2::interval
@@ -116,6 +119,9 @@ class Order:
             standing = [payment.item for payment in self.provider.standing() if payment.refundable]
             if state in ("failed", "cancelled") and standing:
                 faults.append(f"left standing: {standing}")
+            both = [item for item in standing if item + FIRST_CARD in standing]
+            if state == "succeeded" and both and True not in self.provider.may_pay_twice:
+                faults.append(f"paid with both cards: {both}")
             if state == "held" and self._change is None:
                 faults.append("held, though unchanged or patched")
             if faults or (state == "succeeded" and (number > 3 or self._chance.random() < 0.7)):
@@ -133,7 +139,15 @@ class Order:
         if "diverged" in detail.obstacles:
             self.provider.log.append(detail.divergence)
             return "held", detail.info
+        if not detail.info.state.ended:
+            await self._retry_children_that_hold_it_up()
         return detail.info.state.ended and (detail.info.state, detail.info)
+
+    async def _retry_children_that_hold_it_up(self):
+        for child in await self._pool.fetch(AWAITING_RESOLVING, str(self.seed)):
+            self.provider.log.append(f"RETRY the child {str(child['id'])[-6:]}")
+            await self._mend()
+            await self._node.job(child["id"]).retry()
 
     async def _mend(self):
         self.provider.mended = True

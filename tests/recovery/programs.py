@@ -7,7 +7,7 @@ from itertools import count
 WEIGHTS = {
     "charge": 7,  # a payment that can be undone
     "fee": 2,  # one that cannot
-    "either": 2,  # a declined card is caught, and another one is charged
+    "either": 2,  # a card that is declined or times out is caught, and another one is charged
     "ship": 2,  # uses the latest charge
     "sleep": 3,
     "approval": 1,  # takes an event that was published before the job began

@@ -151,7 +151,10 @@ class Interpreter:
 
     async def _note_if_recorded(self, job):
         name = current_step().name
-        query = "SELECT state IN ('succeeded', 'failed') FROM bikesched_steps WHERE job_id = $1 AND name = $2"
+        query = (  # a failed step is called again only to find an unknown outcome
+            "SELECT state = 'succeeded' OR state = 'failed' AND unknown_calls IS NULL "
+            "FROM bikesched_steps WHERE job_id = $1 AND name = $2"
+        )
         # Shielded, because asyncpg cannot give a connection back from inside a cancelled anyio scope.
         if await asyncio.shield(self._pool.fetchval(query, job.id, name)):
             self.repeats.append((job.reference, name))

@@ -242,3 +242,25 @@ async def test_undoing_goes_on_after_the_node_is_killed(dsn, spawn):
     assert (c, interrupted[0], a) == ("c", "b", "a")
     assert repeated == interrupted
     assert "ran " not in second.output
+
+
+@pytest.mark.parametrize("compensates", [False, True])
+async def test_the_child_of_a_child_that_succeeded_is_stopped_only_by_a_compensation(node, compensates):
+    async def grandchild(job):
+        await job.sleep("long", 600)
+
+    async def child(job) -> str:
+        return str((await job.spawn("grandchild", "grandchild")).id)
+
+    async def stop(job_id):
+        await node.job(job_id).cancel()
+
+    async def root(job):
+        spawned.append(await job.call("child", "child", compensate=stop if compensates else None))
+        await job.cancel()
+
+    spawned = []
+    declare(node, grandchild)
+    declare(node, child)
+    await reaches(await start(node, root), "cancelled")
+    await reaches(node.job(spawned[0]), "cancelled" if compensates else "waiting")

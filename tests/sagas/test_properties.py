@@ -14,6 +14,7 @@ import pytest
 
 from bikesched._run.journal import Journal
 from bikesched._run.step import UNDO
+from bikesched._run.unwind.records import RETURNED
 from bikesched._store.session import Session
 from tests.sagas.programs import Interpreter, generate
 from tests.support.nodes import QUICK
@@ -36,10 +37,10 @@ def interrupted(monkeypatch, seeds):
             return True
         return False
 
-    def before_a_commit(journal, *args, **detail):
-        if sometimes_interrupt(journal):
+    def before_a_commit(journal, step, *args, **detail):
+        if step.name != RETURNED and sometimes_interrupt(journal):  # no task writes that one, so none can be cancelled
             raise asyncio.CancelledError
-        return next_revision(journal, *args, **detail)
+        return next_revision(journal, step, *args, **detail)
 
     def after_a_commit(journal, *args):
         apply(journal, *args)
@@ -126,11 +127,17 @@ async def check(db, interpreter, interrupted):
 
 def check_undoing(job, steps, log, interrupted):
     no_return = max((step["sequence"] for step in steps if step["kind"] == "no_return"), default=0)
-    owed = [step["name"] for step in reversed(steps) if step["compensable"] and step["sequence"] > no_return]
+    owed = [
+        step["name"]
+        for step in reversed(steps)
+        if step["compensable"]
+        # A compensable step that has failed has an unknown outcome, which is undone however the job ends.
+        and (step["state"] == "failed" or (job["state"] != "succeeded" and step["sequence"] > no_return))
+    ]
     undone = [name for what, name in log if what == "undone"]
     if interrupted:  # a compensation runs at least once
         undone = list(dict.fromkeys(undone))
-    assert undone == ([] if job["state"] == "succeeded" else owed), job["reference"]
+    assert undone == owed, job["reference"]
     assert {UNDO + name for name in undone} <= {step["name"] for step in steps if step["state"] == "succeeded"}
 
     # The same by the handler's own account: a step that began after another had returned is undone before it.

@@ -49,7 +49,7 @@ class Reports:
 
     def _describe_other(self, run: Run, outcome: Outcome) -> dict[str, object]:
         fields = {
-            "id": str(run.id), "run": run.number, "kind": outcome.kind, "unwinding": run.unwinding,
+            "id": str(run.id), "run": run.number, "kind": outcome.kind, "unwinding": run.claim["fate"] is not None,
             "error": outcome.error, "delay": outcome.delay, "at": outcome.at, "awaiting": outcome.awaiting,
             "reason": outcome.reason, "final_state": outcome.final_state, "unstarted": run.started is None,
             "has_failure_handler": self._context.failure_handler(run.handler.job.name) is not None,

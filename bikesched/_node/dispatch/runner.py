@@ -8,7 +8,7 @@ from bikesched._base.tasks import spawn
 from bikesched._node.dispatch.lanes import Lane
 from bikesched._run.node_context import NodeContext
 from bikesched._run.run import Run
-from bikesched._run.unwind import Unwinding
+from bikesched._run.unwind import UndoableRun
 from bikesched._store.dispatch import ClaimedJob
 
 
@@ -21,8 +21,8 @@ class Runner:
     def create(self, jobs: list[ClaimedJob], lanes: list[Lane], on_outcome: Callable[[Run], None]) -> list[Run]:
         context, runs = self._context, []
         for job in jobs:
-            lane, kind = lanes[job["lane"] - 1], Unwinding if job["fate"] else Run
-            runs.append(kind(context, context.handlers[lane.name], job, lane.queue, on_outcome))
+            lane = lanes[job["lane"] - 1]
+            runs.append(UndoableRun(context, context.handlers[lane.name], job, lane.queue, on_outcome))
         return runs
 
     def start(self, run: Run) -> object:

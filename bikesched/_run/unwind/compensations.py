@@ -9,9 +9,9 @@ from typing import Any
 
 from bikesched._base.errors import ErrorInfo, PermanentError, SerializationError, StepFailed
 from bikesched._run.children import Children
-from bikesched._run.context import CurrentStep
 from bikesched._run.protocols import JobContext
 from bikesched._run.step import Call, Step
+from bikesched._run.steps.compensable import CompensablePlan
 from bikesched._run.steps.plan import Plan
 from bikesched._run.unwind.children import ChildrenPlan
 from bikesched._run.unwind.records import CHILDREN_UNDONE, outcome_record, own_steps, undo_record
@@ -26,14 +26,22 @@ async def compensate(run: JobContext, payload: Callable[[], object]) -> list[str
     """Returns a sentence for each thing that could not be undone. `payload` loads a fresh payload for each replay."""
     own = own_steps(run)
     no_return = max((step.sequence for step in own if step.kind == "no_return"), default=0)
-    own = sorted((step for step in own if step.sequence > no_return), key=lambda step: -step.sequence)
-    problems = await _check_children(run, {step.name for step in own if step.kind in PARENT_KINDS})
-    owed = [Undoing(run, step) for step in own if step.compensable or step.unknown_calls]
+    later = [step for step in own if step.sequence > no_return]
+    problems = await _check_children(run, {step.name for step in later if step.kind in PARENT_KINDS})
+    owed = [Undoing(run, step) for step in later if step.compensable or step.unknown_calls]
+    # The point of no return keeps results. It does not keep a call that the handler was told had failed.
+    earlier = [step for step in own if step.sequence < no_return and step.settled and step.unknown_calls]
+    return problems + await undo(run, payload, owed + [Undoing(run, step, keeps_result=True) for step in earlier])
+
+
+async def undo(run: JobContext, payload: Callable[[], object], owed: list[Undoing]) -> list[str]:
+    """Perform what is left of these, the last step first. Returns a sentence for each thing that still stands."""
+    owed = sorted(owed, key=lambda undoing: -undoing.step.sequence)
     pending = [undoing for undoing in owed if undoing.pending]
     async with find_plans(run, payload, {undoing.step.name for undoing in pending}) as search:
         for undoing in pending:
             await undoing.perform(search)
-    return problems + [problem for undoing in owed for problem in undoing.problems]
+    return [problem for undoing in owed for problem in undoing.problems]
 
 
 async def _check_children(run: JobContext, steps: set[str]) -> list[str]:
@@ -51,22 +59,23 @@ async def _check_children(run: JobContext, steps: set[str]) -> list[str]:
 
 class Undoing:
     """The undoing of one step. The step has up to three effects: its recorded result (`None` here), and each of its
-    unknown calls."""
+    unknown calls. With `keeps_result`, only the unknown calls are undone."""
 
-    def __init__(self, run: JobContext, step: Step) -> None:
+    def __init__(self, run: JobContext, step: Step, keeps_result: bool = False) -> None:
         self.step = step
         self._run = run
         self._effects: list[Call | None] = [*step.unknown_calls]
         if step.state == "succeeded" or not step.unknown_calls:
             self._effects.insert(0, None)
+        self._owed = [call for call in self._effects if call is not None or not keeps_result]
 
     @property
     def pending(self) -> list[Call | None]:
-        return [call for call in self._effects if not (self._undo(call).settled or self._left_nothing(call))]
+        return [call for call in self._owed if not (self._undo(call).settled or self._left_nothing(call))]
 
     @property
     def problems(self) -> list[str]:
-        records = map(self._undo, self._effects)
+        records = map(self._undo, self._owed)
         return [f"step {self.step.name!r}: {record.error_info}" for record in records if record.state == "failed"]
 
     async def perform(self, search: Search) -> None:
@@ -74,11 +83,10 @@ class Undoing:
         if self.step.label == "resolved" and plan is not None and plan.compensate is None:
             return  # an operator gave its result, and whether it has a compensation was not known then
         if isinstance(plan, Children) and plan.compensate is not None:
-            undo = self._compensation(
-                ChildrenPlan, None, plan.compensate, (), subject=self.step, result_codec=plan.codec
+            await _perform(
+                self._compensation(ChildrenPlan, None, plan.compensate, (), subject=self.step, result_codec=plan.codec)
             )
-            await _perform(undo)
-        elif isinstance(plan, Plan) and (plan.compensate is not None or plan.abort is not None):
+        elif isinstance(plan, CompensablePlan) and (plan.compensate is not None or plan.abort is not None):
             # Find every outcome first: a call that is repeated after a compensation could bring the effect back.
             for call in self.pending:
                 if call is not None and plan.abort is None:
@@ -113,7 +121,7 @@ class Undoing:
             )
         )
 
-    async def _undo_effect(self, plan: Plan, call: Call | None) -> None:
+    async def _undo_effect(self, plan: CompensablePlan, call: Call | None) -> None:
         source = self._source(call)
         if source.state == "succeeded":
             await self._compensate(plan, call, source.result or "")
@@ -121,11 +129,9 @@ class Undoing:
             await self._refuse(call, "its result could not be stored, and undoing it on the spot failed")
         elif plan.abort is None:
             await self._refuse(call, f"its outcome is unknown, and fresh attempts ended in {source.error_info}")
-        elif call == self.pending[-1]:  # both calls have the same key, so one abort serves them
-            key = CurrentStep(self._run.id, self.step.name, 0, self.step.generation).key
-            await _perform(self._compensation(AbortPlan, call, plan.abort, (key,), plan, subject=self.step))
         else:
-            await _record(self._run, self._undo(call).name)
+            key = plan.current_call(self.step, call).key
+            await _perform(self._compensation(AbortPlan, call, plan.abort, (key,), plan, subject=self.step))
 
     async def _compensate(self, plan: Plan, call: Call | None, text: str) -> None:
         # A fallback may have looked up what the function did. The same result is one effect, and is undone once.

@@ -6,6 +6,7 @@ from bikesched._run.protocols import JobContext
 from bikesched._run.step import UNDO, UNWINDING, Call, Step
 
 CHILDREN_UNDONE = UNWINDING + "children-undone"
+RETURNED = UNWINDING + "returned"  # keeps the handler's result while its leftovers are undone
 
 
 def own_steps(run: JobContext) -> list[Step]:

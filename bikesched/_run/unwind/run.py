@@ -1,9 +1,10 @@
-"""The run of a job that has failed for good or been cancelled: children, compensations, the failure handler."""
+"""Adds undoing to a run: children, compensations and the failure handler, or the leftovers of a job that succeeds."""
 
 from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -14,44 +15,65 @@ from bikesched._run.run import Run
 from bikesched._run.step import UNWINDING
 from bikesched._run.unwind.compensations import PARENT_KINDS, compensate
 from bikesched._run.unwind.failure_handler import call_failure_handler, failed_job
-from bikesched._run.unwind.records import own_steps
+from bikesched._run.unwind.leftovers import record_leftovers, undo_leftovers
+from bikesched._run.unwind.records import RETURNED, own_steps
+from bikesched._run.unwind.setbacks import count_setback, forget_setbacks
 from bikesched._run.waits.record import wait
 
 logger = logging.getLogger("bikesched")
 
 
-class Unwinding(Run):
-    """Each part is a recorded step, so it goes on from where it was after a crash or a pause between retries."""
+class UndoableRun(Run):
+    """Runs the handler, unless the job has steps to undo.
 
-    unwinding = True
+    Each part of undoing is a recorded step, so it goes on from where it was after a crash or a pause between retries.
+    """
 
-    async def execute(self) -> Outcome:
+    __slots__ = ()
+
+    def execute(self) -> Coroutine[Any, Any, Outcome]:
+        if self._journal is not None and RETURNED in self._journal.steps:
+            self.unwinding, self._journal.mark = True, None
+        return self._undo() if self.unwinding else Run.execute(self)
+
+    def puts_off_success(self) -> bool:
+        assert self.outcome is not None
+        if self.outcome.kind != "succeeded" or self.unwinding or not record_leftovers(self, self.outcome.result):
+            return False
+        self.outcome = Outcome("released")
+        return True
+
+    def failure(self, error: BaseException) -> Outcome:
+        return Outcome("postponed", delay=count_setback(self, error)) if self.unwinding else super().failure(error)
+
+    def fail_now(self, error: Exception) -> None:
+        """While undoing, the error fails only the compensation or failure handler that raised it."""
+        if not self.unwinding:
+            super().fail_now(error)
+
+    def cancel(self, reason: str | None = None) -> None:
+        """Only `cancel(compensate=False)` interrupts undoing. The next run then leaves the rest as it is."""
+        if not self.unwinding:
+            super().cancel(reason)
+        elif self.claim["fate"] is None or json.loads(self.claim["fate"])["compensate"]:
+            self.stop_unless_compensating()
+
+    async def _undo(self) -> Outcome:
         job = failed_job(self, self._best_payload())
+        work = self._undo_leftovers if self.claim["fate"] is None else self._unwind
         outcome: Outcome | None = None
 
         async def unwind(job: Job[Any]) -> None:
             nonlocal outcome
-            outcome = await self._unwind(job)
+            outcome = await work(job)
 
         # Middleware may set up what compensations need. If it raises or skips the call, unwind without it.
         with suppress(Exception):
             await self.through_middleware(job, unwind)
         self.journal.reached.clear()
-        return outcome or await self._unwind(job)
-
-    def failure(self, error: BaseException) -> Outcome:
-        logger.error(
-            "could not go on undoing job %s (%s); trying again", self.id, self.handler.job.name, exc_info=error
-        )
-        return Outcome("postponed", delay=10)
-
-    def fail_now(self, error: Exception) -> None:
-        """The job has failed already, so the error fails only the compensation or failure handler that raised it."""
-
-    def cancel(self, reason: str | None = None) -> None:
-        """Only `cancel(compensate=False)` interrupts undoing. The next run then leaves the rest as it is."""
-        if json.loads(self.claim["fate"] or "")["compensate"]:
-            self.stop_unless_compensating()
+        outcome = outcome or await work(job)
+        forget_setbacks(self)
+        return outcome
 
     async def _unwind(self, job: Job[Any]) -> Outcome:
         fate = json.loads(self.claim["fate"] or "")
@@ -62,9 +84,18 @@ class Unwinding(Run):
             await call_failure_handler(self, job, ErrorInfo(**fate["error"]))
         if not not_undone:
             return Outcome("unwound", final_state=fate["ending"])
+        return self._not_undone("; ".join(not_undone[:5]), keeps_error=fate["ending"] == "failed")
+
+    async def _undo_leftovers(self, _: Job[Any]) -> Outcome:
+        result, not_undone = await undo_leftovers(self, self._best_payload)
+        if not not_undone:
+            return Outcome("succeeded", result)
         problem = "; ".join(not_undone[:5])
+        return self._not_undone(f"{problem}. The handler has returned, and its other steps stay done")
+
+    def _not_undone(self, problem: str, keeps_error: bool = False) -> Outcome:
         logger.error("job %s (%s) could not be undone: %s", self.id, self.handler.job.name, problem)
-        error = None if fate["ending"] == "failed" else ErrorInfo("CompensationFailed", problem)
+        error = None if keeps_error else ErrorInfo("CompensationFailed", problem)
         return Outcome("unwound", error=error, final_state="compensation_failed")
 
     def _best_payload(self) -> object:

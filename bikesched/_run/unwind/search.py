@@ -79,6 +79,7 @@ class _SearchRun(Run):
 
     def __init__(self, unwinding: JobContext, payload: object, search: Search) -> None:
         super().__init__(unwinding.node, unwinding.handler, unwinding.claim, unwinding.queue, self._note_end)
+        self.unwinding = False
         self._search_journal = _SearchJournal(self, unwinding.journal.steps, search)
         self._job = _ReplayedJob(self, Job(unwinding, payload))
         self._search = search
@@ -171,6 +172,10 @@ class _SearchJournal(Journal):
         self._search = search
         self._held: list[tuple[float, int, str, asyncio.Future[None]]] = []
         self._postponements = 0
+
+    @property
+    def retraces(self) -> bool:
+        return True
 
     async def load(self) -> None:
         """The steps are copied from the unwinding run."""

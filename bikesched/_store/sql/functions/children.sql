@@ -51,6 +51,32 @@ BEGIN
                 AND c.state IN ('scheduled', 'waiting') AND c.group_digest IS NOT DISTINCT FROM own_group LIMIT 1)));
 END $$;
 
+-- Whether a job's handler has returned, and only its leftovers could not be undone. It succeeds once they are.
+CREATE OR REPLACE FUNCTION bikesched_awaits_resolving(state text, ending text)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT state || '' = 'compensation_failed' AND ending IS NULL  -- the concatenation avoids the index of states
+$$;
+
+-- Whether the step has an unsuccessful child that awaits resolving or, with false, one that does not.
+CREATE OR REPLACE FUNCTION bikesched_has_unsuccessful_child(parent uuid, step text, awaits_resolving boolean)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM bikesched_jobs c
+        WHERE c.parent_id = parent AND c.parent_step = step
+          AND bikesched_child_status(c.state, c.gate, c.detached) = 'unsuccessful'
+          AND bikesched_awaits_resolving(c.state, c.ending) = awaits_resolving);
+END $$;
+
+-- Whether the job is a child that its parent would have cancelled by now, had it been live.
+CREATE OR REPLACE FUNCTION bikesched_is_given_up(child bikesched_jobs) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT child.detached IS NOT TRUE AND (
+        (SELECT p.ending IS NOT NULL AND NOT starts_with(child.parent_step, 'bikesched:unwind:')
+         FROM bikesched_jobs p WHERE p.id = child.parent_id)
+        OR (SELECT s.state IN ('failed', 'timed_out') FROM bikesched_steps s
+            WHERE s.job_id = child.parent_id AND s.name = child.parent_step)) IS TRUE
+$$;
+
 -- Decides a wait for children. Their outcomes are copied to the step, so that every replay sees the same:
 -- a JSON array of [position, result], or for a child that did not succeed [position, id, state, error, cancel_reason].
 CREATE OR REPLACE FUNCTION bikesched_settle_children(wait bikesched_steps, moment timestamptz)
@@ -61,19 +87,25 @@ DECLARE
     max_error_length integer := 30000000 / greatest((wait.children->'count')::integer, 1);  -- characters for each error
     outcomes text;
     problem text;
+    any_unsuccessful boolean;
 BEGIN
     IF step IS NULL THEN  -- a job that is being unwound waits for all its children, however they end
         IF bikesched_has_children(wait.job_id, NULL, '{live,held}') THEN
             RETURN;
         END IF;
     ELSE
-        IF NOT wait.children ? 'tolerant' AND bikesched_has_children(wait.job_id, step, '{unsuccessful}') THEN
+        any_unsuccessful := NOT wait.children ? 'tolerant'
+                            AND bikesched_has_children(wait.job_id, step, '{unsuccessful}');
+        IF any_unsuccessful AND bikesched_has_unsuccessful_child(wait.job_id, step, false) THEN
             verdict := 'failed';
         ELSIF bikesched_has_children(wait.job_id, step, '{live,held,detached}') THEN
             IF NOT bikesched_blocks_own_child(wait.job_id, step) THEN
                 RETURN;
             END IF;
             problem := 'it waits for a child in its own group, which is full, so the child could never start';
+        ELSIF (any_unsuccessful OR wait.children ? 'tolerant')
+              AND bikesched_has_unsuccessful_child(wait.job_id, step, true) THEN
+            RETURN;  -- that child's work stands, so the parent must not be told that it failed
         ELSIF 128 * 2 ^ 20 < (SELECT sum(octet_length(c.result)) FROM bikesched_jobs c
                               WHERE c.parent_id = wait.job_id AND c.parent_step = step) THEN
             problem := 'the results of its children cannot be stored: together they are larger than 128 MB';
@@ -93,6 +125,7 @@ BEGIN
                 WHERE c.parent_id = wait.job_id AND c.parent_step = step
                   AND bikesched_child_status(c.state, c.gate, c.detached)
                       IN ('unsuccessful', CASE WHEN verdict = 'succeeded' THEN 'succeeded' END)
+                  AND NOT bikesched_awaits_resolving(c.state, c.ending)
                 ORDER BY c.ended_at, c.position LIMIT CASE WHEN verdict = 'failed' THEN 1 END
             ) ended;
         ELSE
