@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from bikesched import JobCancelled, PermanentError, Retry, WaitTimeout, current_step
-from tests.steps.helpers import PATIENCE, SIDE_BY_SIDE, error_of, note, refuse, start, task_group
+from tests.steps.helpers import PATIENCE, SIDE_BY_SIDE, declare, error_of, note, refuse, start, task_group
 from tests.support.nodes import reaches
 from tests.support.waiting import until
 
