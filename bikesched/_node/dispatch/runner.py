@@ -19,7 +19,8 @@ class Runner:
         self._context = context
 
     def create(self, jobs: list[ClaimedJob], lanes: list[Lane], on_outcome: Callable[[Run], None]) -> list[Run]:
-        context, runs = self._context, []
+        context = self._context
+        runs: list[Run] = []
         for job in jobs:
             lane = lanes[job["lane"] - 1]
             runs.append(UndoableRun(context, context.handlers[lane.name], job, lane.queue, on_outcome))

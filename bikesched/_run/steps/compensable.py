@@ -43,7 +43,7 @@ class CompensablePlan(Plan):
             outer._postponed |= own._postponed
 
     def current_call(self, step: Step, call: Call) -> CurrentStep:
-        """With `abort=`, the fallback has a key of its own, so that aborting the function leaves the fallback's work."""
+        """With `abort=`, the fallback has a key of its own, so that aborting the function does not undo it."""
         apart = call == "fallback" and self.abort is not None
         return CurrentStep(self.run.id, step.name, step.attempts, -1 - step.generation if apart else step.generation)
 
