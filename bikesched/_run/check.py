@@ -58,7 +58,7 @@ class CheckRun(Run):
 
     async def execute(self) -> Outcome:
         mark = self.journal.mark
-        return await super().execute() if mark is not None and mark.holds else _PASSED
+        return await super().execute() if mark is not None and mark.ahead and not mark.accepted else _PASSED
 
     @property
     def problem(self) -> str | None:

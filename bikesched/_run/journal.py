@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -21,7 +22,9 @@ from bikesched._model.observations import EventPublished, JobScheduled, Observat
 from bikesched._run.branches import Branches, BranchOwner
 from bikesched._run.completion_order import CompletionOrder
 from bikesched._run.context import RunIdentity, stepping
+from bikesched._run.fingerprint import fingerprint
 from bikesched._run.mark import CUT_SHORT, Mark
+from bikesched._run.next_mark import next_mark
 from bikesched._run.outcome import Outcome, permanent
 from bikesched._run.step import RESERVED, UNWINDING, Step
 from bikesched._store.marks import pin_mark
@@ -71,19 +74,23 @@ class Journal:
         self.divergence: str | None = None  # why the job is held
         self.catching_up: set[str] = set()  # the steps that were called with catch_up=True
         self.patch_calls: dict[str, int] = {}  # how often this run has called `job.patched` with each name
+        self.handling: dict[str, bool] = {}  # steps reached while an exception was handled: whether it was bikesched's
+        self.went_on = False  # the handler has had the outcome of a step that this run recorded
+        self.was_interrupted: bool | None = None  # whether an earlier run may have left a step unrecorded, once asked
         self._pinned = False
         self._defaults_stored: list[asyncio.Future[WriteResult]] = []
-        self._sequence = 0
+        self._sequence = self._loaded_sequence = 0
         self._order: CompletionOrder | None = None
 
     async def load(self) -> None:
         rows = await self._run.node.steps.load(self._run.id)
         if not self._run.unwinding:
-            self.mark = Mark.of(rows)
+            self.mark = Mark.of(rows, self.fingerprint)
         for row in rows:
             step = Step.stored(row)
             self.steps[step.name] = step
             self._sequence = max(self._sequence, step.sequence)
+        self._loaded_sequence = self._sequence
         if settled := [step for step in self.steps.values() if step.settled]:
             self._order = self._new_order(settled)
 
@@ -100,18 +107,14 @@ class Journal:
         mark = self.mark
         return mark is not None and (mark.ahead or (mark.newest is not None and mark.newest not in self.reached))
 
-    def next_mark(self, outcome: Outcome) -> dict[str, object]:
+    def fingerprint(self) -> str:
+        return fingerprint(self._run.handler.fn)
+
+    def next_mark(self, outcome: Outcome, complete: bool) -> dict[str, object]:
         """What `bikesched_finish` reads of the mark. Nothing leaves it to be the last recorded step."""
-        mark, steps = self.mark, []
-        if self._run.unwinding or not self.steps or outcome.kind == "released":
+        if self._run.unwinding or not self.steps:
             return {}
-        if mark is not None and mark.ahead and not (mark.accepted and outcome.kind == "suspended"):
-            return {"mark": mark.steps, "mark_sequence": self._sequence, "in_past": True, "divergence": self.divergence}
-        if outcome.kind == "suspended":
-            steps = outcome.awaiting or []
-        elif mark is not None:
-            steps = [name for name in mark.lasting if name in self.reached]
-        return {"mark": steps, "mark_sequence": self._sequence}
+        return next_mark(self, outcome, self._sequence, complete)
 
     async def enter(self, name: str) -> None:
         """Raise unless the handler may make a `job.*` call now."""
@@ -137,6 +140,8 @@ class Journal:
                 UsageError(f"the step name {name!r} is used twice in one run. In a loop, add a counter or an id")
             )
         self.reached.add(name)
+        if (handled := sys.exception()) is not None:
+            self.handling[name] = issubclass(type(handled), BikeschedError)
         if (step := self.steps.get(name)) is None:
             step = self.add(name, kind)
         elif step.kind != kind:
@@ -183,6 +188,10 @@ class Journal:
         """The step is settled. Returns when the handler may have its outcome."""
         if self._order is not None:
             await self._order.after(step)
+        if step.sequence > self._loaded_sequence:
+            self.went_on = True
+        elif self.mark is not None and self.mark.ahead:
+            self.mark.note_outcome(step)
         if self.hook is not None:
             await self.hook.after(step.name)
 

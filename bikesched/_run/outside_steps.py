@@ -2,6 +2,9 @@
 
 Such a task may yet call `job.*`, so its run is not quiet. It may not have called before, and Python 3.11 does not tell
 which tasks a task has started. So they are found by following what the handler's task awaits, and its variables.
+
+Neither asyncio nor anyio has a public way to ask what a task awaits, or which tasks a group has. So this file reads
+`_fut_waiter`, `_callbacks`, `_children` and `_tasks`, and tests/steps/test_unchanged_handlers.py fails if one changes.
 """
 
 from __future__ import annotations
@@ -41,11 +44,16 @@ class Await(NamedTuple):
 
 
 class OutsideSteps:
-    """Times for how long one run has had nothing to do but wait for such tasks."""
+    """Times for how long one run has had nothing to do but wait for such tasks.
 
-    __slots__ = ("_progress", "_since")
+    Attributes:
+        stragglers: When last asked, some task awaited something other than a step or a task, if only a lock.
+    """
+
+    __slots__ = ("_progress", "_since", "stragglers")
 
     def __init__(self) -> None:
+        self.stragglers = False
         self._progress = -1
         self._since = 0.0
 
@@ -57,7 +65,8 @@ class OutsideSteps:
 
     def keep_awake(self, handler: Task, parked: Container[Task], progress: int) -> bool:
         """Whether the run should wait on. Raises `UsageError` if it has waited too long for a task that it needs."""
-        if (found := _find(handler, parked)) is None:
+        found, self.stragglers = _find(handler, parked)
+        if found is None:
             return False
         if self.quiet_for(progress) < (JOINED_TIMEOUT if found.joined else BACKGROUND_TIMEOUT):
             return True
@@ -75,9 +84,9 @@ def _warn_once(line: str) -> None:
     logger.warning("%s awaits something outside a step, and is cancelled or left behind when its job waits", line)
 
 
-def _find(handler: Task, parked: Container[Task]) -> Await | None:
-    """One that the handler waits for, if there is any."""
-    found, seen, todo = None, set(), [(handler, True)]
+def _find(handler: Task, parked: Container[Task]) -> tuple[Await | None, bool]:
+    """One such task, preferably one that the handler waits for, and whether there are stragglers."""
+    found, stragglers, seen, todo = None, False, set(), [(handler, True)]
     while todo:
         task, joined = entry = todo.pop()
         if entry in seen or task.done():
@@ -95,11 +104,13 @@ def _find(handler: Task, parked: Container[Task]) -> Await | None:
                 awaited += _tasks_in(frame.f_locals.values())
         if awaited := [other for other in awaited if other is not task]:
             todo += [(other, joined) for other in awaited]
-        elif not _awaits_sibling(frames, own, future):
+            continue
+        stragglers = True
+        if not _awaits_sibling(frames, own, future):
             found = Await(_line(own or frames), joined)
             if joined:
                 break
-    return found
+    return found, stragglers
 
 
 def _shielded_by(future: object) -> list[object]:

@@ -177,14 +177,16 @@ class Run:
         mark = self.journal.past
         if self._may_yet_go_on(mark):
             self.branches.check_later()
-        elif mark is None or not mark.holds or awaiting:  # in the past, only a step with catch_up=True is awaited
+        elif mark is None or (awaiting and mark.withholding):  # only a step with catch_up=True is awaited then
             self.seal(Outcome("suspended", awaiting=awaiting))
-        elif not mark.release_settled():
-            self.seal(self._held(mark))
+        elif not mark.release():
+            self.seal(self._held(mark) if mark.holds else Outcome("suspended", awaiting=awaiting))
 
     def next_mark(self) -> dict[str, object]:
         """What to store of the mark, together with the outcome."""
-        return {} if self._journal is None or self.outcome is None else self._journal.next_mark(self.outcome)
+        if self._journal is None or self.outcome is None:
+            return {}
+        return self._journal.next_mark(self.outcome, self._outside_steps is None or not self._outside_steps.stragglers)
 
     def check_waits(self, names: list[str]) -> None:
         """Resume those of these parked waits that were settled while other branches kept the run busy."""

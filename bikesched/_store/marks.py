@@ -20,6 +20,12 @@ async def pin_mark(session: Session, job_id: UUID, run: int, steps: list[str]) -
     await session.call("pin_mark", job_id, run, steps)
 
 
+async def was_interrupted(session: Session, job_id: UUID) -> bool | None:
+    """Whether an earlier run may have begun a step without recording it. None if no run has said."""
+    [row] = await session.call("was_interrupted", job_id)
+    return cast("bool | None", row["interrupted"])
+
+
 async def replayable_jobs(session: Session, ids: list[UUID]) -> list[ReplayableJob]:
     """Those of these jobs that have recorded steps, and whose handlers will run again."""
     return cast("list[ReplayableJob]", await session.call("replayable_jobs", ids))

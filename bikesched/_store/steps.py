@@ -62,6 +62,7 @@ class StoredStep(_StepColumns):
     marked: bool | None  # None if the job has no stored mark
     after_mark: bool  # recorded by a run that then crashed or was handed back
     changes_accepted: bool | None  # of the job
+    mark_detail: str | None  # of the job
     unknown_calls: str | None
 
 

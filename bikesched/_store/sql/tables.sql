@@ -79,7 +79,10 @@ CREATE TABLE bikesched_jobs (
     changed_in      xid8,
 
     ended_by        text[],                      -- the steps whose failures ended it, which a retry by hand reopens
-    cut_short       boolean                      -- a step was stopped in mid-call, and may have had an unrecorded effect
+    cut_short       boolean,                     -- a step was stopped in mid-call, and may have had an unrecorded effect
+
+    mark_detail     text,                        -- JSON: see _run/mark_detail.py
+    interrupted     boolean                      -- its next step may have begun, so job.patched must not rename it
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps

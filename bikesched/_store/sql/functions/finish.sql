@@ -183,7 +183,8 @@ BEGIN
                 id uuid, run integer, kind text, unwinding boolean, error jsonb, delay double precision, at timestamptz,
                 awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean,
                 ended_by text[], cut_short boolean,
-                mark text[], mark_sequence integer, in_past boolean, divergence text)
+                mark text[], mark_sequence integer, mark_detail text, in_past boolean, divergence text,
+                interrupted boolean)
             WHERE o.id <> ALL (skipped)
         ), owned AS (
             UPDATE bikesched_jobs j
@@ -192,6 +193,8 @@ BEGIN
                 error = coalesce(o.error, j.error), awaiting = o.awaiting,
                 ended_by = coalesce(o.ended_by, j.ended_by), cut_short = coalesce(o.cut_short, j.cut_short),
                 mark = coalesce(o.mark, j.mark), mark_sequence = coalesce(o.mark_sequence, j.mark_sequence),
+                mark_detail = coalesce(o.mark_detail, j.mark_detail),
+                interrupted = coalesce(o.interrupted, j.interrupted),
                 divergence = CASE WHEN o.kind = 'released' THEN j.divergence ELSE o.divergence END,
                 changes_accepted = CASE WHEN o.mark IS NULL OR o.in_past THEN j.changes_accepted END,
                 begun = j.begun + (o.unstarted IS NOT TRUE)::integer,

@@ -5,6 +5,7 @@ CREATE OR REPLACE FUNCTION bikesched_move_marks(ids uuid[], steps text[]) RETURN
 BEGIN
     UPDATE bikesched_jobs j
     SET mark = ARRAY[given.step], changes_accepted = NULL,
+        mark_detail = (coalesce(j.mark_detail, '{}')::jsonb || '{"set_by": "retry"}')::text,
         mark_sequence = (SELECT max(s.sequence) FROM bikesched_steps s WHERE s.job_id = j.id)
     FROM unnest(ids, steps) AS given (id, step) WHERE j.id = ANY (ARRAY[given.id]);
 END $$;
@@ -13,8 +14,17 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_pin_mark(job uuid, run_number integer, steps text[])
 RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
-    UPDATE bikesched_jobs j SET mark = steps, mark_sequence = 2147483647
+    UPDATE bikesched_jobs j
+    SET mark = steps, mark_sequence = 2147483647,
+        mark_detail = CASE WHEN j.mark @> steps THEN j.mark_detail ELSE '{"set_by": "interruption"}' END
     WHERE j.id = job AND j.run = run_number AND j.node_id IS NOT NULL;
+END $$;
+
+-- Whether an earlier run may have begun a step without recording it. NULL if no run has said, as in version 1.
+CREATE OR REPLACE FUNCTION bikesched_was_interrupted(job uuid) RETURNS TABLE (interrupted boolean)
+LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY SELECT (SELECT coalesce(j.interrupted, nullif(j.crashes > 0, false)) FROM bikesched_jobs j WHERE j.id = job);
 END $$;
 
 -- Holds these locked jobs, until their next try. Their `awaiting` steps still take events meanwhile.

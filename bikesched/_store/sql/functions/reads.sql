@@ -6,7 +6,7 @@ CREATE OR REPLACE FUNCTION bikesched_load_steps(ids uuid[]) RETURNS TABLE (
     job_id uuid, name text, kind text, state text, revision integer, sequence integer, attempts integer,
     generation integer, result text, error text, label text, overdue boolean, compensable boolean,
     child_count integer, wave integer, unknown_calls text, marked boolean, after_mark boolean, changes_accepted boolean,
-    shared_event uuid
+    mark_detail text, shared_event uuid
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     left_out uuid[];
@@ -28,7 +28,7 @@ BEGIN
            -- Until a run has stored a mark, go by whether the step was recorded since the job last became due.
            coalesce(s.sequence > j.mark_sequence,
                     j.awaiting IS NULL AND (j.crashes > 0 OR coalesce(s.ended_at, s.started_at) >= j.run_at), false),
-           j.changes_accepted, bikesched_shared_event(s.state, s.result, s.event_id)
+           j.changes_accepted, j.mark_detail, bikesched_shared_event(s.state, s.result, s.event_id)
     FROM bikesched_jobs j JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[j.id])
     WHERE j.id = ANY (ids) ORDER BY s.ended_at, s.sequence;
 END $$;

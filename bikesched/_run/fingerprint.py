@@ -1,0 +1,114 @@
+"""A digest of a handler's code, which tells whether a deploy has changed it."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from hashlib import sha256
+from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
+from typing import Any
+
+_CONSTANTS = (str, bytes, int, bool, NoneType)
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def fingerprint(handler: object) -> str:
+    """Covers the handler, and the application's functions, classes and constants that it refers to, at any depth.
+
+    It leaves out line numbers, libraries, and data that may change while the process runs, such as lists and dicts.
+    """
+    return _fingerprint(_ById(handler))
+
+
+class _ById:
+    """A cache key for a callable, which need not be hashable."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ById) and other.value is self.value
+
+
+@lru_cache(maxsize=1024)
+def _fingerprint(handler: _ById) -> str:
+    package = _package(getattr(inspect.unwrap(handler.value), "__module__", None))
+    digest, seen, todo = sha256(), {}, [handler.value]
+    while todo:
+        value = todo.pop()
+        if type(value) in _CONSTANTS:
+            digest.update(repr(value).encode())
+        elif id(value) not in seen:
+            seen[id(value)] = value  # kept, so that its id is not used again
+            todo += _parts(value, package)
+    return digest.hexdigest()[:16]
+
+
+def _parts(value: Any, package: str) -> Iterator[object]:
+    # By type, since isinstance() asks an object for its __class__, and that runs the code of a lazy proxy.
+    kind = type(value)
+    if kind is FunctionType:
+        yield from _function_parts(value, package)
+    elif kind is CodeType:
+        yield from (value.co_code, *value.co_names, *value.co_consts)
+    elif kind is tuple:
+        yield from value
+    elif kind is frozenset:
+        yield from sorted(repr(member) for member in value if type(member) in _CONSTANTS)
+    elif kind is dict:  # as a table of functions
+        yield from (member for member in list(value.values()) if type(member) is FunctionType)
+    elif kind is partial:
+        yield from (value.func, *value.args, *value.keywords.values())
+    elif kind is MethodType:
+        yield from (value.__func__, value.__self__)
+    elif kind in (staticmethod, classmethod):
+        yield value.__func__
+    elif not issubclass(kind, type):
+        yield kind
+    elif _is_application(value.__module__, package):
+        yield from value.__bases__
+        yield from (member for name, member in vars(value).items() if name[:2] != "__" or type(member) is FunctionType)
+
+
+def _function_parts(function: FunctionType, package: str) -> Iterator[object]:
+    if not _is_application(function.__globals__.get("__name__"), package):
+        yield getattr(function, "__wrapped__", None)
+        return
+    yield from (function.__code__, function.__defaults__, *(function.__kwdefaults__ or {}).values())
+    names = list(dict.fromkeys(_names(function.__code__)))
+    # A name in the code may be a global, a module that the function imports, or an attribute of one of those modules.
+    found = [function.__globals__.get(name, sys.modules.get(name)) for name in names]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value yet
+            found.append(cell.cell_contents)
+    modules = set()
+    for value in found:
+        if type(value) is not ModuleType:
+            yield from () if value is None else (value,)
+        elif value not in modules and _is_application(value.__name__, package):
+            modules.add(value)
+            found += [vars(value).get(name) for name in names]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _names(constant)
+
+
+def _is_application(module: str | None, package: str) -> bool:
+    """The handler's own package counts even where it is installed among the libraries."""
+    file = getattr(sys.modules.get(module or ""), "__file__", None) or _LIBRARY_FOLDERS[0]
+    return _package(module) == package or not (_package(module) == "bikesched" or file.startswith(_LIBRARY_FOLDERS))
+
+
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]

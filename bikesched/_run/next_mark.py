@@ -1,0 +1,65 @@
+"""Where the end of a run leaves its job's mark."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from bikesched._base.errors import BikeschedError
+from bikesched._run.mark import Mark
+from bikesched._run.mark_detail import MarkDetail, UnfinishedRun, unfinished_run
+from bikesched._run.outcome import Outcome
+from bikesched._run.step import Step
+
+
+class Progress(Protocol):
+    """How far a run has come. `Journal` documents the members."""
+
+    steps: dict[str, Step]
+    reached: set[str]
+    handling: dict[str, bool]
+    mark: Mark | None
+    divergence: str | None
+    went_on: bool
+
+    def fingerprint(self) -> str: ...
+
+
+def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) -> dict[str, object]:
+    """The fields that `bikesched_finish` reads. `complete` says that no task is left on its way to a step."""
+    mark = run.mark
+    if outcome.kind == "succeeded":
+        return {"mark": [], "mark_sequence": sequence}
+    if outcome.kind == "released":
+        return _interrupted(run, any(step.state == "new" and step.attempts for step in run.steps.values()))
+    detail: MarkDetail = {} if mark is None else mark.detail.copy()
+    if mark is not None and (mark.accepted or mark.interrupted):
+        detail.pop("unfinished", None)
+    fields: dict[str, object] = {"mark_sequence": sequence, "mark_detail": detail}
+    if mark is not None and mark.ahead and not (mark.accepted and outcome.kind == "suspended"):
+        if mark.interrupted:
+            detail["set_by"] = "interruption"
+        return fields | {"mark": mark.steps, "in_past": True, "divergence": run.divergence}
+    if outcome.kind == "suspended":
+        detail.pop("unfinished", None)
+        detail.pop("set_by", None)
+        if not complete:
+            detail["set_by"] = "interruption"
+        return fields | {"mark": outcome.awaiting or [], "interrupted": False}
+    lasting = [] if mark is None else [name for name in mark.lasting if name in run.reached]
+    earlier, latest = detail.get("unfinished"), _unfinished(run, outcome, lasting)
+    if latest is not None and (earlier is None or latest["last"] >= earlier["last"]):
+        detail["unfinished"] = latest
+    return fields | {"mark": lasting} | _interrupted(run, any(step.state == "new" for step in run.steps.values()))
+
+
+def _interrupted(run: Progress, left_unrecorded: bool) -> dict[str, object]:
+    """A run that did nothing new leaves the column as it is, since an earlier run's step is still to come."""
+    return {"interrupted": left_unrecorded} if left_unrecorded or run.went_on else {}
+
+
+def _unfinished(run: Progress, outcome: Outcome, marked: list[str]) -> UnfinishedRun | None:
+    # A recorded failure that the handler caught comes again on every replay. One that ended the job is reopened by a
+    # retry, and any other error may be gone by the next attempt.
+    ended_by_step = issubclass(type(outcome.exception), BikeschedError | BaseExceptionGroup)
+    incidental = {name for name, recorded in run.handling.items() if ended_by_step or not recorded}
+    return unfinished_run(run.steps.values(), run.reached, incidental, set(marked), run.fingerprint())
