@@ -71,6 +71,10 @@ class JobStore:
         self.after_write()
         return result
 
+    async def write_when_free(self, operation: Callable[[Session], Awaitable[T]], what: str) -> T:
+        """As `write`, for an operation that gives way to a lock on `what`. Waiting for it is no sign of bad health."""
+        return await when_free(lambda: self.write(operation), self._timeout, what)
+
     def after_write(self) -> None:
         if self._worker is not None:
             self._worker.after_write()
@@ -96,8 +100,7 @@ class JobStore:
 
     async def retry(self, job_id: UUID, options: Mapping[str, object], call: Call) -> list[RetryChange]:
         send = partial(retry_job, job_id=job_id, options=options, call=call.id, actor=call.actor)
-        # Retrying an occurrence locks its recurrence, which a caller's transaction may hold.
-        return await when_free(lambda: self.write(send), self._timeout)
+        return await self.write_when_free(send, "the job, one of its children or its recurrence")
 
     async def plan_retry(self, job_id: UUID, options: Mapping[str, object]) -> list[RetryChange]:
         return await self.run(partial(retry_job, job_id=job_id, options=options, call=None, actor=None))

@@ -12,8 +12,14 @@ async def pause_queue(
     store: JobStore, call: Call, queue: str, until: datetime | None, seconds: float | None, reason: str | None
 ) -> None:
     """Pause it until a time, for some seconds, or, given neither, until it is resumed."""
-    await store.write(lambda session: session.call("control_queue", *call, "pause", queue, until, seconds, reason))
+    await _control(store, *call, "pause", queue, until, seconds, reason)
 
 
 async def resume_queue(store: JobStore, call: Call, queue: str) -> None:
-    await store.write(lambda session: session.call("control_queue", *call, "resume", queue, None, None, None))
+    await _control(store, *call, "resume", queue, None, None, None)
+
+
+async def _control(store: JobStore, *arguments: object) -> None:
+    await store.write_when_free(
+        lambda session: session.giving_way().call("control_queue", *arguments), "the queue's pause"
+    )

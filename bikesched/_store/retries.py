@@ -29,4 +29,6 @@ async def retry_job(
     session: Session, job_id: UUID, options: Mapping[str, object], call: UUID | None, actor: str | None
 ) -> list[RetryChange]:
     """Returns the plan, which is empty if there is no such job. Without a `call` it changes nothing."""
+    if call is not None:
+        session.giving_way()
     return cast(list[RetryChange], await session.call("retry_job", job_id, json.dumps(options), call, actor))

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from bikesched import Bikesched, UsageError
+from bikesched import Bikesched, Health, UsageError
 from bikesched._app.internal import lifecycle_of, node_of, settings_of
 from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.options import split_commas
@@ -49,15 +49,22 @@ def run_node(
 
 async def _serve(bikesched: Bikesched, address: tuple[str, int] | None, parent: Parent | None) -> None:
     stop = stop_on_signals(exit_now, limit=settings_of(bikesched).shutdown_timeout + EXIT_GRACE)
+    started = False
+
+    async def health() -> Health:
+        if stop.is_set():
+            return Health(False, ("the node is stopping",))
+        return await bikesched.health() if started else Health(False, ("the node is starting",))
+
     async with AsyncExitStack() as stack:
         if address is not None:
-            await stack.enter_async_context(health_server(address, bikesched.health))
+            await stack.enter_async_context(health_server(address, health))
         if parent is not None:
             lifecycle_of(bikesched).application.watchdog = parent.watched.promise_next_within
-            await stack.enter_async_context(parent.answering(bikesched.health, stop))
+            await stack.enter_async_context(parent.answering(health, stop))
         stack.push_async_callback(bikesched.stop)
         await unless_stopped(stop, bikesched.start())
-        if not stop.is_set():
+        if started := not stop.is_set():
             if parent is not None:
                 parent.watched.started()
             _announce(bikesched)

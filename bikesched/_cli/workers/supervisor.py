@@ -87,9 +87,9 @@ class Supervisor:
     async def _health(self) -> Health:
         answers = await asyncio.gather(*(worker.health() for worker in self._workers.values()))
         reasons = [reason for health in answers for reason in health.reasons]
-        if len(answers) < self._processes:
+        if starting := len(answers) < self._processes:
             reasons.append("the processes are still starting")
-        return Health(not reasons, tuple(dict.fromkeys(reasons)))
+        return Health(all(answers) and not starting, tuple(dict.fromkeys(reasons)))
 
     def _kill_and_exit(self) -> None:
         for worker in self._workers.values():
