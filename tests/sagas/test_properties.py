@@ -149,10 +149,11 @@ def check_undoing(job, steps, log, interrupted):
 
 
 async def check_children(db):
-    """Each recorded step has all of its children, once, and there are no others."""
+    """Each recorded step has all its children once, and once more for each retry that replaced them. No others exist."""
     asked = await db.fetch(
-        "SELECT job_id, name, generate_series(0, coalesce((children->'count')::integer, 1) - 1) "
-        "FROM bikesched_steps WHERE kind IN ('call', 'spawn', 'map')"
+        "SELECT job_id, CASE WHEN n < generation THEN 'bikesched:replaced:' ELSE '' END || name, "
+        "generate_series(0, coalesce((children->'count')::integer, 1) - 1) "
+        "FROM bikesched_steps, generate_series(0, generation) n WHERE kind IN ('call', 'spawn', 'map')"
     )
     made = await db.fetch("SELECT parent_id, parent_step, position FROM bikesched_jobs WHERE parent_id IS NOT NULL")
     assert Counter(map(tuple, made)) == Counter(map(tuple, asked))
