@@ -149,7 +149,7 @@ def check_undoing(job, steps, log, interrupted):
 
 
 async def check_children(db):
-    """Each recorded step has all its children once, and once more for each retry that replaced them. No others exist."""
+    """Each recorded step has its children once, and again for each retry that replaced them. No others exist."""
     asked = await db.fetch(
         "SELECT job_id, CASE WHEN n < generation THEN 'bikesched:replaced:' ELSE '' END || name, "
         "generate_series(0, coalesce((children->'count')::integer, 1) - 1) "
