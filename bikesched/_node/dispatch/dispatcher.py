@@ -276,13 +276,14 @@ class Dispatcher:
     def _start(self, request: Request, claimed: list[ClaimedJob], generation: int) -> None:
         usable = self._may_claim() and generation == self._lease.generation
         runs = self.slots.fill(request, claimed)
-        quarantined = self.slots.suspects.quarantined
-        for run in runs:
+        for run in runs if request.limited else ():
             if run.handler.limits.group_concurrency and run.claim["group_key"]:
                 n = run.claim["lane"] - 1
                 self._group_permits[run] = request.lanes[n], request.cursors[n]
-            if not usable or quarantined not in (None, run):
-                run.hand_back()
+        if (quarantined := self.slots.suspects.quarantined) or not usable:
+            for run in runs:
+                if run is not quarantined or not usable:
+                    run.hand_back()
         self._reports.started(runs)
 
 

@@ -59,6 +59,10 @@ class Request:
     announced: dict[str, bytes] = field(default_factory=dict)  # the earliest cursor announced for each lane
     holds_outdated: bool = False  # a limit or a pause may have lifted
 
+    @property
+    def limited(self) -> bool:
+        return any(lane.limited for lane in self.lanes)
+
     def claim(self, pass_permits_of: list[UUID]) -> Claim:
         keys, rooms = [lane.key for lane in self.lanes], [self.rooms.get(lane.name) for lane in self.lanes]
         rated = any(lane.limited and (lane.limits.rate or lane.limits.group_rate) for lane in self.lanes)

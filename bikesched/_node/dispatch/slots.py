@@ -110,12 +110,13 @@ class Slots:
             self._claiming_suspect = None
         runs, superseded = self._runner.create(jobs, request.lanes, self._free_slot), []
         for run in runs:
-            lane = request.lanes[run.claim["lane"] - 1]
             if (earlier := self.runs.setdefault(run.id, run)) is not run:
                 superseded.append(earlier)
                 self.runs[run.id] = run
             if (size := len(run.claim["payload"])) > LARGE_PAYLOAD:
                 self._large[run] = size
+        for run in runs if request.limited else ():
+            lane = request.lanes[run.claim["lane"] - 1]
             if lane.limits.slots is not None:
                 self._by_name[lane.name] += 1
             if lane.suspect:
