@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from math import log2
 
+_COUNTS = ("started", "succeeded", "failed", "failed_steps", "queue_delay")
 _SHORTEST_RUN = 1e-5  # seconds, so that a run of no time has a logarithm
 
 
@@ -14,6 +15,7 @@ class Tally:
     """Counts since the node started. They only rise, so that the two threads need no lock."""
 
     started: int = 0
+    ended: int = field(default=0, compare=False)  # for the count of busy slots, and not reported by name
     succeeded: int = 0
     failed: int = 0
     failed_steps: int = 0
@@ -26,9 +28,8 @@ class Tally:
 
     def since(self, earlier: Tally) -> dict[str, object]:
         """The difference, as columns of bikesched_name_activity."""
-        counts = ("started", "succeeded", "failed", "failed_steps", "queue_delay")
         bins = {n: more for n, count in self.run_times.items() if (more := count - earlier.run_times.get(n, 0))}
-        return {name: getattr(self, name) - getattr(earlier, name) for name in counts} | {"run_times": bins}
+        return {name: getattr(self, name) - getattr(earlier, name) for name in _COUNTS} | {"run_times": bins}
 
 
 class Tallies(dict[str, Tally]):
@@ -40,6 +41,14 @@ class Tallies(dict[str, Tally]):
     def snapshot(self) -> Tallies:
         """Each dict is copied in one call, as the event loop may add to it during a loop over it."""
         return Tallies({name: replace(tally, run_times=tally.run_times.copy()) for name, tally in self.copy().items()})
+
+    def total(self) -> Tally:
+        """The counts of all names together, without their run times."""
+        total = Tally()
+        for tally in self.copy().values():
+            for name in ("ended", *_COUNTS):
+                setattr(total, name, getattr(total, name) + getattr(tally, name))
+        return total
 
     def since(self, earlier: Tallies) -> list[dict[str, object]]:
         return [{"name": name, **tally.since(earlier[name])} for name, tally in self.items() if tally != earlier[name]]

@@ -10,15 +10,13 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import TypeVar
 from uuid import UUID
 
 from bikesched._base.errors import DatabaseUnavailable
 from bikesched._base.retries import Retries, error_text
 from bikesched._model.settings import Settings
-from bikesched._model.tallies import Tallies
-from bikesched._node.dispatch.reports import Totals
+from bikesched._model.tallies import Tallies, Tally
 from bikesched._node.lease import Lease
 from bikesched._node.stalls import Stall, StallWatch
 from bikesched._run.node_context import NodeContext
@@ -50,7 +48,6 @@ class Heartbeat:
         settings: Settings,
         node_id: UUID,
         lease: Lease,
-        totals: Totals,
         on_beat: Callable[[float | None], None],
         on_lapse: Callable[[], None],
         watchdog: Watchdog | None,
@@ -63,8 +60,7 @@ class Heartbeat:
         self._context = context
         self._settings = settings
         self._node_id = node_id
-        self._totals = totals
-        self._reported = Totals()
+        self._reported = Tally()
         self._reported_tallies = Tallies()
         self._loop = asyncio.get_running_loop()
         self._stalls = StallWatch(settings.node_timeout, settings.stall_timeout)
@@ -164,7 +160,7 @@ class Heartbeat:
             self._watchdog(0 if stalled else seconds)
 
     async def _beat(self, pool: Pool) -> None:
-        settings, lease, now, before = self._settings, self._lease, replace(self._totals), self._reported
+        settings, lease, now, before = self._settings, self._lease, self._context.tallies.total(), self._reported
         name, handlers = self._context.node_name, list(self._context.handlers)
         activity = Activity(
             busy_slots=min(now.started - now.ended, settings.slots),  # any more are prefetched

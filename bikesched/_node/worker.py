@@ -13,7 +13,6 @@ from bikesched._base.retries import Retries
 from bikesched._model.new_jobs import NewJobs
 from bikesched._model.settings import Settings
 from bikesched._node.dispatch.dispatcher import Dispatcher
-from bikesched._node.dispatch.reports import Reports
 from bikesched._node.heartbeat import Heartbeat, Watchdog
 from bikesched._node.lease import Lease
 from bikesched._node.services.clock_watch import ClockWatch
@@ -78,15 +77,13 @@ class Worker(Service):
         self._declared: set[str] = set()
         self._dispatches: dict[asyncio.Future[None], float] = {}  # when each statement in flight was first seen
         self._declaring = Retries(pool.failing, "store the recurrence of a new handler", DECLARE_TIMEOUT, 30)
-        reports = Reports(context)
         self.lease = lease = Lease()
-        self.dispatcher = Dispatcher(context, settings, node_id, lease, reports, on_outcomes, self._on_lost_answer)
+        self.dispatcher = Dispatcher(context, settings, node_id, lease, on_outcomes, self._on_lost_answer)
         self.heartbeat = Heartbeat(
             context,
             settings,
             node_id,
             lease,
-            reports.totals,
             self._on_beat,
             self.dispatcher.slots.hand_back_all,
             watchdog,

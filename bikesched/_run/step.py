@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Literal
 
 from bikesched._base.arguments import name_of
@@ -16,6 +17,12 @@ UNWINDING = RESERVED + "unwind:"  # a manual retry forgets the steps that start 
 UNDO = UNWINDING + "undo:"
 
 Call = Literal["function", "fallback"]  # which of a step's two callables
+
+# The columns that hold the first fields of `Step`, in their order.
+_stored_fields = itemgetter(
+    "name", "kind", "state", "revision", "sequence", "attempts", "generation", "result", "error", "label", "overdue",
+    "compensable", "child_count", "wave",
+)  # fmt: skip
 
 
 @dataclass(slots=True)
@@ -41,23 +48,10 @@ class Step:
 
     @classmethod
     def stored(cls, row: StoredStep) -> Step:
-        return cls(
-            name=row["name"],
-            kind=row["kind"],
-            state=row["state"],
-            revision=row["revision"],
-            sequence=row["sequence"],
-            attempts=row["attempts"],
-            generation=row["generation"],
-            result=row["result"],
-            error=row["error"],
-            label=row["label"],
-            overdue=row["overdue"],
-            compensable=row["compensable"],
-            child_count=row["child_count"],
-            order=row["wave"],
-            unknown_calls=tuple(json.loads(row["unknown_calls"])) if row["unknown_calls"] else (),
-        )
+        step = cls(*_stored_fields(row))
+        if row["unknown_calls"]:
+            step.unknown_calls = tuple(json.loads(row["unknown_calls"]))
+        return step
 
     @property
     def settled(self) -> bool:

@@ -39,7 +39,6 @@ class Dispatcher:
         settings: Settings,
         node_id: UUID,
         lease: Lease,
-        reports: Reports,
         on_outcomes: Callable[[list[Run]], None],
         on_lost_answer: Callable[[], None],
     ) -> None:
@@ -57,7 +56,7 @@ class Dispatcher:
         self._history = settings.history
         self._node_id = node_id
         self._lease = lease
-        self._reports = reports
+        self._reports = Reports(context)
         self._loop = asyncio.get_running_loop()
         self._finished: list[Run] = []
         self._piled_up = False  # large outcomes wait to be sent, and more jobs would add to them

@@ -1,10 +1,9 @@
-"""Reporting runs: their outcomes to the database, and their starts and ends to observers, the log and the totals."""
+"""Reporting runs: their outcomes to the database, and their starts and ends to observers, the log and the tallies."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass
 from uuid import UUID
 
 from bikesched._model.observations import RunEnded, RunOutcome, RunStarted
@@ -17,20 +16,8 @@ from bikesched._store.dispatch import Outcomes
 logger = logging.getLogger("bikesched")
 
 
-@dataclass(slots=True)
-class Totals:
-    """Counts of runs since the node started. The heartbeat's thread reads them."""
-
-    started: int = 0
-    ended: int = 0
-    succeeded: int = 0
-    failed: int = 0
-    queue_delay: float = 0
-
-
 class Reports:
     def __init__(self, context: NodeContext) -> None:
-        self.totals = Totals()
         self._context = context
 
     def describe(self, runs: list[Run]) -> Outcomes:
@@ -60,10 +47,9 @@ class Reports:
         return {key: value for key, value in (fields | run.next_mark()).items() if value is not None}
 
     def started(self, runs: list[Run]) -> None:
-        self.totals.started += len(runs)
-        self.totals.queue_delay += sum([run.claim["queue_delay"] for run in runs])
+        tallies = self._context.tallies
         for run in runs:
-            tally = self._context.tallies[run.handler.job.name]
+            tally = tallies[run.handler.job.name]
             tally.started += 1
             tally.queue_delay += run.claim["queue_delay"]
         if observers := self._context.observers:
@@ -72,8 +58,7 @@ class Reports:
                 observers.tell(RunStarted(run.id, name, run.queue, claim["attempt"], claim["queue_delay"]))
 
     def ended(self, runs: list[Run], lost: Collection[UUID], overruled: Collection[UUID], resent: bool) -> None:
-        totals, observers = self.totals, self._context.observers
-        totals.ended += len(runs)
+        tallies, observers = self._context.tallies, self._context.observers
         for run in runs:
             outcome = run.outcome
             assert outcome is not None
@@ -81,14 +66,13 @@ class Reports:
             # A resent outcome other than a success looks lost if the first try stored it, so do not report that.
             if lost and run.id in lost and (not resent or kind == "succeeded"):
                 kind = "lost"
-            exception, tally = None, self._context.tallies[run.handler.job.name]
+            exception, tally = None, tallies[run.handler.job.name]
+            tally.ended += 1
             if run.started is not None:
                 tally.add_run_time(run.took)
             if kind == "succeeded":
-                totals.succeeded += 1
                 tally.succeeded += 1
             elif kind in ("retrying", "failed"):
-                totals.failed += 1
                 tally.failed += 1
                 exception = outcome.exception
                 run.log_failure(outcome, f"attempt {run.claim['attempt']}")
