@@ -48,20 +48,20 @@ class Plan:
 
     async def perform(self) -> Any:
         """Return the recorded result, running the step first if it has none."""
-        run = self.run
-        step = await run.journal.reach(self.name, self.kind, self)
-        value = NOTHING
+        run, journal = self.run, self.run.journal
+        step = await journal.reach(self.name, self.kind, self)
+        branches, value = run.branches, NOTHING
         while step.state in ("new", "due", "waiting"):
             if step.state == "waiting":
-                await run.branches.park(step.name)
-            elif run.node.stopping or run.branches.leaving:
-                await run.branches.leave(Outcome("released"))
+                await branches.park(step.name)
+            elif run.node.stopping or branches.leaving:
+                await branches.leave(Outcome("released"))
             else:
                 protected = self.compensate is not None and self.abort is None  # undoing it needs its result
-                value = await run.branches.perform(self._attempt(step), protected)
+                value = await branches.perform(self._attempt(step), protected)
             if run.outcome is not None:
                 await run.branches.refuse()
-        await run.journal.deliver(step)
+        await journal.deliver(step)
         step.delivered = True
         if step.state == "succeeded":
             return self.recorded_value(step) if value is NOTHING else value
