@@ -111,8 +111,8 @@ class JobHandle(Generic[R]):
         an occurrence whose recurrence has another that is live. With `from_step`, those raise instead.
 
         Args:
-            later: What to do with completed steps that came after one that was undone: `"keep"` or `"redo"` them.
-            new_keys: Every step that runs again gets a new `current_step().key`, not only those that were undone.
+            later: What to do with work after an undone step or after the reopened failure: `"keep"` or `"redo"` it.
+            new_keys: Every step that runs again gets a new `current_step().key`, and so may repeat its effect.
             from_step: Undo this step and all after it, and run them again under new keys, also if the job succeeded.
 
         Raises:

@@ -13,6 +13,7 @@ from bikesched._base.errors import JobNotFound, RetryRefused, WrongType
 from bikesched._codec.written_json import load_written
 from bikesched._model.audit import Call
 from bikesched._model.retry_plan import (
+    NEED_LATER,
     REFUSALS,
     RetryAction,
     RetryPlan,
@@ -53,7 +54,7 @@ async def preview(node: Node, job_id: UUID, options: Mapping[str, object]) -> Re
     return RetryPlan(
         job_id,
         _explain(job_id, refusals, options) if refusals else None,
-        bool(refusals) and all(change["reason"] in ("done_after_undone", "partly_undone") for change in refusals),
+        bool(refusals) and all(change["reason"] in NEED_LATER for change in refusals),
         changes[0]["action"] == "unwind",
         tuple(map(_step, steps)),
         len(jobs) - 1,
@@ -99,7 +100,14 @@ def _refusals(job_id: UUID, changes: list[RetryChange]) -> list[RetryChange]:
 
 
 def _explain(job_id: UUID, refusals: list[RetryChange], options: Mapping[str, object]) -> str:
-    alike = [change for change in refusals if change["reason"] == refusals[0]["reason"]]
+    """Gives every reason, since one `later=` answers them all."""
+    by_reason: dict[str, list[RetryChange]] = {}
+    for change in refusals:
+        by_reason.setdefault(change["reason"], []).append(change)
+    return ". Also, ".join(_explain_alike(job_id, alike, options) for alike in by_reason.values())
+
+
+def _explain_alike(job_id: UUID, alike: list[RetryChange], options: Mapping[str, object]) -> str:
     names = [
         f"step {change['step'] or options.get('from_step')!r}"
         + (f" of its child {change['job_id']}" if change["job_id"] != job_id else "")

@@ -13,7 +13,8 @@ from bikesched._model.info import StepKind
 Later = Literal["keep", "redo"]
 RetryAction = Literal["rerun", "replace", "recheck", "retry_children", "keep"]
 RetryReason = Literal[
-    "ended_it", "interrupted", "undone", "from_step", "after_undone", "taken_after_undone", "done_after_undone"
+    "ended_it", "interrupted", "undone", "from_step", "after_undone", "taken_after_undone", "done_after_undone",
+    "cut_short_after_undone", "done_after_failure", "undo_unfinished",
 ]  # fmt: skip
 
 _REASONS: dict[RetryReason, str] = {
@@ -24,7 +25,19 @@ _REASONS: dict[RetryReason, str] = {
     "after_undone": "it came after a step that was undone",
     "taken_after_undone": "it came after a step that was undone",
     "done_after_undone": "it may have used the result of a step that was undone",
+    "cut_short_after_undone": "it may have been cut short while it used the result of a step that was undone",
+    "done_after_failure": "it came after the failure that is reopened",
+    "undo_unfinished": "its compensation began and did not finish",
 }
+
+# A step that runs again for one of these reasons may have had an effect that nothing has undone.
+_MAY_HAVE_WORKED = ("ended_it", "interrupted", "cut_short_after_undone", "done_after_failure", "undo_unfinished")
+
+# The refusals that `later=` lifts.
+NEED_LATER = (
+    "done_after_undone", "resolved_after_undone", "cut_short_after_undone", "done_after_failure", "partly_undone",
+    "undo_unfinished",
+)  # fmt: skip
 
 # By the reason that functions/retry_plan.sql or retry.sql gives. `{step}` is like "step 'ship'".
 REFUSALS = {
@@ -37,10 +50,24 @@ REFUSALS = {
     "no_return": "the retry would cross drop_compensations in {step}",
     "done_after_undone": "{step} did work that was not undone, and may have used the result of a step that was. "
     "Pass later='keep' to leave that work, or later='redo' to do it again",
+    "resolved_after_undone": "the result given for {step} may depend on an earlier step that was undone, and that will "
+    "run again. Pass later='keep' to use the result all the same",
+    "cut_short_after_undone": "{step} may have been cut short after it used the result of a step that was undone. Pass "
+    "later='keep' to run it under its old key or later='redo' under a new one, or resolve it",
+    "done_after_failure": "{step} did work, or may have, after the failure that would be reopened. If that work does "
+    "not matter, as with an alert, pass later='keep', or later='redo' to do it again when it is reached. If it paid or "
+    "refunded, running the failed step again may be wrong: resolve that step with a result, or leave the job",
+    "undo_unfinished": "the compensation of {step} began and did not finish, so it may have had its effect. If it did, "
+    "resolve the step with no_effect=True. If it did not, pass later='keep'",
     "partly_undone": "{step} was undone, but one of its children left work done. Pass later='redo' to do that again",
     "unknown_outcome": "{step} may have had its effect, which a new key would repeat. Resolve it first",
     "replaced": "its parent was retried, and has replaced it",
     "parent_undone": "its payload may hold a result that its parent has undone. Retry the parent, or pass later='keep'",
+    "parent_ended": "its parent has failed or been cancelled, and would not undo it again. Retry the parent",
+    "result_taken": "its parent has taken its result. Once the parent has ended, retry that from the step that started "
+    "this child. Or pass later='keep' to leave the parent with the old result",
+    "result_to_undo": "its parent has taken its result, and may yet undo that. Once the parent has ended, retry that "
+    "from the step that started this child",
     "handled_by_parent": "its parent has handled its failure",
     "not_a_function": "{step} is a wait or starts children. Publish its event, or retry or resolve the child",
     "was_undone": "{step} was undone, and runs again on a retry",
@@ -77,6 +104,8 @@ class RetryStep:
     def __str__(self) -> str:
         if self.action == "rerun" and self.key is not None:
             what = f"runs again, under {'a new' if self.new_key else 'the same'} key"
+            if self.new_key and self.reason in _MAY_HAVE_WORKED:
+                what += ", which may repeat its effect"
         elif self.action == "retry_children" or (self.action == "rerun" and self.kind in ("call", "map")):
             what = "retries its unsuccessful children, with their old payloads"
         elif self.action == "rerun":

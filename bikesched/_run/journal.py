@@ -179,8 +179,16 @@ class Journal:
                 branches.end_write()
 
     def record_cut_short(self, step: Step) -> None:
-        """The handler has cancelled the step's first attempt. A replay then knows to wait for that again."""
-        if step.state == "new" and self._run.outcome is None:
+        """The step's first attempt was cancelled. If the handler did that, a replay knows to wait for it again.
+
+        If the job's end did, a retry by hand must know that the step may have undone a result, or used an undone one.
+        """
+        if step.state != "new":
+            return
+        outcome = self._run.outcome
+        ends = outcome is not None and outcome.kind in ("cancelled", "failed")
+        undoable = (each.compensable or each.kind in ("call", "spawn", "map") for each in self.steps.values())
+        if outcome is None or step.kind == "compensation" or (ends and any(undoable)):
             write = self.next_revision(step, "due", detail={"error": CUT_SHORT})._replace(attempts=0)
             self._write_late(step, write, None)
 

@@ -315,7 +315,7 @@ async def test_from_step_follows_the_handlers_order_also_after_an_earlier_retry(
 
     world.declines = {"charge"}
     await error_of(handle := await start(node, handler))
-    await retried(world, handle)
+    await retried(world, handle, later="keep")
     await retried(world, handle, from_step="log")
     assert world.ledger == ["log#1", "charge#1", "log#2"]
 
@@ -397,7 +397,7 @@ async def test_a_resolve_whose_retry_refuses_is_taken_back(node, world):
     world.declines = {"charge"}
     await error_of(handle := await start(node, handler))
     before = await handle.info()
-    with pytest.raises(RetryRefused, match="step 'charge' did work"):
+    with pytest.raises(RetryRefused, match="the result given for step 'charge' may depend"):
         await handle.resolve("charge", "by phone")
     assert await handle.info() == before
     await handle.resolve("charge", "by phone", later="keep")

@@ -137,7 +137,12 @@ CREATE OR REPLACE FUNCTION bikesched_retry_trees(
 DECLARE
     allowed uuid[];
 BEGIN
-    PERFORM FROM bikesched_jobs j WHERE j.id = ANY (ids) ORDER BY j.id FOR NO KEY UPDATE;
+    -- Lock the parents that could otherwise take or undo a child's result between the plan and the commit.
+    PERFORM FROM bikesched_jobs j WHERE j.id = ANY (ids || ARRAY(
+        SELECT c.parent_id FROM bikesched_jobs c
+        WHERE c.id = ANY (ids) AND c.parent_id IS NOT NULL AND (options ? 'from_step' OR (
+            SELECT s.compensable FROM bikesched_steps s WHERE s.job_id = c.parent_id AND s.name = c.parent_step))))
+    ORDER BY j.id FOR NO KEY UPDATE;
     plan := bikesched_plan_retry(ids, options, true);
     allowed := ARRAY(SELECT p.root FROM unnest(plan) p GROUP BY p.root HAVING every(p.action <> 'refuse'));
     retried := bikesched_resume_occurrences(allowed);
@@ -222,9 +227,11 @@ BEGIN
         RETURN 'no_such_step';
     ELSIF job_state = 'compensation_failed' AND facts.unknown THEN
         PERFORM bikesched_settle_unknown(job, step, given_result);
-    ELSIF job_state = 'compensation_failed' AND given_result IS NULL THEN
+    ELSIF (job_state = 'compensation_failed' OR facts.undo_unfinished) AND given_result IS NULL THEN
         UPDATE bikesched_steps s SET state = 'succeeded', error = NULL
-        WHERE s.job_id = job AND s.name = 'bikesched:unwind:undo:' || step AND s.state = 'failed';
+        WHERE s.job_id = job AND s.state <> 'succeeded' AND s.name = ANY (ARRAY(
+            SELECT 'bikesched:unwind:' || undo || ':' || step
+            FROM unnest('{undo,undo-function,undo-fallback}'::text[]) undo));
         RETURN CASE WHEN NOT FOUND THEN 'nothing_to_undo' END;
     ELSIF recorded.kind NOT IN ('step', 'transaction', 'poll') THEN
         RETURN 'not_a_function';
@@ -245,7 +252,11 @@ BEGIN
     ELSIF given_result IS NULL THEN
         UPDATE bikesched_steps s SET unknown_calls = NULL, compensable = false WHERE s.job_id = job AND s.name = step;
     ELSE
-        UPDATE bikesched_jobs j SET ended_by = array_remove(bikesched_ending_steps(job), step) WHERE j.id = job;
+        -- If the handler came to this step after other failures, such as a declined card, those now count as handled.
+        UPDATE bikesched_jobs j SET ended_by = ARRAY(
+            SELECT f.name FROM bikesched_retry_facts(ARRAY[job]) f
+            WHERE f.raised AND NOT (facts.follows_failure AND f.sequence < facts.sequence))
+        WHERE j.id = job;
         UPDATE bikesched_steps s
         SET state = 'succeeded', result = given_result, error = NULL, ended_at = bikesched_now(), wake_at = NULL,
             wave = NULL, unknown_calls = NULL, label = 'resolved', compensable = coalesce(undoable, s.kind <> 'poll')
@@ -290,7 +301,7 @@ BEGIN
                 job, resolution->>'step', resolution->>'result', (resolution->>'undoable')::boolean);
         END IF;
         IF why IS NULL THEN
-            plan := (bikesched_retry_trees(ARRAY[job], options - 'resolve')).plan;
+            plan := (bikesched_retry_trees(ARRAY[job], options)).plan;
         ELSE
             plan := ARRAY[(job, job, resolution->>'step', NULL, NULL, 'refuse', why, NULL, NULL, NULL)];
         END IF;

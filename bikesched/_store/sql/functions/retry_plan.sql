@@ -69,26 +69,37 @@ BEGIN
 END $$;
 
 -- The facts about these jobs' steps that decide what a retry does with each. `handled` is a failure or timeout that the
--- handler caught, and `completed` a step whose work, or part of it, is done.
+-- handler caught, and `completed` a step whose work, or part of it, is done. `cut_short` is a call that may have had an
+-- effect of which no result is recorded. `raised` is a failure that ended the job, even if it has been resolved since,
+-- and `follows_failure` a step that the handler may have come to because of such a failure.
 CREATE OR REPLACE FUNCTION bikesched_retry_facts(ids uuid[]) RETURNS TABLE (
     job_id uuid, name text, kind text, state text, sequence integer, generation integer, owner text, has_error boolean,
     ended_it boolean, handled boolean, undone boolean, completed boolean, unsuccessful boolean, to_undo boolean,
-    unknown boolean
+    unknown boolean, cut_short boolean, undo_unfinished boolean, raised boolean, follows_failure boolean
 ) LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
     RETURN QUERY
     SELECT j.id, s.name COLLATE "default", s.kind, s.state, coalesce(s.first_sequence, s.sequence), s.generation,
            coalesce(s.children->>'step', s.name) COLLATE "default", s.error IS NOT NULL,
-           x.ended_it, s.state IN ('failed', 'timed_out') AND NOT x.ended_it,
+           x.ended_it AND (s.state, s.label) IS DISTINCT FROM ('succeeded', 'resolved'),
+           s.state IN ('failed', 'timed_out') AND NOT x.ended_it,
            -- A step whose result could not be stored was undone on the spot.
            x.undone AND (NOT x.starts_children OR bikesched_has_children(j.id, s.name, '{succeeded}'))
                OR misuse.ended_it AND s.kind IN ('step', 'transaction'),
            CASE WHEN s.kind = 'spawn' THEN s.state = 'succeeded' AND NOT x.unsuccessful
                 ELSE s.state = 'succeeded'
                      OR x.starts_children AND bikesched_has_children(j.id, s.name, '{succeeded}') END,
-           x.unsuccessful, s.compensable IS TRUE AND NOT x.undone,
-           CASE WHEN bikesched_unknown_calls(s) IS NULL THEN false ELSE bikesched_outcome_unknown(s) END
-    FROM (SELECT j.id, j.error - 'traceback' AS error, bikesched_ending_steps(j.id) AS ended_by
+           x.unsuccessful, (s.compensable IS TRUE OR calls.unknown IS TRUE) AND NOT x.undone, calls.unknown IS TRUE,
+           -- A crash, or the timeout of an earlier attempt, is recorded only for the job as a whole.
+           s.kind = 'step' AND s.state <> 'succeeded'
+               AND coalesce(calls.unknown, s.error->>'type' IN ('TimeoutError', 'CutShort') OR j.cut_short, false),
+           (SELECT undo.state <> 'succeeded' FROM bikesched_steps undo
+            WHERE undo.job_id = j.id AND undo.name = 'bikesched:unwind:undo:' || s.name) IS TRUE
+               AND (NOT x.starts_children OR bikesched_has_children(j.id, s.name, '{succeeded}')),
+           -- Version 1 did not store which steps followed. Only those of concurrent branches have a completion order.
+           x.ended_it, s.wave IS NULL
+    FROM (SELECT j.id, j.error - 'traceback' AS error, bikesched_ending_steps(j.id) AS ended_by,
+                 j.cut_short
           FROM bikesched_jobs j WHERE j.id = ANY (ids) OFFSET 0) j
     JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[j.id])
     -- These errors fail the job even if the handler catches them.
@@ -101,6 +112,11 @@ BEGIN
                s.kind IN ('call', 'spawn', 'map'),
                s.kind IN ('call', 'spawn', 'map') AND bikesched_has_children(j.id, s.name, '{unsuccessful}') OFFSET 0
     ) AS x (ended_it, undone, starts_children, unsuccessful)
+    -- A timeout that version 1 stored counts too, since only the handler knows whether its step can be undone.
+    CROSS JOIN LATERAL (
+        SELECT CASE WHEN bikesched_unknown_calls(s) IS NOT NULL
+                    THEN EXISTS (SELECT FROM bikesched_unsettled_calls(s)) END OFFSET 0
+    ) AS calls (unknown)
     WHERE NOT starts_with(s.name, 'bikesched:unwind:') AND s.kind NOT IN ('failure_handler', 'patch', 'defaults')
       AND s.name <> 'bikesched:rewind';
 END $$;
@@ -111,12 +127,19 @@ RETURNS SETOF bikesched_retry_change LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
     later text := options->>'later';
     new_keys boolean := coalesce((options->'new_keys')::boolean, false);
+    resolved text := options->'resolve'->>'step';
+    -- With these reasons, the operator's `later` decides.
+    doubts text[] := '{undo_unfinished,done_after_undone,cut_short_after_undone,done_after_failure}';
 BEGIN
     RETURN QUERY
     WITH placed AS (
         SELECT f.*, f.kind IN ('step', 'transaction', 'poll') AS calls_function,
                f.kind IN ('call', 'spawn', 'map') AS starts_children,
-               f.sequence > min(f.sequence) FILTER (WHERE f.undone) OVER job AS after_undone,
+               f.completed AND f.kind IN ('step', 'transaction', 'poll', 'call', 'spawn', 'map', 'publish') AS did_work,
+               f.cut_short AND f.name IS DISTINCT FROM resolved AS may_have_worked,
+               f.sequence > min(f.sequence) FILTER (WHERE f.undone OR f.undo_unfinished AND later = 'redo') OVER job
+                   AS after_undone,
+               f.follows_failure AND f.sequence > min(f.sequence) FILTER (WHERE f.raised) OVER job AS after_failure,
                f.sequence >= min(f.sequence) FILTER (WHERE f.name = options->>'from_step') OVER job AS chosen,
                -- The outcome of a spawned child is recorded in the waits for its result.
                bool_or(f.handled AND (f.kind <> 'children' OR f.state = 'failed')) OVER family AS failure_handled,
@@ -129,9 +152,18 @@ BEGIN
             WHEN p.undone AND p.unsuccessful AND later IS DISTINCT FROM 'redo'
                  AND bikesched_children_left_effects(p.job_id, p.name) THEN 'partly_undone'
             WHEN p.undone THEN 'undone'
+            WHEN p.undo_unfinished THEN 'undo_unfinished'
             WHEN p.after_undone AND p.completed AND p.kind IN ('event', 'any_event') THEN 'taken_after_undone'
-            WHEN p.after_undone AND p.completed AND (p.calls_function OR p.starts_children OR p.kind = 'publish')
-                THEN 'done_after_undone'
+            WHEN p.after_undone AND p.did_work THEN 'done_after_undone'
+            WHEN p.after_undone AND p.may_have_worked AND NOT p.handled THEN 'cut_short_after_undone'
+            WHEN p.after_failure AND (p.did_work OR p.may_have_worked
+                                      OR p.unsuccessful AND bikesched_children_left_effects(p.job_id, p.name))
+                THEN 'done_after_failure'
+            -- A caught timeout waits again only if the job gave up there. One that it went on from stays.
+            WHEN p.after_undone AND p.state = 'timed_out' AND p.handled AND p.kind IN ('event', 'any_event', 'poll')
+                 AND bool_or(p.ended_it OR p.state IN ('waiting', 'due', 'timed_out')
+                             OR (p.did_work OR p.may_have_worked OR p.unsuccessful) AND NOT p.undone
+                                AND later IS DISTINCT FROM 'redo') OVER later_steps IS NOT TRUE THEN 'after_undone'
             WHEN p.failure_handled AND NOT p.awaited OR p.handled THEN NULL
             WHEN p.after_undone AND p.unsuccessful THEN CASE
                 WHEN bikesched_children_left_effects(p.job_id, p.name) THEN 'done_after_undone' ELSE 'after_undone' END
@@ -144,17 +176,22 @@ BEGIN
                 WHERE c.parent_id = p.job_id AND c.parent_step = p.name AND c.detached IS NOT TRUE)) THEN 'interrupted'
             END AS reason
         FROM placed p
+        WINDOW later_steps AS (
+            PARTITION BY p.job_id ORDER BY p.sequence DESC ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
     ), decided AS (
         SELECT e.*, CASE
             WHEN e.reason IS NULL THEN NULL
             WHEN e.kind = 'no_return' OR e.reason = 'partly_undone' THEN 'refuse'
-            WHEN e.reason = 'done_after_undone' AND later IS NULL THEN 'refuse'
-            WHEN e.reason = 'done_after_undone' AND later = 'keep' AND NOT (e.unsuccessful AND e.awaited) THEN 'keep'
+            WHEN e.reason = ANY (doubts) AND later IS NULL THEN 'refuse'
+            -- Work that is kept and had not finished goes on, with its old key or children.
+            WHEN e.reason = ANY (doubts) AND later = 'keep' AND NOT (
+                e.ended_it OR e.unsuccessful AND e.awaited OR e.calls_function AND e.state = 'waiting') THEN 'keep'
             WHEN e.kind IN ('event', 'any_event') AND e.completed THEN 'recheck'
-            WHEN e.unknown AND NOT e.chosen AND new_keys THEN 'refuse'
+            WHEN e.unknown AND e.chosen IS NOT TRUE AND (new_keys OR e.reason = ANY (doubts) AND later = 'redo')
+                THEN 'refuse'
             WHEN NOT e.starts_children THEN 'rerun'
             WHEN e.reason IN ('from_step', 'undone', 'after_undone')
-              OR e.reason = 'done_after_undone' AND later = 'redo'
+              OR e.reason = ANY (doubts) AND later = 'redo'
                 THEN 'replace'
             WHEN e.kind = 'spawn' THEN 'retry_children'
             ELSE 'rerun' END AS action
@@ -162,29 +199,47 @@ BEGIN
     ), followed AS (
         SELECT d.*, d.kind = 'children' AND (d.state = 'waiting' AND bool_or(d.action = 'retry_children') OVER family
                                              OR bool_or(d.action = 'replace') OVER family) AS follows_child,
-               d.calls_function AND (new_keys OR d.reason IN ('from_step', 'undone', 'done_after_undone'))
+               d.calls_function AND (new_keys OR d.reason IN ('from_step', 'undone')
+                                     OR d.reason = ANY (doubts) AND later = 'redo')
                    OR d.action = 'replace' AS new_key
         FROM decided d WINDOW family AS (PARTITION BY d.job_id, d.owner)
     )
     SELECT NULL::uuid, f.job_id, f.name, f.kind, f.sequence, coalesce(f.action, 'rerun'),
            CASE WHEN f.kind = 'no_return' THEN 'no_return'
-                WHEN f.action = 'refuse' AND f.unknown AND new_keys THEN 'unknown_outcome'
+                WHEN f.action = 'refuse' AND f.unknown AND (new_keys OR later = 'redo') THEN 'unknown_outcome'
+                WHEN f.action = 'refuse' AND f.name = resolved AND f.reason = 'done_after_undone'
+                    THEN 'resolved_after_undone'
                 ELSE coalesce(f.reason, 'interrupted') END,
            f.generation + ((f.new_key AND f.action IN ('rerun', 'replace')) IS TRUE)::integer,
            (f.new_key AND f.action IN ('rerun', 'replace')) IS TRUE, (f.chosen AND f.to_undo) IS TRUE
     FROM followed f WHERE f.action IS NOT NULL OR f.follows_child;
 END $$;
 
--- Why a child may not be retried apart from its parent, or NULL.
-CREATE OR REPLACE FUNCTION bikesched_why_not_alone(parent uuid, step text, options jsonb)
+-- Why a child may not be retried apart from its parent, or NULL. `succeeded` is whether the child has.
+CREATE OR REPLACE FUNCTION bikesched_why_not_alone(parent uuid, step text, succeeded boolean, options jsonb)
 RETURNS text LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
-    started bikesched_steps;
+    started record;
+    above record;
 BEGIN
     IF starts_with(step, 'bikesched:replaced:') THEN
         RETURN 'replaced';
     END IF;
-    SELECT * INTO started FROM bikesched_steps s WHERE s.job_id = parent AND s.name = step;
+    SELECT s.compensable, s.sequence, s.first_sequence INTO started
+    FROM bikesched_steps s WHERE s.job_id = parent AND s.name = step;
+    SELECT j.ending, j.parent_id, j.parent_step INTO above FROM bikesched_jobs j WHERE j.id = parent;
+    -- The parent undoes its children once. A result that came after that would stand, and yet count as undone.
+    IF started.compensable AND above.ending IS NOT NULL AND NOT starts_with(step, 'bikesched:unwind:') AND NOT EXISTS (
+        SELECT FROM bikesched_steps s
+        WHERE s.job_id = parent AND s.kind = 'no_return' AND s.sequence > started.sequence
+    ) THEN
+        RETURN 'parent_ended';
+    END IF;
+    IF succeeded AND (started.compensable OR options->>'later' IS DISTINCT FROM 'keep') AND EXISTS (
+        SELECT FROM bikesched_steps s WHERE s.job_id = parent AND s.children->>'step' = step AND s.state = 'succeeded'
+    ) THEN
+        RETURN CASE WHEN started.compensable THEN 'result_to_undo' ELSE 'result_taken' END;
+    END IF;
     IF options->>'later' IS DISTINCT FROM 'keep' AND NOT starts_with(step, 'bikesched:unwind:') AND EXISTS (
         SELECT FROM bikesched_steps undo CROSS JOIN LATERAL (
             SELECT coalesce(s.first_sequence, s.sequence) AS sequence FROM bikesched_steps s
@@ -200,6 +255,10 @@ BEGIN
           AND s.state IN ('failed', 'timed_out') AND s.name <> ALL (bikesched_ending_steps(parent))
     ) THEN
         RETURN 'handled_by_parent';
+    END IF;
+    -- The child does part of its parent's work, so what forbids retrying the parent alone forbids this too.
+    IF above.ending IS NOT NULL AND above.parent_id IS NOT NULL AND NOT starts_with(step, 'bikesched:unwind:') THEN
+        RETURN bikesched_why_not_alone(above.parent_id, above.parent_step, false, options);
     END IF;
     RETURN NULL;
 END $$;
@@ -219,7 +278,7 @@ RETURNS text LANGUAGE sql STABLE AS $$
             SELECT (SELECT other.ended_at IS NULL FROM bikesched_jobs other WHERE other.id = r.job_id)
             FROM bikesched_recurrences r WHERE r.id = j.recurrence_id) THEN 'occurrence'
         WHEN j.parent_id IS NOT NULL AND j.state <> 'compensation_failed' AND NOT options ? 'rewound'
-            THEN bikesched_why_not_alone(j.parent_id, j.parent_step, options) END
+            THEN bikesched_why_not_alone(j.parent_id, j.parent_step, j.state = 'succeeded', options) END
 $$;
 
 -- Plans the retry of these jobs and, a level at a time, of their children. `locking` locks the children.
@@ -273,7 +332,7 @@ BEGIN
                     NULL, NULL, NULL, NULL)::bikesched_retry_change
             FROM unnest(children, roots) AS given (id, root) JOIN bikesched_jobs c ON c.id = ANY (ARRAY[given.id])
             WHERE c.ended_at IS NOT NULL AND c.ending IS NOT NULL);
-        options := options - 'from_step';
+        options := options - 'from_step' - 'resolve';
     END LOOP;
     RETURN coalesce(plan, '{}');
 END $$;
