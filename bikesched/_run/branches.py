@@ -54,7 +54,7 @@ class Branches:
         self._protected: set[Task] = set()  # attempts of compensable steps, which a cancel lets finish
         self._writes = 0
         self._parked: dict[asyncio.Future[None], tuple[Task, str | None]] = {}
-        self._known: set[Task] = set()  # every branch so far
+        self._known: dict[Task, int] = {}  # every branch so far, with its number
         self._active: set[Task] = set()  # the branches that are neither parked nor done
         self.leaving: Outcome | None = None  # the outcome to seal once the steps in flight have ended
         self.skips_quiet_time = False  # count loop turns only, so that the search for compensations is quick
@@ -81,6 +81,16 @@ class Branches:
     def parked_tasks(self) -> set[Task]:
         return {task for task, _ in self._parked.values()}
 
+    @property
+    def count(self) -> int:
+        """How many branches there have been."""
+        return len(self._known)
+
+    @property
+    def current(self) -> int:
+        """The number of the calling branch, from 1 in the order of their first calls. The handler's own task has 0."""
+        return self._known.get(this_task(), 0)
+
     def check_later(self) -> None:
         """Check the parked waits after a pause, and then start the count-down to suspension anew."""
         if self._check_timer is None:
@@ -90,7 +100,7 @@ class Branches:
         """Register the task that makes a `job.*` call, and restart the count-down to suspension."""
         task = this_task()
         if task is not self._run.task and task not in self._known:
-            self._known.add(task)
+            self._known[task] = len(self._known) + 1
             self._active.add(task)
             task.add_done_callback(self._branch_ended)
         if self._parked:
@@ -160,7 +170,7 @@ class Branches:
         for timer in (self._quiet_timer, self._check_timer):
             if timer is not None:
                 timer.cancel()
-        tasks = self._known | self.interruptible
+        tasks = self._known.keys() | self.interruptible
         root = self._run.task
         for future, (task, _) in self._parked.items():
             if task is root and signal and not future.done():
