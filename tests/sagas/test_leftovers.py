@@ -152,6 +152,7 @@ async def test_a_parent_is_not_told_that_such_a_child_failed(node, db, provider,
         await db.execute(
             "UPDATE bikesched_jobs SET wake_at = now(), changed_in = pg_current_xact_id() WHERE id = $1", handle.id
         )
+        await db.execute("SELECT bikesched_notify_timer('timer', now())")
         assert await handle.result(PATIENCE) is None
         await child.retry()
     await reaches(child, "cancelled")
