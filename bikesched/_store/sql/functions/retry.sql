@@ -19,7 +19,9 @@ BEGIN
             -- cost.
             state = 'scheduled', lane = CASE WHEN j.unique_digest IS NULL AND j.group_digest IS NULL
                                              THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, 0) END,
-            ending = CASE WHEN p.action <> 'resume' THEN coalesce(j.ending, 'cancelled') END,
+            ending = CASE WHEN p.action = 'resume' THEN NULL
+                          WHEN bikesched_awaits_resolving(j.state, j.ending) AND NOT bikesched_is_given_up(j) THEN NULL
+                          ELSE coalesce(j.ending, 'cancelled') END,
             ended_by = CASE WHEN p.action <> 'resume' THEN j.ended_by END,
             cancel_reason = CASE WHEN p.action <> 'resume' THEN j.cancel_reason END,
             attempt = CASE WHEN p.action <> 'resume' THEN j.attempt ELSE 1 END
@@ -42,7 +44,10 @@ CREATE OR REPLACE FUNCTION bikesched_reopen_steps(resumed uuid[], plan bikesched
 RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     -- What unwinding or an operator found out about an unknown outcome is in the records that are deleted below.
-    UPDATE bikesched_steps s SET unknown_calls = NULL, compensable = s.compensable IS TRUE AND s.state = 'succeeded'
+    -- A caught failure is not reopened now, but if it was undone, a later retry must not use its key again.
+    UPDATE bikesched_steps s
+    SET unknown_calls = NULL, compensable = s.compensable IS TRUE AND s.state = 'succeeded',
+        generation = s.generation + (s.state = 'failed' AND bikesched_was_undone(s.job_id, s.name))::integer
     WHERE s.job_id = ANY (resumed) AND bikesched_unknown_calls(s) IS NOT NULL
       AND NOT EXISTS (SELECT FROM bikesched_unsettled_calls(s));
 

@@ -83,8 +83,9 @@ BEGIN
            coalesce(s.children->>'step', s.name) COLLATE "default", s.error IS NOT NULL,
            x.ended_it AND (s.state, s.label) IS DISTINCT FROM ('succeeded', 'resolved'),
            s.state IN ('failed', 'timed_out') AND NOT x.ended_it,
-           -- A step whose result could not be stored was undone on the spot.
-           x.undone AND (NOT x.starts_children OR bikesched_has_children(j.id, s.name, '{succeeded}'))
+           -- Nothing has used the result of a caught failure. One that could not be stored was undone on the spot.
+           x.undone AND CASE WHEN x.starts_children THEN bikesched_has_children(j.id, s.name, '{succeeded}')
+                             ELSE s.state <> 'failed' OR x.ended_it END
                OR misuse.ended_it AND s.kind IN ('step', 'transaction'),
            CASE WHEN s.kind = 'spawn' THEN s.state = 'succeeded' AND NOT x.unsuccessful
                 ELSE s.state = 'succeeded'
@@ -331,7 +332,7 @@ BEGIN
                     CASE c.state WHEN 'compensation_failed' THEN 'unwind' ELSE 'resume' END,
                     NULL, NULL, NULL, NULL)::bikesched_retry_change
             FROM unnest(children, roots) AS given (id, root) JOIN bikesched_jobs c ON c.id = ANY (ARRAY[given.id])
-            WHERE c.ended_at IS NOT NULL AND c.ending IS NOT NULL);
+            WHERE c.ended_at IS NOT NULL AND c.state <> 'succeeded');
         options := options - 'from_step' - 'resolve';
     END LOOP;
     RETURN coalesce(plan, '{}');
