@@ -140,6 +140,7 @@ class Branches:
             await future
         finally:
             self._parked.pop(future, None)
+            del future  # its exception's traceback holds this frame, and that cycle would keep the run in memory
             if task in self._known:
                 self._active.add(task)
             self._reset_count_down()

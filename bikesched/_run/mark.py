@@ -14,13 +14,16 @@ In the past it may only read what is recorded, and a new step parks. If it gets 
 from __future__ import annotations
 
 import asyncio
-import json
 import math
 import re
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from operator import itemgetter
+
+from pydantic_core import from_json
 
 from bikesched._base.errors import BikeschedError, ErrorInfo
+from bikesched._base.odd_exceptions import is_a
 from bikesched._model.info import BOOKKEEPING
 from bikesched._run.branches import LOOP_TURNS, Branches
 from bikesched._run.mark_detail import MarkDetail, UnfinishedRun
@@ -32,6 +35,8 @@ CUT_SHORT = ErrorInfo("CutShort", "it was cancelled while it ran")
 _WAITS = ("sleep", "event", "any_event", "poll", "call", "map", "children")
 # The wait that follows an event which did not fit its type. Once the type is mended, only the first wait is reached.
 _FURTHER_WAIT = re.compile(f"^{RESERVED}next-[0-9]+:")
+_NEVER_MARKED = ("failure_handler", *BOOKKEEPING)
+_sequence: Callable[[StoredStep], int] = itemgetter("sequence")
 
 WAYS_OUT = (
     "Deploy the earlier handler again, guard the change with job.patched(), give new steps catch_up=True, "
@@ -78,14 +83,14 @@ class Mark:
         """`rows` are the handler's own steps, in the order in which they were settled. `code` is its fingerprint."""
         last = max(rows, key=_sequence)
         marked = [row for row in rows if row["marked"]]
-        self.detail: MarkDetail = json.loads(last["mark_detail"]) if last["mark_detail"] else {}
+        self.detail: MarkDetail = from_json(last["mark_detail"]) if last["mark_detail"] else {}
         if last["marked"] is None and not last["after_mark"]:
             marked = _mark_of_version_1(rows)
             self.detail = {"set_by": "retry"}  # the guess says nothing about other branches
         self.lasting = self.steps = [row["name"] for row in marked]
         self.accepted = bool(last["changes_accepted"])
         self.interrupted = last["after_mark"]
-        self.newest = None if any(row["state"] == "due" for row in marked) else last["name"]
+        self.newest = None if "due" in [row["state"] for row in marked] else last["name"]
         self.ending: str | None = None
         self._withheld = set(self.steps)
         # After several retries, the order of the writes no longer says which reopened step the handler comes to first.
@@ -137,7 +142,7 @@ class Mark:
         self._unreached.discard(step.name)
         if step.name in self._reopened:
             self._unreached.clear()
-        if step.name in self.lasting and not isinstance(sys.exception(), BikeschedError | None):
+        if (handled := sys.exception()) is not None and step.name in self.lasting and not is_a(handled, BikeschedError):
             self.lasting = []  # it waited while handling an error, which its next attempt may not meet
         self._unfinished.discard(step.name)
         if self.withholding and not (self._unreached or self._beside):
@@ -220,6 +225,8 @@ class Mark:
         if self.withholding:
             return False
         self.ahead = bool(self._unfinished)
+        if not self._parked:
+            return False
         return self._resume([resumed for resumed, step in self._parked.items() if not self._parks(step)])
 
     def _waiting(self) -> list[Step]:
@@ -243,21 +250,17 @@ def _last_steps(run: UnfinishedRun, rows: Sequence[StoredStep], mark_sequence: i
 
 
 def _was_cut_short(error: str | None) -> bool:
-    return error is not None and json.loads(error)["type"] == CUT_SHORT.type
+    return error is not None and from_json(error)["type"] == CUT_SHORT.type
 
 
 def _can_be_marked(row: StoredStep) -> bool:
-    if row["name"].startswith(UNWINDING) or row["kind"] in ("failure_handler", *BOOKKEEPING):
+    if row["name"].startswith(UNWINDING) or row["kind"] in _NEVER_MARKED:
         return False
     return bool(row["marked"]) or row["state"] != "due" or not _was_cut_short(row["error"])
 
 
 def _was_reopened(row: StoredStep) -> bool:
     return row["state"] == "due" and not row["attempts"] and row["error"] is None
-
-
-def _sequence(row: StoredStep) -> int:
-    return row["sequence"]
 
 
 def _mark_of_version_1(rows: Sequence[StoredStep]) -> list[StoredStep]:

@@ -23,6 +23,8 @@ def record_leftovers(run: JobContext, result: str | None) -> bool:
         for step in journal.steps.values()
         if (step.compensable or step.unknown_calls) and not step.name.startswith(UNWINDING)
     ]
+    if not undoable:
+        return False
     unused = [step.name for step in undoable if _is_unused(step) and step.name in journal.reached]
     if not unused and not any(step.unknown_calls for step in undoable):
         return False
