@@ -22,6 +22,7 @@ from bikesched._model.observations import EventPublished, JobScheduled, Observat
 from bikesched._run.branches import Branches, BranchOwner
 from bikesched._run.completion_order import CompletionOrder
 from bikesched._run.context import RunIdentity, stepping
+from bikesched._run.ended_by import AfterFailures
 from bikesched._run.fingerprint import fingerprint
 from bikesched._run.mark import CUT_SHORT, Mark
 from bikesched._run.next_mark import next_mark
@@ -77,6 +78,7 @@ class Journal:
         self.handling: dict[str, bool] = {}  # steps reached while an exception was handled: whether it was bikesched's
         self.went_on = False  # the handler has had the outcome of a step that this run recorded
         self.was_interrupted: bool | None = None  # whether an earlier run may have left a step unrecorded, once asked
+        self.after_failures: AfterFailures | None = None  # from the first failure on
         self._pinned = False
         self._defaults_stored: list[asyncio.Future[WriteResult]] = []
         self._sequence = self._loaded_sequence = 0
@@ -148,6 +150,8 @@ class Journal:
             self.misuse(UsageError(f"step {name!r} was recorded as kind {step.kind!r}, and is now {kind!r}. Rename it"))
         branches = self._run.branches
         branches.note_call()
+        if self.after_failures is not None:
+            self.after_failures.reached(name, branches.current)
         if self.mark is not None and self.mark.ahead:
             if name in self.catching_up and not step.settled and name not in self.mark.steps:
                 await self.pin_mark()
@@ -196,6 +200,9 @@ class Journal:
         """The step is settled. Returns when the handler may have its outcome."""
         if self._order is not None:
             await self._order.after(step)
+        if step.state != "succeeded" or step.child_count:  # a map may return its children's failures
+            self.after_failures = self.after_failures or AfterFailures()
+            self.after_failures.failed(step.name, self._run.branches.current, self._run.branches.count)
         if step.sequence > self._loaded_sequence:
             self.went_on = True
         elif self.mark is not None and self.mark.ahead:

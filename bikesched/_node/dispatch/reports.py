@@ -43,7 +43,9 @@ class Reports:
             "cut_short": run.cut_short or None,
         }  # fmt: skip
         if outcome.kind == "failed":
-            fields["ended_by"] = ended_by(outcome.exception, run.journal.steps)
+            steps, after = run.journal.steps, run.journal.after_failures
+            fields["ended_by"] = failures = ended_by(outcome.exception, steps)
+            fields["after_failure"] = after.steps_after(failures, steps) if after else []
         return {key: value for key, value in (fields | run.next_mark()).items() if value is not None}
 
     def started(self, runs: list[Run]) -> None:
