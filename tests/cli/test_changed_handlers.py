@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry
 from bikesched import Bikesched
 from bikesched.contrib.prometheus import instrument
 from tests.steps.deploys import MONTH, World, subscription, version
+from tests.steps.test_renamed_steps import after_a_wait, before_a_postponement, release
 
 EVERYTHING = """
 SELECT (SELECT array_agg(j::text || j.xmin ORDER BY id) FROM bikesched_jobs j),
@@ -58,6 +59,17 @@ async def test_check_lists_what_a_deploy_would_hold_and_changes_nothing(check, h
 
     assert (await connection.fetchrow(EVERYTHING), len(world)) == (before, ran)
     await connection.close()
+
+
+@pytest.mark.parametrize("shape", [after_a_wait, before_a_postponement])
+async def test_check_finds_a_step_that_was_renamed_beside_or_after_the_mark(check, bikesched_harness, dsn, shape):
+    harness = await bikesched_harness(app := release(shape, world := World()), dsn=dsn)
+    await app.schedule("job")
+    await harness.advance(5)
+    result = await check(release(shape, world, "renamed"))
+    assert result.code == 1 and "'charge-card'" in result.out
+    assert (await check(release(shape, world, "guarded"))).code == 0
+    assert world == ["charge"]
 
 
 async def test_check_finds_a_value_that_no_longer_loads(check, harness):
