@@ -11,7 +11,7 @@ TOLERANCE = 0.1  # seconds that a statement may take to reach the database, beyo
 
 
 class _Reading(NamedTuple):
-    steps: int  # how many the database had made up for
+    offset: float  # the sum of the steps that the database had made up for
     lead: float  # the database's clock was at least this far ahead of the monotonic one
     round_trip: float
 
@@ -27,12 +27,12 @@ class DatabaseClock:
         before, sent = self._reading, time.monotonic()
         [row] = await session.call("check_clock", *self.expected())
         answered = time.monotonic()
-        self._reading = _Reading(row["steps"], row["clock"] - answered, answered - sent)
-        return before is not None and before.steps != row["steps"]
+        self._reading = _Reading(row["clock_offset"], row["clock"] - answered, answered - sent)
+        return before is not None and before.offset != row["clock_offset"]
 
     def expected(self) -> tuple[object, ...]:
         """The arguments of `bikesched_check_clock`, for a statement that is sent now."""
         if (reading := self._reading) is None:
             return None, None, None
         earliest = time.monotonic() + reading.lead
-        return reading.steps, earliest, earliest + 2 * reading.round_trip + TOLERANCE
+        return reading.offset, earliest, earliest + 2 * reading.round_trip + TOLERANCE

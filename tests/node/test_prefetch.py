@@ -113,6 +113,9 @@ async def test_a_new_limit_holds_for_jobs_that_were_handed_back_unstarted(backlo
     await backlog.start(producer)
     await until(lambda: len(backlog.released) > 5)
     await backlog.node.stop()
+    # Slow jobs can overtake a batch of quick ones, which are in no group and so have no group's rate.
+    overtaken = set(range(QUICK_JOBS)) - {number for number, _ in backlog.started}
+    await asyncio.gather(*(backlog.handles[number].cancel() for number in overtaken))
     successor, first_starts = make_node(), []
 
     @successor.handler("job", **limit)

@@ -6,6 +6,8 @@ import time
 import pytest
 
 from bikesched import FixedRate, Rate
+from bikesched._store.clock_steps import DatabaseClock
+from bikesched._store.session import Session
 from tests.stress.servers import FAKETIME, SteppingPostgres
 from tests.support.nodes import reaches
 from tests.support.waiting import until
@@ -105,6 +107,74 @@ async def test_a_group_keeps_its_order_and_lanes_hide_nothing_after_a_step_back(
     go.set()
     await until(lambda: len(order) == 7)
     assert [payload for payload in order if isinstance(payload, int)] == [0, 1, 2, 3, 4]
+
+
+async def test_a_group_keeps_its_order_through_steps_while_its_next_job_is_locked(server, node, db):
+    order, go = [], asyncio.Event()
+
+    @node.handler("job", group_concurrency=1)
+    async def note(job):
+        await go.wait()
+        order.append(job.payload)
+
+    await reaches(await node.schedule("job", 0, group="g"), "running")
+    await node.schedule("job", "delayed", group="g", delay=7200)
+    locked = await node.schedule("job", 1, group="g")
+    async with db.transaction():
+        await db.execute("SELECT FROM bikesched_jobs WHERE id = $1 FOR UPDATE", locked.id)
+        for number, step in enumerate([-3600, -60, 1800], start=2):
+            server.step_clock(step)
+            await node.schedule("job", number, group="g")
+    go.set()
+    await until(lambda: len(order) == 5)
+    assert order == [0, 1, 2, 3, 4]
+
+
+async def test_a_live_node_whose_row_is_locked_keeps_its_job_after_a_step_forward(server, make_node, db):
+    worker, other = make_node(node_timeout=600), make_node(node_timeout=2)
+
+    @worker.handler("job")
+    async def long(job):
+        await asyncio.sleep(3600)
+
+    await asyncio.gather(worker.start(), other.start())
+    await reaches(await worker.schedule("job"), "running")
+    async with db.transaction():
+        await db.execute("SELECT FROM bikesched_nodes WHERE expires_at > now() + interval '1 minute' FOR UPDATE")
+        server.step_clock(3600)
+        await until(lambda: db.fetchval("SELECT bikesched_clock_offset() > '3000 s'"))
+    assert await db.fetchval("SELECT recovered FROM bikesched_recover(NULL)") == 0
+
+
+@either_way
+async def test_a_step_that_follows_one_that_the_node_has_not_read_is_noticed(server, producer, db, step):
+    session, late, quick = Session(db, "public"), DatabaseClock(), DatabaseClock()
+    await late.read(session)
+    await quick.read(session)
+    server.step_clock(60)
+    await quick.read(session)
+    server.step_clock(step)
+    await late.read(session)
+    assert await db.fetchval("SELECT date_part('epoch', bikesched_clock_offset())") == pytest.approx(60 + step, abs=20)
+
+
+@either_way
+async def test_a_step_that_is_recorded_during_a_statement_counts_once(server, producer, db, step):
+    session, clock = Session(db, "public"), DatabaseClock()
+    await clock.read(session)
+    await db.execute("""
+        CREATE FUNCTION lead_after_a_wait() RETURNS float8 LANGUAGE plpgsql AS $$ BEGIN
+            PERFORM bikesched_check_clock(NULL, NULL, NULL);
+            PERFORM pg_advisory_lock(1);
+            RETURN date_part('epoch', bikesched_clock_lead('10 s'));
+        END $$;
+        SELECT pg_advisory_lock(1)""")
+    lead = asyncio.create_task(server.execute("SELECT lead_after_a_wait()"))
+    await until(lambda: db.fetchval("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+    server.step_clock(step)
+    await clock.read(session)
+    await db.execute("SELECT pg_advisory_unlock(1)")
+    assert await lead == pytest.approx(step, abs=20)
 
 
 async def test_timers_follow_a_step_forward_and_a_step_back_repeats_no_tick(server, make_node):

@@ -62,7 +62,9 @@ class Recovery(Service):
             return LONGEST_PAUSE
         # If a node is overdue even now, another transaction has locked its row or one of its jobs.
         overdue = recovered.next_death is not None and recovered.next_death <= 0
-        self.expect_death(self.pause(blocked=overdue) or recovered.next_death)
+        if pause := self.pause(blocked=overdue):
+            self.wake(pause)  # not with expect_death, which the next heartbeat would postpone
+        self.expect_death(None if overdue else recovered.next_death)
         if recovered.count:
             logger.warning("took back %d running jobs from dead nodes", recovered.count)
             self._after_write()

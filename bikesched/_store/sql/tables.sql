@@ -112,6 +112,8 @@ CREATE INDEX bikesched_jobs_wake_times ON bikesched_jobs (wake_at, id) WHERE wak
 CREATE INDEX bikesched_jobs_references ON bikesched_jobs (reference) WHERE reference IS NOT NULL;
 CREATE INDEX bikesched_jobs_groups ON bikesched_jobs (group_digest, gate, run_at, created_at, id)
     WHERE group_digest IS NOT NULL AND ended_at IS NULL;
+CREATE INDEX bikesched_jobs_due_in_groups ON bikesched_jobs (group_digest, run_at)
+    WHERE gate = 'group' AND wake_at IS DISTINCT FROM run_at;
 CREATE INDEX bikesched_jobs_unique_changes ON bikesched_jobs (unique_digest, changed_in)
     WHERE unique_digest IS NOT NULL AND ended_at IS NULL;
 CREATE INDEX bikesched_jobs_child_changes ON bikesched_jobs

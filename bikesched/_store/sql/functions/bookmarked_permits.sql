@@ -28,11 +28,14 @@ BEGIN
     RETURN saved;
 END $$;
 
--- A group's due jobs that wait for a permit, in the order in which they get one.
-CREATE OR REPLACE FUNCTION bikesched_permit_waiters(saved bikesched_bookmarks, moment timestamptz)
-RETURNS SETOF bikesched_jobs LANGUAGE sql STABLE AS $$
+-- A group's due jobs that wait for a permit, in the order in which they get one. `latest` is what
+-- bikesched_due_in_future returns.
+CREATE OR REPLACE FUNCTION bikesched_permit_waiters(
+    saved bikesched_bookmarks, moment timestamptz, latest timestamptz DEFAULT NULL
+) RETURNS SETOF bikesched_jobs LANGUAGE sql STABLE AS $$
     SELECT * FROM bikesched_jobs j
-    WHERE j.group_digest = saved.subject AND j.ended_at IS NULL AND j.gate = 'group' AND j.run_at <= moment
+    WHERE j.group_digest = saved.subject AND j.ended_at IS NULL AND j.gate = 'group'
+      AND j.run_at <= coalesce(latest, moment) AND (j.run_at <= moment OR j.wake_at IS DISTINCT FROM j.run_at)
       AND (j.run_at, j.created_at, j.id) >= (saved.due_at, saved.created_at, saved.job_id)
     ORDER BY j.run_at, j.created_at, j.id
 $$;

@@ -19,8 +19,11 @@ BEGIN
             SELECT at, next_gate,
                    CASE WHEN next_gate IS NULL AND at <= moment
                         THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes) END,
-                   least(CASE WHEN at > moment THEN at END, j.start_by)
-            FROM coalesce(given.at, j.run_at, moment) AS at,
+                   least(CASE WHEN at > moment AND NOT stays_due THEN at END, j.start_by)
+            -- A job that was due and waited for its group stays due, even if the clock has stepped back.
+            FROM least(coalesce(given.at, j.run_at, moment), CASE WHEN granted = 'group' THEN moment END) AS at,
+                 coalesce(j.gate = 'group' AND given.at IS NULL AND j.wake_at IS DISTINCT FROM j.run_at, false)
+                     AS stays_due,
                  LATERAL (SELECT CASE WHEN j.gate IS DISTINCT FROM granted THEN j.gate
                                       WHEN granted <> 'group' AND j.group_digest IS NOT NULL THEN 'group' END)
                      AS passed (next_gate))

@@ -20,14 +20,12 @@ BEGIN
     END IF;
     -- A name with no row in bikesched_handlers gets no permits, as its limits are not known yet.
     WITH allowed AS MATERIALIZED (
-        SELECT digest, saved, first_waiter.id AS first_waiter, first_waiter.run_at <= moment AS is_due,
-               CASE WHEN first_waiter.run_at <= moment THEN rate.free_at END AS free_at,
-               -- It was due before the clock stepped back, so no timer will tell when it is due again.
-               first_waiter.run_at > moment AND first_waiter.wake_at IS DISTINCT FROM first_waiter.run_at AS untimed,
+        SELECT digest, saved, ahead.latest, first_waiter.id AS first_waiter, rate.free_at,
                h.group_concurrency - held.permits AS by_concurrency, rate.capacity - unused.permits AS by_rate
         FROM unnest(groups) AS digest
         CROSS JOIN bikesched_group_bookmark(digest) saved
-        CROSS JOIN LATERAL (SELECT j.id, j.name, j.run_at, j.wake_at FROM bikesched_permit_waiters(saved, 'infinity') j
+        CROSS JOIN bikesched_due_in_future(digest, moment) ahead
+        CROSS JOIN LATERAL (SELECT j.id, j.name FROM bikesched_permit_waiters(saved, moment, ahead.latest) j
                             LIMIT 1) first_waiter
         JOIN bikesched_handlers h ON h.name = ANY (ARRAY[first_waiter.name])
         -- Count only up to the limit, and for a rate only jobs that are due, since a million jobs may hold permits.
@@ -43,13 +41,13 @@ BEGIN
         SELECT digest, job.id, (SELECT true FROM bikesched_jobs j WHERE j.id = job.id AND j.gate IS NOT NULL
                                 FOR NO KEY UPDATE SKIP LOCKED) AS free
         FROM allowed CROSS JOIN LATERAL (
-            SELECT j.id FROM bikesched_permit_waiters(saved, moment) j
+            SELECT j.id FROM bikesched_permit_waiters(saved, moment, latest) j
             LIMIT greatest(least(batch, by_concurrency, by_rate), 0)
         ) job
     )
     SELECT ARRAY(SELECT id FROM next WHERE free),
-           ARRAY(SELECT digest FROM next WHERE free IS NULL UNION SELECT digest FROM allowed WHERE untimed),
-           array_agg(digest) FILTER (WHERE is_due AND coalesce(least(by_concurrency, by_rate) > batch, true)),
+           ARRAY(SELECT digest FROM next WHERE free IS NULL),
+           array_agg(digest) FILTER (WHERE coalesce(least(by_concurrency, by_rate) > batch, true)),
            array_agg(first_waiter) FILTER (WHERE by_rate <= 0 AND free_at IS NOT NULL),
            array_agg(free_at) FILTER (WHERE by_rate <= 0 AND free_at IS NOT NULL)
     INTO granted, blocked, unfinished, timed, times FROM allowed;
@@ -87,7 +85,8 @@ BEGIN
         UPDATE bikesched_jobs j SET gate = 'group', lane = NULL, changed_in = pg_current_xact_id(),
             -- Back to the front of its group, as bikesched_due_after_last_permit may have made it due later.
             run_at = least(j.run_at, (SELECT w.run_at FROM bikesched_group_bookmark(j.group_digest) saved,
-                                      bikesched_permit_waiters(saved, j.run_at) w LIMIT 1))
+                                      bikesched_permit_waiters(saved, j.run_at) w
+                                      WHERE j.wake_at IS DISTINCT FROM j.run_at LIMIT 1))
         WHERE j.id = ANY (bikesched_without(ids, skipped))
           AND j.begun = 0 AND num_nonnulls(j.gate, j.node_id, j.ended_at) = 0
         RETURNING j.group_digest

@@ -139,6 +139,9 @@ BEGIN
         ) given
         WHERE skip IS NOT TRUE
     ) new_job;
+    IF group_digests IS NOT NULL THEN
+        PERFORM bikesched_keep_group_order(ids, group_digests, moment);
+    END IF;
 
     IF only_lane IS NULL THEN
         -- Nodes count a timer's seconds from when the notification arrives, at the commit. A caller's own transaction

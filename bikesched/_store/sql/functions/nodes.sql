@@ -1,16 +1,25 @@
 -- Nodes: heartbeats, polling for work, and recovering the jobs of dead nodes. Liveness uses clock_timestamp(), not
 -- bikesched_now(), so that a shifted test clock does not expire nodes.
 
--- Whether the node has beaten within its timeout, by its row or, while that is locked, by its activity.
-CREATE OR REPLACE FUNCTION bikesched_is_beating(node uuid, seen_at timestamptz, expires_at timestamptz)
-RETURNS boolean LANGUAGE plpgsql :settings AS $$
+-- The seconds until the node times out, by its row or, while that is locked, by its activity.
+CREATE OR REPLACE FUNCTION bikesched_expires_in(node uuid, seen_at timestamptz, expires_at timestamptz)
+RETURNS double precision LANGUAGE plpgsql :settings AS $$
 DECLARE
-    moment timestamptz := clock_timestamp();
+    clock timestamptz := clock_timestamp();
+    -- The clock was checked when the statement began, and may have stepped forward since.
+    moment timestamptz := least(clock, statement_timestamp() + interval '0.1 s');
+    timeout interval := expires_at - seen_at;
 BEGIN
-    RETURN expires_at > moment OR EXISTS (
-        SELECT FROM bikesched_activity a
-        WHERE a.at > greatest(seen_at, moment - (expires_at - seen_at)) AND a.at <= moment AND a.node_id = node);
+    IF expires_at <= moment THEN
+        expires_at := greatest(expires_at, timeout + (
+            SELECT max(a.at) FROM bikesched_activity a
+            WHERE a.at > greatest(seen_at, moment - timeout) AND a.at <= clock AND a.node_id = node));
+    END IF;
+    RETURN bikesched_seconds(moment, expires_at);
 END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_is_beating(node uuid, seen_at timestamptz, expires_at timestamptz)
+RETURNS boolean RETURN bikesched_expires_in(node, seen_at, expires_at) > 0;
 
 -- Records a heartbeat. Returns whether the node had been declared dead, and the seconds until the next node expires.
 CREATE OR REPLACE FUNCTION bikesched_heartbeat(
@@ -52,7 +61,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION bikesched_next_node_expiry() RETURNS double precision
-RETURN bikesched_seconds(clock_timestamp(), (SELECT min(expires_at) FROM bikesched_nodes WHERE NOT dead));
+RETURN (SELECT min(bikesched_expires_in(id, seen_at, expires_at)) FROM bikesched_nodes WHERE NOT dead);
 
 -- Takes back the jobs of dead nodes.
 -- Also returns the jobs that run on `node` itself, which may have lost the reply to a claim.
