@@ -129,7 +129,7 @@ async def in_a_branch(work):
     await asyncio.gather(work)
 
 
-@pytest.mark.parametrize("around_block", [directly])
+@pytest.mark.parametrize("around_block", [directly, in_a_branch])
 @pytest.mark.parametrize("around_step", [directly, in_a_branch])
 async def test_work_because_of_the_reopened_failure_needs_a_decision(node, world, around_block, around_step):
     async def ship(job):
@@ -162,7 +162,7 @@ async def test_the_first_card_is_not_reopened_unasked_after_the_second_has_paid(
     world.declines = {"A"}
     await error_of(handle := await start(node, handler))
     await refuses(handle, "step 'B' did work")
-    await db.execute("UPDATE bikesched_jobs SET ended_by = NULL")  # as version 1 stored it
+    await db.execute("UPDATE bikesched_jobs SET ended_by = NULL, after_failure = NULL")  # as version 1 stored it
     await refuses(handle, "step 'B' did work")
     await handle.resolve("A", "B#1", later="keep")
     await handle.result(PATIENCE)

@@ -82,7 +82,8 @@ CREATE TABLE bikesched_jobs (
     cut_short       boolean,                     -- a step was stopped in mid-call, and may have had an unrecorded effect
 
     mark_detail     text,                        -- JSON: see _run/mark_detail.py
-    interrupted     boolean                      -- its next step may have begun, so job.patched must not rename it
+    interrupted     boolean,                     -- its next step may have begun, so job.patched must not rename it
+    after_failure   text[]                       -- the steps that it came to because of those in `ended_by`
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps

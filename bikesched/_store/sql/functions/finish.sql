@@ -185,7 +185,7 @@ BEGIN
             SELECT * FROM jsonb_to_recordset(outcomes) AS o (
                 id uuid, run integer, kind text, unwinding boolean, error jsonb, delay double precision, at timestamptz,
                 awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean,
-                ended_by text[], cut_short boolean,
+                ended_by text[], after_failure text[], cut_short boolean,
                 mark text[], mark_sequence integer, mark_detail text, in_past boolean, divergence text,
                 interrupted boolean)
             WHERE o.id <> ALL (skipped)
@@ -195,6 +195,7 @@ BEGIN
                 crashes = CASE WHEN o.kind = 'released' THEN j.crashes ELSE 0 END,
                 error = coalesce(o.error, j.error), awaiting = o.awaiting,
                 ended_by = coalesce(o.ended_by, j.ended_by), cut_short = coalesce(o.cut_short, j.cut_short),
+                after_failure = coalesce(o.after_failure, j.after_failure),
                 mark = coalesce(o.mark, j.mark), mark_sequence = coalesce(o.mark_sequence, j.mark_sequence),
                 mark_detail = coalesce(o.mark_detail, j.mark_detail),
                 interrupted = coalesce(o.interrupted, j.interrupted),

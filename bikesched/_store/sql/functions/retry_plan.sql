@@ -98,8 +98,8 @@ BEGIN
             WHERE undo.job_id = j.id AND undo.name = 'bikesched:unwind:undo:' || s.name) IS TRUE
                AND (NOT x.starts_children OR bikesched_has_children(j.id, s.name, '{succeeded}')),
            -- Version 1 did not store which steps followed. Only those of concurrent branches have a completion order.
-           x.ended_it, s.wave IS NULL
-    FROM (SELECT j.id, j.error - 'traceback' AS error, bikesched_ending_steps(j.id) AS ended_by,
+           x.ended_it, coalesce(s.name = ANY (j.after_failure), s.wave IS NULL)
+    FROM (SELECT j.id, j.error - 'traceback' AS error, bikesched_ending_steps(j.id) AS ended_by, j.after_failure,
                  j.cut_short
           FROM bikesched_jobs j WHERE j.id = ANY (ids) OFFSET 0) j
     JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[j.id])
