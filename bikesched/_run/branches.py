@@ -112,7 +112,8 @@ class Branches:
             task = spawn(attempt)
             self._protected.add(task)
             task.add_done_callback(self._protected_ended)
-            return await asyncio.shield(task)
+            await asyncio.wait([task])  # on Python 3.14, shield() logs the task's error if its caller was cancelled
+            return task.result()
         self.interruptible.add(own := this_task())
         try:
             return await attempt
