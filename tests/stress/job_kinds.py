@@ -12,7 +12,7 @@ GROUPS = 20
 ROUND = 2000  # jobs that are scheduled at once
 UNREACHED = Rate(100_000, per=1)
 END_BACKENDS = """SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
-                  WHERE datname = current_database() AND application_name ^@ 'bikesched'"""
+                  WHERE datname = current_database() AND usename = current_user AND application_name ^@ 'bikesched'"""
 READS = "SELECT sum(idx_tup_read)::bigint FROM pg_stat_user_indexes WHERE schemaname = $1"
 
 

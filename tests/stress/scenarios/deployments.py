@@ -1,12 +1,15 @@
 """Ways in which people set up their database."""
 
 import asyncio
+import logging
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 from bikesched import JobCancelled
 from tests.stress.job_kinds import KINDS, open_snapshot, reads_per_job
+from tests.stress.nodes import processes
 from tests.stress.servers import PgBouncer, Postgres
 from tests.support.waiting import until
 
@@ -64,7 +67,7 @@ async def old_snapshot(trial):
     """200,000 jobs pass while a snapshot from before them stays open, so that vacuum can remove nothing."""
     await _compare_reads(trial)
     count = trial.scaled(200_000)
-    normal = await _throughput(trial, count, snapshot=False)
+    normal = await _throughput(trial, count // 4, snapshot=False)  # a smaller table is no slower
     async with Postgres.fresh() as postgres:  # the first server may still be vacuuming
         await trial.postgres.crash()
         burdened = await _throughput(replace(trial, postgres=postgres), count, snapshot=True)
@@ -74,15 +77,28 @@ async def old_snapshot(trial):
 
 
 async def _compare_reads(trial):
-    """Another 200,000, of every kind in turn. Each kind's last jobs are compared with some that met no snapshot."""
-    dsn, sample = trial.postgres.dsn("app"), trial.scaled(2000, least=100)
+    """Another 200,000, of two kinds at a time. Each kind's last jobs are compared with some that met no snapshot."""
+    postgres, sample = trial.postgres, trial.scaled(2000, least=100)
     count = trial.scaled(200_000, least=2 * sample * len(KINDS)) // len(KINDS)
-    normal = {kind: await reads_per_job(dsn, kind, kind, sample) for kind in KINDS}
-    async with open_snapshot(dsn):
-        for kind in KINDS:
-            burdened = await reads_per_job(dsn, kind, kind, sample, after=count - sample)
-            trial.report.measure(f"index reads for {kind} jobs, against normal", burdened / normal[kind], at_most=3)
-            trial.report.jobs += sample + count
+    for kind in KINDS:  # counting reads ends the connections of a role, so each kind has its own
+        await postgres.execute(f"CREATE ROLE {kind}_jobs LOGIN PASSWORD '{postgres.password}' IN ROLE app")
+    dsns = {kind: postgres.dsn(f"{kind}_jobs") for kind in KINDS}
+    normal = {kind: await reads_per_job(dsns[kind], kind, kind, sample) for kind in KINDS}
+    async with open_snapshot(postgres.dsn("app")):
+        with ProcessPoolExecutor(2, processes) as pool:
+            burdened = {
+                kind: pool.submit(_reads_in_a_process, dsns[kind], kind, sample, count - sample)
+                for kind in reversed(KINDS)  # the slowest first
+            }
+            for kind in KINDS:
+                ratio = await asyncio.wrap_future(burdened[kind]) / normal[kind]
+                trial.report.measure(f"index reads for {kind} jobs, against normal", ratio, at_most=3)
+                trial.report.jobs += sample + count
+
+
+def _reads_in_a_process(dsn, kind, count, after):
+    logging.getLogger("bikesched").setLevel(logging.ERROR)  # it warns of the connections that are ended
+    return asyncio.run(reads_per_job(dsn, kind, kind, count, after))
 
 
 async def _throughput(trial, count, snapshot):
