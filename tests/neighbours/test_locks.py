@@ -7,6 +7,7 @@ from uuid import uuid4
 import pytest
 
 from bikesched import DatabaseError, Job, JobCancelled, JobFailed, TypedEvent
+from bikesched._node.dispatch.lanes import Request
 from tests.neighbours.locking import JOB_LOCKS, STEP_LOCK, holding, locking
 from tests.support.nodes import ONCE, QUICK, reaches
 from tests.support.waiting import until
@@ -299,3 +300,23 @@ async def test_a_locked_inbox_entry_delays_no_other(producer, make_node, db):
         await node.start()
         await (await node.schedule("job", group="other")).result(20)
     await until(lambda: db.fetchval("SELECT count(*) = 0 FROM bikesched_inbox"))
+
+
+async def test_claims_do_not_read_again_all_that_was_claimed_behind_a_locked_job(make_node, producer, dsn, monkeypatch):
+    node, cursors, go_on = make_node(slots=2), [], asyncio.Event()
+    claim = Request.claim
+    monkeypatch.setattr("bikesched._node.dispatch.lanes.PASS_AFTER", 0)
+    monkeypatch.setattr(Request, "claim", lambda self, *rest: cursors.append(self.cursors[0]) or claim(self, *rest))
+
+    @node.handler("job")
+    async def job(job):
+        if job.payload >= 40:
+            await go_on.wait()
+
+    first, *others = await producer.schedule_many("job", range(50))
+    async with locking(dsn, first):
+        await node.start()
+        await reaches(others[39], "running")
+    assert len(set(cursors)) > 3
+    go_on.set()
+    await first.result(20)

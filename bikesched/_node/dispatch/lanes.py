@@ -21,6 +21,8 @@ from bikesched._store.lanes import BEFORE_ALL, PAST_ALL, LaneKey
 
 MAX_SPAN = 500
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # for a lane whose first job another transaction has locked
+PASS_AFTER = 0.2  # seconds until a busy lane's cursor passes a locked job; other claims lock jobs for less
+REVISIT_AFTER = 1.0  # seconds until it goes back to that job
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +38,10 @@ class Lane:
     limited: bool = False  # it has limits, or is suspect
     held_until: float = 0  # no claim asks for it before then
     times_locked: int = 0  # how many claims in a row have found its first job locked
+    stuck_at: bytes = PAST_ALL  # the sort key of a locked job that claims have had to skip, and since when
+    stuck_since: float = 0
+    passed: bytes = PAST_ALL  # the sort key of the first locked job that the cursor has passed
+    revisit_at: float = math.inf
     plenty: bool = False  # the last claim left some jobs, so two claims at once will both get work
     asked: bool = False  # a claim in flight asks for it, and no new job has been announced since
 
@@ -43,6 +49,15 @@ class Lane:
     def family(self) -> tuple[str, str, str]:
         """Lanes that differ only in priority are held by the same limits and pauses."""
         return self.name, self.queue, self.kind
+
+    def pass_locked_job(self, now: float) -> None:
+        """Go past the job at the cursor for a while, or each claim would read all that were claimed behind it."""
+        if self.passed is PAST_ALL and self.cursor != self.stuck_at:
+            self.stuck_at, self.stuck_since = self.cursor, now
+        if now - self.stuck_since < PASS_AFTER:
+            return
+        self.passed, self.revisit_at = min(self.passed, self.cursor), min(self.revisit_at, now + REVISIT_AFTER)
+        self.cursor += b"\0"
 
 
 @dataclass(slots=True, eq=False)
@@ -173,6 +188,11 @@ class Lanes:
                 lane.times_locked = 0
             lane.plenty, lane.asked = cursor is not None and n in served, False
             lane.cursor = min(cursor or PAST_ALL, announced or PAST_ALL)
+            if lane.passed is not PAST_ALL and (cursor is None or now >= lane.revisit_at):
+                self.announce(lane.key, lane.passed)
+                lane.passed, lane.revisit_at = PAST_ALL, math.inf
+            elif n in served and lane.cursor == cursor == request.cursors[n]:
+                lane.pass_locked_job(now)
             if lane.cursor is PAST_ALL:
                 del self._lanes[lane.key]
 
