@@ -197,4 +197,7 @@ class Node:
     def _on_outcomes(self, runs: list[Run]) -> None:
         if self.results.watches:
             self.results.check(run.id for run in runs)
+        if (memory := self.context.steps.memory).budget.held:
+            for run in runs:
+                memory.release(run.id)
         self.store.after_write()

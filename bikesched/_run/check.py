@@ -28,8 +28,8 @@ class LoadedSteps(StepStore):
     def __init__(self, steps: Mapping[UUID, list[StoredStep]]) -> None:
         self._steps = steps
 
-    def load(self, job_id: UUID) -> asyncio.Future[list[StoredStep]]:
-        return _ready(self._steps[job_id])
+    async def load(self, job_id: UUID) -> list[StoredStep]:
+        return self._steps[job_id]
 
     def record_completion_order(self, job_id: UUID, run: int, number: int, names: list[str]) -> asyncio.Future[None]:
         return _ready(None)

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
-from typing import Any
 from uuid import UUID
-
-import asyncpg
 
 from bikesched._store.session import Session
 
 MAX_KEPT = 32 * 2**20  # characters
-KEEP_FOR = 10.0  # seconds; the waiters of one event wake together
+KEEP_FOR = 10.0  # seconds after its last use
 
 
 class EventPayloads:
     def __init__(self) -> None:
-        self._kept: dict[UUID, str] = {}
+        self._kept: dict[UUID, tuple[str, asyncio.TimerHandle]] = {}  # the least recently used first
 
-    async def filled(self, session: Session, step: asyncpg.Record) -> Mapping[str, Any]:
-        """The row of a step that has a `shared_event`, with that event's payload as its result."""
-        event_id = step["shared_event"]
-        if (payload := self._kept.get(event_id)) is None:
-            payload = await session.value("event_payload", event_id)
-            if payload is not None:
-                while sum(map(len, self._kept.values())) > MAX_KEPT:
-                    del self._kept[next(iter(self._kept))]
-                self._kept[event_id] = payload
-                asyncio.get_running_loop().call_later(KEEP_FOR, self._kept.pop, event_id, None)
-        return {**dict(step.items()), "result": payload}
+    def kept(self, event_id: UUID) -> str | None:
+        if (payload := self._forget(event_id)) is not None:
+            self._keep(event_id, payload)
+        return payload
+
+    async def read(self, event_id: UUID, session: Session) -> str | None:
+        payload: str | None = await session.value("event_payload", event_id)
+        if payload is not None:
+            while sum(len(text) for text, _ in self._kept.values()) > MAX_KEPT:
+                self._forget(next(iter(self._kept)))
+            self._keep(event_id, payload)
+        return payload
+
+    def _keep(self, event_id: UUID, payload: str) -> None:
+        self._kept[event_id] = payload, asyncio.get_running_loop().call_later(KEEP_FOR, self._forget, event_id)
+
+    def _forget(self, event_id: UUID) -> str | None:
+        if event_id not in self._kept:
+            return None
+        payload, timer = self._kept.pop(event_id)
+        timer.cancel()
+        return payload

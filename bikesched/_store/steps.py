@@ -5,22 +5,25 @@ from __future__ import annotations
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from typing import NamedTuple, TypedDict, cast
 from uuid import UUID
 
+from bikesched._base.budget import SIZE_CLASSES, size_class
+from bikesched._base.tasks import spawn
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.new_jobs import JobBatch, NewEvent
 from bikesched._store.batcher import SKIPPED, Batcher, Skipped
 from bikesched._store.columns import columns, folded
-from bikesched._store.event_payloads import EventPayloads
 from bikesched._store.inserts import insert_events, insert_jobs
+from bikesched._store.large_steps import SharedResults, StepMemory
 from bikesched._store.pool import Pool
 from bikesched._store.session import Session
 
 Effect = JobBatch | NewEvent
+
+_MAY_SHARE = ("event", "any_event", "call", "map", "children")  # the kinds whose result may be stored elsewhere
 
 
 class StepWrite(NamedTuple):
@@ -46,6 +49,7 @@ class _StepColumns(TypedDict):
     error: str | None
     label: str | None
     overdue: bool | None
+    shared_bytes: int | None  # the size of a result that is stored elsewhere
 
 
 class StoredStep(_StepColumns):
@@ -97,25 +101,34 @@ class ChildNotUndone(TypedDict):
 
 
 async def load_steps(session: Session, job_ids: list[UUID]) -> list[list[StoredStep]]:
-    """The steps of all of these jobs, in as many statements as their size needs."""
-    payloads, loaded = EventPayloads(), dict[UUID, list[StoredStep]]()
-    while missing := [job_id for job_id in job_ids if job_id not in loaded]:
-        answers = zip(missing, await _load_some(payloads, session, missing), strict=True)
-        loaded.update({job_id: steps for job_id, steps in answers if steps is not SKIPPED})
-    return [loaded[job_id] for job_id in job_ids]
+    """The steps of all of these jobs. Those of a job with large ones take statements of their own."""
+    shared, loaded = SharedResults(lambda operation: operation(session)), []
+    for job_id, steps in zip(job_ids, await _load_small(session, job_ids), strict=True):
+        rows = steps if isinstance(steps, list) else (await _load_large(session, [job_id]))[0]
+        loaded.append(await _filled(shared, job_id, rows))
+    return loaded
 
 
-async def _load_some(
-    payloads: EventPayloads, session: Session, job_ids: list[UUID]
-) -> list[list[StoredStep] | Skipped]:
-    steps, left_out = defaultdict(list), set()
-    for row in await session.call("load_steps", job_ids):
+async def _load_small(session: Session, job_ids: list[UUID]) -> list[list[StoredStep] | int]:
+    """Gives only their size for a job whose steps are large."""
+    steps, sizes = defaultdict(list), {}
+    for row in await session.call("load_steps", job_ids, True):
         if row["name"] is None:
-            left_out.add(row["job_id"])
+            sizes[row["job_id"]] = row["job_bytes"]
         else:
-            step = await payloads.filled(session, row) if row["shared_event"] else row
-            steps[row["job_id"]].append(cast("StoredStep", step))
-    return [SKIPPED if job_id in left_out else steps[job_id] for job_id in job_ids]
+            steps[row["job_id"]].append(cast("StoredStep", row))
+    return [sizes.get(job_id) or steps[job_id] for job_id in job_ids]
+
+
+async def _load_large(session: Session, job_ids: list[UUID]) -> list[list[StoredStep]]:
+    steps = defaultdict(list)
+    for row in await session.call("load_steps", job_ids, False):
+        steps[row["job_id"]].append(cast("StoredStep", row))
+    return [steps[job_id] for job_id in job_ids]
+
+
+async def _filled(shared: SharedResults, job_id: UUID, steps: list[StoredStep]) -> list[StoredStep]:
+    return [cast("StoredStep", await shared.filled(job_id, step)) if step["shared_bytes"] else step for step in steps]
 
 
 class StepStore:
@@ -125,19 +138,24 @@ class StepStore:
         self._pool = pool
         self._node_id = node_id
         self._history = history
-        self._event_payloads = EventPayloads()
+        self.memory = StepMemory()
+        self._shared = SharedResults(pool.run)
         # Jobs are claimed for half of the slots at a time. Keeping their writes in one batch lets them finish in one.
         self._writes: Batcher[StepWrite, WriteResult] = Batcher(pool, self.record, split_from=slots * 3 // 5)
         self._writes_with_effects: Batcher[tuple[StepWrite, Effect], WriteResult] = Batcher(
             pool, self._record_with_effects
         )
-        self._loads: Batcher[UUID, list[StoredStep]] = Batcher(pool, partial(_load_some, self._event_payloads), width=1)
+        self._loads: Batcher[UUID, list[StoredStep] | int] = Batcher(pool, _load_small, width=1)
+        self._large_loads: list[Batcher[UUID, list[StoredStep]]] = [
+            Batcher(pool, _load_large, width=1) for _ in SIZE_CLASSES
+        ]
         self._orders: Batcher[tuple[UUID, int, int, list[str]], None] = Batcher(pool, self._record_orders)
         self._progress: Batcher[tuple[UUID, int, str], None] = Batcher(pool, self._report_progress, width=1)
         self._checks = Batcher(pool, self._compensates, width=1)
 
     def while_locked(self, context: Callable[[UUID], AbstractAsyncContextManager[object]]) -> None:
-        """Enter that context for a job for as long as another transaction's lock blocks one of its writes."""
+        """Enter that context for a job for as long as a lock blocks one of its writes, or it waits for memory."""
+        self.memory.while_waiting = context
         self._writes.while_blocked = lambda step: context(step.job_id)
         self._writes_with_effects.while_blocked = lambda item: context(item[0].job_id)
         self._orders.while_blocked = lambda order: context(order[0])
@@ -151,13 +169,31 @@ class StepStore:
         """An effect, which is children or an event, is stored with the step, and so exactly once."""
         weight = len(step.result or "") + len(step.detail or "")
         if effect is None:
-            return self._writes.submit(step, weight)
-        weight += sum(map(len, effect.payloads)) if isinstance(effect, JobBatch) else len(effect.payload)
-        return self._writes_with_effects.submit((step, effect), weight)
+            written = self._writes.submit(step, weight)
+        else:
+            weight += sum(map(len, effect.payloads)) if isinstance(effect, JobBatch) else len(effect.payload)
+            written = self._writes_with_effects.submit((step, effect), weight)
+        if step.state == "waiting" and step.kind in _MAY_SHARE:
+            return spawn(self._with_shared_result(step.job_id, written))
+        return written
 
-    def load(self, job_id: UUID) -> asyncio.Future[list[StoredStep]]:
+    async def _with_shared_result(self, job_id: UUID, written: Awaitable[WriteResult]) -> WriteResult:
+        if (answer := await written) is None or answer["lost"] or not (size := answer["shared_bytes"]):
+            return answer
+        if self.memory.try_to_add(job_id, size):
+            return cast("WrittenStep", await self._shared.filled(job_id, answer))
+        # Act as if the wait were settled a moment later. The run suspends, and its replay waits for memory.
+        return cast("WrittenStep", {**dict(answer.items()), "state": "waiting", "result": None, "label": None})
+
+    async def load(self, job_id: UUID) -> list[StoredStep]:
         """The job's steps, in the order in which they were settled."""
-        return self._loads.submit(job_id)
+        if isinstance(steps_or_size := await self._loads.submit(job_id), list):
+            return steps_or_size
+        size = steps_or_size
+        await self.memory.reserve(job_id, size)
+        steps = await _filled(self._shared, job_id, await self._large_loads[size_class(size)].submit(job_id, size))
+        await self.memory.pace(size)
+        return steps
 
     def record_completion_order(self, job_id: UUID, run: int, number: int, names: list[str]) -> asyncio.Future[None]:
         return self._orders.submit((job_id, run, number, names))
@@ -187,6 +223,7 @@ class StepStore:
             self._writes,
             self._writes_with_effects,
             self._loads,
+            *self._large_loads,
             self._orders,
             self._progress,
             self._checks,
@@ -198,8 +235,7 @@ class StepStore:
         job_ids, *often_alike, results, durations, details = columns(steps)
         arguments = job_ids, *map(folded, often_alike), results, durations, details
         for row in await session.call("record_steps", self._node_id, *arguments):
-            step = await self._event_payloads.filled(session, row) if row["shared_event"] else row
-            answers[row["n"] - 1] = SKIPPED if row["skipped"] else cast("WrittenStep", step)
+            answers[row["n"] - 1] = SKIPPED if row["skipped"] else cast("WrittenStep", row)
         return answers
 
     async def _record_with_effects(

@@ -79,6 +79,7 @@ $$;
 
 -- Decides a wait for children. Their outcomes are copied to the step, so that every replay sees the same:
 -- a JSON array of [position, result], or for a child that did not succeed [position, id, state, error, cancel_reason].
+-- If the results are large together, [position, id, run] refers to each instead: see shared_results.sql.
 CREATE OR REPLACE FUNCTION bikesched_settle_children(wait bikesched_steps, moment timestamptz)
 RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -86,6 +87,7 @@ DECLARE
     verdict text := 'succeeded';
     max_error_length integer := 30000000 / greatest((wait.children->'count')::integer, 1);  -- characters for each error
     outcomes text;
+    bytes bigint;
     problem text;
     any_unsuccessful boolean;
 BEGIN
@@ -106,13 +108,19 @@ BEGIN
         ELSIF (any_unsuccessful OR wait.children ? 'tolerant')
               AND bikesched_has_unsuccessful_child(wait.job_id, step, true) THEN
             RETURN;  -- that child's work stands, so the parent must not be told that it failed
-        ELSIF 128 * 2 ^ 20 < (SELECT sum(octet_length(c.result)) FROM bikesched_jobs c
-                              WHERE c.parent_id = wait.job_id AND c.parent_step = step) THEN
-            problem := 'the results of its children cannot be stored: together they are larger than 128 MB';
+        ELSE
+            SELECT sum(octet_length(c.result)) INTO bytes FROM bikesched_jobs c
+            WHERE c.parent_id = wait.job_id AND c.parent_step = step;
+            IF bytes > 128 * 2 ^ 20 THEN
+                problem := 'the results of its children cannot be stored: together they are larger than 128 MB';
+            END IF;
         END IF;
         IF problem IS NULL THEN
             SELECT coalesce(json_agg(outcome), '[]') INTO outcomes FROM (
-                SELECT CASE WHEN c.state = 'succeeded' THEN json_build_array(c.position, c.result)
+                SELECT CASE
+                    WHEN c.state = 'succeeded' AND bikesched_is_large(bytes) AND bikesched_is_worth_a_reference(c.result)
+                    THEN json_build_array(c.position, c.id, c.run)
+                    WHEN c.state = 'succeeded' THEN json_build_array(c.position, c.result)
                     WHEN c.position < 1000 OR verdict = 'failed'
                     THEN json_build_array(c.position, c.id, c.state, c.error, c.cancel_reason)
                     -- In full, the errors of a large map could pass the 1 GB that a value can hold.
@@ -134,6 +142,8 @@ BEGIN
     END IF;
     UPDATE bikesched_steps s
     SET state = verdict, ended_at = moment, wake_at = NULL, result = outcomes,
+        children = CASE WHEN bikesched_is_large(bytes) THEN s.children || jsonb_build_object('result_bytes', bytes)
+                        ELSE s.children END,
         error = CASE WHEN problem IS NOT NULL THEN jsonb_build_object('type', 'UsageError', 'message', problem)
                      WHEN verdict = 'failed' THEN nullif(outcomes::jsonb->0->3, 'null') END
     WHERE s.job_id = wait.job_id AND s.name = wait.name;

@@ -73,9 +73,14 @@ BEGIN
            array_agg(id) FILTER (WHERE ended_at IS NULL AND run > 0) AS interrupted,
            array_agg(DISTINCT name) FILTER (WHERE node_id IS NOT NULL) AS running_names,
            array_agg(id) FILTER (WHERE node_id IS NOT NULL) AS running,
+           bool_or(parent_id IS NOT NULL AND bikesched_is_worth_a_reference(result)) AS child_results,
            array_agg((id, watched, parent_id, parent_step, group_digest, unique_digest, recurrence_id)::bikesched_ties)
                FILTER (WHERE ended_at IS NULL AND stand_in IS NOT TRUE) AS live
     INTO removed FROM deleted;
+    IF removed.child_results THEN
+        PERFORM bikesched_keep_result(c.parent_id, c.id, c.run, c.result) FROM deleted c
+        WHERE c.parent_id IS NOT NULL AND bikesched_is_worth_a_reference(c.result);
+    END IF;
     WITH steps AS (
         DELETE FROM bikesched_steps s WHERE s.job_id = ANY (removed.started) RETURNING s.job_id, s.name, s.topics
     )

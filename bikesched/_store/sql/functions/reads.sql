@@ -1,25 +1,24 @@
 -- Reading jobs and their steps. These are functions so that they carry the planner settings, and keep using indexes.
 
--- The stored steps that a replay needs, in the order in which they ended. A job whose steps are too large to fit in this
--- batch gets one row with no name.
-CREATE OR REPLACE FUNCTION bikesched_load_steps(ids uuid[]) RETURNS TABLE (
+-- The stored steps that a replay needs, in the order in which they ended. With `small_only`, a job whose steps are
+-- large gets one row with no name, and their size in `job_bytes`.
+CREATE OR REPLACE FUNCTION bikesched_load_steps(ids uuid[], small_only boolean DEFAULT false) RETURNS TABLE (
     job_id uuid, name text, kind text, state text, revision integer, sequence integer, attempts integer,
     generation integer, result text, error text, label text, overdue boolean, compensable boolean,
     child_count integer, wave integer, unknown_calls text, marked boolean, after_mark boolean, changes_accepted boolean,
-    mark_detail text, shared_event uuid
+    mark_detail text, shared_event uuid, shared_bytes bigint, job_bytes bigint
 ) LANGUAGE plpgsql :settings AS $$
-DECLARE
-    left_out uuid[];
 BEGIN
-    IF cardinality(ids) > 1 THEN
-        SELECT bikesched_overflow(array_agg(job.id), array_agg(job.size)) INTO left_out FROM (
-            SELECT s.job_id AS id, sum(coalesce(octet_length(s.result), 0) + coalesce(pg_column_size(s.error), 0)) AS size
-            FROM bikesched_steps s WHERE s.job_id = ANY (ids) GROUP BY 1 ORDER BY 1) job;
-        FOREACH job_id IN ARRAY left_out LOOP
-            RETURN NEXT;
-        END LOOP;
-        ids := bikesched_without(ids, left_out);
-    END IF;
+    FOR job_id, job_bytes IN
+        SELECT * FROM (
+            SELECT s.job_id, sum(coalesce(octet_length(s.result), 0) + coalesce(pg_column_size(s.error), 0)
+                                 + coalesce(bikesched_shared_bytes(s.state, s.result, s.event_id, s.children), 0)) AS size
+            FROM bikesched_steps s WHERE s.job_id = ANY (ids) AND NOT starts_with(s.name, 'bikesched:kept:') GROUP BY 1) job
+        WHERE small_only AND bikesched_is_large(job.size::bigint)
+    LOOP
+        RETURN NEXT;
+        ids := array_remove(ids, job_id);
+    END LOOP;
     RETURN QUERY
     SELECT s.job_id, s.name COLLATE "default", s.kind, s.state, s.revision, s.sequence, s.attempts,
            s.generation, s.result, s.error::text, s.label, s.deadline <= bikesched_now(), s.compensable,
@@ -28,9 +27,10 @@ BEGIN
            -- Until a run has stored a mark, go by whether the step was recorded since the job last became due.
            coalesce(s.sequence > j.mark_sequence,
                     j.awaiting IS NULL AND (j.crashes > 0 OR coalesce(s.ended_at, s.started_at) >= j.run_at), false),
-           j.changes_accepted, j.mark_detail, bikesched_shared_event(s.state, s.result, s.event_id)
+           j.changes_accepted, j.mark_detail, bikesched_shared_event(s.state, s.result, s.event_id),
+           bikesched_shared_bytes(s.state, s.result, s.event_id, s.children), NULL::bigint
     FROM bikesched_jobs j JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[j.id])
-    WHERE j.id = ANY (ids) ORDER BY s.ended_at, s.sequence;
+    WHERE j.id = ANY (ids) AND NOT starts_with(s.name, 'bikesched:kept:') ORDER BY s.ended_at, s.sequence;
 END $$;
 
 -- A job as JobInfo has it. It takes an id, since passing the row would fetch its payload and result too.

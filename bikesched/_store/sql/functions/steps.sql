@@ -8,7 +8,8 @@ CREATE OR REPLACE FUNCTION bikesched_record_steps(
     sequences integer[], attempt_counts integer[], results text[], durations double precision[], details text[]
 ) RETURNS TABLE (
     n integer, skipped boolean, lost boolean, repeated boolean, cancelled boolean,
-    state text, attempts integer, result text, error text, label text, overdue boolean, shared_event uuid
+    state text, attempts integer, result text, error text, label text, overdue boolean, shared_event uuid,
+    shared_bytes bigint
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
@@ -117,7 +118,8 @@ BEGIN
         SELECT i, i = ANY (fence.locked), i = ANY (fence.left_out), coalesce(i = ANY (batch.repeated), false),
                i = ANY (fence.cancelled),
                s.state, s.attempts, s.result, s.error::text, s.label, s.deadline <= moment,
-               bikesched_shared_event(s.state, s.result, s.event_id)
+               bikesched_shared_event(s.state, s.result, s.event_id),
+               bikesched_shared_bytes(s.state, s.result, s.event_id, s.children)
         FROM unnest(batch.reported) i
         LEFT JOIN LATERAL (SELECT * FROM bikesched_steps s
                            WHERE s.job_id = job_ids[i] AND s.name = names[i] OFFSET 0) s ON true;
