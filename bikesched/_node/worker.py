@@ -47,6 +47,7 @@ logger = logging.getLogger("bikesched")
 FAST_POLL = 0.25
 STUCK_AFTER = 5.0  # seconds that one statement of dispatch or matching may take before the node is not healthy
 DECLARE_TIMEOUT = 1.0  # seconds that start() waits for a locked recurrence, and then between tries
+CATCH_UP_TIMEOUT = 2.0  # seconds that start() gives the inbox, and then the timers
 CLEANUP_TIMEOUT = 2.0  # seconds for each stage of stopping, such as cancelled handlers ending or the last writes
 
 
@@ -109,10 +110,8 @@ class Worker(Service):
         deadline = time.monotonic() + self._settings.statement_timeout
         await self._declare_handlers(deadline)
         await self._pool.run(self._pool.clock.read, deadline)
-        # Catch up on the inbox and the timers before the first claim: a job may have a newer payload waiting,
-        # and a job whose timer is due may be the most urgent.
-        await self._pool.run(process_inbox, deadline)
-        await self._pool.run(promote_timers, deadline)
+        await self._catch_up()
+        deadline = time.monotonic() + self._settings.statement_timeout
         await self.heartbeat.start()
         await self.recurrences.declare(deadline, DECLARE_TIMEOUT)
         await self._poll(deadline)
@@ -121,6 +120,17 @@ class Worker(Service):
         self.recurrences.wake()
         self.recovery.wake()
         self.retention.wake(1)
+
+    async def _catch_up(self) -> None:
+        """Before the first claim, since a job may have a newer payload in the inbox, or an urgent timer may be due.
+
+        If that is slow or fails, the node starts anyway. Its services keep trying, and report it in `health()`.
+        """
+        for service, operation in ((self.matcher, process_inbox), (self.timers, promote_timers)):
+            try:
+                await self._pool.run(operation, time.monotonic() + CATCH_UP_TIMEOUT)
+            except BikeschedError as error:
+                logger.warning("starting, although the node cannot yet %s: %s", service.purpose, error)
 
     async def drain(self) -> None:
         self._context.stopping = True

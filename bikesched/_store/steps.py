@@ -7,7 +7,7 @@ import json
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 from uuid import UUID
 
 from bikesched._base.budget import SIZE_CLASSES, size_class
@@ -219,7 +219,7 @@ class StepStore:
         return cast("list[ChildNotUndone]", rows)
 
     async def close(self) -> None:
-        for batcher in (
+        batchers: list[Batcher[Any, Any]] = [
             self._writes,
             self._writes_with_effects,
             self._loads,
@@ -227,7 +227,8 @@ class StepStore:
             self._orders,
             self._progress,
             self._checks,
-        ):
+        ]
+        for batcher in batchers:
             await batcher.close(0)
 
     async def record(self, session: Session, steps: Sequence[StepWrite]) -> list[WriteResult | Skipped]:

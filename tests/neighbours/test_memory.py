@@ -6,6 +6,7 @@ import pytest
 
 from bikesched import Job
 from bikesched._base import budget
+from tests.neighbours.locking import holding
 from tests.support.nodes import node_of, reaches
 from tests.support.waiting import until
 
@@ -56,7 +57,7 @@ async def test_large_results_of_children_are_not_copied_and_every_replay_sees_th
 
 @pytest.mark.parametrize("source", ["step", "event", "event that came first"])
 async def test_runs_wait_for_memory_without_a_slot(make_node, small_budget, source):
-    node, go, holding = make_node(slots=4), asyncio.Event(), []
+    node, go, holders = make_node(slots=4), asyncio.Event(), []
 
     async def large() -> str:
         return "x" * 600 * KB
@@ -66,7 +67,7 @@ async def test_runs_wait_for_memory_without_a_slot(make_node, small_budget, sour
         text = await job.step("large", large) if source == "step" and job.payload == "large" else ""
         text += await job.wait_for_event("news", "news", job.payload)
         if job.payload == "large":
-            holding.append(job.id)
+            holders.append(job.id)
             await go.wait()
         return len(text)
 
@@ -82,11 +83,23 @@ async def test_runs_wait_for_memory_without_a_slot(make_node, small_budget, sour
         for handle in handles:
             await reaches(handle, "waiting")
         await node.publish("news", "large", news)
-    await until(lambda: len(holding) >= 2 and len(node_of(node).running_jobs()) >= 10)
+    await until(lambda: len(holders) >= 2 and len(node_of(node).running_jobs()) >= 10)
     await node.publish("news", "medium", "x" * 40 * KB)
     assert await other.result(20) == 40 * KB
-    assert len(holding) == 2
-    await handles.pop(next(n for n, handle in enumerate(handles) if handle.id not in holding)).cancel()
+    assert len(holders) == 2
+    await handles.pop(next(n for n, handle in enumerate(handles) if handle.id not in holders)).cancel()
     go.set()
     assert [await handle.result(20) for handle in handles] == [600 * KB] * 9
     await until(lambda: not node_of(node).context.steps.memory.budget.held)
+
+
+async def test_a_node_starts_and_works_while_the_inbox_is_stuck(make_node, producer, dsn):
+    node = make_node()
+
+    @node.handler("plain")
+    async def plain(job: Job[None]) -> int:
+        return 1
+
+    async with holding(dsn, "SELECT bikesched_lock('turns')"):
+        await asyncio.wait_for(node.start(), 20)
+        assert await (await node.schedule("plain")).result(20) == 1

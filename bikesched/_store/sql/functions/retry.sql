@@ -9,6 +9,9 @@ BEGIN
     -- A job that goes on is no longer to be deleted.
     DELETE FROM bikesched_deletions d
     WHERE d.job_id = ANY (ARRAY(SELECT p.job_id FROM unnest(plan) p WHERE p.action IN ('resume', 'rewind')));
+    PERFORM bikesched_keep_result(c.parent_id, c.id, c.run, c.result)
+    FROM bikesched_jobs c WHERE c.id = ANY (ARRAY(SELECT p.job_id FROM unnest(plan) p WHERE p.step IS NULL))
+      AND c.parent_id IS NOT NULL AND bikesched_is_worth_a_reference(c.result);
     WITH revived AS (
         UPDATE bikesched_jobs j
         SET changed_in = pg_current_xact_id(),
@@ -57,7 +60,8 @@ BEGIN
             generation = p.generation, first_sequence = p.sequence,
             -- A taken event waits here until the replay shows whether its key is the same: see _run/waits/events.py.
             result = CASE WHEN s.state = 'due' THEN s.result WHEN p.action = 'recheck' THEN jsonb_build_array(
-                (SELECT event FROM jsonb_array_elements(s.events) event WHERE event->>0 = s.label), s.result)::text END,
+                (SELECT event FROM jsonb_array_elements(s.events) event WHERE event->>0 = s.label),
+                coalesce(s.result, bikesched_event_payload(s.event_id)))::text END,
             children = CASE WHEN p.action <> 'replace' THEN s.children END,
             -- Under the same key, an attempt that may have had its effect still has to be undone.
             unknown_calls = CASE WHEN NOT p.new_key THEN bikesched_unknown_calls(s) END,
