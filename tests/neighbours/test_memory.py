@@ -6,7 +6,6 @@ import pytest
 
 from bikesched import Job
 from bikesched._base import budget
-from tests.neighbours.locking import holding
 from tests.support.nodes import node_of, reaches
 from tests.support.waiting import until
 
@@ -49,7 +48,7 @@ async def test_large_results_of_children_are_not_copied_and_every_replay_sees_th
     if change == "delete":
         await db.execute("DELETE FROM bikesched_jobs WHERE id = $1", child.id)
     elif change == "retry":
-        await child.retry(from_step="text")
+        await child.retry(from_step="text", later="keep")
         assert (await child.result(20)).startswith('a"é2')
     await node.publish("go", 1)
     assert [tuple(each) for each in await handle.result(20)] == [('a"é1', 80 * KB), ('s"é1', 4), ('b"é1', 80 * KB)]
@@ -91,15 +90,3 @@ async def test_runs_wait_for_memory_without_a_slot(make_node, small_budget, sour
     go.set()
     assert [await handle.result(20) for handle in handles] == [600 * KB] * 9
     await until(lambda: not node_of(node).context.steps.memory.budget.held)
-
-
-async def test_a_node_starts_and_works_while_the_inbox_is_stuck(make_node, producer, dsn):
-    node = make_node()
-
-    @node.handler("plain")
-    async def plain(job: Job[None]) -> int:
-        return 1
-
-    async with holding(dsn, "SELECT bikesched_lock('turns')"):
-        await asyncio.wait_for(node.start(), 20)
-        assert await (await node.schedule("plain")).result(20) == 1

@@ -164,3 +164,22 @@ async def test_large_results_do_not_pile_up_in_a_node(make_node):
     for handle in await node.schedule_many("large", [None] * 20):
         await reaches(handle, "succeeded")
     assert max(held) <= 8
+
+
+async def test_a_result_that_cannot_be_stored_is_named_and_holds_up_no_other(node, db):
+    await db.execute("""
+        CREATE FUNCTION too_slow() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE query_canceled; END $$;
+        CREATE TRIGGER too_slow BEFORE UPDATE ON bikesched_jobs FOR EACH ROW
+        WHEN (octet_length(NEW.result) > 1000) EXECUTE FUNCTION too_slow()""")
+
+    @node.handler("sized")
+    async def sized(job: Job[int]) -> str:
+        return "x" * job.payload
+
+    *large, small = await node.schedule_many("sized", [2 * MB] * 3 + [1])
+    assert await small.result(20) == "x"
+    await until(lambda: len(node_of(node).setbacks()) == 3)
+    reasons = " ".join((await node.health()).reasons)
+    assert all(f"outcome of job {handle.id}" in reasons for handle in large) and "lock" not in reasons
+    await db.execute("DROP TRIGGER too_slow ON bikesched_jobs")
+    assert [len(await handle.result(20)) for handle in large] == [2 * MB] * 3

@@ -7,12 +7,14 @@ import time
 from collections.abc import Awaitable, Callable
 from uuid import UUID
 
+from bikesched._base.errors import DatabaseUnavailable
 from bikesched._base.retries import Retries
 from bikesched._base.tasks import spawn
 from bikesched._model.limits import NO_LIMITS, Limits
 from bikesched._model.new_jobs import NewJobs
 from bikesched._model.settings import Settings
 from bikesched._node.dispatch.lanes import Lane, Lanes, Request
+from bikesched._node.dispatch.large_outcomes import LARGE_OUTCOME, LargeOutcomes
 from bikesched._node.dispatch.reports import Reports
 from bikesched._node.dispatch.runner import Runner
 from bikesched._node.dispatch.slots import MAX_BATCH, MAX_IN_FLIGHT, Slots
@@ -54,12 +56,14 @@ class Dispatcher:
         self._context = context
         self._queues = settings.queues
         self._history = settings.history
+        self._statement_timeout = settings.statement_timeout
         self._node_id = node_id
         self._lease = lease
         self._reports = Reports(context)
         self._loop = asyncio.get_running_loop()
         self._finished: list[Run] = []
-        self._piled_up = False  # large outcomes wait to be sent, and more jobs would add to them
+        self._large = LargeOutcomes(context, self._send_large, self._large_answered, self.wake)
+        self._piled_up = False  # a batch's worth of outcomes waits to be sent, and more jobs would add to them
         self._skips: dict[Run, int] = {}  # how often each outcome has been skipped
         self._group_permits: dict[Run, tuple[Lane, bytes]] = {}  # where each run that holds a permit was claimed
         self._answering = asyncio.Lock()
@@ -109,7 +113,7 @@ class Dispatcher:
         self._closed = True
         self.slots.hand_back_all()
         self.slots.abandon_all()
-        for pending in (*self.in_flight, self._timer):
+        for pending in (*self.in_flight, *self._large.tasks, self._timer):
             if pending is not None:
                 pending.cancel()
 
@@ -153,6 +157,8 @@ class Dispatcher:
         while self._may_send():
             finished, request = self._take_finished(), self._request(now)
             if not finished and request is None:
+                if self._finished:  # all that were taken were large
+                    continue
                 self._wait_for_held_lanes(now)
                 break
             task = spawn(self._finish_and_claim(finished, request), self._context.variables.copy())
@@ -171,16 +177,21 @@ class Dispatcher:
         self.wake()
 
     def _take_finished(self) -> list[Run]:
-        count, weight, permits = 0, 0, self._group_permits
+        finished, count, weight, permits = [], 0, 0, self._group_permits
         for run in self._finished[: MAX_BATCH if self.in_flight else self.slots.batch(0)]:
             count += 1
+            if (size := _weight(run)) > LARGE_OUTCOME:
+                permits.pop(run, None)  # no claim goes with it, so the matcher passes the permit
+                self._large.add(run, size)
+                continue
+            finished.append(run)
             if run.handler.limits.concurrency:  # the same commit can claim a job in its place
                 self.lanes.release([run.handler.job.name])
             if permits and run in permits and not self.lanes.expect_successor(*permits[run]):
                 del permits[run]  # no lane would overtake its group's next job, so the matcher can pass the permit
-            if (weight := weight + _weight(run)) > MAX_WEIGHT:
+            if (weight := weight + size) > MAX_WEIGHT:
                 break
-        finished, self._finished = self._finished[:count], self._finished[count:]
+        del self._finished[:count]
         self._piled_up = weight > MAX_WEIGHT and sum(map(_weight, self._finished)) > MAX_WEIGHT
         return finished
 
@@ -193,7 +204,7 @@ class Dispatcher:
         return self._polled and not (self._context.stopping or self._closed) and self._lease.holds()
 
     def _request(self, now: float) -> Request | None:
-        if self._piled_up or self.slots.suspects.quarantined:
+        if self._piled_up or self._large.piled_up or self.slots.suspects.quarantined:
             return None
         request = self.lanes.request(self.slots.want, now, self.slots.have_room_for) if self._may_claim() else None
         if request is not None:
@@ -214,12 +225,7 @@ class Dispatcher:
         # Two answers often come together, from one flush of the WAL. Handle one at a time, so that the statement
         # that follows the first is sent before the second one's handlers run.
         async with self._answering:
-            if answer.skipped or self._skips:
-                finished = self._resend_skipped(finished, set(answer.skipped))
-            if finished:
-                self.slots.forget(finished)
-                self._reports.ended(finished, answer.lost, answer.overruled, resent)
-                self._on_outcomes(finished)
+            self._answered(finished, answer, resent)
             if request is not None:
                 self._start(request, answer.jobs, generation)
                 self.lanes.update(request, answer, time.monotonic())
@@ -228,6 +234,25 @@ class Dispatcher:
             await self._let_quick_handlers_end()
             self.in_flight.discard(asyncio.current_task())
             self._dispatch()
+
+    def _answered(self, finished: list[Run], answer: Answer, resent: bool) -> None:
+        if answer.skipped or self._skips:
+            finished = self._resend_skipped(finished, set(answer.skipped))
+        if finished:
+            self.slots.forget(finished)
+            self._reports.ended(finished, answer.lost, answer.overruled, resent)
+            self._on_outcomes(finished)
+
+    async def _send_large(self, run: Run, session: Session) -> Answer:
+        if self._lease.forfeited:
+            raise DatabaseUnavailable("the node's lease has lapsed")
+        session.timeout = self._statement_timeout  # it cannot be made smaller, so it gets the longest
+        return await finish_and_claim(session, self._node_id, self._history, self._reports.describe([run]), None)
+
+    def _large_answered(self, run: Run, answer: Answer, resent: bool) -> None:
+        self._answered([run], answer, resent)
+        self.lanes.release([run.handler.job.name])
+        self.wake()
 
     def _resend_skipped(self, finished: list[Run], skipped: set[UUID]) -> list[Run]:
         """Have the skipped outcomes sent again after a pause. Returns the other runs."""
