@@ -44,29 +44,22 @@ from bikesched._base.errors import (
 )
 from bikesched._codec.serialization import JsonSerializer, Serializer
 from bikesched._embedded import Embedded
-from bikesched._model.admin import (
+from bikesched._model.admin import Counts, EventInfo, Page
+from bikesched._model.audit import AuditEntry, ErrorCount, Selection, Stored
+from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepInfo
+from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, MissedEvent, StepAttempt, Wait
+from bikesched._model.limits import Rate
+from bikesched._model.observations import EventPublished, JobScheduled, Observation, RunEnded, RunStarted, StepEnded
+from bikesched._model.overview import (
     Activity,
     Attention,
     Backlog,
-    Counts,
-    EventInfo,
     FailureGroup,
-    HeldJob,
-    HistoryEntry,
-    JobDetail,
     Known,
-    MissedEvent,
     NameStatistics,
     NodeInfo,
-    Page,
     QueueInfo,
-    StepAttempt,
-    Wait,
 )
-from bikesched._model.audit import AuditEntry, ErrorCount, Selection, Stored
-from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepInfo
-from bikesched._model.limits import Rate
-from bikesched._model.observations import EventPublished, JobScheduled, Observation, RunEnded, RunStarted, StepEnded
 from bikesched._model.recurring import RecurringInfo
 from bikesched._model.retry import Retry
 from bikesched._model.retry_plan import RetryCount, RetryPlan, RetryStep

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import cast
 
 from bikesched._base.errors import SerializationError
-from bikesched._model.admin import JobDetail
+from bikesched._model.job_detail import JobDetail
 from bikesched._run.node_context import NodeContext
 from bikesched._run.run import Run
 from bikesched._run.steps.plan import Plan

@@ -13,23 +13,11 @@ from uuid import UUID
 import asyncpg
 from pydantic import TypeAdapter
 
-from bikesched._model.admin import (
-    Activity,
-    Backlog,
-    Counts,
-    EventInfo,
-    FailureGroup,
-    HeldJob,
-    HistoryEntry,
-    JobDetail,
-    Known,
-    NameStatistics,
-    NodeInfo,
-    QueueInfo,
-    StepAttempt,
-)
+from bikesched._model.admin import Counts, EventInfo
 from bikesched._model.audit import AuditEntry
 from bikesched._model.info import JobInfo, JobState
+from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, StepAttempt
+from bikesched._model.overview import Activity, Backlog, FailureGroup, Known, NameStatistics, NodeInfo, QueueInfo
 from bikesched._store.jobs import JobStore, job_info
 
 T = TypeVar("T")

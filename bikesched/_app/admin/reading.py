@@ -15,25 +15,20 @@ from bikesched._app.admin.searching import search_terms
 from bikesched._base import arguments as check
 from bikesched._base.arguments import Duration, Key
 from bikesched._base.errors import InvalidArgument, JobNotFound
-from bikesched._model.admin import (
+from bikesched._model.admin import Counts, EventInfo, Page
+from bikesched._model.audit import AuditEntry, AuditKind
+from bikesched._model.info import JobInfo, JobState
+from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, StepAttempt
+from bikesched._model.overview import (
     Activity,
     Attention,
     Backlog,
-    Counts,
-    EventInfo,
     FailureGroup,
-    HeldJob,
-    HistoryEntry,
-    JobDetail,
     Known,
     NameStatistics,
     NodeInfo,
-    Page,
     QueueInfo,
-    StepAttempt,
 )
-from bikesched._model.audit import AuditEntry, AuditKind
-from bikesched._model.info import JobInfo, JobState
 from bikesched._model.recurring import RecurringInfo
 from bikesched._model.typed import TypedEvent, TypedJob
 from bikesched._node.node import Node
