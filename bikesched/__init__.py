@@ -45,7 +45,7 @@ from bikesched._base.errors import (
 from bikesched._codec.serialization import JsonSerializer, Serializer
 from bikesched._embedded import Embedded
 from bikesched._model.admin import Counts, EventInfo, Page
-from bikesched._model.audit import AuditEntry, ErrorCount, Selection, Stored
+from bikesched._model.audit import AuditEntry, DeleteCount, ErrorCount, Selection, Stored
 from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepInfo
 from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, MissedEvent, StepAttempt, Wait
 from bikesched._model.limits import Rate
@@ -90,6 +90,7 @@ __all__ = [
     "Daily",
     "DatabaseError",
     "DatabaseUnavailable",
+    "DeleteCount",
     "Embedded",
     "ErrorCount",
     "ErrorInfo",

@@ -25,7 +25,7 @@ from bikesched.web import BasicAuth, admin_app
 PAGES = [
     *("/", "/names", "/name?name=job-7", "/failures", "/events", "/queues", "/recurring", "/nodes", "/audit"),
     *("/jobs", "/jobs?state=failed", "/jobs?error=absent", "/jobs?search=absent", "/jobs?group=tenant"),
-    *("/confirm/retry?reference=order-4711", "/schedule"),
+    *("/confirm/retry?reference=order-4711", "/confirm/retry?state=failed", "/confirm/delete", "/schedule"),
 ]
 DASHBOARD_REFRESH = 5  # seconds, the overview page's own interval
 

@@ -37,6 +37,7 @@ __all__ = [
     "Action",
     "Connection",
     "WrittenResult",
+    "has_handler",
     "lifecycle_of",
     "listen_connector",
     "node_of",
@@ -65,6 +66,11 @@ def settings_of(bikesched: Bikesched) -> Settings:
 def node_of(bikesched: Bikesched) -> Node:
     """Its started node. Raises `UsageError` if it has none on this event loop."""
     return bikesched._lifecycle.node()
+
+
+def has_handler(bikesched: Bikesched, name: str) -> bool:
+    """Whether it has a handler of that name, also if no node has worked with it yet."""
+    return bikesched._typed_job(name) is not None
 
 
 def payload_type_of(bikesched: Bikesched, name: str) -> object:

@@ -25,6 +25,7 @@ def print_job(detail: JobDetail, history: Sequence[HistoryEntry]) -> None:
     steps = [
         (s.name, s.kind, status(s.state), s.attempts or None, s.started_at, _note(s), detail.step_results.get(s.name))
         for s in detail.info.steps
+        if s.kind != "defaults"
     ]
     _section(["Step", "Kind", "State", "Attempts", "Started", "Note", "Result"], steps)
     missed = [(e.name, e.key, e.published_at, e.why.replace("_", " ")) for e in detail.missed_events]
@@ -75,7 +76,7 @@ def _progress(progress: Progress) -> str:
 
 
 def _note(step: StepInfo) -> str:
-    parts = [shortened(step.error)]
+    parts = ["took the new code" if step.kind == "patch" else shortened(step.error)]
     if step.state == "waiting":
         parts.append(" or ".join(f"for {name} with key {key}" for name, key in step.events))
         parts.append(f"until {cell(step.wake_at)}" if step.wake_at else "")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 from uuid import UUID, uuid4, uuid5
 
 from pydantic import JsonValue
@@ -32,10 +32,30 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ErrorCount:
-    """How many jobs failed for one cause, and the `Type: message` of one of them."""
+    """How many jobs failed for one cause, and the `Type: message` of one of them.
+
+    Attributes:
+        other_message: That of another of them, if their messages are not all the same.
+    """
 
     message: str
     count: int
+    other_message: str | None = None
+
+
+class DeleteCount(int):
+    """How many jobs `admin.delete` deleted.
+
+    Attributes:
+        pending: How many more go once they, or their parents, have been undone.
+    """
+
+    pending: int
+
+    def __new__(cls, deleted: int, pending: int = 0) -> Self:
+        count = super().__new__(cls, deleted)
+        count.pending = pending
+        return count
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +69,7 @@ class Selection:
         refused: How many more match, but would refuse the retry.
         messages: Their 20 most frequent causes of failure. Above 2,000 jobs, these are counted in a sample.
         examples: The ten oldest.
+        partial: It stopped at its `limit`, and newer jobs may match too.
     """
 
     id: UUID
@@ -58,6 +79,7 @@ class Selection:
     refused: int
     messages: tuple[ErrorCount, ...]
     examples: tuple[JobInfo, ...]
+    partial: bool = False
 
     @property
     def count(self) -> int:
@@ -68,6 +90,11 @@ class Selection:
     def live(self) -> int:
         """How many of them have not ended."""
         return sum(count for state, count in self.states.items() if not state.ended)
+
+    @property
+    def not_undone(self) -> int:
+        """How many of them have a compensation that failed, so that some of their work still stands."""
+        return self.states.get(JobState.COMPENSATION_FAILED, 0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -142,7 +142,7 @@ class NameStatistics:
 
 @dataclass(frozen=True, slots=True)
 class Known:
-    """The job names that a handler declares, the queues in use, and the events that are kept or awaited."""
+    """The job names and queues that are in use, and the events that are kept or awaited."""
 
     names: tuple[str, ...]
     queues: tuple[str, ...]

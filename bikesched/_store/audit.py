@@ -13,7 +13,7 @@ from bikesched._store.jobs import JobStore
 async def record_action(
     store: JobStore, call: Call, action: str, kind: AuditKind, subject: str, detail: Mapping[str, object], *jobs: UUID
 ) -> None:
-    arguments = *call, action, kind, subject, to_json(detail), None, 1, jobs
+    arguments = *call, action, kind, subject, to_json(detail), None, len(jobs) or 1, jobs[:100]
     await store.run(lambda session: session.call("record_action", *arguments))
 
 

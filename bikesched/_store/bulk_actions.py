@@ -47,6 +47,7 @@ class BulkAction:
     compensate: bool
     retry_options: Mapping[str, object]
     refused: int = 0
+    pending: int = 0  # How many jobs are left to be deleted once they have been undone.
     _done: int = 0
     _busy: list[UUID] = field(default_factory=list)
     _unwinding: list[UUID] = field(default_factory=list)
@@ -107,6 +108,7 @@ class BulkAction:
                 len(self._unwinding),
                 self._unwinding[0],
             )
+            self.pending += len(self._unwinding)
             self._unwinding = []
 
     async def _delete_orphans(self, lock_timeout: float) -> None:

@@ -8,12 +8,23 @@ from typing import Any, cast
 
 from starlette.responses import Response
 
-from bikesched import InvalidArgument, RetryCount, RetryPlan, RetryRefused, SerializationError
-from bikesched._app.internal import Action, WrittenResult
+from bikesched import (
+    Admin,
+    DeleteCount,
+    InvalidArgument,
+    JobInfo,
+    RetryCount,
+    RetryPlan,
+    RetryRefused,
+    SerializationError,
+)
+from bikesched._app.internal import ACTS_ON, Action, WrittenResult
 from bikesched._base.wording import plural
 from bikesched.web import _fields as fields
 from bikesched.web._context import RequestContext
-from bikesched.web._pages import PAGE_SIZE
+from bikesched.web._pages import EXCERPT_SIZE, PAGE_SIZE
+
+FIRST_SELECTION = 1_000  # Checking more jobs than this makes a page slow, so that is done only when asked for.
 
 _DONE = {
     "retry": "Retried",
@@ -27,15 +38,25 @@ _DONE = {
 async def confirm(context: RequestContext) -> Response:
     """The form names the jobs that were counted and not the filter, which may match others by the time it is sent."""
     admin, action = context.bikesched.admin, cast(Action, context.action(_DONE))
-    chosen = {name: value for name, value in context.query.items() if name not in fields.RETRY_OPTIONS}
+    chosen = {name: value for name, value in context.query.items() if name not in (*fields.RETRY_OPTIONS, "whole")}
     filters = fields.job_filter(chosen)
     if text := filters.pop("search", None):
         filters["id"] = [job.id for job in await admin.search(text, limit=PAGE_SIZE, **filters)]
     options = fields.retry_options(context.query)
-    selection = await admin.select(action, all=not filters, **options, **filters)
+    limit = None if "whole" in context.query else FIRST_SELECTION
+    selection = await admin.select(action, all=not filters, limit=limit, **options, **filters)
     plans = [await admin.preview_retry(job.id, **options) for job in selection.examples if action == "retry"]
     steps = Counter((step.name, str(step)) for plan in plans for step in plan.steps)
-    return await context.page("confirm", selection=selection, chosen=chosen, steps=steps)
+    refusal = await _a_refusal(admin, filters, options) if selection.refused else None
+    return await context.page("confirm", selection=selection, chosen=chosen, steps=steps, refusal=refusal)
+
+
+async def _a_refusal(admin: Admin, filters: dict[str, Any], options: dict[str, Any]) -> tuple[JobInfo, str] | None:
+    """One of the newest matching jobs that would refuse the retry, and its reason."""
+    for job in await admin.jobs(**{"state": ACTS_ON["retry"], **filters}, limit=EXCERPT_SIZE):
+        if job.state in ACTS_ON["retry"] and (reason := (await admin.preview_retry(job.id, **options)).refusal):
+            return job, reason
+    return None
 
 
 async def on_jobs(context: RequestContext) -> Response:
@@ -66,9 +87,9 @@ def _outcome(action: str, count: int, asked: int) -> str:
     sentences = [f"{_DONE[action]} {plural(count, 'job')}."] if count else []
     if refused:
         sentences.append(f"{plural(refused, 'job')} refused. A job's own Retry page says why.")
-    if (rest := asked - count - refused) > 0 and action == "delete":
-        sentences.append(f"{plural(rest, 'job')} will go once undone, or had changed in the meantime.")
-    elif rest > 0:
+    if pending := count.pending if isinstance(count, DeleteCount) else 0:
+        sentences.append(f"{plural(pending, 'job')} will be deleted once undone.")
+    if (rest := asked - count - refused - pending) > 0:
         sentences.append(f"Left {plural(rest, 'job')} that had changed in the meantime.")
     return " ".join(sentences)
 

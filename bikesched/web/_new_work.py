@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from starlette.responses import Response
 
 from bikesched import InvalidArgument
-from bikesched._app.internal import payload_type_of
+from bikesched._app.internal import has_handler, payload_type_of
 from bikesched.web import _fields as fields
 from bikesched.web._context import RequestContext
 
@@ -28,7 +28,8 @@ async def schedule(context: RequestContext) -> Response:
         delay, at = fields.duration(form, "delay"), fields.moment(form, "at", past=False)
         priority = fields.whole_number(form, "priority")
         known = await admin.known()
-        doubt = f"{_doubt('job', name, known.names)} {_doubt('queue', queue, known.queues)}".strip()
+        about_name = "" if has_handler(context.bikesched, name) else _doubt("job", name, known.names)
+        doubt = f"{about_name} {_doubt('queue', queue, known.queues)}".strip()
         if doubt and doubt != form.get("anyway"):
             return await schedule_form(context, doubt=doubt)
         stored = await admin.schedule(

@@ -19,7 +19,7 @@ LONGEST_VALUE = 20_000
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 _OWN_PREFIX = re.compile(
-    r"^bikesched:(unwind:)?((undo(-function|-fallback)?|(function|fallback)-outcome|result-\d+):)?"
+    r"^bikesched:(unwind:)?((undo(-function|-fallback)?|(function|fallback)-outcome|result-\d+|patch):)?"
 )
 
 # The parts of an error message that quote data. pydantic, SQLAlchemy and asyncpg keep it on one line.

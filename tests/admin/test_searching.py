@@ -129,7 +129,7 @@ async def test_jobs_are_found_by_group_recurrence_node_and_event(make_node):
     await reaches(ada, "waiting"), await reaches(bob, "waiting")
     assert [(wait.kind, wait.step) for wait in (await node.admin.job(ada.id)).waits] == [("event", "go")]
     known = await node.admin.known()
-    assert (known.names, known.queues, known.events) == (("sync",), ("default",), ("go",))
+    assert (set(known.names) - {"report"}, known.queues, known.events) == ({"sync"}, ("default",), ("go",))
     event = await node.publish("go", 1)
     await reaches(ada, "running")
     [working] = await node.admin.nodes()

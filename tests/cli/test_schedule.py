@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from bikesched import Job, PermanentError
 from bikesched._cli.commands.schedule import BATCH
+from bikesched._cli.options import current_user
 
 CLEAN = '{"id": 1, "to": "Zoë"}\n{"id": 2, "to": "a\u2028b"}\n'
 
@@ -120,3 +121,17 @@ async def test_a_json_array_is_not_taken_for_one_job(cli, tmp_path, indent):
     (tmp_path / "jobs.json").write_text(json.dumps([{"id": 1}, {"id": 2}], indent=indent))
     result = await cli("schedule", "mail", "--file", tmp_path / "jobs.json")
     assert result.code == 2 and "line 1: this is a JSON array" in result.err
+
+
+async def test_pasted_spaces_are_trimmed_and_the_user_is_audited(cli, node):
+    options = ["--queue", " q", "--reference", "7\u00a0"]
+    await cli("schedule", " mail ", *options)
+    await cli("schedule", "mail\n", "--file", "-", *options, stdin=CLEAN.encode())
+    await cli("publish", "paid ", " 7")
+    await cli("jobs", "cancel", "--reference", "7", "--yes")
+    assert [(job.name, job.queue, job.reference) for job in await node.admin.jobs()] == [("mail", "q", "7")] * 3
+    assert [(event.name, event.key) for event in await node.admin.events()] == [("paid", "7")]
+    audited = [(entry.action, entry.count) for entry in await node.admin.audit(actor=current_user())]
+    assert audited == [("cancel", 3), ("publish", 1), ("schedule", 2), ("schedule", 1)]
+    blank = await cli("schedule", "mail", "--idempotency-key", " ")
+    assert (blank.code, "--idempotency-key is blank" in blank.err) == (2, True)

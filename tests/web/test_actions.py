@@ -1,9 +1,15 @@
 """An action does what its page said, and no more."""
 
+import asyncio
+
 import pytest
 
 from bikesched import PermanentError
+from bikesched._store import bulk_actions
+from bikesched.web import _job_actions
+from tests.admin.filling import fill
 from tests.support.nodes import ONCE, reaches
+from tests.support.waiting import until
 from tests.web.conftest import text_of
 
 
@@ -78,7 +84,8 @@ async def test_a_retry_shows_the_steps_that_will_run_again(saga, client):
     for text in map(text_of, (question, await client.get("confirm/retry?name=order"))):
         assert "charge runs again, under a new key (it was undone)" in text and "order-4711" in text
         assert "check runs" not in text
-    assert "1 job that would refuse" in text_of(await client.get("confirm/retry?name=order&from_step=chek"))
+    refused = text_of(await client.get("confirm/retry?name=order&from_step=chek"))
+    assert "1 job that would refuse" in refused and "it has no step" in refused
     assert "it has no step" in text_of(await client.get(f"jobs/{handle.id}/retry?from_step=chek"))
     question = await client.get(f"jobs/{handle.id}/retry?from_step=check")
     assert "check runs again" in text_of(question)
@@ -117,3 +124,52 @@ async def test_a_failed_step_is_resolved_with_a_result(node, client):
         answer = text_of(await client.agree(form, outcome="result", result='"ch_1"'))
         assert "Resolved the step" in answer and answer.count("ada resolved it") == 1
     assert await handle.result(20) == "ch_1"
+
+
+async def test_messages_that_differ_are_not_counted_as_one(db, client):
+    await fill(db, "failed", 2)
+    assert "2 like KeyError: no order 0 or KeyError: no order 1" in text_of(await client.get("confirm/retry"))
+
+
+async def test_of_many_jobs_the_oldest_are_offered_and_all_on_request(node, db, client, monkeypatch):
+    monkeypatch.setattr(_job_actions, "FIRST_SELECTION", 3)
+    await fill(db, "failed", 10)
+    question = await client.get("confirm/delete?state=failed")
+    assert "more may match" in question.text
+    assert "Deleted 3 jobs." in (await client.agree(question)).text
+    assert {job.reference for job in await node.admin.jobs()} == {f"order-{n}" for n in range(3, 10)}
+    question = await client.follow(await client.get("confirm/retry?state=failed"), "Check all of them")
+    assert "more may match" not in question.text
+    assert "Retried 7 jobs." in (await client.agree(question)).text
+
+
+async def test_deleting_a_job_that_could_not_be_undone_is_warned_of(db, client):
+    await fill(db, "failed", 2)
+    assert "could not be undone" not in (await client.get("confirm/delete")).text
+    await db.execute("UPDATE bikesched_jobs SET state = 'compensation_failed' WHERE reference = 'order-0'")
+    assert "1 job could not be undone" in text_of(await client.get("confirm/delete"))
+
+
+async def test_a_delete_that_outlasts_its_undoing_says_so_and_ends(node, db, client, monkeypatch):
+    monkeypatch.setattr(bulk_actions, "UNWINDING_TIMEOUT", 0.05)
+    refunded = asyncio.Event()
+
+    async def refund(_):
+        await refunded.wait()
+
+    @node.handler("order")
+    async def order(job):
+        await job.step("charge", lambda: None, compensate=refund)
+        await job.sleep("rest", 3600)
+
+    handle = await node.schedule(order)
+    await reaches(handle, "waiting")
+    answer = text_of(await client.confirm(f"confirm/delete?id={handle.id}"))
+    assert "1 job will be deleted once undone." in answer and "in the meantime" not in answer
+    refunded.set()
+
+    async def gone():
+        await db.execute("SELECT bikesched_finish_deletions(10)")  # as nodes do twice a minute
+        return (await client.get(f"jobs/{handle.id}")).status_code == 404
+
+    await until(gone)

@@ -2,11 +2,13 @@ import html
 import re
 from datetime import datetime
 
+import httpx
 import pytest
 from pydantic import BaseModel
 
 from bikesched import Admin, Job
-from tests.web.conftest import handles, text_of
+from bikesched.web import admin_app
+from tests.web.conftest import Client, anybody, handles, text_of
 
 
 class Order(BaseModel):
@@ -108,3 +110,19 @@ async def test_a_form_keeps_its_text_through_any_error(node, connect, monkeypatc
     assert (await send(client)).status_code == 500
     await node.stop()
     assert (await send(client)).status_code == 503
+
+
+async def test_a_name_that_the_application_uses_is_not_asked_about(producer):
+    @producer.handler("declared")
+    async def declared(job): ...
+
+    client = Client(transport=httpx.ASGITransport(admin_app(producer, auth=anybody)), base_url="http://ui.test")
+    await producer.schedule("report", queue="slow")
+    await producer.admin.schedule("reprot", queue="slwo")
+    for name, queue, status in (
+        ("report", "slow", 303),
+        ("declared", "", 303),
+        ("reprot", "", 400),
+        ("report", "slwo", 400),
+    ):
+        assert (await client.submit("schedule", name=name, queue=queue)).status_code == status, (name, queue)

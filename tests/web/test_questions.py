@@ -2,10 +2,13 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
+from uuid import UUID, uuid4
 
 import httpx
+import pytest
+from pydantic import BaseModel, Field
 
-from bikesched import Cron, PermanentError
+from bikesched import Cron, Job, PermanentError
 from bikesched.web import admin_app
 from tests.support.nodes import reaches
 from tests.support.waiting import until
@@ -124,3 +127,48 @@ async def test_a_recurrence_shows_its_own_state_and_runs(node, client):
     page = await client.submit("recurring/pause", id="north")
     assert "paused by ada" in text_of(page)
     assert 'id="times-north"' not in page.text and 'id="times-south"' in page.text
+
+
+async def test_what_a_dead_node_was_running(node, db, client):
+    @node.handler("work")
+    async def work(job): ...
+
+    lost, other = await node.schedule_many(work, [None, None], delay=3600)
+    dead = await db.fetchval("""
+        INSERT INTO bikesched_nodes (id, name, pid, slots, running, handlers, started_at, seen_at, expires_at)
+        VALUES (gen_random_uuid(), 'lost', 1, 1, 1, '{work}', now(), now(), now() + interval '1 hour') RETURNING id""")
+    await db.execute(
+        """UPDATE bikesched_jobs SET state = 'running', node_id = $1, run = 1, run_at = now(), wake_at = NULL
+           WHERE id = $2""",
+        dead,
+        lost.id,
+    )
+    await db.execute("UPDATE bikesched_nodes SET expires_at = now() WHERE id = $1", dead)
+    await reaches(lost, "succeeded")
+    found = links(await client.follow(await client.get("nodes"), "What it was running"))
+    assert f"/ops/jobs/{lost.id}" in found and f"/ops/jobs/{other.id}" not in found
+
+
+@pytest.mark.parametrize(("span", "rate"), [("6h", 120), ("24h", 30)])
+async def test_the_long_charts_reach_up_to_now(db, client, span, rate):
+    await db.execute("INSERT INTO bikesched_activity VALUES (now(), gen_random_uuid(), 1440, 720, 360, 0, 360)")
+    text = text_of(await client.get(f"?span={span}"))
+    assert f"{rate} jobs a minute" in text and f"{rate} of jobs and steps" in text
+
+
+class Order(BaseModel):
+    id: UUID = Field(default_factory=uuid4)
+
+
+async def test_the_timeline_names_a_patch_and_leaves_out_stored_defaults(node, producer, connect):
+    @node.handler("order")
+    async def order(job: Job[Order]) -> None:
+        if await job.patched("receipts"):
+            await job.step("send", lambda: None)
+
+    client = connect(show_payloads=True)
+    handle = await producer.schedule("order", {})
+    await reaches(handle, "succeeded")
+    assert {step.kind for step in (await handle.info()).steps} == {"defaults", "patch", "step"}
+    text = text_of(await client.get(f"jobs/{handle.id}"))
+    assert "receipts took the new code" in text and "patch:" not in text and "defaults" not in text

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import NamedTuple, Unpack
 from uuid import UUID, uuid4
 
 from bikesched._app import retrying
 from bikesched._app.admin.filters import JobFilter, checked, refuse_blanks
+from bikesched._app.admin.paging import MAX_PAGE
 from bikesched._app.admin.producing import AdminProducing
 from bikesched._base import arguments as check
 from bikesched._base.arguments import Key
@@ -19,7 +21,7 @@ from bikesched._model.admin import (
     ACTS_ON,
     Action,
 )
-from bikesched._model.audit import Call, Selection
+from bikesched._model.audit import Call, DeleteCount, Selection
 from bikesched._model.info import JobState
 from bikesched._model.retry_plan import Later, RetryCount, RetryPlan, retry_options
 from bikesched._store.admin import Filters
@@ -38,6 +40,12 @@ class _Target(NamedTuple):
     token: Key | None
 
 
+class _Outcome(NamedTuple):
+    changed: int
+    refused: int
+    pending: int
+
+
 class Admin(AdminProducing):
     """What `bikesched.admin` is. The web UI and the command line are built on it.
 
@@ -54,6 +62,7 @@ class Admin(AdminProducing):
         action: Action,
         *,
         all: bool = False,
+        limit: int | None = None,
         compensate: bool = True,
         later: Later | None = None,
         new_keys: bool = False,
@@ -62,7 +71,8 @@ class Admin(AdminProducing):
     ) -> Selection:
         """Count and remember the jobs that an action would change now, for a person to confirm. It changes none.
 
-        `compensate`, `later`, `new_keys` and `from_step` are those that the action will be given.
+        `compensate`, `later`, `new_keys` and `from_step` are those that the action will be given. With `limit`, it
+        looks at no more than that many of the oldest matching jobs, which is quick however many there are.
         """
         if action not in ACTS_ON:
             raise InvalidArgument(f"action must be one of {', '.join(ACTS_ON)}, not {action!r:.50}")
@@ -72,6 +82,7 @@ class Admin(AdminProducing):
             _given(action, filters, all),
             check.flag(compensate, "compensate"),
             retry_options(later, new_keys, from_step),
+            None if limit is None else check.integer(limit, "limit", 1, MAX_PAGE),
         )
 
     async def retry(
@@ -91,7 +102,8 @@ class Admin(AdminProducing):
         `from_step` applies to jobs that succeeded only if `id` or `state` names them.
         """
         options = retry_options(later, new_keys, from_step)
-        return RetryCount(*await self._act("retry", _Target(filters, all, selection, token), actor, retry=options))
+        outcome = await self._act("retry", _Target(filters, all, selection, token), actor, retry=options)
+        return RetryCount(outcome.changed, outcome.refused)
 
     async def preview_retry(
         self, job_id: UUID | str, *, later: Later | None = None, new_keys: bool = False, from_step: str | None = None
@@ -128,10 +140,8 @@ class Admin(AdminProducing):
     ) -> int:
         """Cancel jobs that have not ended, as `handle.cancel()` does."""
         undo = check.flag(compensate, "compensate")
-        count, _ = await self._act(
-            "cancel", _Target(filters, all, selection, token), actor, check.reason_of(reason), undo
-        )
-        return count
+        target = _Target(filters, all, selection, token)
+        return (await self._act("cancel", target, actor, check.reason_of(reason), undo)).changed
 
     async def run_now(
         self,
@@ -143,8 +153,7 @@ class Admin(AdminProducing):
         **filters: Unpack[JobFilter],
     ) -> int:
         """End delays, sleeps and the pauses before retries and polls. Waits for events and children go on."""
-        count, _ = await self._act("run_now", _Target(filters, all, selection, token), actor)
-        return count
+        return (await self._act("run_now", _Target(filters, all, selection, token), actor)).changed
 
     async def accept_changes(
         self,
@@ -156,8 +165,7 @@ class Admin(AdminProducing):
         **filters: Unpack[JobFilter],
     ) -> int:
         """Let held jobs run the steps that a deploy has added behind them, and forget those that it has removed."""
-        count, _ = await self._act("accept_changes", _Target(filters, all, selection, token), actor)
-        return count
+        return (await self._act("accept_changes", _Target(filters, all, selection, token), actor)).changed
 
     async def delete(
         self,
@@ -167,15 +175,15 @@ class Admin(AdminProducing):
         token: Key | None = None,
         actor: str | None = None,
         **filters: Unpack[JobFilter],
-    ) -> int:
+    ) -> DeleteCount:
         """Delete jobs with their steps, and free their idempotency keys.
 
-        A live job is first cancelled and undone. If that takes more than a few seconds it goes afterwards, and is not
-        counted here. It stays if a compensation fails. So does a child whose parent stays and may yet run or be
-        retried.
+        A live job is first cancelled and undone. If that takes more than a few seconds it goes afterwards, and is
+        counted in the result's `pending`. It stays if a compensation fails. So does a child whose parent stays and may
+        yet run or be retried.
         """
-        count, _ = await self._act("delete", _Target(filters, all, selection, token), actor, "it is being deleted")
-        return count
+        outcome = await self._act("delete", _Target(filters, all, selection, token), actor, "it is being deleted")
+        return DeleteCount(outcome.changed, outcome.pending)
 
     async def _act(
         self,
@@ -185,8 +193,7 @@ class Admin(AdminProducing):
         reason: str | None = None,
         compensate: bool = True,
         retry: Mapping[str, object] = {},
-    ) -> tuple[int, int]:
-        """Returns how many jobs it changed, and how many refused."""
+    ) -> _Outcome:
         node, refused = self._node(), 0
         refuse_blanks(target.filters)
         if target.selection is not None:
@@ -207,15 +214,26 @@ class Admin(AdminProducing):
         bulk = BulkAction(node.store, action, chosen, given, began, call, reason, compensate, _options(given, retry))
         count = await bulk.run(node.settings.statement_timeout, selected)
         logger.info("%s of %d jobs by %r, matching %.500s", action, count, call.actor, json.dumps(given, default=str))
-        return count, refused + bulk.refused
+        return _Outcome(count, refused + bulk.refused, bulk.pending)
 
     async def _select(
-        self, selection_id: UUID, action: Action, given: Filters, compensate: bool, retry: Mapping[str, object]
+        self,
+        selection_id: UUID,
+        action: Action,
+        given: Filters,
+        compensate: bool,
+        retry: Mapping[str, object],
+        limit: int | None = None,
     ) -> Selection:
         chosen = _existing_at(await self.now(), _narrowed(action, given, retry))
-        return await select_jobs(
+        rest = None
+        if limit is not None:
+            ids, rest = await self._store.find_ids(chosen, limit, None)
+            chosen = {**chosen, "id": ids}
+        selection = await select_jobs(
             self._node().store, selection_id, action, chosen, given, compensate, _options(given, retry)
         )
+        return replace(selection, partial=rest is not None)
 
     async def _selected_by(self, selection_id: UUID, action: Action) -> tuple[Filters, datetime]:
         """The filters of a stored selection, and its time."""

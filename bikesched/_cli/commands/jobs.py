@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from bikesched import InvalidArgument, JobInfo, JobState, RetryCount, RetryRefused, Selection
+from bikesched import DeleteCount, InvalidArgument, JobInfo, JobState, RetryCount, RetryRefused, Selection
 from bikesched._app.admin.filters import refuse_blanks
 from bikesched._app.internal import Action
 from bikesched._base.wording import plural
@@ -218,11 +218,14 @@ async def _change(
     if refused:
         result["refused"] = refused
         message += f" {plural(refused, 'job')} refused; --dry-run says why."
+    if pending := count.pending if isinstance(count, DeleteCount) else 0:
+        result["pending"] = pending
+        message += f" {plural(pending, 'job')} will be deleted once undone."
     print_result(bulk.as_json, result, message)
     if refusals:
         raise Failure("\n".join(str(RetryRefused(plan.job_id, plan.refusal or "")) for plan in refusals))
-    if count < len(named):
-        raise Failure(f"left {plural(len(named) - count, 'job')} unchanged; `bikesched jobs show` gives the state")
+    if (unchanged := len(named) - count - pending) > 0:
+        raise Failure(f"left {plural(unchanged, 'job')} unchanged; `bikesched jobs show` gives the state")
 
 
 def _confirm(selection: Selection) -> None:
@@ -230,9 +233,15 @@ def _confirm(selection: Selection) -> None:
     jobs = f"{action.replace('_', ' ')} {plural(count, 'job')}"
     if needed := selection.needed_by_parents:
         say(f"Left out, as their parents may still need them: {plural(needed, 'job')}.", stderr=True)
+    if action == "delete" and selection.live:
+        say(f"{plural(selection.live, 'job')} will first be cancelled and undone.", stderr=True)
+    if action == "delete" and selection.not_undone:
+        say(f"{plural(selection.not_undone, 'job')} could not be undone. That work will stay done.", stderr=True)
     if count and sys.stdin.isatty():
         for cause in selection.messages:
             say(f"{cause.count:>9,}  {shortened(cause.message)}", stderr=True)
+            if cause.other_message:
+                say(f"{'or':>9}  {shortened(cause.other_message)}", stderr=True)
         with interruptible():
             typer.confirm(f"{jobs.capitalize()}?", abort=True, err=True)
     elif count and action in ("cancel", "delete"):

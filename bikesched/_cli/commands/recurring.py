@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from bikesched import Bikesched
 from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.options import JobName, current_user
 from bikesched._cli.output import AsJson, cell, print_fields, print_json, print_result, print_table, shortened, status
@@ -32,7 +33,7 @@ async def list_(target: Target, name: JobName = None, as_json: AsJson = False) -
 async def show(recurrence_id: Id, target: Target, as_json: AsJson = False) -> None:
     """Show one recurrence."""
     async with target.client() as bikesched:
-        info = await bikesched.recurring(recurrence_id).info()
+        info = await bikesched.recurring(await _meant(bikesched, recurrence_id)).info()
     if info is None:
         raise _unknown(recurrence_id)
     if as_json:
@@ -82,9 +83,15 @@ async def delete(recurrence_id: Id, target: Target, as_json: AsJson = False) -> 
 
 async def _control(action: str, done: str, recurrence_id: str, target: Target, as_json: bool) -> None:
     async with target.client() as bikesched:
+        recurrence_id = await _meant(bikesched, recurrence_id)
         if not await getattr(bikesched.recurring(recurrence_id), action)(actor=current_user()):
             raise _unknown(recurrence_id)
     print_result(as_json, {"id": recurrence_id, "action": action}, f"{done} recurrence {recurrence_id!r}.")
+
+
+async def _meant(bikesched: Bikesched, typed: str) -> str:
+    """The id without pasted spaces, unless a recurrence really has them."""
+    return typed if typed == typed.strip() or await bikesched.recurring(typed).info() else typed.strip()
 
 
 def _unknown(recurrence_id: str) -> Failure:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any
+from uuid import uuid4
 
 import typer
 
 from bikesched import Bikesched, InvalidArgument, JobHandle, SerializationError, TypedJob
-from bikesched._app.internal import transaction, without_envelope
+from bikesched._app.admin.filters import trimmed
+from bikesched._app.internal import node_of, transaction, without_envelope
 from bikesched._base.arguments import key_of
 from bikesched._base.wording import plural
 from bikesched._cli.failures import Failure
@@ -18,7 +20,9 @@ from bikesched._cli.output import AsJson, console, print_json, print_result, say
 from bikesched._cli.payloads import Producer, bad_line, parse, read_lines
 from bikesched._cli.signals import interruptible
 from bikesched._cli.target import Target
+from bikesched._model.audit import Call
 from bikesched._model.new_jobs import EVENT_TTL
+from bikesched._store.audit import record_action
 
 BATCH = 5000
 
@@ -87,22 +91,25 @@ async def schedule(
         raise InvalidArgument("--file goes with none of PAYLOAD, --wait, --unique-key and --idempotency-key")
     if file is None and any(vars(fields).values()):
         raise InvalidArgument("--idempotency-field, --reference-field and --group-field need --file")
+    if blank := [option for option, value in vars(options).items() if value is not None and trimmed(value) is None]:
+        raise InvalidArgument(f"--{blank[0].replace('_', '-')} is blank. Give it a value, or leave it out")
     if timeout is not None and not wait:
         raise InvalidArgument("--timeout needs --wait")
+    name, given = name.strip(), {option: trimmed(value) for option, value in vars(options).items()}
     producer = Producer(target, name)
     if file is not None:
-        await _schedule_file(producer, name, file, fields, vars(options), as_json)
+        await _schedule_file(producer, name, file, fields, given, as_json)
         return
     value = producer.payload("null" if payload is None else payload)
     async with producer.bikesched as bikesched:
-        handle = await bikesched.schedule(name, value, **vars(options))
-        if not handle.created and not as_json:
+        job = await bikesched.admin.schedule(name, value, actor=current_user(), **given)
+        if not job.created and not as_json:
             say("That key has a job already.", stderr=True)
-        facts = {"id": handle.id, "created": handle.created}
+        facts = {"id": job.id, "created": job.created}
         if not wait:
-            print_result(as_json, facts, str(handle.id))
+            print_result(as_json, facts, str(job.id))
             return
-        result = await _result(handle, timeout)
+        result = await _result(bikesched.job(job.id, name), timeout)
         result = parse(without_envelope(result)) if target.app is None else result
         print_json(facts | {"result": result} if as_json else result)
 
@@ -149,11 +156,16 @@ async def _schedule_file(
         with interruptible():
             items = list(_checked(progress.track(lines, description="Checking"), producer, name, fields))
         handles, bar = [], progress.add_task("Scheduling", total=len(items))
-        async with producer.bikesched as bikesched, transaction(bikesched) as connection:
-            for start in range(0, len(items), BATCH):
-                handles += await _store(bikesched, name, items[start : start + BATCH], connection=connection, **options)
-                progress.update(bar, completed=len(handles))
-    created = sum(handle.created for handle in handles)
+        async with producer.bikesched as bikesched:
+            async with transaction(bikesched) as connection:
+                for start in range(0, len(items), BATCH):
+                    batch = items[start : start + BATCH]
+                    handles += await _store(bikesched, name, batch, connection=connection, **options)
+                    progress.update(bar, completed=len(handles))
+            if new_ids := [handle.id for handle in handles if handle.created]:
+                call, detail = Call(uuid4(), current_user()), {"reference": options["reference"]}
+                await record_action(node_of(bikesched).store, call, "schedule", "jobs", name, detail, *new_ids)
+    created = len(new_ids)
     known = f" {plural(len(handles) - created, 'line')} had a job already." if created < len(handles) else ""
     facts = {"created": created, "existing": len(handles) - created, "ids": [handle.id for handle in handles]}
     print_result(as_json, facts, f"Scheduled {plural(created, 'job')}.{known}")

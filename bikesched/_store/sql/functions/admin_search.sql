@@ -79,15 +79,25 @@ BEGIN
         ORDER BY j.parent_id IS NOT NULL, j.created_at DESC, j.id DESC LIMIT wanted) best;
 END $$;
 
--- The job names and queues that a handler declares or a node works on, and the names of events that are kept or
--- awaited. A job alone makes nothing known, since its name may be the mistake.
+-- The job names and queues that a handler declares, a node works on or a job has, and the names of events that are kept
+-- or awaited. A job that was scheduled by hand makes nothing known, since its name may be the mistake.
 CREATE OR REPLACE FUNCTION bikesched_known(OUT names text[], OUT queues text[], OUT events text[])
 LANGUAGE plpgsql STABLE :settings AS $$
+DECLARE
+    names_of_jobs text[];
+    queues_of_jobs text[];
 BEGIN
+    SELECT array_agg(b.name), array_agg(b.queue) INTO names_of_jobs, queues_of_jobs
+    FROM unnest(bikesched_states()) AS each (state), bikesched_buckets(each.state) b CROSS JOIN LATERAL (
+        SELECT j.id FROM bikesched_jobs j WHERE (j.state, j.name, j.queue) = (each.state, b.name, b.queue)
+        ORDER BY j.created_at LIMIT 1) oldest
+    WHERE each.state = 'succeeded' OR NOT EXISTS (
+        SELECT FROM bikesched_audit a
+        WHERE a.subject = b.name COLLATE "default" AND a.action = 'schedule' AND oldest.id = ANY (a.job_ids) OFFSET 0);
     names := ARRAY(SELECT h.name FROM bikesched_handlers h UNION SELECT unnest(n.handlers) FROM bikesched_nodes n
-                   ORDER BY 1);
+                   UNION SELECT unnest(names_of_jobs) ORDER BY 1);
     queues := ARRAY(SELECT h.queue FROM bikesched_handlers h UNION SELECT unnest(n.queues) FROM bikesched_nodes n
-                    UNION SELECT b.queue FROM bikesched_buckets('succeeded') b UNION SELECT 'default' ORDER BY 1);
+                    UNION SELECT unnest(queues_of_jobs) UNION SELECT 'default' ORDER BY 1);
     events := ARRAY(
         WITH RECURSIVE published (name) AS (
             SELECT min(e.name) FROM bikesched_events e

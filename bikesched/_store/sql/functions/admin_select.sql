@@ -76,16 +76,16 @@ BEGIN
                       ORDER BY j.created_at, j.id);
 END $$;
 
--- The 20 most frequent causes of these jobs' errors, each with one message. Of more than 2,000 jobs, that many are read
--- at even intervals, and the counts are scaled up.
+-- The 20 most frequent causes of these jobs' errors, each with a message, and another if they differ. Of more than
+-- 2,000 jobs, that many are read at even intervals, and the counts are scaled up.
 CREATE OR REPLACE FUNCTION bikesched_count_errors(ids uuid[]) RETURNS json LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
     size integer := least(cardinality(ids), 2000);
     stride numeric := cardinality(ids) / greatest(size, 1.0);
 BEGIN
     RETURN (SELECT coalesce(json_agg(causes), '[]') FROM (
-        SELECT round(count(*) * stride) AS count, min(bikesched_error_line(j.error) COLLATE "C") AS message
-        FROM bikesched_jobs j
+        SELECT round(count(*) * stride) AS count, min(line) AS message, nullif(max(line), min(line)) AS other_message
+        FROM bikesched_jobs j CROSS JOIN LATERAL (SELECT bikesched_error_line(j.error) COLLATE "C") AS error (line)
         WHERE j.id = ANY (ARRAY(SELECT ids[1 + floor(n * stride)] FROM generate_series(0, size - 1) n))
           AND (j.error IS NULL) IS FALSE
         GROUP BY bikesched_error_cause(j.error) ORDER BY 1 DESC, 2 LIMIT 20) causes);
