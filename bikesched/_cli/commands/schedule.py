@@ -95,7 +95,8 @@ async def schedule(
         raise InvalidArgument(f"--{blank[0].replace('_', '-')} is blank. Give it a value, or leave it out")
     if timeout is not None and not wait:
         raise InvalidArgument("--timeout needs --wait")
-    name, given = name.strip(), {option: trimmed(value) for option, value in vars(options).items()}
+    name = name.strip()
+    given: dict[str, Any] = {option: trimmed(value) for option, value in vars(options).items()}
     producer = Producer(target, name)
     if file is not None:
         await _schedule_file(producer, name, file, fields, given, as_json)

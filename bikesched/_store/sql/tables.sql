@@ -131,7 +131,7 @@ CREATE INDEX bikesched_jobs_running_changes ON bikesched_jobs (name, changed_in)
 CREATE INDEX bikesched_jobs_diverged ON bikesched_jobs (name) WHERE divergence IS NOT NULL AND awaiting IS NOT NULL;
 
 -- An opaque id for the cause of an error. Ids, counts, times, addresses and the values that asyncpg and PostgreSQL quote
--- do not change it, but a status code does. It is defined here because an index is built on it.
+-- do not change it, but a status or an error code does. It is defined here because an index is built on it.
 CREATE FUNCTION bikesched_error_cause(error jsonb) RETURNS bigint LANGUAGE plpgsql IMMUTABLE STRICT AS $$
 DECLARE
     message text COLLATE "C" := lower(split_part(left(error->>'message', 1000), E'\n', 1) COLLATE "C");
@@ -140,8 +140,10 @@ BEGIN
     message := split_part(split_part(split_part(split_part(split_part(coalesce(message, ''),
         ' argument $', 1), ' syntax for type ', 1), ' value for enum ', 1), ')=(', 1), 'failing row contains', 1);
     RETURN hashtextextended(concat_ws(' ', kind, substring(lower(kind) || ': ' || message FROM
-        '(?:(?:http[\w/.]*|status\w*|code|(?:api|response|server|client)error|returned|answered|responded|with)\W{1,4}'
-        '|error )[345]\d\d\M|(?:errno|(?:exit|error)[ _](?:code|status))\W{1,4}\d+'),
+        '(?:(?:http[\w/.]*|smtp\w*|status\w*|(?:api|response|server|client)error|returned|answered|responded|with)\W{1,4}'
+        '|error |[(\[])[345]\d\d\M'),
+        substring(message FROM '(?:errno|(?:exit|error)[ _](?:code|status))\W{1,4}\d+|sqlstate\W{1,4}\w{5}'
+                               '|code\W{1,4}[a-z]?\d{1,4}\M'),
         left(regexp_replace(message, '[-\w.+]+@[-\w.]+|[-\w]*\d(?:[-\w]|[.,:+]\d)*', '#', 'g'), 300)), 0);
 END $$;
 

@@ -6,8 +6,10 @@ BEGIN
     message := split_part(split_part(split_part(split_part(split_part(coalesce(message, ''),
         ' argument $', 1), ' syntax for type ', 1), ' value for enum ', 1), ')=(', 1), 'failing row contains', 1);
     RETURN hashtextextended(concat_ws(' ', kind, substring(lower(kind) || ': ' || message FROM
-        '(?:(?:http[\w/.]*|status\w*|code|(?:api|response|server|client)error|returned|answered|responded|with)\W{1,4}'
-        '|error )[345]\d\d\M|(?:errno|(?:exit|error)[ _](?:code|status))\W{1,4}\d+'),
+        '(?:(?:http[\w/.]*|smtp\w*|status\w*|(?:api|response|server|client)error|returned|answered|responded|with)\W{1,4}'
+        '|error |[(\[])[345]\d\d\M'),
+        substring(message FROM '(?:errno|(?:exit|error)[ _](?:code|status))\W{1,4}\d+|sqlstate\W{1,4}\w{5}'
+                               '|code\W{1,4}[a-z]?\d{1,4}\M'),
         left(regexp_replace(message, '[-\w.+]+@[-\w.]+|[-\w]*\d(?:[-\w]|[.,:+]\d)*', '#', 'g'), 300)), 0);
 END $$;
 
