@@ -38,11 +38,16 @@ class Target:
         return self.bikesched(serializer, work=False, migrate=False)
 
 
-def _load(path: str) -> Bikesched:
+def module_and_attribute(path: str) -> tuple[str, str]:
     module_name, _, attribute = path.partition(":")
     module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
     if not attribute.isidentifier() or not module_name or module_name.startswith("."):
         raise InvalidArgument(f"name the application as MODULE:NAME, such as shop.jobs:bikesched, not {path!r}")
+    return module_name, attribute
+
+
+def _load(path: str) -> Bikesched:
+    module_name, attribute = module_and_attribute(path)
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:

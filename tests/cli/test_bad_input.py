@@ -15,7 +15,7 @@ REFUSED = {
     "jobs list --since 2027-01-32": "'2027-01-32' is neither",
     "jobs list --since yesterday": "'yesterday' is neither",
     "jobs list --before 0001-01-01T00:00+14:00": "out of range",
-    "jobs delete --reference '' --yes": "reference must have",
+    "jobs delete --reference '' --yes": "reference is blank",
     "jobs list --schema ''": "schema must have",
     "jobs list --app nowhere": "MODULE:NAME",
     "schedule mail '{oops'": "not JSON",

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from bikesched import InvalidArgument
+from bikesched._cli.target import module_and_attribute
 from bikesched._cli.workers.logs import configure_logging
 from bikesched._cli.workers.node import NodeOptions, run_node
 from bikesched._cli.workers.reloading import run_with_reload
@@ -25,6 +26,7 @@ def worker(
     A process that dies or stalls is replaced.
     SIGTERM or Ctrl-C lets running handlers finish and hands back the rest. A second Ctrl-C exits at once.
     """
+    module_and_attribute(application)  # a misspelt one is refused before any process starts
     address = None if health_port is None else (health_host, health_port)
     if os.name != "posix":
         if processes > 1 or reload:
