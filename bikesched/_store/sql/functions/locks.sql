@@ -3,10 +3,13 @@
 
 -- Locks those of the jobs that are free, and returns those that another transaction holds.
 CREATE OR REPLACE FUNCTION bikesched_skip_locked_jobs(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+DECLARE
+    locked uuid[] := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED);
 BEGIN
-    RETURN ARRAY(
-        SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids)
-          AND (SELECT true FROM bikesched_jobs own WHERE own.id = j.id FOR NO KEY UPDATE SKIP LOCKED) IS NULL);
+    IF cardinality(locked) = cardinality(ids) THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (bikesched_without(ids, locked)));
 END $$;
 
 -- Locks those of the named steps that exist and are free, and returns the jobs of those that another transaction holds.
@@ -20,11 +23,15 @@ BEGIN
                    ELSE (SELECT true FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name) END);
 END $$;
 
+-- In PL/pgSQL, because a SQL function with a subquery is not inlined, and would be planned anew in each transaction.
 CREATE OR REPLACE FUNCTION bikesched_without(elements anyarray, unwanted anyarray)
-RETURNS anyarray LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN cardinality(unwanted) > 0 THEN ARRAY(SELECT unnest(elements) EXCEPT SELECT unnest(unwanted))
-                ELSE elements END
-$$;
+RETURNS anyarray LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF cardinality(unwanted) > 0 THEN
+        RETURN ARRAY(SELECT unnest(elements) EXCEPT SELECT unnest(unwanted));
+    END IF;
+    RETURN elements;
+END $$;
 
 -- Puts entries into the inbox that a lock kept from being handled. It sends no notification, which would have them
 -- tried again at once. Returns whether there were any.
