@@ -15,7 +15,8 @@ BEGIN
             SELECT i.ctid, i.changed_in FROM bikesched_inbox i WHERE i.changed_in BETWEEN u.low AND u.high
             ORDER BY i.changed_in, i.id LIMIT batch) i
         LIMIT batch) entry;
-    IF bikesched_is_wasteful(bikesched_index_reads('bikesched_inbox_pkey') - reads, cardinality(entries)) THEN
+    -- Every scan passes the deleted entries of the batch before, which are about as many again.
+    IF bikesched_is_wasteful(bikesched_index_reads('bikesched_inbox_pkey') - reads, 2 * cardinality(entries)) THEN
         PERFORM bikesched_save_bookmark(saved, seen, oldest);
     END IF;
     RETURN entries;
