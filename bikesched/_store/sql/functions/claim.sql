@@ -71,7 +71,10 @@ BEGIN
             UPDATE bikesched_jobs j
             SET state = 'running', node_id = node, run = j.run + 1, started_at = moment, lane = NULL, wake_at = NULL,
                 history = coalesce(keep_history * interval '1 second', j.history),
-                changed_in = CASE WHEN j.name = ANY (limited) THEN pg_current_xact_id() ELSE j.changed_in END
+                -- Cleared where no bookmark looks for the job, which saves an index entry.
+                changed_in = CASE WHEN j.name = ANY (limited) THEN pg_current_xact_id()
+                                  WHEN num_nonnulls(j.group_digest, j.unique_digest, j.parent_id) > 0
+                                  THEN j.changed_in END
             WHERE j.ctid = ANY (chosen)
             RETURNING j.id, j.run,
                       CASE WHEN cardinality(lanes) = 1 THEN 1 ELSE
