@@ -8,9 +8,6 @@ DECLARE
     saved bikesched_bookmarks := bikesched_bookmark(digest);
 BEGIN
     IF saved.version IS NULL THEN
-        saved.due_at := '-infinity';
-        saved.created_at := '-infinity';
-        saved.job_id := bikesched_lowest_id();
         RETURN saved;
     END IF;
     WITH changed AS (
@@ -28,6 +25,23 @@ BEGIN
     RETURN saved;
 END $$;
 
+-- Whether the scans for permits need bookmarks. Permits are granted through the inbox, so it then has one too.
+CREATE OR REPLACE FUNCTION bikesched_permits_need_bookmarks() RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT (bikesched_bookmark('inbox')).version IS NOT NULL
+$$;
+
+-- The bookmarks of these groups. Where none is needed, it saves looking for each.
+CREATE OR REPLACE FUNCTION bikesched_group_bookmarks(groups bytea[]) RETURNS SETOF bikesched_bookmarks
+LANGUAGE plpgsql STABLE ROWS 10 AS $$
+DECLARE
+    needed boolean := bikesched_permits_need_bookmarks();
+    blank bikesched_bookmarks;
+BEGIN
+    FOREACH blank.subject IN ARRAY groups LOOP
+        RETURN NEXT CASE WHEN needed THEN bikesched_group_bookmark(blank.subject) ELSE blank END;
+    END LOOP;
+END $$;
+
 -- A group's due jobs that wait for a permit, in the order in which they get one. `latest` is what
 -- bikesched_due_in_future returns.
 CREATE OR REPLACE FUNCTION bikesched_permit_waiters(
@@ -36,7 +50,9 @@ CREATE OR REPLACE FUNCTION bikesched_permit_waiters(
     SELECT * FROM bikesched_jobs j
     WHERE j.group_digest = saved.subject AND j.ended_at IS NULL AND j.gate = 'group'
       AND j.run_at <= coalesce(latest, moment) AND (j.run_at <= moment OR j.wake_at IS DISTINCT FROM j.run_at)
-      AND (j.run_at, j.created_at, j.id) >= (saved.due_at, saved.created_at, saved.job_id)
+      AND (j.run_at, j.created_at, j.id) >= (
+          coalesce(saved.due_at, '-infinity'), coalesce(saved.created_at, '-infinity'),
+          coalesce(saved.job_id, bikesched_lowest_id()))
     ORDER BY j.run_at, j.created_at, j.id
 $$;
 
@@ -45,7 +61,7 @@ CREATE OR REPLACE FUNCTION bikesched_permit_holders(saved bikesched_bookmarks)
 RETURNS TABLE (id uuid, unused boolean, run_at timestamptz) LANGUAGE sql STABLE AS $$
     SELECT j.id, j.begun = 0 AND j.node_id IS NULL, j.run_at FROM (
         SELECT * FROM bikesched_jobs j WHERE j.group_digest = saved.subject AND saved.job_ids IS NULL
-        UNION ALL SELECT * FROM bikesched_jobs_by_id(saved.job_ids)) j
+        UNION ALL SELECT * FROM bikesched_jobs_by_id(saved.job_ids) WHERE saved.job_ids IS NOT NULL) j
     WHERE j.ended_at IS NULL AND j.gate IS NULL
 $$;
 
@@ -95,8 +111,7 @@ DECLARE
     saved bikesched_bookmarks;
     n integer;
 BEGIN
-    -- Permits are granted through the inbox, so it has a bookmark whenever this matters.
-    IF cardinality(ids) = 0 OR (bikesched_bookmark('inbox')).version IS NULL THEN
+    IF cardinality(ids) = 0 OR NOT bikesched_permits_need_bookmarks() THEN
         RETURN NULL;
     END IF;
     due := array_fill(NULL::timestamptz, ARRAY[cardinality(ids)]);

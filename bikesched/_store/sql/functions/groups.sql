@@ -22,8 +22,8 @@ BEGIN
     WITH allowed AS MATERIALIZED (
         SELECT digest, saved, ahead.latest, first_waiter.id AS first_waiter, rate.free_at,
                h.group_concurrency - held.permits AS by_concurrency, rate.capacity - unused.permits AS by_rate
-        FROM unnest(groups) AS digest
-        CROSS JOIN bikesched_group_bookmark(digest) saved
+        FROM bikesched_group_bookmarks(groups) saved
+        CROSS JOIN LATERAL (SELECT saved.subject) AS given (digest)
         CROSS JOIN bikesched_due_in_future(digest, moment) ahead
         CROSS JOIN LATERAL (SELECT j.id, j.name FROM bikesched_permit_waiters(saved, moment, ahead.latest) j
                             LIMIT 1) first_waiter
