@@ -21,12 +21,11 @@ BEGIN
                         THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes) END,
                    least(CASE WHEN at > moment AND NOT stays_due THEN at END, j.start_by)
             -- A job that was due and waited for its group stays due, even if the clock has stepped back.
-            FROM least(coalesce(given.at, j.run_at, moment), CASE WHEN granted = 'group' THEN moment END) AS at,
-                 coalesce(j.gate = 'group' AND given.at IS NULL AND j.wake_at IS DISTINCT FROM j.run_at, false)
-                     AS stays_due,
-                 LATERAL (SELECT CASE WHEN j.gate IS DISTINCT FROM granted THEN j.gate
-                                      WHEN granted <> 'group' AND j.group_digest IS NOT NULL THEN 'group' END)
-                     AS passed (next_gate))
+            FROM (SELECT least(coalesce(given.at, j.run_at, moment), CASE WHEN granted = 'group' THEN moment END),
+                         coalesce(j.gate = 'group' AND given.at IS NULL AND j.wake_at IS DISTINCT FROM j.run_at, false),
+                         CASE WHEN j.gate IS DISTINCT FROM granted THEN j.gate
+                              WHEN granted <> 'group' AND j.group_digest IS NOT NULL THEN 'group' END
+            ) AS next (at, stays_due, next_gate))
         FROM unnest(ids, due) AS given (id, at)
         WHERE j.id = ANY (ARRAY[given.id])
         RETURNING j.id, j.lane, j.priority, j.run_at, j.wake_at, j.gate, j.group_digest
@@ -80,12 +79,12 @@ END $$;
 -- Wakes whatever waited for these jobs, which have just ended or been deleted.
 CREATE OR REPLACE FUNCTION bikesched_wake_dependents(jobs bikesched_ties[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    WITH j AS (SELECT * FROM unnest(jobs))
     INSERT INTO bikesched_inbox (kind, digest, job_id, name)
-    SELECT DISTINCT entry.* FROM unnest(jobs) j CROSS JOIN LATERAL (
-        VALUES ('child', NULL, j.parent_id, j.parent_step), ('group', j.group_digest, NULL, NULL),
-               ('unique', j.unique_digest, NULL, NULL), ('occurrence', NULL, j.id, j.recurrence_id)
-    ) AS entry (kind, digest, job_id, name)
-    WHERE entry.digest IS NOT NULL OR entry.name IS NOT NULL;
+    SELECT 'child', NULL, parent_id, parent_step FROM j WHERE parent_step IS NOT NULL
+    UNION SELECT 'group', group_digest, NULL, NULL FROM j WHERE group_digest IS NOT NULL
+    UNION SELECT 'unique', unique_digest, NULL, NULL FROM j WHERE unique_digest IS NOT NULL
+    UNION SELECT 'occurrence', NULL, id, recurrence_id FROM j WHERE recurrence_id IS NOT NULL;
     IF FOUND THEN
         PERFORM bikesched_notify('inbox');
     END IF;
