@@ -320,3 +320,11 @@ async def test_claims_do_not_read_again_all_that_was_claimed_behind_a_locked_job
     assert len(set(cursors)) > 3
     go_on.set()
     await first.result(20)
+
+
+async def test_a_locked_row_of_the_waits_holds_up_only_its_job(node, dsn):
+    await reaches(locked := await node.schedule("bystander", "locked"), "waiting")
+    async with holding(dsn, "SELECT FROM bikesched_waits FOR UPDATE"):
+        await node.publish(PING, "locked", 3)
+        await others_go_on(node)
+    assert await locked.result(20) == 3

@@ -18,9 +18,23 @@ RETURNS uuid[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
         SELECT DISTINCT given.job_id FROM unnest(job_ids, names) AS given (job_id, name)
-        WHERE CASE WHEN (SELECT true FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name
-                         FOR UPDATE SKIP LOCKED) THEN false
-                   ELSE (SELECT true FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name) END);
+        WHERE coalesce(
+            (SELECT s.topics IS NOT NULL AND bikesched_wait_is_locked(s.job_id, s.name, s.topics)
+             FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name FOR UPDATE SKIP LOCKED),
+            (SELECT true FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name)));
+END $$;
+
+-- Locks a step's free rows in bikesched_waits, which are deleted when it ends. Returns whether any was not free.
+CREATE OR REPLACE FUNCTION bikesched_wait_is_locked(job uuid, step_name text, topics bytea[])
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM unnest(topics) AS given (topic)
+        WHERE CASE WHEN (SELECT true FROM bikesched_waits w
+                         WHERE w.topic = given.topic AND w.job_id = job AND w.step = step_name FOR UPDATE SKIP LOCKED)
+                   THEN false
+                   ELSE (SELECT true FROM bikesched_waits w
+                         WHERE w.topic = given.topic AND w.job_id = job AND w.step = step_name) END);
 END $$;
 
 -- In PL/pgSQL, because a SQL function with a subquery is not inlined, and would be planned anew in each transaction.
