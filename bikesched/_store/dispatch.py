@@ -59,7 +59,7 @@ class Claim(NamedTuple):
     cutoff: bytes | None = None  # the cursor of the best lane that was left out: no job after it is claimed
     node_rooms: list[int | None] | None = None  # what the handler's `slots` leave on this node
     pass_permits_of: list[UUID] | None = None  # finished jobs whose groups' next jobs should compete in this claim
-    take_large: bool = True  # whether the node has memory to spare for large payloads
+    largest: int | None = None  # the size of the largest payload that the node has memory for
     rated: bool = False  # some lane has a rate limit
 
 
@@ -94,12 +94,12 @@ async def finish_and_claim(
         claim.node_rooms,
     )
     if outcomes is None:
-        *jobs, last = await session.call("claim", node_id, *claiming, claim.take_large)
+        *jobs, last = await session.call("claim", node_id, *claiming, claim.largest)
         return Answer(cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"])
     others = to_json(outcomes.others).decode() if outcomes.others else None
     finish = list(outcomes.names), outcomes.succeeded, folded(outcomes.runs), folded(outcomes.results), others
     *jobs, last = await session.fetch(
-        "finish_and_claim", node_id, *finish, *claiming, claim.pass_permits_of, claim.take_large
+        "finish_and_claim", node_id, *finish, *claiming, claim.pass_permits_of, claim.largest
     )
     lost, overruled = last["lost"] or (), last["overruled"] or ()
     return Answer(

@@ -6,6 +6,7 @@ import pytest
 
 from bikesched import Job
 from bikesched._base import budget
+from tests.neighbours.locking import holding
 from tests.support.nodes import node_of, reaches
 from tests.support.waiting import until
 
@@ -90,3 +91,17 @@ async def test_runs_wait_for_memory_without_a_slot(make_node, small_budget, sour
     go.set()
     assert [await handle.result(20) for handle in handles] == [600 * KB] * 9
     await until(lambda: not node_of(node).context.steps.memory.budget.held)
+
+
+async def test_a_node_starts_and_works_while_the_inbox_is_stuck(make_node, dsn):
+    async def plain(job: Job[None]) -> int:
+        return 1
+
+    earlier, node = make_node(), make_node()
+    for each in (earlier, node):
+        each.handler("plain")(plain)
+    await earlier.start()
+    await earlier.stop()
+    async with holding(dsn, "SELECT bikesched_lock('turns')"):
+        await asyncio.wait_for(node.start(), 20)
+        assert await (await node.schedule("plain")).result(20) == 1

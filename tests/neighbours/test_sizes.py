@@ -77,13 +77,14 @@ async def test_a_node_holds_only_so_many_large_payloads_and_runs_small_jobs_mean
 
     @node.handler("sized")
     async def sized(job: Job[str]) -> None:
-        if job.payload:
+        if len(job.payload) > MB:
             started.append(job.id)
             await go.wait()
 
     await db.execute(SCHEDULE_LARGE, "sized", 5 * MB, 30)
     await until(lambda: len(started) >= 13)
-    await (await node.schedule("sized", "")).result(20)
+    for size in (0, 40_000, MB):
+        await (await node.schedule("sized", "x" * size)).result(20)
     assert len(started) <= 18
     go.set()
     await until(lambda: len(set(started)) == 30)

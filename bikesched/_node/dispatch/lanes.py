@@ -69,7 +69,7 @@ class Request:
     cursors: list[bytes]
     cutoff: bytes
     prefetch: bool = False  # it reserves no slots
-    take_large: bool = True  # the node has memory to spare for large payloads
+    largest: int | None = None  # the size of the largest payload that the node has memory for
     rooms: dict[str, int] = field(default_factory=dict)  # the slots reserved for each name that has a `slots` limit
     announced: dict[str, bytes] = field(default_factory=dict)  # the earliest cursor announced for each lane
     holds_outdated: bool = False  # a limit or a pause may have lifted
@@ -81,9 +81,7 @@ class Request:
     def claim(self, pass_permits_of: list[UUID]) -> Claim:
         keys, rooms = [lane.key for lane in self.lanes], [self.rooms.get(lane.name) for lane in self.lanes]
         rated = any(lane.limited and (lane.limits.rate or lane.limits.group_rate) for lane in self.lanes)
-        return Claim(
-            self.wanted, keys, self.cursors, self.cutoff, rooms, pass_permits_of or None, self.take_large, rated
-        )
+        return Claim(self.wanted, keys, self.cursors, self.cutoff, rooms, pass_permits_of or None, self.largest, rated)
 
 
 class Lanes:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from uuid import UUID
 
+from bikesched._base.budget import LARGE, Budget
 from bikesched._node.dispatch.lanes import Lane, Request
 from bikesched._node.dispatch.prefetch import Prefetch
 from bikesched._node.dispatch.runner import Runner
@@ -20,8 +21,6 @@ from bikesched._store.dispatch import ClaimedJob
 MAX_IN_FLIGHT = 2  # claims at once, so that Python runs one batch while PostgreSQL works on the other
 MAX_BATCH = 500
 PREFETCH_TIMEOUT = 0.1  # seconds that a prefetched job waits for a slot
-LARGE_PAYLOAD = 32 * 2**10  # as in bikesched_is_large
-MAX_LARGE_PAYLOADS = 64 * 2**20  # while its runs hold this much, a node claims only jobs with small payloads
 
 
 class Slots:
@@ -45,8 +44,8 @@ class Slots:
         self._loop = asyncio.get_running_loop()
         self._prefetch = Prefetch(count)
         self._running: dict[Run, object] = {}  # the runs that have a slot, with what `Runner.start` returned
-        self._large: dict[Run, int] = {}  # the size of each large payload
-        self._lent: set[Run] = set()  # runs that have given up their slot while a lock blocks them
+        self._payloads = Budget[Run]()
+        self._lent: set[Run] = set()  # runs that have given up their slot while they wait for a lock or memory
         self._returning: deque[tuple[Run, asyncio.Future[None]]] = deque()  # those of them that need a slot again
         self._on_room = on_room
         self._prefetching = 0  # jobs that prefetches in flight have asked for
@@ -66,8 +65,8 @@ class Slots:
 
     @property
     def have_memory(self) -> bool:
-        """Whether the node may claim more jobs with large payloads."""
-        return sum(self._large.values()) < MAX_LARGE_PAYLOADS
+        """Whether the node may claim a job with a payload of any size."""
+        return self._payloads.largest() is None
 
     def have_room_for(self, lane: Lane) -> bool:
         if not lane.limited:
@@ -90,7 +89,7 @@ class Slots:
         return min(self.free + prefetch - self._prefetching - len(self._waiting), self.batch(prefetch)), True
 
     def reserve(self, request: Request) -> None:
-        request.take_large = self.have_memory
+        request.largest = self._payloads.largest()
         if request.prefetch:
             self._prefetching += request.wanted
             return
@@ -113,8 +112,8 @@ class Slots:
             if (earlier := self.runs.setdefault(run.id, run)) is not run:
                 superseded.append(earlier)
                 self.runs[run.id] = run
-            if (size := len(run.claim["payload"])) > LARGE_PAYLOAD:
-                self._large[run] = size
+            if (size := len(run.claim["payload"])) > LARGE:
+                self._payloads.hold(run, size)
         for run in runs if request.limited else ():
             lane = request.lanes[run.claim["lane"] - 1]
             if lane.limits.slots is not None:
@@ -137,15 +136,15 @@ class Slots:
     def forget(self, stored: list[Run]) -> None:
         for run in stored:
             run.let_go()
-            if self._large:
-                self._large.pop(run, None)
+            if self._payloads.held:
+                self._payloads.release(run)
             if self.runs.get(run.id) is run:
                 del self.runs[run.id]
         self.suspects.remove(stored)  # until its outcome is stored, another suspect's crash would count against a run
 
     @asynccontextmanager
     async def lend(self, job_id: UUID) -> AsyncIterator[None]:
-        """Let other jobs use this one's slot while a lock blocks its write. Leaving waits until it has one again."""
+        """Let other jobs use this one's slot while it waits for a lock or memory. Leaving waits for one again."""
         if (run := self.runs.get(job_id)) is None or run not in self._running:
             yield
             return

@@ -7,7 +7,7 @@
 CREATE OR REPLACE FUNCTION bikesched_claim(
     node uuid, keep_history double precision, wanted integer, lanes text[], old_cursors bytea[], cutoff bytea,
     node_limits integer[],  -- for each lane, what the node's own `slots` leave for that name
-    take_large boolean DEFAULT true  -- false while the node has no memory to spare for large payloads
+    largest integer DEFAULT NULL  -- the size of the largest payload that the node has memory for, if there is a limit
 ) RETURNS TABLE (
     id uuid, run integer, lane integer, payload text, attempt integer, max_attempts integer,
     run_timeout double precision, reference text, group_key text, metadata text, occurrence text,
@@ -54,7 +54,7 @@ BEGIN
         WHERE j.lane = requested.lane
           AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND cutoff
           AND (j.start_by IS NULL OR j.start_by > moment)
-          AND (take_large OR NOT bikesched_is_large(octet_length(j.payload)))
+          AND (largest IS NULL OR octet_length(j.payload) <= largest)
         ORDER BY bikesched_sort_key(j.priority, j.run_at, j.id) LIMIT requested.count FOR NO KEY UPDATE SKIP LOCKED
     ) job
     WHERE requested.count > 0;

@@ -132,6 +132,11 @@ END $$;
 -- Stores what a starting node declares for its handlers: a JSON array of rows of bikesched_handlers.
 CREATE OR REPLACE FUNCTION bikesched_declare_handlers(declared text) RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
+    -- A node that changes nothing need not wait for the inbox's lock to start.
+    IF NOT EXISTS (SELECT * FROM jsonb_populate_recordset(NULL::bikesched_handlers, declared::jsonb)
+                   EXCEPT TABLE bikesched_handlers) THEN
+        RETURN;
+    END IF;
     PERFORM bikesched_lock('turns');
     -- If a handler's row is locked, give up the advisory lock at once. The node tries again.
     PERFORM set_config('lock_timeout', '5ms', true);
