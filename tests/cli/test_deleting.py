@@ -1,27 +1,12 @@
 """A delete says what it is about to lose, and what became of each job."""
 
-import asyncio
-
 from bikesched import Daily
-from bikesched._store import bulk_actions
 from tests.admin.filling import fill
-from tests.support.nodes import reaches
+from tests.admin.slow_undoing import slow_to_undo
 
 
 async def test_a_job_that_is_still_being_undone_is_not_called_unchanged(cli, node, monkeypatch):
-    monkeypatch.setattr(bulk_actions, "UNWINDING_TIMEOUT", 0.05)
-    refunded = asyncio.Event()
-
-    async def refund(_):
-        await refunded.wait()
-
-    @node.handler("order")
-    async def order(job):
-        await job.step("charge", lambda: None, compensate=refund)
-        await job.sleep("rest", 3600)
-
-    handle = await node.schedule(order)
-    await reaches(handle, "waiting")
+    handle, refunded = await slow_to_undo(node, monkeypatch)
     assert "1 job will first be cancelled" in (await cli("jobs", "delete", "--all")).err
     result = await cli("jobs", "delete", handle.id, "--json")
     refunded.set()

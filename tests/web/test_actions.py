@@ -1,13 +1,11 @@
 """An action does what its page said, and no more."""
 
-import asyncio
-
 import pytest
 
 from bikesched import PermanentError
-from bikesched._store import bulk_actions
 from bikesched.web import _job_actions
 from tests.admin.filling import fill
+from tests.admin.slow_undoing import slow_to_undo
 from tests.support.nodes import ONCE, reaches
 from tests.support.waiting import until
 from tests.web.conftest import text_of
@@ -151,19 +149,7 @@ async def test_deleting_a_job_that_could_not_be_undone_is_warned_of(db, client):
 
 
 async def test_a_delete_that_outlasts_its_undoing_says_so_and_ends(node, db, client, monkeypatch):
-    monkeypatch.setattr(bulk_actions, "UNWINDING_TIMEOUT", 0.05)
-    refunded = asyncio.Event()
-
-    async def refund(_):
-        await refunded.wait()
-
-    @node.handler("order")
-    async def order(job):
-        await job.step("charge", lambda: None, compensate=refund)
-        await job.sleep("rest", 3600)
-
-    handle = await node.schedule(order)
-    await reaches(handle, "waiting")
+    handle, refunded = await slow_to_undo(node, monkeypatch)
     answer = text_of(await client.confirm(f"confirm/delete?id={handle.id}"))
     assert "1 job will be deleted once undone." in answer and "in the meantime" not in answer
     refunded.set()

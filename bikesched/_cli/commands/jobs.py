@@ -244,7 +244,7 @@ def _confirm(selection: Selection) -> None:
                 say(f"{'or':>9}  {shortened(cause.other_message)}", stderr=True)
         with interruptible():
             typer.confirm(f"{jobs.capitalize()}?", abort=True, err=True)
-    elif count and action in ("cancel", "delete"):
+    elif count and action in ("cancel", "accept_changes", "delete"):
         raise Failure(f"this would {jobs}; pass --yes to confirm", ExitCode.BAD_INPUT)
 
 
