@@ -44,7 +44,6 @@ class Step:
     child_count: int | None = None
     order: int | None = None  # its number in the completion order
     unknown_calls: tuple[Call, ...] = ()  # those that may have had an effect of which no result is recorded
-    delivered: bool = False  # this run has given the outcome of the step's function to the handler
 
     @classmethod
     def stored(cls, row: StoredStep) -> Step:

@@ -39,11 +39,16 @@ MUTATIONS = {
         "used an undone result", (1002, 1008, 1011), "plan_steps", "THEN 'taken_after_undone'", "THEN NULL"
     ),
     "an attempt that was cut short is forgotten": Mutation(
-        "left standing", (), "unknown_calls", r"coalesce\(s\.unknown_calls,", "coalesce(NULL,"
+        "left standing",
+        (),
+        "record_steps",
+        r"unnest\(details::jsonb\[\]\) AS detail",
+        "unnest(ARRAY(SELECT CASE WHEN d ? 'error' THEN d - 'compensable' - 'unknown_calls' ELSE d END"
+        " FROM unnest(details::jsonb[]) d)) AS detail",
     ),
     "only children that the parent has seen are undone": Mutation(
         "left standing",
-        (),
+        (2007, 2017),
         "succeeded_children",
         "WHERE c.parent_id = parent",
         r"\g<0> AND EXISTS (SELECT FROM bikesched_steps s WHERE s.job_id = parent AND s.name = step"
@@ -58,7 +63,7 @@ MUTATIONS = {
 
 async def seeds_that_notice(dsn, mutation, most_seeds):
     """Plays seeds until some report the mutation's fault, and returns those."""
-    rounds = [mutation.seeds, *(range(first, first + ROUND) for first in range(2000, 2000 + most_seeds, ROUND))]
+    rounds = [mutation.seeds, *(range(first, first + ROUND) for first in range(3000, 3000 + most_seeds, ROUND))]
     async with world(dsn) as play, _applied(dsn, mutation):
         for seeds in rounds:
             faulty = await play(seeds)

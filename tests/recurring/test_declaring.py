@@ -1,7 +1,7 @@
 """Setting, changing and controlling recurrences."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -71,7 +71,8 @@ async def test_setting_again(node):
     await recurring.set("tick", FixedRate(3600), "old")
     assert await recurring.info() == before
     await recurring.set("tick", HOURLY, "new")
-    assert await recurring.info() == before
+    changed = await recurring.info()
+    assert changed.changed_at > before.changed_at and replace(changed, changed_at=before.changed_at) == before
 
     await recurring.set("tick", FixedRate(0.01), "new", limit=1)
     assert (await recurring.info()).state == "paused"

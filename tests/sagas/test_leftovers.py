@@ -161,7 +161,7 @@ async def test_a_parent_is_not_told_that_such_a_child_failed(node, db, provider,
 
 @pytest.mark.parametrize("aborts", [False, True], ids=["compensate", "abort"])
 @pytest.mark.parametrize("waits", [False, True], ids=["returns", "waits"])
-async def test_the_loser_of_a_race_is_undone(node, provider, aborts, waits):
+async def test_the_loser_of_a_race_stays_unless_it_is_aborted(node, provider, aborts, waits):
     charged, lost = asyncio.Event(), asyncio.Event()
 
     async def slow() -> str:
@@ -184,7 +184,7 @@ async def test_the_loser_of_a_race_is_undone(node, provider, aborts, waits):
             await job.sleep("later", 0.3)
         return winner.result()
 
-    assert (await result_of(node, handler), provider.standing) == ("B-1", {"B-1"})
+    assert (await result_of(node, handler), provider.standing) == ("B-1", {"B-1"} if aborts else {"A-0", "B-1"})
 
 
 async def test_the_harness_sees_no_fault_in_its_replay(dsn, provider):

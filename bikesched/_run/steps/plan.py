@@ -62,7 +62,6 @@ class Plan:
             if run.outcome is not None:
                 await run.branches.refuse()
         await journal.deliver(step)
-        step.delivered = True
         if step.state == "succeeded":
             return self.recorded_value(step) if value is NOTHING else value
         raise WaitTimeout(step.name) if step.state == "timed_out" else StepFailed(step.name, step.error_info)
