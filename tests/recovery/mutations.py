@@ -40,7 +40,7 @@ MUTATIONS = {
     ),
     "an attempt that was cut short is forgotten": Mutation(
         "left standing",
-        (),
+        (3001, 3002, 3003),
         "record_steps",
         r"unnest\(details::jsonb\[\]\) AS detail",
         "unnest(ARRAY(SELECT CASE WHEN d ? 'error' THEN d - 'compensable' - 'unknown_calls' ELSE d END"
@@ -55,15 +55,19 @@ MUTATIONS = {
         " AND s.kind <> 'spawn' AND s.state = 'succeeded')",
     ),
     "retention deletes the events of a failed job": Mutation(
-        "never succeeded", (), "expire_rest", r"array_remove\(.*'succeeded'\)", "'{scheduled,running,waiting}'::text[]"
+        "never succeeded",
+        (3004,),
+        "expire_rest",
+        r"array_remove\(.*'succeeded'\)",
+        "'{scheduled,running,waiting}'::text[]",
     ),
-    "a changed handler is not held": Mutation("paid twice"),
+    "a changed handler is not held": Mutation("paid twice", (3015, 3019)),
 }
 
 
 async def seeds_that_notice(dsn, mutation, most_seeds):
     """Plays seeds until some report the mutation's fault, and returns those."""
-    rounds = [mutation.seeds, *(range(first, first + ROUND) for first in range(3000, 3000 + most_seeds, ROUND))]
+    rounds = [mutation.seeds, *(range(first, first + ROUND) for first in range(4000, 4000 + most_seeds, ROUND))]
     async with world(dsn) as play, _applied(dsn, mutation):
         for seeds in rounds:
             faulty = await play(seeds)
