@@ -53,7 +53,7 @@ class Slots:
         self._timer: asyncio.TimerHandle | None = None
         self._by_name: Counter[str] = Counter()  # slots in use or reserved, for names with a `slots` limit
         self.suspects = Suspects(on_room)
-        self._claiming_suspect: Request | None = None  # one at a time, since each may leave no room for the next
+        self._claiming_suspect: Request | None = None  # no other claim goes beside it: its job may have to run alone
 
     def batch(self, prefetch: int) -> int:
         return min(math.ceil((self._count + prefetch) / MAX_IN_FLIGHT), MAX_BATCH)
@@ -69,9 +69,11 @@ class Slots:
         return self._payloads.largest() is None
 
     def have_room_for(self, lane: Lane) -> bool:
+        if self._claiming_suspect is not None:
+            return False
         if not lane.limited:
             return True
-        if lane.suspect and (self._claiming_suspect is not None or not self.suspects.have_room):
+        if lane.suspect and not self.suspects.have_room:
             return False
         limits = lane.limits
         if lane.asked and (limits.concurrency or limits.rate or limits.group_rate):

@@ -89,6 +89,7 @@ DECLARE
     outcomes text;
     bytes bigint;
     problem text;
+    any_live boolean;
     any_unsuccessful boolean;
 BEGIN
     IF step IS NULL THEN  -- a job that is being unwound waits for all its children, however they end
@@ -96,11 +97,13 @@ BEGIN
             RETURN;
         END IF;
     ELSE
+        -- In this order, so that a child which fails between the two reads is seen by at least one.
+        any_live := bikesched_has_children(wait.job_id, step, '{live,held,detached}');
         any_unsuccessful := NOT wait.children ? 'tolerant'
                             AND bikesched_has_children(wait.job_id, step, '{unsuccessful}');
         IF any_unsuccessful AND bikesched_has_unsuccessful_child(wait.job_id, step, false) THEN
             verdict := 'failed';
-        ELSIF bikesched_has_children(wait.job_id, step, '{live,held,detached}') THEN
+        ELSIF any_live THEN
             IF NOT bikesched_blocks_own_child(wait.job_id, step) THEN
                 RETURN;
             END IF;
