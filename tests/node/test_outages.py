@@ -160,8 +160,13 @@ async def test_a_retry_whose_answer_is_lost_says_that_it_worked(proxy, make_node
     async with make_node(proxy.dsn, work=False) as node:
         handle = await node.schedule("job")
         await handle.cancel()
+        # The retry gives way to a locked row, so a trigger holds it up instead.
+        await db.execute("""
+            CREATE FUNCTION hold_up() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0
+            AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END';
+            CREATE TRIGGER hold_up AFTER UPDATE ON bikesched_jobs FOR EACH ROW EXECUTE FUNCTION hold_up()""")
         async with db.transaction():
-            await db.execute("SELECT FROM bikesched_jobs FOR UPDATE")
+            await db.execute("SELECT pg_advisory_xact_lock(1)")
             retrying = asyncio.create_task(handle.retry())
             blocked = "SELECT true FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))"
             await until(lambda: db.fetchval(blocked))

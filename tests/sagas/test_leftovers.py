@@ -111,7 +111,7 @@ async def test_an_interruption_while_it_is_undone(node, db, provider, interrupti
         go_on.set()
         await reaches(handle, "cancelled")
     else:
-        await db.execute("UPDATE bikesched_jobs SET node_id = gen_random_uuid()")
+        await db.execute("UPDATE bikesched_jobs SET node_id = gen_random_uuid(); SELECT bikesched_recover(NULL)")
         assert await handle.result(PATIENCE) == "B-1"
     assert (provider.refunds, len(set(keys))) == (["A-0", "B-1"] if interruption == "cancel" else ["A-0"], 1)
 

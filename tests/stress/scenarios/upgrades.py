@@ -37,11 +37,16 @@ async def upgrade(trial):
             async with _upgrading(stage, sql):
                 await until(lambda: watcher.fetchval("SELECT to_regclass('bikesched_shards')"), 60)
                 await until(lambda: watcher.fetchval(FILLED, count // 4), 200)
-            async with _open_snapshot(stage), _upgrading(stage, sql):  # the build cannot end before the snapshot does
-                await until(lambda: watcher.fetchval(BUILDING), 300)
+            async with _open_snapshot(stage):  # the build cannot end before the snapshot does
+                async with _upgrading(stage, sql):
+                    await until(lambda: watcher.fetchval(BUILDING), 300)
+                await until(lambda: watcher.fetchval(f"SELECT NOT EXISTS ({BUILDING})"), 60)
             assert await watcher.fetchval(VERSION) == next_release.THIS
             async with _upgrading(stage, sql) as process:
-                await until(lambda: watcher.fetchval(BUILDING), 300)
+                # A small index may be built between two looks.
+                await until(
+                    lambda: watcher.fetchval(f"SELECT EXISTS ({BUILDING}) OR ({VERSION}) > {next_release.THIS}"), 300
+                )
                 async with _open_transaction(stage):
                     await asyncio.sleep(3)
                 assert await process.wait() == 0, await process.stderr.read()
