@@ -75,7 +75,6 @@ class Worker(Service):
         self._node_id = node_id
         self._listener = listener
         self._pool = pool = context.database.for_engine
-        self._declared: set[str] = set()
         self._dispatches: dict[asyncio.Future[None], float] = {}  # when each statement in flight was first seen
         self._declaring = Retries(pool.failing, "store the recurrence of a new handler", DECLARE_TIMEOUT, 30)
         self.lease = lease = Lease()
@@ -242,11 +241,11 @@ class Worker(Service):
         new = [
             HandlerDeclaration(name, handler.job.queue, handler.job.priority, handler.limits)
             for name, handler in self._context.handlers.items()
-            if name not in self._declared
+            if name not in self.dispatcher.declared
         ]
         if new:
             await self._pool.run(lambda session: declare_handlers(session, new), deadline)
-            self._declared.update(handler.name for handler in new)
+            self.dispatcher.declared.update(handler.name for handler in new)
 
     async def _declare_recurrences(self) -> None:
         try:

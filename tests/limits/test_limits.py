@@ -29,6 +29,22 @@ async def test_a_pause_holds_one_queue_on_every_node_until_resumed(make_node):
     await held.result(20)
 
 
+async def test_a_handler_added_to_a_running_node_starts_nothing_before_its_limit_is_stored(make_node, db):
+    node = make_node()
+    Gated(node, "unlimited", priority=-1).release()
+    await node.start()
+    async with db.transaction():
+        await db.execute("INSERT INTO bikesched_handlers (name, queue, priority) VALUES ('job', 'default', 0)")
+        gated = Gated(node, concurrency=1)  # storing its limit waits for the row above
+        handles = await node.schedule_many("job", [1, 2, 3])
+        await (await node.schedule("unlimited", delay=0.05)).result(20)
+        assert gated.started == []
+    await gated.has_started(1)
+    gated.release()
+    await results(handles)
+    assert gated.most == 1
+
+
 async def test_no_job_is_claimed_once_a_pause_has_returned(node, db):
     Gated(node, concurrency=1).release()
     await (await node.schedule("job")).result(20)

@@ -33,6 +33,7 @@ class Dispatcher:
 
     Attributes:
         in_flight: A future for each such statement, from before it is sent until the runs that it claimed exist.
+        declared: The names whose limits this node has stored.
     """
 
     def __init__(
@@ -46,7 +47,8 @@ class Dispatcher:
     ) -> None:
         """`on_outcomes` gets the runs whose outcomes were stored. After `on_lost_answer`, jobs may be claimed for
         this node that it does not know of."""
-        self.lanes = Lanes(self.limits_of)
+        self.declared: set[str] = set()
+        self.lanes = Lanes(self._enforced_limits_of)
         self.slots = Slots(Runner(context), settings.slots, self._collect, self.wake)
         self.runs = self.slots.runs
         context.steps.while_locked(self.slots.lend)
@@ -171,6 +173,11 @@ class Dispatcher:
         """None for the jobs that this node does not work on."""
         handler = self._context.handlers.get(name)
         return handler.limits if handler and (not self._queues or queue in self._queues) else None
+
+    def _enforced_limits_of(self, name: str, queue: str) -> Limits | None:
+        """A claim applies the stored limits, so the jobs of a handler that was just added wait until its own are."""
+        limits = self.limits_of(name, queue)
+        return limits if name in self.declared or limits == NO_LIMITS else None
 
     def _collect(self, run: Run) -> None:
         self._finished.append(run)
