@@ -139,16 +139,20 @@ BEGIN
         SELECT job.* FROM unnest($1) AS each (state) CROSS JOIN LATERAL (
             SELECT j.id, j.created_at, j.state COLLATE "default" FROM bikesched_jobs j
             WHERE %s AND j.state = each.state
-              AND j.created_at BETWEEN $4 AND $5 AND bikesched_matches(j, $2) %s LIMIT $8) job
+              AND j.created_at BETWEEN $4 AND $5 AND bikesched_matches(j, $2) %s) job
         $query$,
         CASE WHEN cause IS NOT NULL
              THEN 'bikesched_error_cause(j.error) = $3 AND j.error IS NOT NULL AND j.ended_at IS NOT NULL'
              WHEN f.recurrence IS NOT NULL
                THEN 'hashtextextended(j.recurrence_id, 0) = $3 AND j.recurrence_id IS NOT NULL'
              ELSE 'hashtextextended(j.group_key, 0) = $3 AND j.group_key IS NOT NULL' END,
+        -- The index has no ids. Ordering by them too could make the planner sort all jobs of the label.
         CASE newest_first
-            WHEN true THEN 'AND ((j.created_at, j.id) < ($6, $7)) IS NOT FALSE ORDER BY j.created_at DESC, j.id DESC'
-            WHEN false THEN 'AND ((j.created_at, j.id) > ($6, $7)) IS NOT FALSE ORDER BY j.created_at, j.id' END)
+            WHEN true THEN 'AND ((j.created_at, j.id) < ($6, $7)) IS NOT FALSE
+                            ORDER BY j.created_at DESC FETCH FIRST $8 ROWS WITH TIES'
+            WHEN false THEN 'AND ((j.created_at, j.id) > ($6, $7)) IS NOT FALSE
+                             ORDER BY j.created_at FETCH FIRST $8 ROWS WITH TIES'
+            ELSE 'LIMIT $8' END)
     USING coalesce(f.states, bikesched_states()), f,
           coalesce(cause, hashtextextended(coalesce(f.recurrence, f.group_key), 0)),
             low, high, past_time, past_id, wanted;
