@@ -69,7 +69,9 @@ async def test_slots_hold_when_slow_handlers_follow_quick_ones(backlog, producer
 
 async def test_a_job_that_was_handed_back_unstarted_keeps_its_start_within(backlog, producer, db):
     await backlog.start(producer)
-    job_id = await until(lambda: next(iter(backlog.released), None))
+    # On a loaded machine, quick jobs are handed back too, and so are slow ones that then get a slot.
+    unstarted = {handle.id for n, handle in enumerate(backlog.handles) if n >= QUICK_JOBS and n not in backlog.inside}
+    job_id = (await until(lambda: backlog.released & unstarted)).pop()
     await backlog.node.stop()
     assert await db.fetchval("SELECT wake_at = start_by FROM bikesched_jobs WHERE id = $1", job_id)
 
