@@ -83,7 +83,7 @@ async def finish_and_claim(
 ) -> Answer:
     """Store the outcomes and then claim, in one commit."""
     claim = claim or _NO_CLAIM
-    if claim.rated:
+    if claim.rated or claim.pass_permits_of:
         session.checking_clock()
     claiming = (
         history,

@@ -92,7 +92,7 @@ BEGIN
                NULL::bytea[], NULL::double precision[]
         FROM claimed c ORDER BY c.priority DESC, c.run_at, c.id;
         IF rated IS NOT NULL THEN
-            PERFORM bikesched_record_starts(rated, moment);
+            PERFORM bikesched_record_starts(rated);
         END IF;
     END IF;
     -- Read the new cursors without SKIP LOCKED, so that they do not pass a job that another transaction has locked and

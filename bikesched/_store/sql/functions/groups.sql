@@ -34,7 +34,7 @@ BEGIN
         CROSS JOIN LATERAL (SELECT count(*) AS permits FROM (
             SELECT FROM bikesched_permit_holders(saved) j WHERE j.run_at <= moment AND j.unused
             LIMIT coalesce(h.group_rate_count, 0)) counted) unused
-        LEFT JOIN LATERAL (SELECT * FROM bikesched_rate_capacity(digest, h.group_rate_count, h.group_rate_per, moment)
+        LEFT JOIN LATERAL (SELECT * FROM bikesched_rate_capacity(digest, h.group_rate_count, h.group_rate_per)
                            WHERE h.group_rate_count IS NOT NULL OFFSET 0) rate ON true
     ), next AS (
         -- A locked job's permit is set aside for it, so that it keeps its place in the order.

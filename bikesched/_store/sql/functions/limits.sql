@@ -6,25 +6,27 @@ $$;
 
 -- How many more first starts a rate allows now, and when the oldest start leaves the window.
 CREATE OR REPLACE FUNCTION bikesched_rate_capacity(
-    subject bytea, allowed integer, per double precision, moment timestamptz,
+    subject bytea, allowed integer, per double precision,
     OUT capacity integer, OUT free_at timestamptz
 ) LANGUAGE sql STABLE AS $$
     SELECT allowed - coalesce(newest.total - oldest.total + oldest.count, 0), oldest.at + span + stepped
     -- A handler starts a little after its claim, so the window is a little longer than asked.
-    FROM (SELECT (per + least(per / 20, 0.1)) * interval '1 second', (SELECT bikesched_clock_lead('0.1 s')) OFFSET 0)
-        AS widened (span, stepped)
+    -- The lead and the time are read together, or a step of the clock between them would empty the window.
+    FROM (SELECT (per + least(per / 20, 0.1)) * interval '1 second', (SELECT bikesched_clock_lead('0.1 s')),
+                 (SELECT bikesched_now()) OFFSET 0) AS widened (span, stepped, moment)
     LEFT JOIN LATERAL (SELECT s.* FROM bikesched_starts s WHERE s.digest = subject AND s.at > moment - stepped - span
                        ORDER BY s.at, s.total LIMIT 1) oldest ON true
     LEFT JOIN LATERAL (SELECT s.* FROM bikesched_starts s WHERE s.digest = subject
                        ORDER BY s.at DESC, s.total DESC LIMIT 1) newest ON true
 $$;
 
--- Records the first starts of the claim that this transaction made at `moment`, for the rate limits of these names and
+-- Records the first starts of the claim that this transaction has made, for the rate limits of these names and
 -- their groups.
-CREATE OR REPLACE FUNCTION bikesched_record_starts(names text[], moment timestamptz)
+CREATE OR REPLACE FUNCTION bikesched_record_starts(names text[])
 RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
-    steady timestamptz := moment - bikesched_clock_lead('10 s');
+    clock_lead interval := bikesched_clock_lead('10 s');
+    steady timestamptz := bikesched_now() - clock_lead;
     groups bytea[];
 BEGIN
     WITH started AS (
@@ -76,7 +78,7 @@ BEGIN
         capacity := CASE WHEN handler.concurrency IS NOT NULL
                          THEN handler.concurrency - bikesched_count_running(handler.name) END;
         SELECT * INTO rate
-        FROM bikesched_rate_capacity(bikesched_digest(handler.name, ''), handler.rate_count, handler.rate_per, moment);
+        FROM bikesched_rate_capacity(bikesched_digest(handler.name, ''), handler.rate_count, handler.rate_per);
         IF coalesce(handler.rate_count, handler.group_rate_count) IS NOT NULL THEN
             rated := rated || handler.name;
         END IF;
