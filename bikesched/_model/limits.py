@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bikesched._base.arguments import Duration, integer, optional_integer, seconds, wrong_type
+from bikesched._base.arguments import Duration, flag, integer, optional_integer, seconds, wrong_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +26,12 @@ class Limits:
     rate: Rate | None = None
     group_rate: Rate | None = None
     slots: int | None = None
+    fair: bool = False  # its groups take turns
 
     def __post_init__(self) -> None:
         for name in ("concurrency", "group_concurrency", "slots"):
             optional_integer(getattr(self, name), name)
+        flag(self.fair, "fair")
         for name in ("rate", "group_rate"):
             if not isinstance(rate := getattr(self, name), Rate | None):
                 raise wrong_type(name, "a Rate, such as Rate(100, per=60)", rate)

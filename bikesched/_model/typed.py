@@ -46,6 +46,7 @@ class HandlerOptions(TimingOptions, total=False):
     rate: Rate | None
     group_rate: Rate | None
     slots: int | None
+    fair: bool
 
 
 class NamedHandlerOptions(HandlerOptions, JobDefaults, total=False):

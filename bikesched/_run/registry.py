@@ -53,6 +53,7 @@ class Handlers:
 
         Given a name, it makes the `TypedJob` from the annotations and from `queue`, `priority`, `retry` and
         `run_timeout`. The limits are `concurrency`, `group_concurrency`, `rate`, `group_rate` and `slots`.
+        With `fair=True`, its groups take turns.
 
         With `recurrence`, the job recurs while a node has this handler, under the job's name as id. `payload`,
         `missed`, `first_at`, `until` and `limit` then mean what they do in `Recurring.set`.
@@ -60,7 +61,7 @@ class Handlers:
         if not isinstance(job, TypedJob | str):
             raise wrong_type("job", 'a TypedJob or a name, as in @bikesched.handler("send-mail")', job)
         refuse_unknown(options, NamedHandlerOptions if isinstance(job, str) else HandlerOptions)
-        limits = Limits(**{field.name: options.get(field.name) for field in fields(Limits)})
+        limits = Limits(**{field.name: options.get(field.name, field.default) for field in fields(Limits)})
         timing = _timing(options)
         defaults = {name: options[name] for name in JobDefaults.__optional_keys__ & options.keys()}
         typed = TypedJob(job, Any, **defaults) if isinstance(job, str) else job

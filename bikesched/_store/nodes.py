@@ -123,6 +123,6 @@ def _handler_row(handler: HandlerDeclaration) -> dict[str, object]:
     limits = handler.limits
     return {
         "name": handler.name, "queue": handler.queue, "priority": handler.priority,
-        "concurrency": limits.concurrency, "group_concurrency": limits.group_concurrency,
+        "concurrency": limits.concurrency, "group_concurrency": limits.group_concurrency, "fair": limits.fair,
         **rate("rate", limits.rate), **rate("group_rate", limits.group_rate),
     }  # fmt: skip

@@ -270,7 +270,8 @@ CREATE TABLE bikesched_handlers (
     rate_per          double precision,
     group_concurrency integer,
     group_rate_count  integer,
-    group_rate_per    double precision
+    group_rate_per    double precision,
+    fair              boolean NOT NULL DEFAULT false
 );
 
 CREATE INDEX bikesched_handlers_limited ON bikesched_handlers (name)

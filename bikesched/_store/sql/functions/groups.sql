@@ -156,12 +156,14 @@ BEGIN
         SET stricter = r.stricter OR excluded.stricter, queue = DEFAULT, created_at = DEFAULT
     )
     INSERT INTO bikesched_handlers
-    SELECT name, queue, priority, concurrency, rate_count, rate_per, group_concurrency, group_rate_count, group_rate_per
+    SELECT name, queue, priority, concurrency, rate_count, rate_per, group_concurrency, group_rate_count, group_rate_per,
+           fair
     FROM changed
     ON CONFLICT (name) DO UPDATE
     SET queue = excluded.queue, priority = excluded.priority, concurrency = excluded.concurrency,
         rate_count = excluded.rate_count, rate_per = excluded.rate_per, group_concurrency = excluded.group_concurrency,
-        group_rate_count = excluded.group_rate_count, group_rate_per = excluded.group_rate_per;
+        group_rate_count = excluded.group_rate_count, group_rate_per = excluded.group_rate_per,
+        fair = excluded.fair;
     IF FOUND THEN
         PERFORM bikesched_regroup(), bikesched_notify('poll');
         -- Wait for claims in progress. They have not seen these limits, so a bookmark would miss their jobs.
