@@ -23,6 +23,7 @@ from bikesched._node.services.retention import Retention
 from bikesched._node.services.service import READS_PER_SECOND, Service
 from bikesched._node.services.timers import Timers
 from bikesched._run.node_context import NodeContext
+from bikesched._run.renames import literal_digests
 from bikesched._run.run import Run
 from bikesched._store.inserts import Holders
 from bikesched._store.listener import Listener
@@ -239,12 +240,14 @@ class Worker(Service):
 
     async def _declare_handlers(self, deadline: float = FOREVER) -> None:
         new = [
-            HandlerDeclaration(name, handler.job.queue, handler.job.priority, handler.limits)
+            HandlerDeclaration(
+                name, handler.job.queue, handler.job.priority, handler.limits, literal_digests(handler.fn)
+            )
             for name, handler in self._context.handlers.items()
             if name not in self.dispatcher.declared
         ]
         if new:
-            await self._pool.run(lambda session: declare_handlers(session, new), deadline)
+            await self._pool.run(lambda session: declare_handlers(session, self._node_id, new), deadline)
             self.dispatcher.declared.update(handler.name for handler in new)
 
     async def _declare_recurrences(self) -> None:

@@ -58,7 +58,8 @@ class CheckRun(Run):
 
     async def execute(self) -> Outcome:
         mark = self.journal.mark
-        return await super().execute() if mark is not None and mark.ahead and not mark.accepted else _PASSED
+        in_past = mark is not None and mark.ahead and not mark.accepted
+        return await super().execute() if in_past or self.journal.renames is not None else _PASSED
 
     @property
     def problem(self) -> str | None:
@@ -78,7 +79,7 @@ class _CheckJournal(Journal):
 
     async def reach(self, name: str, kind: StepKind, plan: object = None) -> Step:
         step = await super().reach(name, kind, plan)
-        if self.past is None or not step.settled:
+        if (self.past is None and self.renames is None) or not step.settled:
             self._run.seal(_PASSED)
             await self._run.branches.refuse()
         return step

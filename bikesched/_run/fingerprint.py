@@ -1,16 +1,19 @@
-"""A digest of a handler's code, which tells whether a deploy has changed it."""
+"""What a handler's code consists of, which tells whether a deploy has changed it."""
 
 from __future__ import annotations
 
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from enum import Enum
 from functools import lru_cache, partial
 from hashlib import sha256
 from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
+
+from bikesched._base.arguments import MAX_NAME
 
 _CONSTANTS = (str, bytes, int, bool, NoneType)
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -22,6 +25,11 @@ def fingerprint(handler: object) -> str:
     It leaves out line numbers, libraries, and data that may change while the process runs, such as lists and dicts.
     """
     return _fingerprint(_ById(handler))
+
+
+def literals(handler: object) -> frozenset[str]:
+    """The strings from which the handler may make the names of steps. Only a coroutine function can call a step."""
+    return _literals(_ById(handler))
 
 
 class _ById:
@@ -39,16 +47,40 @@ class _ById:
 
 @lru_cache(maxsize=1024)
 def _fingerprint(handler: _ById) -> str:
-    package = _package(getattr(inspect.unwrap(handler.value), "__module__", None))
-    digest, seen, todo = sha256(), {}, [handler.value]
+    return sha256("".join(map(repr, _constants(handler.value, _parts))).encode()).hexdigest()[:16]
+
+
+@lru_cache(maxsize=1024)
+def _literals(handler: _ById) -> frozenset[str]:
+    found = _constants(handler.value, _parts_that_name_steps)
+    return frozenset(each for each in found if isinstance(each, str) and 0 < len(each) <= MAX_NAME)
+
+
+def _constants(handler: Any, parts: Callable[[Any, str], Iterator[object]]) -> Iterator[object]:
+    package = _package(getattr(inspect.unwrap(handler), "__module__", None))
+    seen, todo = {}, [handler]
     while todo:
         value = todo.pop()
         if type(value) in _CONSTANTS:
-            digest.update(repr(value).encode())
+            yield value
         elif id(value) not in seen:
             seen[id(value)] = value  # kept, so that its id is not used again
-            todo += _parts(value, package)
-    return digest.hexdigest()[:16]
+            todo += parts(value, package)
+
+
+def _parts_that_name_steps(value: Any, package: str) -> Iterator[object]:
+    """It does not follow what a blocking function refers to, which could be most of the application."""
+    kind = type(value)
+    if kind is CodeType:
+        yield from value.co_consts
+    elif kind is FunctionType and not inspect.iscoroutinefunction(value):
+        yield getattr(value, "__wrapped__", None)
+        if _is_application(value.__globals__.get("__name__"), package):
+            yield from (value.__code__, value.__defaults__)
+    elif issubclass(kind, Enum):
+        yield value.value
+    elif kind is not frozenset:
+        yield from _parts(value, package)
 
 
 def _parts(value: Any, package: str) -> Iterator[object]:

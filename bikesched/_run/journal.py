@@ -24,9 +24,10 @@ from bikesched._run.completion_order import CompletionOrder
 from bikesched._run.context import RunIdentity, stepping
 from bikesched._run.ended_by import AfterFailures
 from bikesched._run.fingerprint import fingerprint
-from bikesched._run.mark import CUT_SHORT, Mark
-from bikesched._run.next_mark import next_mark
+from bikesched._run.mark import CUT_SHORT, WAYS_OUT, Mark
+from bikesched._run.next_mark import next_mark, next_risks
 from bikesched._run.outcome import Outcome, permanent
+from bikesched._run.renames import Renames
 from bikesched._run.step import RESERVED, UNWINDING, Step
 from bikesched._store.marks import pin_mark
 from bikesched._store.steps import Effect, StepWrite, WriteResult
@@ -72,6 +73,7 @@ class Journal:
         self.reached: set[str] = set()  # in this run
         self.hook: StepHook | None = None
         self.mark: Mark | None = None
+        self.renames: Renames | None = None  # if the job has a step whose renaming the mark would not notice
         self.divergence: str | None = None  # why the job is held
         self.catching_up: set[str] = set()  # the steps that were called with catch_up=True
         self.patch_calls: dict[str, int] = {}  # how often this run has called `job.patched` with each name
@@ -93,6 +95,8 @@ class Journal:
             self.steps[step.name] = step
             self._sequence = max(self._sequence, step.sequence)
         self._loaded_sequence = self._sequence
+        if (at_risk := self._run.claim["at_risk"]) and not self._run.unwinding:
+            self.renames = Renames(self._run.handler.fn, at_risk, self.steps.values())
         if settled := [step for step in self.steps.values() if step.settled]:
             self._order = self._new_order(settled)
 
@@ -116,7 +120,11 @@ class Journal:
         """What `bikesched_finish` reads of the mark. Nothing leaves it to be the last recorded step."""
         if self._run.unwinding or not self.steps:
             return {}
-        return next_mark(self, outcome, self._sequence, complete)
+        return next_mark(self, outcome, self._sequence, complete) | next_risks(self, outcome, self._run.handler.fn)
+
+    def hold(self, cause: str, waits: list[str]) -> Outcome:
+        self.divergence = f"{cause}. {WAYS_OUT}"
+        return Outcome("held", exception=UsageError(f"the job is held: {self.divergence}"), awaiting=waits)
 
     async def enter(self, name: str) -> None:
         """Raise unless the handler may make a `job.*` call now."""
@@ -157,6 +165,9 @@ class Journal:
                 await self.pin_mark()
             else:
                 await self.mark.pass_or_park(step, branches)
+        renames = self.renames if step.state == "new" and name not in self.catching_up else None
+        if renames is not None and (cause := renames.suspicion(name, self.went_on)):
+            await branches.leave(self.hold(cause, []))
         if self._order is None and branches.alive:
             self._order = self._new_order([])
         if self._order is not None:

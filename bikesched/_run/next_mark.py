@@ -8,6 +8,7 @@ from bikesched._base.errors import BikeschedError
 from bikesched._run.mark import Mark
 from bikesched._run.mark_detail import MarkDetail, UnfinishedRun, unfinished_run
 from bikesched._run.outcome import Outcome
+from bikesched._run.renames import Renames
 from bikesched._run.step import Step
 
 
@@ -18,6 +19,7 @@ class Progress(Protocol):
     reached: set[str]
     handling: dict[str, bool]
     mark: Mark | None
+    renames: Renames | None
     divergence: str | None
     went_on: bool
 
@@ -31,6 +33,8 @@ def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) ->
         return {"mark": [], "mark_sequence": sequence}
     if outcome.kind == "released":
         return _interrupted(run, any(step.state == "new" and step.attempts for step in run.steps.values()))
+    if outcome.kind == "held" and (mark is None or not mark.ahead):  # by `Renames`, which leaves the mark as it was
+        return {"in_past": True, "divergence": run.divergence}
     detail: MarkDetail = {} if mark is None else mark.detail.copy()
     if mark is not None and (mark.accepted or mark.interrupted):
         detail.pop("unfinished", None)
@@ -52,14 +56,30 @@ def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) ->
     return fields | {"mark": lasting} | _interrupted(run, any(step.state == "new" for step in run.steps.values()))
 
 
+def next_risks(run: Progress, outcome: Outcome, handler: object) -> dict[str, object]:
+    """The steps whose renaming the mark would not notice. A suspension moves the mark past them all."""
+    if outcome.kind == "suspended" and (run.mark is None or not run.mark.ahead):
+        return {} if run.renames is None else {"at_risk": {}}
+    interrupted = [step.name for step in run.steps.values() if step.state == "new" and step.attempts]
+    incidental = [name for name in _incidental(run, outcome) if run.steps[name].state != "new"]
+    if not (interrupted or incidental):
+        return {}
+    renames = run.renames or Renames(handler, None, ())
+    return {"at_risk": renames.with_risks(run.steps.values(), interrupted, incidental)}
+
+
 def _interrupted(run: Progress, left_unrecorded: bool) -> dict[str, object]:
     """A run that did nothing new leaves the column as it is, since an earlier run's step is still to come."""
     return {"interrupted": left_unrecorded} if left_unrecorded or run.went_on else {}
 
 
 def _unfinished(run: Progress, outcome: Outcome, marked: list[str]) -> UnfinishedRun | None:
+    return unfinished_run(run.steps.values(), run.reached, _incidental(run, outcome), set(marked), run.fingerprint())
+
+
+def _incidental(run: Progress, outcome: Outcome) -> set[str]:
+    """The steps that the run reached because of an error which the next run may not meet."""
     # A recorded failure that the handler caught comes again on every replay. One that ended the job is reopened by a
     # retry, and any other error may be gone by the next attempt.
     ended_by_step = issubclass(type(outcome.exception), BikeschedError | BaseExceptionGroup)
-    incidental = {name for name, recorded in run.handling.items() if ended_by_step or not recorded}
-    return unfinished_run(run.steps.values(), run.reached, incidental, set(marked), run.fingerprint())
+    return {name for name, recorded in run.handling.items() if ended_by_step or not recorded}

@@ -22,7 +22,7 @@ from bikesched._run.context import StepWrapper, running
 from bikesched._run.handler import Handler
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal
-from bikesched._run.mark import WAYS_OUT, Mark
+from bikesched._run.mark import Mark
 from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import Outcome, judge, permanent
 from bikesched._run.outside_steps import JOINED_TIMEOUT, OutsideSteps
@@ -287,9 +287,8 @@ class Run:
 
     def _held(self, mark: Mark) -> Outcome:
         journal = self.journal
-        journal.divergence = f"{mark.divergence()}. {WAYS_OUT}"
         waits = [name for name in mark.steps if journal.steps[name].state == "waiting"]
-        return Outcome("held", exception=UsageError(f"the job is held: {journal.divergence}"), awaiting=waits)
+        return journal.hold(mark.divergence(), waits)
 
     def _time_out(self) -> None:
         self._stop(self.failure(TimeoutError(f"the run passed its run_timeout after {self._running_for():.1f} s")))

@@ -32,6 +32,7 @@ class ClaimedJob(TypedDict):
     metadata: str | None  # JSON
     occurrence: str | None  # JSON, for a job that a recurrence made
     fate: str | None  # JSON, for a job that is to be unwound
+    at_risk: str | None  # JSON: see _run/renames.py
     created_at: float  # seconds since the epoch
     queue_delay: float
     crashes: int

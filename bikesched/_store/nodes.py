@@ -21,6 +21,7 @@ class HandlerDeclaration(NamedTuple):
     queue: str | None
     priority: int | None
     limits: Limits
+    literals: list[int]  # see _run/renames.py
 
 
 class Activity(NamedTuple):
@@ -64,7 +65,9 @@ class Recovered:
     reads: int  # how many index entries it read to find the running jobs
 
 
-async def declare_handlers(session: Session, handlers: Sequence[HandlerDeclaration]) -> None:
+async def declare_handlers(session: Session, node_id: UUID, handlers: Sequence[HandlerDeclaration]) -> None:
+    if literals := {handler.name: handler.literals for handler in handlers if handler.literals}:
+        await session.call("store_literals", node_id, json.dumps(literals, ensure_ascii=False))
     await session.call("try_held_jobs", [handler.name for handler in handlers])
     await session.call("declare_handlers", json.dumps(list(map(_handler_row, handlers)), ensure_ascii=False))
 

@@ -1,6 +1,7 @@
 """A renamed step does not run twice: beside a wait, after an error or a postponement, or after an interruption."""
 
 import asyncio
+from functools import partial
 
 import asyncpg
 import pytest
@@ -217,6 +218,87 @@ async def test_a_guard_keeps_the_name_of_a_step_that_was_interrupted(bikesched_h
     await harness.advance(60)
     assert await handle.result(20) is True
     assert [step.name for step in (await handle.info()).steps if "charge" in step.name] == ["charge"]
+
+
+def shop(interruption, world, before, *names):
+    """Its steps have those names, as if the code spelled them out."""
+
+    async def handler(job):
+        if before != "nothing":
+            await (job.step("first", int) if before == "step" else job.sleep("first", 0))
+        for name in names:
+            await job.step(f"{name}{job.payload}", call, name)
+
+    async def call(name) -> None:
+        world.append(name)
+        await interruption.hang_once()
+
+    return version(handler)
+
+
+async def interrupt(harness, interruption, crash):
+    handle = await harness.bikesched.schedule("job", 4711)
+    await interruption.reached.wait()
+    if crash:  # the job moves to a copy of its node that has never been alive, so that nobody hands it back
+        connection = await asyncpg.connect(harness.dsn)
+        await connection.execute("""
+            INSERT INTO bikesched_literals SELECT bikesched_lowest_id(), name, at, digests FROM bikesched_literals;
+            UPDATE bikesched_jobs SET node_id = bikesched_lowest_id()""")
+        await connection.close()
+    return handle
+
+
+@pytest.mark.parametrize(("before", "crash"), [("nothing", True), ("step", True), ("wait", False), ("nothing", False)])
+async def test_renaming_a_step_that_was_interrupted_holds_the_job(bikesched_harness, before, crash):
+    app = partial(shop, interruption := Interruption(), world := [], before)
+    harness = await bikesched_harness(app("charge-", "ship-"))
+    handle = await interrupt(harness, interruption, crash)
+    await harness.deploy(app("charge-card-", "ship-"))
+    await harness.advance(3600)
+    [held] = await harness.held()
+    assert "'charge-card-4711', which may be a new name" in held.divergence and world == ["charge-"]
+
+    if before == "nothing":
+        await harness.bikesched.admin.accept_changes(id=handle.id)
+    else:
+        await harness.deploy(app("charge-", "ship-"))
+    await handle.result(20)
+    assert world == ["charge-", "charge-card-" if before == "nothing" else "charge-", "ship-"]
+
+
+@pytest.mark.parametrize("names", [("check-", "charge-", "ship-"), ("charge-", "deliver-")])
+@pytest.mark.parametrize("crash", [False, True])
+async def test_other_steps_ahead_of_an_interrupted_job_may_change(bikesched_harness, names, crash):
+    app = partial(shop, interruption := Interruption(), world := [], "step")
+    harness = await bikesched_harness(app("charge-", "ship-"))
+    handle = await interrupt(harness, interruption, crash)
+    await harness.deploy(app(*names))
+    await handle.result(20)
+    assert world == ["charge-", *names]
+
+
+async def test_renaming_a_step_that_ran_after_an_error_holds_the_job(bikesched_harness):
+    def app(name):
+        async def handler(job):
+            try:
+                raise OSError
+            except OSError:
+                await world.step(job, name)
+                raise
+
+        return version(handler)
+
+    world = World()
+    harness = await bikesched_harness(old := app("refund"))
+    handle = await old.schedule("job")
+    await harness.settle()
+    await harness.deploy(app("refund-card"))
+    await harness.advance(600)
+    [held] = await harness.held()
+    assert "'refund-card'" in held.divergence and world == ["refund"]
+    await harness.deploy(app("refund"))
+    await harness.advance(600)
+    assert (await state_of(handle), world) == ("failed", ["refund"])
 
 
 async def test_a_guard_is_true_after_an_error_that_interrupted_no_step(bikesched_harness):

@@ -83,7 +83,8 @@ CREATE TABLE bikesched_jobs (
 
     mark_detail     text,                        -- JSON: see _run/mark_detail.py
     interrupted     boolean,                     -- its next step may have begun, so job.patched must not rename it
-    after_failure   text[]                       -- the steps that it came to because of those in `ended_by`
+    after_failure   text[],                      -- the steps that it came to because of those in `ended_by`
+    at_risk         text                         -- JSON: see _run/renames.py
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps
@@ -317,6 +318,15 @@ CREATE TABLE bikesched_nodes (
     stalled_by       uuid,                            -- the job that has blocked its event loop for stall_timeout
     stalled_at       text,                            -- and the line of code
     interrupted      uuid[]                           -- the jobs that it was running when it was found dead
+);
+
+-- Digests of the string literals in each node's handlers, which a job keeps if that node crashes: see _run/renames.py.
+CREATE TABLE bikesched_literals (
+    node_id uuid NOT NULL,
+    name    text COLLATE "C" NOT NULL,
+    at      timestamptz NOT NULL,
+    digests jsonb NOT NULL,
+    PRIMARY KEY (node_id, name)
 );
 
 -- What each node did between two heartbeats, for charts.

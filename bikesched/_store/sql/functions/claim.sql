@@ -12,7 +12,7 @@ CREATE OR REPLACE FUNCTION bikesched_claim(
     id uuid, run integer, lane integer, payload text, attempt integer, max_attempts integer,
     run_timeout double precision, reference text, group_key text, metadata text, occurrence text,
     fate text,  -- for a job that is to be unwound: why, as JSON
-    created_at double precision, queue_delay double precision, crashes integer, cohort integer, blame integer,
+    at_risk text, created_at double precision, queue_delay double precision, crashes integer, cohort integer, blame integer,
     cursors bytea[], holds double precision[]
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -84,10 +84,11 @@ BEGIN
                       j.occurrence, j.priority, j.run_at, j.created_at, j.crashes, j.cohort, j.blame,
                       CASE WHEN j.ending IS NOT NULL THEN
                           json_build_object('ending', j.ending, 'error', j.error, 'compensate', j.compensate)
-                      END AS fate
+                      END AS fate,
+                      CASE WHEN j.changes_accepted IS NOT TRUE THEN j.at_risk END AS at_risk
         )
         SELECT c.id, c.run, c.n, c.payload, c.attempt, c.max_attempts, c.run_timeout, c.reference COLLATE "default",
-               c.group_key, c.metadata, c.occurrence::text, c.fate::text, date_part('epoch', c.created_at),
+               c.group_key, c.metadata, c.occurrence::text, c.fate::text, c.at_risk, date_part('epoch', c.created_at),
                date_part('epoch', moment - greatest(c.run_at, c.created_at)), c.crashes, c.cohort, c.blame,
                NULL::bytea[], NULL::double precision[]
         FROM claimed c ORDER BY c.priority DESC, c.run_at, c.id;

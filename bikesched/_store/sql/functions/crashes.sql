@@ -47,7 +47,7 @@ BEGIN
     ), counted AS (
         UPDATE bikesched_jobs j
         SET crashes = o.crashes, cohort = o.cohort, begun = j.begun + 1, start_by = NULL, cut_short = true,
-            interrupted = true,
+            interrupted = true, at_risk = bikesched_risk_after_crash(j.id, j.name, j.node_id, j.at_risk),
             blame = CASE WHEN o.blame < guilty THEN o.blame END,  -- the run that unwinds it is judged afresh
             ending = coalesce(j.ending, CASE WHEN o.blame >= guilty THEN 'failed' END),
             error = CASE WHEN o.blame < guilty THEN j.error ELSE jsonb_build_object(

@@ -186,7 +186,7 @@ BEGIN
                 awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean,
                 ended_by text[], after_failure text[], cut_short boolean,
                 mark text[], mark_sequence integer, mark_detail text, in_past boolean, divergence text,
-                interrupted boolean)
+                interrupted boolean, at_risk text)
             WHERE o.id <> ALL (skipped)
         ), owned AS (
             UPDATE bikesched_jobs j
@@ -198,6 +198,7 @@ BEGIN
                 mark = coalesce(o.mark, j.mark), mark_sequence = coalesce(o.mark_sequence, j.mark_sequence),
                 mark_detail = coalesce(o.mark_detail, j.mark_detail),
                 interrupted = coalesce(o.interrupted, j.interrupted),
+                at_risk = nullif(coalesce(o.at_risk, CASE WHEN j.changes_accepted IS NOT TRUE THEN j.at_risk END), '{}'),
                 divergence = CASE WHEN o.kind = 'released' THEN j.divergence ELSE o.divergence END,
                 changes_accepted = CASE WHEN o.mark IS NULL OR o.in_past THEN j.changes_accepted END,
                 begun = j.begun + (o.unstarted IS NOT TRUE)::integer,

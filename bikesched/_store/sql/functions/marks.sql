@@ -27,6 +27,34 @@ BEGIN
     RETURN QUERY SELECT (SELECT coalesce(j.interrupted, nullif(j.crashes > 0, false)) FROM bikesched_jobs j WHERE j.id = job);
 END $$;
 
+-- Stores a node's literals, given as a JSON object by handler. It also deletes those of nodes that are long gone.
+CREATE OR REPLACE FUNCTION bikesched_store_literals(node uuid, by_handler text) RETURNS void
+LANGUAGE plpgsql :settings AS $$
+BEGIN
+    DELETE FROM bikesched_literals WHERE ctid = ANY (ARRAY(
+        SELECT l.ctid FROM bikesched_literals l
+        WHERE l.at < clock_timestamp() - interval '1 hour'
+          AND (SELECT true FROM bikesched_nodes n WHERE n.id = l.node_id) IS NULL
+        ORDER BY l.node_id FOR UPDATE SKIP LOCKED));
+    INSERT INTO bikesched_literals SELECT node, key, clock_timestamp(), value FROM jsonb_each(by_handler::jsonb)
+    ON CONFLICT DO NOTHING;
+END $$;
+
+-- A job's `at_risk` once its node has crashed under it. An earlier interruption stays if the job has not gone on since.
+CREATE OR REPLACE FUNCTION bikesched_risk_after_crash(job uuid, job_name text, node uuid, at_risk text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    code jsonb := (SELECT l.digests FROM bikesched_literals l WHERE l.node_id = node AND l.name = job_name);
+    last integer := (SELECT coalesce(max(s.sequence), 0) FROM bikesched_steps s
+                     WHERE s.job_id = job AND s.kind NOT IN ('patch', 'defaults'));
+BEGIN
+    IF code IS NULL OR (at_risk::jsonb->'interrupted'->'sequence')::integer >= last THEN
+        RETURN at_risk;
+    END IF;
+    RETURN coalesce(at_risk, '{}')::jsonb
+        || jsonb_build_object('interrupted', jsonb_build_object('code', code, 'sequence', last));
+END $$;
+
 -- Holds these locked jobs, until their next try. Their `awaiting` steps still take events meanwhile.
 CREATE OR REPLACE FUNCTION bikesched_hold(ids uuid[]) RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -102,15 +130,16 @@ END $$;
 -- Those of these jobs that have recorded steps and whose handlers will run again, as bikesched_claim would return them.
 CREATE OR REPLACE FUNCTION bikesched_replayable_jobs(ids uuid[]) RETURNS TABLE (
     id uuid, run integer, queue text, payload text, attempt integer, max_attempts integer, run_timeout double precision,
-    reference text, group_key text, metadata text, occurrence text, fate text, created_at double precision
+    reference text, group_key text, metadata text, occurrence text, fate text, at_risk text,
+    created_at double precision
 ) LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
     RETURN QUERY
     SELECT j.id, j.run + 1, j.queue COLLATE "default", j.payload, j.attempt, j.max_attempts, j.run_timeout,
            j.reference COLLATE "default", j.group_key, j.metadata, j.occurrence::text, NULL::text,
-           date_part('epoch', j.created_at)
+           CASE WHEN j.changes_accepted IS NOT TRUE THEN j.at_risk END, date_part('epoch', j.created_at)
     FROM bikesched_jobs j
     WHERE j.id = ANY (ids) AND j.run > 0 AND num_nonnulls(j.ended_at, j.ending) = 0
-      AND (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id LIMIT 1)
+      AND (j.at_risk IS NOT NULL OR (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id LIMIT 1))
     ORDER BY j.id;
 END $$;
