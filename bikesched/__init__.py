@@ -68,6 +68,7 @@ from bikesched._recurrence.rules import Cron, Daily, FixedDelay, FixedRate, Recu
 from bikesched._run.children import ChildJob
 from bikesched._run.context import CurrentStep, LogFilter, current_step
 from bikesched._run.job import Job
+from bikesched._run.job.blocking import BlockingJob
 from bikesched._run.registry import Handlers
 
 __all__ = [
@@ -81,6 +82,7 @@ __all__ = [
     "Blocking",
     "BlockingAdmin",
     "BlockingHandle",
+    "BlockingJob",
     "BlockingQueue",
     "BlockingRecurring",
     "ChildJob",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from functools import cached_property
@@ -14,6 +14,7 @@ from bikesched._app.config import Config, listen_source_of, source_of
 from bikesched._app.lifecycle import Lifecycle
 from bikesched._base import arguments as check
 from bikesched._base.arguments import Duration
+from bikesched._base.errors import WrongType
 from bikesched._codec.serialization import Codecs, Serializer
 from bikesched._embedded import Embedded
 from bikesched._model.new_jobs import JobBuilder, ScheduleHook
@@ -21,13 +22,17 @@ from bikesched._model.observations import Observer, Observers
 from bikesched._model.settings import DEFAULT_MAX_PAYLOAD, MAX_PAYLOAD_CEILING, Settings, queues_of, schema_of
 from bikesched._model.typed import TypedJob
 from bikesched._node.node import Application, Resources
+from bikesched._run.execution import handler_mode
 from bikesched._run.node_context import Middleware
 from bikesched._run.registry import Handlers, check_function
+from bikesched._run.workers.hooks import BlockingWrapper, WorkerHooks
 from bikesched._store.connector import ConnectFunction
 
 M = TypeVar("M", bound=Middleware)
 O = TypeVar("O", bound=Observer)  # noqa: E741
 H = TypeVar("H", bound=ScheduleHook)
+W = TypeVar("W", bound=BlockingWrapper)
+S = TypeVar("S", bound=Callable[[], object])
 
 
 class Bikesched(Client, Handlers):
@@ -56,6 +61,7 @@ class Bikesched(Client, Handlers):
         max_payload: The most bytes in a stored payload or result.
         resources: Returns an async context manager that is open while this node works; see `job.resources`.
         transaction_connections: How many `job.transaction` steps run at once on this node.
+        threads: How many blocking functions run at once on this node. None: as many as its slots ask for.
     """
 
     def __init__(
@@ -81,6 +87,7 @@ class Bikesched(Client, Handlers):
         max_payload: int = DEFAULT_MAX_PAYLOAD,
         resources: Resources | None = None,
         transaction_connections: int = 10,
+        threads: int | None = None,
     ) -> None:
         Handlers.__init__(self)
         source = source_of(database)
@@ -106,6 +113,7 @@ class Bikesched(Client, Handlers):
             statement_timeout=check.seconds(statement_timeout, "statement_timeout", positive=True),
             migrate=check.flag(migrate, "migrate"),
             transaction_connections=check.integer(transaction_connections, "transaction_connections"),
+            threads=check.optional_integer(threads, "threads"),
         )
         if resources is not None and not callable(resources):
             raise check.wrong_type("resources", "a function that returns an async context manager", resources)
@@ -113,7 +121,7 @@ class Bikesched(Client, Handlers):
         builder = JobBuilder(codecs, self._typed_job)
         self._middleware: list[Middleware] = []
         application = Application(
-            builder, self._handlers, self._failure_handlers, self._middleware, Observers(), resources
+            builder, self._handlers, self._failure_handlers, self._middleware, Observers(), resources, WorkerHooks()
         )
         Client.__init__(self, Lifecycle(application, Config(source, listen_source, settings, resources)))
 
@@ -151,8 +159,25 @@ class Bikesched(Client, Handlers):
         What it returns is the job's result, so returning without `await call_next()` skips the run.
         """
         check_function(fn, "middleware", "job", "call_next")
+        if handler_mode(fn) != "loop":
+            raise WrongType("middleware must be an async function, `async def f(job, call_next)`")
         self._middleware.append(fn)
         return fn
+
+    def wrap_blocking(self, wrapper: W) -> W:
+        """Enter the context manager `wrapper()` around each function that runs in a thread or a process, and there.
+
+        That covers handlers, steps, fallbacks, compensations and failure handlers. The first declared is outermost.
+        """
+        check_function(wrapper, "a wrapper of blocking functions")
+        self._lifecycle.application.worker_hooks.wrappers.append(wrapper)
+        return wrapper
+
+    def on_process_start(self, setup: S) -> S:
+        """Call `setup()` in each new worker process, before it loads any function of a job."""
+        check_function(setup, "the setup of a worker process")
+        self._lifecycle.application.worker_hooks.process_setup.append(setup)
+        return setup
 
     def observe(self, callback: O) -> O:
         """Call `callback(record)` after each change that this process makes. Its errors are logged, and harm no job."""

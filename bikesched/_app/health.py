@@ -63,7 +63,7 @@ def _worker_problem(node: Node) -> str | None:
 
 
 def _thread_problem(node: Node) -> str | None:
-    if not (threads := node.context.executor.abandoned_threads()):
+    if not (threads := node.context.executor.threads.abandoned()):
         return None
     job_id, step, _ = threads[0]
     return f"{plural(len(threads), 'abandoned thread')} still running, the oldest in step {step!r} of job {job_id}"

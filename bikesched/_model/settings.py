@@ -31,6 +31,7 @@ class Settings:
     statement_timeout: float
     migrate: bool
     transaction_connections: int
+    threads: int | None
 
 
 def schema_of(value: object) -> str:

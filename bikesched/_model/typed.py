@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
@@ -148,10 +148,10 @@ class TypedJob(Generic[P, R]):
         self.priority = integer(defaults.get("priority", 0), "priority", -MAX_INT)
         self.retry = policy_of(defaults.get("retry", Retry()))
         self.run_timeout = optional_seconds(defaults.get("run_timeout"), "run_timeout", positive=True)
-        self._fn: Callable[..., Awaitable[R]] | None = None
+        self._fn: Callable[..., Any] | None = None
 
     @property
-    def fn(self) -> Callable[..., Awaitable[R]]:
+    def fn(self) -> Callable[..., Any]:
         """The handler, as it was written."""
         if self._fn is None:
             raise UsageError(f"job {self.name!r} has no handler in this process")

@@ -19,9 +19,11 @@ from bikesched._model.settings import Settings
 from bikesched._node.heartbeat import Watchdog
 from bikesched._node.services.results import Results
 from bikesched._node.worker import CLEANUP_TIMEOUT, Worker, poll_interval
+from bikesched._run.execution import Executor
 from bikesched._run.handler import FailureHandler, Handler
 from bikesched._run.node_context import Middleware, NodeContext
 from bikesched._run.run import Run
+from bikesched._run.workers.hooks import WorkerHooks
 from bikesched._store.connector import Connector
 from bikesched._store.database import Database
 from bikesched._store.jobs import JobStore
@@ -45,6 +47,7 @@ class Application:
     middleware: Sequence[Middleware]
     observers: Observers
     resources: Resources | None
+    worker_hooks: WorkerHooks
     watchdog: Watchdog | None = None  # `bikesched worker` has one
 
 
@@ -59,6 +62,7 @@ class Node:
             settings.node_name or socket.gethostname(), settings.node_timeout, database,
             StepStore(database.for_engine, self.id, settings.history, settings.slots), application.builder,
             application.handlers, application.failure_handlers, application.middleware, application.observers,
+            Executor(settings.threads, application.worker_hooks),
         )  # fmt: skip
         self.listener = Listener(
             listen_to, database, settings.work, settings.node_timeout, self._on_notification, self._catch_up

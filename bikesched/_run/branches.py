@@ -73,6 +73,10 @@ class Branches:
         return bool(self._protected)
 
     @property
+    def steps_in_flight(self) -> int:
+        return len(self.interruptible) + len(self._protected)
+
+    @property
     def alive(self) -> bool:
         """Whether a branch has yet to end. It counts any parked task, so call it from one that is not parked."""
         return bool(self._active or self._parked)
@@ -109,9 +113,7 @@ class Branches:
     async def perform(self, attempt: Coroutine[Any, Any, T], protected: bool) -> T:
         """Run a step's attempt, during which the run does not suspend."""
         if protected:
-            task = spawn(attempt)
-            self._protected.add(task)
-            task.add_done_callback(self._protected_ended)
+            task = self.protect(attempt)
             await asyncio.wait([task])  # on Python 3.14, shield() logs the task's error if its caller was cancelled
             return task.result()
         self.interruptible.add(own := this_task())
@@ -120,6 +122,13 @@ class Branches:
         finally:
             self.interruptible.discard(own)
             self._step_ended()
+
+    def protect(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start a task that a cancel lets finish. The run's outcome is reported only after it."""
+        task = spawn(work)
+        self._protected.add(task)
+        task.add_done_callback(self._protected_ended)
+        return task
 
     def begin_write(self) -> None:
         """Until `end_write`, the run neither suspends nor reports its outcome."""

@@ -32,11 +32,11 @@ class NodeContext:
     failure_handlers: Mapping[str | None, FailureHandler]
     middleware: Sequence[Middleware]
     observers: Observers
+    executor: Executor
     resources: object = None
     stopping: bool = False
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)  # each handler gets a copy
     tallies: Tallies = field(default_factory=Tallies)
-    executor: Executor = field(default_factory=Executor)
     setbacks: dict[UUID, tuple[Retries, asyncio.TimerHandle]] = field(default_factory=dict)  # see unwind/setbacks.py
 
     def failure_handler(self, name: str) -> FailureHandler | None:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from bikesched._run.branches import Branches
 from bikesched._run.context import RunIdentity, StepWrapper
+from bikesched._run.countdown import Countdown
 from bikesched._run.journal import Journal
 from bikesched._run.outcome import Outcome
 
@@ -26,6 +27,8 @@ class StepContext(WaitContext, Protocol):
     """Enough to also run the attempts of a step's function."""
 
     cut_short: bool
+    countdown: Countdown | None
+    awaiting_workers: int
     step_wrappers: tuple[StepWrapper, ...]
 
     @property

@@ -9,7 +9,7 @@ from typing import Any, Never, Protocol, TypeVar, Unpack, get_args, get_origin, 
 
 from bikesched._base.arguments import name_of, wrong_type
 from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, WrongType
-from bikesched._codec.annotations import first_parameter_annotation, is_async, read_signature, result_annotation
+from bikesched._codec.annotations import first_parameter_annotation, read_signature, result_annotation
 from bikesched._codec.serialization import Codecs
 from bikesched._model.limits import Limits
 from bikesched._model.recurring import Timing
@@ -22,16 +22,25 @@ from bikesched._model.typed import (
     TypedJob,
     refuse_unknown,
 )
+from bikesched._run.execution import handler_mode
 from bikesched._run.handler import FailureHandler, Handler
 from bikesched._run.job import Job
+from bikesched._run.job.blocking import BlockingJob
 
 P = TypeVar("P")
 R = TypeVar("R")
-F = TypeVar("F", bound="Callable[[Job[Any, Any], ErrorInfo], Awaitable[object]]")
+F = TypeVar(
+    "F", bound="Callable[[Job[Any, Any], ErrorInfo], object] | Callable[[BlockingJob[Any, Any], ErrorInfo], object]"
+)
 
 
 class _Declares(Protocol):
+    @overload
     def __call__(self, fn: Callable[[Job[P, Never]], Awaitable[R]], /) -> TypedJob[P, R]: ...
+    @overload
+    def __call__(self, fn: Callable[[BlockingJob[P, Never]], R], /) -> TypedJob[P, R]: ...
+    @overload
+    def __call__(self, fn: Callable[[Job[P, Never]], R], /) -> TypedJob[P, R]: ...
 
 
 class Handlers:
@@ -45,11 +54,15 @@ class Handlers:
     @overload
     def handler(
         self, job: TypedJob[P, R], /, **options: Unpack[HandlerOptions]
-    ) -> Callable[[Callable[[Job[P, Never]], Awaitable[R]]], TypedJob[P, R]]: ...
+    ) -> Callable[
+        [Callable[[Job[P, Never]], Awaitable[R] | R] | Callable[[BlockingJob[P, Never]], R]], TypedJob[P, R]
+    ]: ...
     @overload
     def handler(self, job: str, /, **options: Unpack[NamedHandlerOptions]) -> _Declares: ...
     def handler(self, job: TypedJob[Any, Any] | str, /, **options: Any) -> Callable[[Any], TypedJob[Any, Any]]:
         """Decorate `async def handler(job: Job[Payload]) -> Result`. The decorator returns the `TypedJob`.
+
+        A plain `def handler(job: BlockingJob[Payload])` runs in a thread, and has no steps or waits.
 
         Given a name, it makes the `TypedJob` from the annotations and from `queue`, `priority`, `retry` and
         `run_timeout`. The limits are `concurrency`, `group_concurrency`, `rate`, `group_rate` and `slots`.
@@ -68,11 +81,12 @@ class Handlers:
 
         def declare(fn: Any) -> TypedJob[Any, Any]:
             check_function(fn, f"the handler of {typed.name!r}", "job")
+            mode = handler_mode(fn)
             payload_type = _payload_annotation(fn) if typed.payload_type is Any else typed.payload_type
             result_type = result_annotation(fn) if typed.result_type is Any else typed.result_type
             if timing is not None and "payload" not in options:
                 _check_needs_no_payload(typed.name, payload_type)
-            self._add(Handler(typed, fn, payload_type, result_type, limits, timing, options.get("payload")))
+            self._add(Handler(typed, fn, payload_type, result_type, limits, timing, options.get("payload"), mode))
             if isinstance(job, str):
                 typed.payload_type, typed.result_type = payload_type, result_type
             typed._fn = fn
@@ -87,7 +101,7 @@ class Handlers:
     def on_failure(self, job: Any = None, /) -> Any:
         """Decorate `async def handler(job, error: ErrorInfo)`, which runs durably after a job has failed for good.
 
-        Without an argument, it serves every job that has none of its own.
+        Without an argument, it serves every job that has none of its own. A plain `def` runs in a thread.
         """
         if callable(job):
             return self.on_failure()(job)
@@ -134,11 +148,13 @@ class Handlers:
 
 
 def check_function(fn: Any, what: str, *parameters: str) -> None:
-    shape = f"async def f({', '.join(parameters)})"
+    shape = f"f({', '.join(parameters)})"
     if isinstance(fn, type):
-        raise WrongType(f"{what} must be an instance of {fn.__name__}, with an async __call__, and not the class")
-    if not callable(fn) or not (is_async(fn) or is_async(inspect.unwrap(fn))):
-        raise WrongType(f"{what} must be an async function, `{shape}`; blocking code belongs in job.step")
+        raise WrongType(f"{what} must be an instance of {fn.__name__}, with a __call__, and not the class")
+    if not callable(fn):
+        raise wrong_type(what, "a function", fn)
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise WrongType(f"{what} must not be a generator, since calling one runs none of its code")
     try:
         read_signature(fn, follow_wrapped=False).bind(*parameters)
     except TypeError as error:
@@ -165,7 +181,7 @@ def _check_needs_no_payload(name: str, payload_type: object) -> None:
 
 def _payload_annotation(fn: Any) -> object:
     annotation = first_parameter_annotation(fn)
-    if annotation not in (Any, object) and (get_origin(annotation) or annotation) is not Job:
+    if annotation not in (Any, object) and (get_origin(annotation) or annotation) not in (Job, BlockingJob):
         raise WrongType(f"a handler is given a Job, so annotate it as Job[Payload] and not as {annotation}")
     payload = next(iter(get_args(annotation)), Any)
     return Any if payload is object else payload

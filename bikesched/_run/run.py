@@ -17,8 +17,10 @@ from uuid import UUID
 
 from bikesched._base.errors import SerializationError, Suspended, UsageError
 from bikesched._run.abandon import GRACE, abandon_task
+from bikesched._run.blocking_handlers import call_blocking_handler, handler_caller
 from bikesched._run.branches import Branches
 from bikesched._run.context import StepWrapper, running
+from bikesched._run.countdown import Countdown
 from bikesched._run.handler import Handler
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal
@@ -41,9 +43,10 @@ class Run:
         "_journal",
         "_outside_steps",
         "_report",
-        "_timeout",
+        "awaiting_workers",
         "claim",
         "claimed",
+        "countdown",
         "cut_short",
         "handler",
         "id",
@@ -77,11 +80,12 @@ class Run:
         self.unwinding = claim["fate"] is not None  # this run undoes steps, and does not go on with the handler
         self.cut_short = False  # a step that cannot be undone was stopped in mid-call, and may have had its effect
         self.step_wrappers: tuple[StepWrapper, ...] = ()
+        self.countdown: Countdown | None = None  # to its run_timeout
+        self.awaiting_workers = 0  # how many of its functions wait for a thread or a process
         self._report = report
         self._branches: Branches | None = None
         self._journal: Journal | None = None
         self._outside_steps: OutsideSteps | None = None
-        self._timeout: asyncio.TimerHandle | None = None
         self._grace: asyncio.TimerHandle | None = None
 
     @property
@@ -125,7 +129,7 @@ class Run:
     async def execute(self) -> Outcome:
         handler, node = self.handler, self.node
         if timeout := self.run_timeout:
-            self._timeout = asyncio.get_running_loop().call_later(timeout, self._time_out)
+            self.countdown = Countdown(timeout, self._time_out)
         job = Job(self, self.load_payload())
         if node.middleware:
             value = await self.through_middleware(job, self.call_handler)
@@ -137,7 +141,7 @@ class Run:
             raise permanent(error) from None
 
     def call_handler(self, job: Job[Any]) -> Awaitable[object]:
-        handler = self.node.executor.call(self.handler.fn, (job,), "loop")
+        handler = self.handler.fn(job) if self.handler.mode == "loop" else call_blocking_handler(self, job)
         return handler if self._journal is None or (mark := self._journal.past) is None else mark.follow(handler)
 
     def load_payload(self) -> Any:
@@ -239,8 +243,8 @@ class Run:
             self.reported, self.took = True, self._running_for()
             if self._grace is not None:
                 self._grace.cancel()
-            if self._timeout is not None:  # it has run on, to bound the steps that were left to finish
-                self._timeout.cancel()
+            if self.countdown is not None:  # it has run on, to bound the steps that were left to finish
+                self.countdown.cancel()
             self._report(self)
 
     def puts_off_success(self) -> bool:
@@ -261,9 +265,8 @@ class Run:
         self._branches = self._journal = None
 
     def extend_timeout(self, seconds: float) -> None:
-        if self._timeout is not None and self.outcome is None:
-            self._timeout.cancel()
-            self._timeout = asyncio.get_running_loop().call_at(self._timeout.when() + seconds, self._time_out)
+        if self.countdown is not None and self.outcome is None:
+            self.countdown.extend(seconds)
 
     def log_failure(self, verdict: Outcome, what: str) -> None:
         assert verdict.error is not None
@@ -291,6 +294,13 @@ class Run:
         return journal.hold(mark.divergence(), waits)
 
     def _time_out(self) -> None:
+        # A thread cannot be stopped, so its result is worth waiting for.
+        if self.run_timeout and self.node.executor.threads.is_running(handler_caller(self)):
+            self.countdown = Countdown(self.run_timeout, self._expire)
+        else:
+            self._expire()
+
+    def _expire(self) -> None:
         self._stop(self.failure(TimeoutError(f"the run passed its run_timeout after {self._running_for():.1f} s")))
 
     def _running_for(self) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from bikesched._base.errors import ErrorInfo, SerializationError, StepFailed, Suspended, UsageError, WaitTimeout
@@ -23,6 +24,7 @@ from bikesched._run.outcome import Outcome, judge
 from bikesched._run.protocols import StepContext
 from bikesched._run.step import Call, Step
 from bikesched._run.steps.timed_call import TimedCall
+from bikesched._run.worker_waits import wait_for_worker
 from bikesched._store.steps import StepWrite
 
 NOTHING: Any = object()  # returned by an attempt whose outcome must be read from the step's record
@@ -74,7 +76,7 @@ class Plan:
 
     def call(self, step: Step) -> Awaitable[Any]:
         """One call of the function. A plan that records the step itself returns NOTHING."""
-        return self.invoke(self.fn, self.args)
+        return self.invoke(self.fn, self.args, may_release=self.kind != "compensation")
 
     def call_fallback(self, step: Step, error: ErrorInfo) -> Awaitable[Any]:
         assert self.fallback is not None
@@ -112,13 +114,19 @@ class Plan:
         await self.run.journal.write(step, self.next_revision(step, "due", **detail)._replace(attempts=attempt - 1))
         step.attempts = attempt
 
-    def invoke(self, fn: Callable[..., Any], args: tuple[Any, ...], call: Call = "function") -> Awaitable[Any]:
-        """Call the step's function, fallback or compensation, within the step's timeout."""
+    def invoke(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], call: Call = "function", may_release: bool = False
+    ) -> Awaitable[Any]:
+        """Call the step's function, fallback or compensation, within the step's timeout.
+
+        With `may_release`, a long wait for a thread or a process releases the job.
+        """
+        wait = partial(wait_for_worker, self.run, may_release)
         executor, caller = self.run.node.executor, (self.run.id, current_step().name, call)
         if self.timeout is None:
-            return executor.call(fn, args, None, caller)
+            return executor.call(fn, args, None, caller, wait)
         self.timed = TimedCall(executor, caller, self.timeout)
-        return self.timed.result(fn, args)
+        return self.timed.result(fn, args, None, wait)
 
     async def fall_back(self, step: Step, error: ErrorInfo) -> Any:
         """The function has failed for good. Record what comes of the fallback."""

@@ -10,7 +10,11 @@ from bikesched._base.odd_exceptions import is_a
 from bikesched._base.tasks import spawn
 from bikesched._run.abandon import GRACE, abandon_task, delegates
 from bikesched._run.branches import this_task
-from bikesched._run.execution import Caller, Executor, Returned
+from bikesched._run.countdown import Countdown
+from bikesched._run.execution import Executor, Mode
+from bikesched._run.workers.capacity import Capacity, Wait
+from bikesched._run.workers.hooks import Returned
+from bikesched._run.workers.threads import Caller
 
 
 class TimedCall:
@@ -26,13 +30,12 @@ class TimedCall:
         self._executor = executor
         self._caller = caller
         self._timeout = timeout
-        self._loop = asyncio.get_running_loop()
         self._over = asyncio.Event()
-        self._timers: list[asyncio.TimerHandle] = []
+        self._timers: list[Countdown] = []
 
-    async def result(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    async def result(self, fn: Callable[..., Any], args: tuple[Any, ...], mode: Mode | None, wait: Wait) -> Any:
         own = this_task()
-        self._task = delegates[own] = task = spawn(self._call(fn, args))
+        self._task = delegates[own] = task = spawn(self._call(fn, args, mode, wait))
         task.add_done_callback(lambda _: self._over.set())
         self._after(self._timeout, self._time_out)
         try:
@@ -51,9 +54,14 @@ class TimedCall:
                 raise TimeoutError(f"step {self._caller[1]!r} passed its timeout of {self._timeout:g} s") from error
         raise error
 
-    async def _call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Returned:
+    async def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], mode: Mode | None, wait: Wait) -> Returned:
+        async def wait_untimed(ready: asyncio.Future[None], capacity: Capacity | None) -> None:
+            self._timers[0].pause()
+            await wait(ready, capacity)
+            self._timers[0].resume()
+
         try:
-            return await self._executor.call(fn, args, None, self._caller), None
+            return await self._executor.call(fn, args, mode, self._caller, wait_untimed), None
         except BaseException as error:
             return None, error
 
@@ -72,7 +80,7 @@ class TimedCall:
         return cancellation
 
     def _time_out(self) -> None:
-        if self._executor.is_in_thread(self._caller):  # it cannot be stopped, so its result is worth waiting for
+        if self._executor.threads.is_running(self._caller):  # it cannot be stopped, so its result is worth waiting for
             self._after(self._timeout, self._expire)
         else:
             self._expire()
@@ -88,4 +96,4 @@ class TimedCall:
             self._over.set()
 
     def _after(self, seconds: float, callback: Callable[[], None]) -> None:
-        self._timers.append(self._loop.call_later(seconds, callback))
+        self._timers.append(Countdown(seconds, callback))

@@ -8,6 +8,8 @@ from typing import Any
 
 from bikesched._base.errors import ErrorInfo
 from bikesched._model.info import StepState
+from bikesched._run.blocking_handlers import call_blocking_failure_handler
+from bikesched._run.execution import handler_mode
 from bikesched._run.job import Job
 from bikesched._run.job.steps import PlanT
 from bikesched._run.outcome import judge
@@ -49,8 +51,11 @@ async def call_failure_handler(run: JobContext, job: Job[Any], error: ErrorInfo)
         journal.reached.clear()
         step.attempts += 1
         try:
-            async with asyncio.timeout(run.run_timeout):
-                await run.node.executor.call(fn, (job, error), "loop")
+            if handler_mode(fn) == "loop":
+                async with asyncio.timeout(run.run_timeout):
+                    await fn(job, error)
+            else:
+                await call_blocking_failure_handler(run, fn, job, error, step.attempts)
             write = journal.next_revision(step, "succeeded", None, time.monotonic() - started)
         except BaseException as exception:
             if run.outcome is not None:

@@ -111,7 +111,8 @@ class _SearchRun(Run):
         return self._paused.is_set()
 
     async def execute(self) -> Outcome:
-        await self.call_handler(self._job)
+        if self.handler.mode == "loop":  # a plain `def` has no steps to find, and would do its work again
+            await self.call_handler(self._job)
         return _OVER
 
     def failure(self, error: BaseException) -> Outcome:

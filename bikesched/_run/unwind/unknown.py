@@ -61,4 +61,4 @@ class AbortPlan(Plan):
     async def _threads_ended(self) -> None:
         """A thread of the step that is still running could have its effect after the abort."""
         for call in self.subject.unknown_calls:
-            await self.run.node.executor.thread_ended((self.run.id, self.subject.name, call))
+            await self.run.node.executor.threads.ended((self.run.id, self.subject.name, call))

@@ -1,0 +1,1 @@
+"""The worker threads and worker processes in which blocking functions run."""

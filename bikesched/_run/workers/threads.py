@@ -1,0 +1,89 @@
+"""Calling functions in anyio's worker threads, which cannot be stopped."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+import anyio
+import anyio.to_thread
+
+from bikesched._run.workers.capacity import Capacity, Wait
+from bikesched._run.workers.hooks import Returned, WorkerHooks, call_wrapped
+
+Caller = tuple[UUID, str, str]  # a job, its step, and whether it is the step's "function" or its "fallback"
+
+
+class ThreadCall(concurrent.futures.Future[Returned]):
+    """One call in a worker thread, which goes on when its caller is cancelled."""
+
+    abandoned = False
+
+    def run(self, hooks: WorkerHooks, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        if self.set_running_or_notify_cancel():
+            self.set_result(call_wrapped(hooks.wrappers, fn, args))
+
+
+class Threads:
+    """Attributes:
+    capacity: None if only the node's slots bound its threads. An abandoned thread counts until it ends.
+    """
+
+    def __init__(self, count: int | None, hooks: WorkerHooks) -> None:
+        self.capacity = None if count is None else Capacity(count)
+        self._hooks = hooks
+        # anyio's default limiter is the web framework's, and must not be used up.
+        self.limiter = anyio.CapacityLimiter(math.inf)
+        self._calls: dict[Caller, ThreadCall] = {}  # each thread removes its own entry
+
+    def is_running(self, caller: Caller) -> bool:
+        """Whether the caller's present attempt is running in a thread."""
+        return (thread := self._calls.get(caller)) is not None and not thread.abandoned
+
+    def has(self, caller: Caller) -> bool:
+        """Whether any attempt of the caller is."""
+        return caller in self._calls
+
+    async def ended(self, caller: Caller) -> None:
+        """Returns once the caller has no thread."""
+        while (thread := self._calls.get(caller)) is not None:
+            await asyncio.wait([asyncio.wrap_future(thread)])
+
+    def abandoned(self) -> list[Caller]:
+        return [caller for caller, thread in self._calls.copy().items() if thread.abandoned]
+
+    async def call(self, fn: Callable[..., Any], args: tuple[Any, ...], caller: Caller, wait: Wait) -> Returned:
+        """A caller has one thread at a time, so this first waits for one that an earlier attempt left behind."""
+        capacity, thread = self.capacity, ThreadCall()
+        await self.ended(caller)
+        if capacity is not None:
+            await capacity.acquire(wait)
+        self._calls[caller] = thread
+        thread.add_done_callback(lambda _: self._calls.pop(caller, None))
+        try:
+            await anyio.to_thread.run_sync(
+                thread.run, self._hooks, fn, args, abandon_on_cancel=True, limiter=self.limiter
+            )
+        finally:
+            thread.abandoned = not thread.cancel()  # cancelling works only if it has not begun
+            if capacity is not None:
+                _release_after(thread, capacity)
+        return thread.result()
+
+
+def _release_after(thread: ThreadCall, capacity: Capacity) -> None:
+    loop = asyncio.get_running_loop()
+
+    def release(_: object) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(capacity.release)
+
+    if thread.done():
+        capacity.release()
+    else:
+        thread.add_done_callback(release)
