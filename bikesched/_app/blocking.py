@@ -17,11 +17,12 @@ from bikesched._app.health import PROBE_TIMEOUT, Health
 from bikesched._app.queue import Queue
 from bikesched._app.recurring import Recurring
 from bikesched._base.arguments import Duration, Key
-from bikesched._base.errors import BikeschedError, WrongType
+from bikesched._base.errors import BikeschedError, JobNotFound, UsageError
 from bikesched._model.info import JobInfo
 from bikesched._model.new_jobs import many
 from bikesched._model.typed import RecurringOptions, ScheduleOptions, TypedEvent, TypedJob, WithOptions
 from bikesched._recurrence.rules import Recurrence
+from bikesched._store.callers import blocking_adapter
 
 A = ParamSpec("A")
 P = TypeVar("P")
@@ -31,7 +32,17 @@ Result = TypeVar("Result", covariant=True)
 Target = TypeVar("Target", covariant=True)
 
 
-class PublishOptions(TypedDict, total=False):
+class Joining(TypedDict, total=False):
+    connection: object  # a psycopg `Connection`, a SQLAlchemy `Session` or `Connection`, or Django's `connection`
+
+
+class BlockingScheduleOptions(ScheduleOptions, Joining): ...
+
+
+class BlockingRecurringOptions(RecurringOptions, Joining): ...
+
+
+class PublishOptions(Joining, total=False):
     idempotency_key: Key | None
     reference: Key | None
     ttl: Duration
@@ -45,12 +56,16 @@ class _BlockingWrapper(Generic[Target]):
         self._target = target
 
     def _call(self, method: Callable[..., Awaitable[R]], /, *args: object, **kwargs: object) -> R:
-        if kwargs.get("connection") is not None:
-            raise WrongType(
-                "bikesched.sync takes no connection. To join a blocking connection's transaction, "
-                "call the SQL function bikesched_schedule or bikesched_publish on it"
-            )
-        return bridge.call(self._client, lambda started: method(self._target(started), *args, **kwargs))
+        run: Callable[[Client, bridge.Operation[R]], R] = bridge.call
+        if "connection" in (getattr(method, "__kwdefaults__", None) or ()):
+            given = kwargs.get("connection")
+            if (connection := self._open_transaction() if given is None else given) is not None:
+                kwargs["connection"], run = blocking_adapter(connection), bridge.call_in_this_thread
+        return run(self._client, lambda started: method(self._target(started), *args, **kwargs))
+
+    def _open_transaction(self) -> object:
+        find = self._client._open_transaction
+        return None if find is None else find()
 
 
 def _blocking(method: Callable[Concatenate[T, A], Awaitable[R]]) -> Callable[Concatenate[_BlockingWrapper[T], A], R]:
@@ -81,7 +96,14 @@ class BlockingHandle(_BlockingWrapper[JobHandle[Result]]):
 
     def result(self, timeout: Duration | None = None) -> Result:
         """Wait for the job to end, and return its result. It raises what `JobHandle.result` does."""
-        result: Result = self._call(JobHandle.result, timeout)
+        try:
+            result: Result = self._call(JobHandle.result, timeout)
+        except JobNotFound:
+            if self._open_transaction() is None or not self.created:
+                raise
+            raise UsageError(
+                f"job {self.id} is not committed, so it cannot start. Wait for its result after the atomic() block"
+            ) from None
         return result
 
     def watch(self) -> Iterator[JobInfo]:
@@ -112,14 +134,16 @@ class BlockingRecurring(_BlockingWrapper[Recurring]):
     """A `Recurring` whose methods block."""
 
     @overload
-    def set(self, job: TypedJob[None, Any], recurrence: Recurrence, **options: Unpack[RecurringOptions]) -> None: ...
-    @overload
     def set(
-        self, job: TypedJob[P, Any], recurrence: Recurrence, payload: P, **options: Unpack[RecurringOptions]
+        self, job: TypedJob[None, Any], recurrence: Recurrence, **options: Unpack[BlockingRecurringOptions]
     ) -> None: ...
     @overload
     def set(
-        self, job: str, recurrence: Recurrence, payload: object = None, **options: Unpack[RecurringOptions]
+        self, job: TypedJob[P, Any], recurrence: Recurrence, payload: P, **options: Unpack[BlockingRecurringOptions]
+    ) -> None: ...
+    @overload
+    def set(
+        self, job: str, recurrence: Recurrence, payload: object = None, **options: Unpack[BlockingRecurringOptions]
     ) -> None: ...
     def set(self, job: object, recurrence: Recurrence, payload: object = None, **options: Any) -> None:
         """As `Recurring.set`."""
@@ -197,24 +221,26 @@ class Blocking(_BlockingWrapper[Client]):
         bridge.run_in_background(self._client.migrate())
 
     @overload
-    def schedule(self, job: TypedJob[None, R], **options: Unpack[ScheduleOptions]) -> BlockingHandle[R]: ...
-    @overload
-    def schedule(self, job: TypedJob[P, R], payload: P, **options: Unpack[ScheduleOptions]) -> BlockingHandle[R]: ...
+    def schedule(self, job: TypedJob[None, R], **options: Unpack[BlockingScheduleOptions]) -> BlockingHandle[R]: ...
     @overload
     def schedule(
-        self, job: str, payload: object = None, **options: Unpack[ScheduleOptions]
+        self, job: TypedJob[P, R], payload: P, **options: Unpack[BlockingScheduleOptions]
+    ) -> BlockingHandle[R]: ...
+    @overload
+    def schedule(
+        self, job: str, payload: object = None, **options: Unpack[BlockingScheduleOptions]
     ) -> BlockingHandle[JsonValue]: ...
     def schedule(self, job: object, payload: object = None, **options: Any) -> BlockingHandle[Any]:
-        """As `Bikesched.schedule`. When this returns, the job is committed."""
+        """As `Bikesched.schedule`. When this returns, the job is committed or part of the transaction."""
         return BlockingHandle(self._client, self._call(type(self._client).schedule, job, payload, **options))
 
     @overload
     def schedule_many(
-        self, job: TypedJob[P, R], payloads: Iterable[P | WithOptions[P]], **options: Unpack[ScheduleOptions]
+        self, job: TypedJob[P, R], payloads: Iterable[P | WithOptions[P]], **options: Unpack[BlockingScheduleOptions]
     ) -> list[BlockingHandle[R]]: ...
     @overload
     def schedule_many(
-        self, job: str, payloads: Iterable[object], **options: Unpack[ScheduleOptions]
+        self, job: str, payloads: Iterable[object], **options: Unpack[BlockingScheduleOptions]
     ) -> list[BlockingHandle[JsonValue]]: ...
     def schedule_many(self, job: object, payloads: object, **options: Any) -> list[BlockingHandle[Any]]:
         """As `Bikesched.schedule_many`."""

@@ -14,17 +14,20 @@ from __future__ import annotations
 import asyncio
 import atexit
 import concurrent.futures
+import copy
 import math
 import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from bikesched._app.client import Client
 from bikesched._app.lifecycle import NodeTask
 from bikesched._base.errors import UsageError
+from bikesched._model.observations import Observers
 
 T = TypeVar("T")
 Operation = Callable[[Client], Awaitable[T]]
@@ -39,6 +42,40 @@ def call(client: Client, operation: Operation[T], timeout: float = math.inf) -> 
         return _run_on(task.loop, _once_started(task, client, operation), timeout)
     background = _BackgroundLoop.of_this_process()
     return _run_on(background.loop, background.run_on_fallback(client, client, operation), timeout)
+
+
+def call_in_this_thread(client: Client, operation: Operation[T]) -> T:
+    """As `call`, for an operation on a blocking connection. It awaits only statements, which block instead.
+
+    So an open transaction never waits for the node's loop, and the call costs no switch of threads.
+    """
+    started = _started_client(client) or call(client, _itself)
+    if (task := started._lifecycle.task) is None or (node := task.node) is None:
+        raise UsageError("bikesched stopped during this call")
+    view = copy.copy(started)
+    view._node = lambda: node
+    if started._observers:
+        view._observers = Observers()
+        view._observers.add(partial(task.loop.call_soon_threadsafe, started._observers.tell))
+    steps = operation(view).__await__()
+    try:
+        next(steps)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    steps.close()
+    raise RuntimeError("an operation on a blocking connection has awaited something other than a statement")
+
+
+def _started_client(client: Client) -> Client | None:
+    if client._lifecycle.task is not None:
+        return client if client._lifecycle.node_if_started() is not None else None
+    background = _BackgroundLoop.by_pid.get(os.getpid())
+    return None if background is None else background.started_fallback(client)
+
+
+async def _itself(client: Client) -> Client:
+    return client
 
 
 def call_off_node_loop(client: Client, operation: Operation[T]) -> T:
@@ -144,6 +181,13 @@ class _BackgroundLoop:
         if isinstance(owner, NodeTask) and owner not in self._watchers:
             self._watchers[owner] = self.loop.create_task(self._stop_fallback_when_ended(owner))
         return await operation(await asyncio.shield(starting))
+
+    def started_fallback(self, client: Client) -> Client | None:
+        """Any thread may call this."""
+        starting = self._fallbacks.get(client)
+        if starting is None or not starting.done() or starting.cancelled() or starting.exception() is not None:
+            return None
+        return starting.result()
 
     async def _stop_fallback_when_ended(self, task: NodeTask) -> None:
         while not task.ended:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self, TypeVar, Unpack, overload
 from uuid import UUID
@@ -31,6 +31,9 @@ R = TypeVar("R")
 
 class Client:
     """The base of `Bikesched` that starts its node, schedules, publishes and administers."""
+
+    # Set by a framework: gives the connection of the calling thread's open transaction, which blocking calls join.
+    _open_transaction: Callable[[], object] | None = None
 
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
@@ -80,7 +83,8 @@ class Client:
             debounce: With `unique_key`: a delay that each call starts anew.
             start_within: Cancel the job if it has not started this long after it was due.
             metadata: JSON values that the handler finds in `job.metadata`.
-            connection: An asyncpg connection, or a SQLAlchemy `AsyncSession` or `AsyncConnection`.
+            connection: An async connection of asyncpg, psycopg or SQLAlchemy, or an `AsyncSession`. `bikesched.sync`
+                takes the blocking ones, and Django's.
         """
         return (await self._schedule(job, (payload,), connection, options))[0]
 

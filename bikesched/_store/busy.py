@@ -9,10 +9,13 @@ from __future__ import annotations
 import asyncio
 
 from bikesched._base.frames import awaiting_frames
+from bikesched._store.adapter import Adapter
 from bikesched._store.session import Connection
 
 
-def is_busy(connection: Connection) -> bool:
+def is_busy(connection: Connection | Adapter) -> bool:
+    if isinstance(connection, Adapter):
+        return connection.is_busy()
     for task in asyncio.all_tasks():
         for frame in awaiting_frames(task):
             if frame.f_globals.get("__name__", "").startswith("asyncpg."):

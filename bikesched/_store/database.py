@@ -41,7 +41,8 @@ class Database:
 
         pools = pool(6), pool(3), pool(settings.transaction_connections, for_engine=False)
         pools[0 if settings.work else 1].adopt(connection)
-        return cls(connector, schema, channel, Callers(schema, installation), *pools)
+        callers = Callers(schema, installation, settings.transaction_connections)
+        return cls(connector, schema, channel, callers, *pools)
 
     def drop_idle(self) -> None:
         """Call when one connection was found dead: each of the others would take as long to find out."""

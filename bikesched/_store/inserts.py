@@ -33,8 +33,9 @@ async def insert_jobs(session: Session, groups: Sequence[JobBatch], history: flo
     if len(jobs.ids) == len(jobs.options) and _fits_a_statement(session, jobs.payloads):
         holders = await _insert(session, jobs, history)
     else:
+        insert = _insert_overlapping if session.shared else _insert_in_turn
         async with session.atomic():
-            holders = await _insert_overlapping(session, _parts(session, jobs), history)
+            holders = await insert(session, _parts(session, jobs), history)
     if holders is None:
         return [None] * len(groups)
     ends = list(accumulate(len(group.ids) for group in groups))
@@ -56,6 +57,12 @@ def insert_arguments(session: Session, jobs: NewJobs, history: float | None) -> 
 
 def _insert(session: Session, jobs: NewJobs, history: float | None) -> Awaitable[Holders]:
     return session.value("insert_jobs", *insert_arguments(session, jobs, history))
+
+
+async def _insert_in_turn(session: Session, parts: Iterator[NewJobs], history: float | None) -> Holders:
+    """For a caller's connection: all payloads are serialized already, and there may be no event loop."""
+    holders = [holder for part in parts for holder in await _insert(session, part, history) or [None] * len(part.ids)]
+    return holders if any(holders) else None
 
 
 async def _insert_overlapping(session: Session, parts: Iterator[NewJobs], history: float | None) -> Holders:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -30,6 +31,7 @@ Action = Literal["pause", "resume", "run_now", "delete"]
 class RecurrenceStore:
     def __init__(self, pool: Pool, callers: Callers, timeout: float, after_write: Callable[[], None]) -> None:
         self._after_write = after_write
+        self._loop = asyncio.get_running_loop()
         self._pool = pool
         self._callers = callers
         self._timeout = timeout
@@ -44,7 +46,7 @@ class RecurrenceStore:
             await set_recurrences(await self._callers.session(connection), [new])
         else:
             await when_free(lambda: self._definitions.submit(new, len(new.payload)), self._timeout)
-        self._after_write()
+        self._loop.call_soon_threadsafe(self._after_write)  # with a blocking connection, this is the caller's thread
 
     async def control(self, recurrence_id: str, action: Action, call: Call) -> bool:
         arguments = recurrence_id, action, *call

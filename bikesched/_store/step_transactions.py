@@ -14,12 +14,14 @@ import asyncpg
 
 from bikesched._base.errors import BikeschedError, DatabaseUnavailable
 from bikesched._base.retries import Retries, error_text
+from bikesched._store.adapter import as_asyncpg_error
 from bikesched._store.batcher import SKIPPED, pause_after_skips
 from bikesched._store.busy import is_busy
 from bikesched._store.database import Database
 from bikesched._store.pool import LONGEST_PAUSE, Pool, is_passing
 from bikesched._store.session import Session, milliseconds
 from bikesched._store.steps import StepStore, StepWrite, WriteResult
+from bikesched._store.transaction_thread import TransactionThread
 
 LOCK_TIMEOUT = 1.0  # seconds for which a transaction keeps its connection and its locks while its job is locked
 
@@ -30,13 +32,19 @@ class RecordBlocked(Exception):
 
 @dataclass(slots=True)
 class StepTransaction:
-    argument: object  # for the step's function: an asyncpg connection or a SQLAlchemy session
+    argument: object  # for the step's function: an asyncpg connection, a SQLAlchemy session or Django's connection
     _session: Session
     _node_timeout: float
 
     @property
     def is_open(self) -> bool:
         return self._session.connection.is_in_transaction()
+
+    @property
+    def thread(self) -> TransactionThread | None:
+        """Where the function must run, if the transaction is a blocking one."""
+        connection: object = self._session.connection
+        return connection if isinstance(connection, TransactionThread) else None
 
     async def record(self, store: StepStore, write: StepWrite) -> WriteResult:
         """Write the step. That locks its job, so first limit how long a frozen process can hold the lock."""
@@ -45,7 +53,8 @@ class StepTransaction:
         while time.monotonic() < deadline:
             try:
                 [result] = await store.record(self._session, [write])
-            except asyncpg.PostgresError as error:
+            except Exception as raised:
+                error = as_asyncpg_error(raised)
                 # A serialization failure may be the function's own doing, and then comes every time.
                 if is_passing(error) and not isinstance(error, asyncpg.SerializationError):
                     break
@@ -61,9 +70,8 @@ class StepTransaction:
 async def step_transaction(
     database: Database, node_timeout: float, job_id: UUID, run: int, using: object
 ) -> AsyncIterator[StepTransaction]:
-    """Commits unless the block raises. `using` is the user's sessionmaker, or None for a connection of our own."""
+    """Commits unless the block raises. `using` is the user's sessionmaker or alias. None: a connection of our own."""
     tag = f"bikesched {job_id.hex} {run} {token_hex(4)}"  # `bikesched_end_stale_transactions` parses this
-    set_tag = f"SET LOCAL application_name = '{tag}'"
     session = None
 
     async def free_locks() -> None:
@@ -75,12 +83,12 @@ async def step_transaction(
         stack.push_async_callback(free_locks)
         argument: object
         if using is None:
-            setup = database.connector.transaction_setup + set_tag
+            setup = database.connector.transaction_setup + f"SET LOCAL application_name = '{tag}'"
             session = await stack.enter_async_context(_pooled(database.for_transactions, node_timeout / 2, setup))
             argument = session.connection
         else:
             argument, session = await stack.enter_async_context(database.callers.transaction(using))
-            await session.connection.execute(set_tag)
+            await session.fetch("name_transaction", tag)
         stack.callback(asyncio.create_task(_watch(database.for_engine, session, tag, node_timeout / 3)).cancel)
         yield StepTransaction(argument, session, node_timeout)
 

@@ -6,8 +6,9 @@ import pytest
 from bikesched import MissingExtra
 
 LIBRARIES = {
-    "aiohttp", "alembic", "cronsim", "fastapi", "jinja2", "opentelemetry", "platformdirs", "prometheus_client",
-    "pytest", "rattler", "rich", "sqlalchemy", "starlette", "typer", "uvicorn", "watchfiles",
+    "aiohttp", "alembic", "cronsim", "django", "django_tasks", "fastapi", "jinja2", "opentelemetry", "platformdirs",
+    "prometheus_client", "psycopg", "pytest", "rattler", "rich", "sqlalchemy", "starlette", "typer",
+    "uvicorn", "watchfiles",
 }  # fmt: skip
 
 

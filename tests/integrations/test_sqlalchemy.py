@@ -106,11 +106,10 @@ async def test_the_engines_isolation_level_is_kept(node, make_engine):
 
 
 async def test_unsupported_kinds_are_refused_before_anything_is_written(node, engine, dsn, db):
-    async with asyncpg.create_pool(dsn, min_size=0) as pool, await psycopg.AsyncConnection.connect(dsn) as other:
+    async with asyncpg.create_pool(dsn, min_size=0) as pool:
         with psycopg.connect(dsn) as blocking:
             for wrong in (
                 pool,
-                other,
                 blocking,
                 engine,
                 async_sessionmaker(engine),
@@ -119,7 +118,6 @@ async def test_unsupported_kinds_are_refused_before_anything_is_written(node, en
                 with pytest.raises(WrongType, match=f"connection must be .* not .*{type(wrong).__name__}"):
                     await node.schedule("a", connection=wrong)
     unusable = {
-        "not postgresql.psycopg": async_sessionmaker(create_async_engine("postgresql+psycopg://"))(),
         "no default engine": async_sessionmaker()(),
         "not open": engine.connect(),
     }
@@ -200,7 +198,7 @@ async def test_a_wrong_using_fails_the_job_at_once_and_never_calls_the_function(
         "another database": async_sessionmaker(make_engine(server_dsn)),
         "AUTOCOMMIT": async_sessionmaker(make_engine(isolation_level="AUTOCOMMIT")),
         "one engine": async_sessionmaker(engine, binds={Row: make_engine()}),
-        "async_sessionmaker": lambda: Session(),
+        "async_sessionmaker": object,
     }
     calls = []
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, overload
+from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, Unpack, overload
 
 from bikesched._base.arguments import Duration, seconds
 from bikesched._base.errors import ErrorInfo, InvalidArgument, WrongType
@@ -28,6 +28,10 @@ PlanT = TypeVar("PlanT", bound=Plan)
 
 Compensation = Callable[[T], object] | None
 Fallback = Callable[[ErrorInfo], T | Awaitable[T]] | None
+
+
+class BlockingSession(Protocol):
+    def commit(self) -> None: ...
 
 
 class JobSteps(JobBasics):
@@ -119,11 +123,25 @@ class JobSteps(JobBasics):
         fallback: Fallback[T] = None,
         **options: Unpack[StepOptions],
     ) -> T: ...
+    @overload
+    async def transaction(
+        self,
+        name: str,
+        fn: Callable[[Any, *Ts], T],
+        /,
+        *args: *Ts,
+        using: str | Callable[[], BlockingSession],
+        returns: object = None,
+        compensate: Compensation[T] = None,
+        fallback: Fallback[T] = None,
+        **options: Unpack[StepOptions],
+    ) -> T: ...
     async def transaction(self, name: str, fn: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
         """A step that runs `fn(connection, *args)` in a transaction which also records it: exactly once.
 
         It takes the options of `step` but `abort`. With `using`, a SQLAlchemy `async_sessionmaker` for the same
-        database, `fn` is given a session instead of an asyncpg connection.
+        database, `fn` is given a session instead of an asyncpg connection. With a blocking `sessionmaker`, or the alias
+        of a Django database, it is a plain function that is given a session or Django's connection.
         """
         using = options.pop("using", None)
         plan = self._plan(TransactionPlan, "transaction", name, fn, args, options)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from bikesched._base.errors import InvalidArgument, SerializationError, UsageError
+from bikesched._base.errors import InvalidArgument, SerializationError, UsageError, WrongType
+from bikesched._codec.annotations import is_async
 from bikesched._run.arguments import blame
 from bikesched._run.context import current_step
 from bikesched._run.outcome import permanent
@@ -14,6 +15,8 @@ from bikesched._run.steps.compensable import CompensablePlan
 from bikesched._run.steps.plan import NOTHING
 from bikesched._store.step_transactions import RecordBlocked, step_transaction
 from bikesched._store.steps import was_stored
+
+_NOT_ASYNC = "with a blocking sessionmaker or a Django alias as using=, the function must be a plain def"
 
 
 class _Rollback(Exception):
@@ -48,8 +51,13 @@ class TransactionPlan(CompensablePlan):
                     )
                 except InvalidArgument as error:
                     run.journal.misuse(blame(error, self.name))
+                fn, args = self.fn, (transaction.argument, *self.args)
+                if (thread := transaction.thread) is not None:
+                    if is_async(fn):
+                        run.journal.misuse(blame(WrongType(_NOT_ASYNC), self.name))
+                    fn, args = thread.call, (fn, *args)
                 try:
-                    value = await self.invoke(self.fn, (transaction.argument, *self.args))
+                    value = await self.invoke(fn, args)
                 except Exception as error:
                     failure = error  # raised below, since context managers would run its code and may replace it
                     raise (_Disconnect if self.timed is not None and self.timed.abandoned else _Rollback) from None

@@ -1,0 +1,143 @@
+"""psycopg's connections, with the few methods of asyncpg's that a caller's session uses. Imported on first use."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from datetime import timedelta
+from typing import Any, Generic, TypeVar
+
+import psycopg
+from psycopg.abc import Buffer
+from psycopg.adapt import Loader
+from psycopg.pq import Format, TransactionStatus
+from psycopg.rows import dict_row
+
+from bikesched._base.errors import InvalidArgument
+from bikesched._store.adapter import Adapter, Row
+
+Driver = TypeVar("Driver", psycopg.Connection[Any], psycopg.AsyncConnection[Any])
+
+
+class _Text(Loader):
+    format = Format.BINARY
+
+    def load(self, data: Buffer) -> str:
+        return str(data, "utf-8")
+
+
+class _JsonbText(_Text):
+    def load(self, data: Buffer) -> str:
+        return str(data[1:], "utf-8")  # the first byte is the format's version
+
+
+def _stock_loader(name: str) -> type[Any] | None:
+    return psycopg.adapters.get_loader(psycopg.adapters.types[name].oid, Format.BINARY)
+
+
+# Results come as asyncpg gives them, whatever loaders the application has registered on its connection.
+_LOADERS = {"text": _Text, "json": _Text, "jsonb": _JsonbText, "uuid": _stock_loader("uuid")}
+
+
+class _PsycopgAdapter(Adapter, Generic[Driver]):
+    def __init__(self, driver: Driver) -> None:
+        if driver.closed:
+            raise InvalidArgument("connection is closed")
+        if (encoding := driver.pgconn.parameter_status(b"client_encoding")) not in (b"UTF8", b"SQL_ASCII"):
+            raise InvalidArgument(
+                f"connection has the client_encoding {(encoding or b'').decode()}, which cannot hold every payload. "
+                "Connect with client_encoding=UTF8"
+            )
+        self.driver: Driver = driver
+
+    def get_settings(self) -> object:
+        to = self.driver.pgconn
+        return to.host, to.port, to.db, to.user, to.options
+
+    def is_in_transaction(self) -> bool:
+        return self.driver.pgconn.transaction_status not in (TransactionStatus.IDLE, TransactionStatus.UNKNOWN)
+
+    def is_busy(self) -> bool:
+        return self.driver.pgconn.transaction_status == TransactionStatus.ACTIVE
+
+    def terminate(self) -> None:
+        # Closing would free what another thread may be using. This only makes its reads and writes fail.
+        with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.driver.fileno())) as duplicate:
+            duplicate.shutdown(socket.SHUT_RDWR)
+
+
+class AsyncAdapter(_PsycopgAdapter[psycopg.AsyncConnection[Any]]):
+    async def fetch(self, sql: str, *arguments: object) -> list[Row]:
+        async with psycopg.AsyncRawCursor(self.driver, row_factory=dict_row) as cursor:
+            await cursor.execute(**_statement(cursor, sql, arguments))
+            return await cursor.fetchall()
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        # Without autocommit, the first statement begins a transaction that is the caller's to end.
+        async with self.driver.transaction() if self.driver.autocommit else nullcontext():
+            yield
+
+
+class BlockingAdapter(_PsycopgAdapter[psycopg.Connection[Any]]):
+    """Its coroutines block and never suspend, so they need no event loop.
+
+    `guard` gives the context of each statement, in which a framework checks its transaction and translates errors.
+    """
+
+    blocks = True
+
+    def __init__(
+        self, driver: psycopg.Connection[Any], guard: Callable[[], AbstractContextManager[object]] = nullcontext
+    ) -> None:
+        super().__init__(driver)
+        self._guard = guard
+
+    def rows(self, sql: str, arguments: Sequence[object]) -> list[Row]:
+        with self._guard(), psycopg.RawCursor(self.driver, row_factory=dict_row) as cursor:
+            return cursor.execute(**_statement(cursor, sql, arguments)).fetchall()
+
+    async def fetch(self, sql: str, *arguments: object) -> list[Row]:
+        return self.rows(sql, arguments)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        with self.driver.transaction() if self.driver.autocommit else nullcontext():
+            yield
+
+    def interrupt(self) -> None:
+        """From another thread: stop the statement that is running, and let no other run."""
+        with suppress(psycopg.Error):
+            if self.is_busy():
+                self.driver.cancel_safe(timeout=5)
+        self.terminate()
+
+
+def _statement(
+    cursor: psycopg.Cursor[Any] | psycopg.AsyncCursor[Any], sql: str, arguments: Sequence[object]
+) -> dict[str, Any]:
+    """Nothing is prepared, so it works through any pooler. Binary results depend on no setting, such as DateStyle."""
+    for name, loader in _LOADERS.items():
+        if loader is not None:
+            cursor.adapters.register_loader(name, loader)
+    parameters = [None if argument is None else _as_text(argument) for argument in arguments]
+    return {"query": sql, "params": parameters, "prepare": False, "binary": True}
+
+
+def _as_text(value: object) -> str:
+    """Text has no type of its own, so the server takes each argument's from the function, as it does for asyncpg."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | tuple):
+        return "{" + ",".join(map(_as_element, value)) + "}"
+    if isinstance(value, bytes):
+        return "\\x" + value.hex()
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f} seconds"
+    return str(value)
+
+
+def _as_element(value: object) -> str:
+    return "NULL" if value is None else '"' + _as_text(value).replace("\\", "\\\\").replace('"', '\\"') + '"'
