@@ -21,7 +21,6 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from bikesched._app.client import Client
@@ -56,7 +55,7 @@ def call_in_this_thread(client: Client, operation: Operation[T]) -> T:
     view._node = lambda: node
     if started._observers:
         view._observers = Observers()
-        view._observers.add(partial(task.loop.call_soon_threadsafe, started._observers.tell))
+        view._observers.add(lambda record: task.loop.call_soon_threadsafe(started._observers.tell, record))
     steps = operation(view).__await__()
     try:
         next(steps)

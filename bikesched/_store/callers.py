@@ -74,7 +74,7 @@ class Callers:
     @asynccontextmanager
     async def transaction(self, using: object) -> AsyncIterator[tuple[object, Session]]:
         """Gives the user's session and ours on the same transaction. It commits, unless the block raises."""
-        given = using if isinstance(using, str) else _new_session(using)
+        given: Any = using if isinstance(using, str) else _new_session(using)
         if (blocking := _blocking_transaction(given)) is not None:
             async with self._blocking_transactions, TransactionThread.inside(blocking) as (theirs, thread):
                 yield theirs, await self._checked(thread, "using", of_sqlalchemy=False)

@@ -65,7 +65,8 @@ class TransactionThread(Adapter):
 
     def call(self, fn: Callable[..., T], *args: object) -> T:
         """From another thread: run the function in the transaction's, and wait for it."""
-        return self._submit(self._call_if_held, fn, args).result()
+        called: Future[T] = self._submit(self._call_if_held, fn, args)
+        return called.result()
 
     async def fetch(self, sql: str, *arguments: object) -> list[Row]:
         return await self._run(self._adapter.rows, sql, arguments)
