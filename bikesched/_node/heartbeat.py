@@ -21,7 +21,7 @@ from bikesched._node.lease import Lease
 from bikesched._node.stalls import Stall, StallWatch
 from bikesched._run.node_context import NodeContext
 from bikesched._store.activity import report_activity
-from bikesched._store.nodes import Activity, forfeit_jobs, heartbeat, report_stall
+from bikesched._store.nodes import Activity, Peer, forfeit_jobs, heartbeat, report_stall
 from bikesched._store.pool import LONGEST_PAUSE, Pool
 from bikesched._store.session import Session
 
@@ -39,7 +39,7 @@ Watchdog = Callable[[float], None]
 class Heartbeat:
     """Renews the node's lease, unless its loop is stalled. The two callbacks run on that loop.
 
-    `on_beat` gets the seconds until the next node times out. `on_lapse` is called when the lease has been lost.
+    `on_beat` gets the other nodes' heartbeats, and when they were read. `on_lapse` is called when the lease is lost.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Heartbeat:
         settings: Settings,
         node_id: UUID,
         lease: Lease,
-        on_beat: Callable[[float | None], None],
+        on_beat: Callable[[list[Peer], float], None],
         on_lapse: Callable[[], None],
         watchdog: Watchdog | None,
     ) -> None:
@@ -66,14 +66,20 @@ class Heartbeat:
         self._stalls = StallWatch(settings.node_timeout, settings.stall_timeout)
         self._thread = threading.Thread(target=self._in_thread, name="bikesched-heartbeat", daemon=True)
         self._warned_of_fallback = False
+        self._shortest_timeout = settings.node_timeout  # a beat also looks at the other nodes, so theirs count too
         self._lease_timer: asyncio.TimerHandle | None = None
         self._first_beat: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._hurry: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._stop: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     async def start(self) -> None:
         self._thread.start()
         await asyncio.shield(asyncio.wrap_future(self._first_beat))
+
+    def beat_now(self) -> None:
+        with suppress(concurrent.futures.InvalidStateError):  # it has been asked already, or the pause has just ended
+            self._hurry.set_result(None)
 
     async def stop(self) -> None:
         if not self._stop.done():
@@ -129,7 +135,14 @@ class Heartbeat:
                 else:
                     retries.succeeded()
                     await self._report_tallies(pool)
-                    await asyncio.sleep(interval if self._lease.holds() else longest_pause)
+                    await self._pause(
+                        self._shortest_timeout / BEATS_PER_TIMEOUT if self._lease.holds() else longest_pause
+                    )
+
+    async def _pause(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.wrap_future(self._hurry), seconds)
+        self._hurry = concurrent.futures.Future()
 
     async def _report_tallies(self, pool: Pool) -> None:
         """Apart from the heartbeat's own statement, so that a failure here cannot cost the lease."""
@@ -177,7 +190,7 @@ class Heartbeat:
         answer = await self._send(
             pool, lambda session: heartbeat(session, self._node_id, name, settings, handlers, activity)
         )
-        if answer["was_dead"] and self._first_beat.done():
+        if answer.was_dead and self._first_beat.done():
             lease.generation += 1
             self._call_on_loop(self._lapse, "was taken for dead")
         lease.steady_since = min(lease.steady_since, time.monotonic()) if lease.holds() else time.monotonic()
@@ -185,7 +198,9 @@ class Heartbeat:
         if lease.holds():
             self._stalls.forget_freezes()
         self._reported = now
-        self._call_on_loop(self._after_beat, answer["next_death"])
+        timeouts = (peer["timeout"] for peer in answer.peers if peer["age"] < peer["timeout"])
+        self._shortest_timeout = min([settings.node_timeout, *timeouts])
+        self._call_on_loop(self._after_beat, answer.peers, time.monotonic())
         if not self._first_beat.done():
             self._first_beat.set_result(None)
 
@@ -213,11 +228,11 @@ class Heartbeat:
         with suppress(RuntimeError):  # the loop is closed, and the stall watch is about to notice
             self._loop.call_soon_threadsafe(callback, *arguments)
 
-    def _after_beat(self, next_death: float | None) -> None:
+    def _after_beat(self, peers: list[Peer], at: float) -> None:
         if not self._stop.done():
             if self._lease_timer is None:
                 self._check_lease()
-            self._on_beat(next_death)
+            self._on_beat(peers, at)
 
     def _check_lease(self, second_look: bool = False) -> None:
         self._lease_timer = None

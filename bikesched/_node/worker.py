@@ -27,7 +27,7 @@ from bikesched._run.renames import literal_digests
 from bikesched._run.run import Run
 from bikesched._store.inserts import Holders
 from bikesched._store.listener import Listener
-from bikesched._store.nodes import HandlerDeclaration, declare_handlers, leave, poll
+from bikesched._store.nodes import HandlerDeclaration, Peer, declare_handlers, leave, poll
 from bikesched._store.notifications import (
     CancelRequested,
     ClockStepped,
@@ -94,7 +94,7 @@ class Worker(Service):
         self.recovery = Recovery(pool, node_id, lease, self.dispatcher, self.after_write)
         self.retention = Retention(pool, settings)
         self.recurrences = Recurrences(context, node_id, settings.history, self.after_write)
-        self.clock_watch = ClockWatch(pool, self.wake)
+        self.clock_watch = ClockWatch(pool, self._on_clock_step)
         self.services = (
             self,
             self.matcher,
@@ -145,7 +145,7 @@ class Worker(Service):
         self._context.stopping = True
         self.dispatcher.close()
         await self.heartbeat.stop()
-        self.recovery.expect_death(None)
+        self.recovery.stop_watching()
         try:
             async with asyncio.timeout(CLEANUP_TIMEOUT):
                 await self._pool.run(lambda session: leave(session, self._node_id))
@@ -229,11 +229,15 @@ class Worker(Service):
         self._dispatches = {statement: self._dispatches.get(statement, now) for statement in self.dispatcher.in_flight}
         return min(self._dispatches.values(), default=now)
 
-    def _on_beat(self, next_death: float | None) -> None:
+    def _on_beat(self, peers: list[Peer], at: float) -> None:
         self._oldest_dispatch()
-        self.recovery.expect_death(next_death)
+        self.recovery.observe(peers, at)
         self.clock_watch.wake()
         self.dispatcher.wake()  # in case the lease had lapsed
+
+    def _on_clock_step(self) -> None:
+        self.heartbeat.beat_now()  # or operators would see the node as overdue
+        self.wake()
 
     def _on_lost_answer(self) -> None:
         self.recovery.look_for_lost_claims()

@@ -1,38 +1,54 @@
-"""Noticing steps of the database's clock, by comparing it with the node's monotonic one. See `clock_steps.sql`."""
+"""Keeping steady time on the node's monotonic clock, whatever the database's does. See `clock_steps.sql`."""
 
 from __future__ import annotations
 
+import math
 import time
 from typing import NamedTuple
 
 from bikesched._store.session import Session
 
 TOLERANCE = 0.1  # seconds that a statement may take to reach the database, beyond the usual round trip
+LONGEST_DELAY = 2.0  # seconds: a statement that seems to have taken longer shows a step forward
+SETTLING_TIME = 60.0  # seconds for which a new node gives way to one that disagrees with its first reading
 
 
 class _Reading(NamedTuple):
-    offset: float  # the sum of the steps that the database had made up for
-    lead: float  # the database's clock was at least this far ahead of the monotonic one
+    steady: float
+    lead: float  # steady time is at least this far ahead of the monotonic clock
     round_trip: float
+    step: int  # the number of the last step that was recorded
+    offset: float  # how far the database's clock was ahead of steady time
 
 
 class DatabaseClock:
-    """What the node expects the database's clock to read."""
-
     def __init__(self) -> None:
         self._reading: _Reading | None = None
+        self._settled_at = math.inf
 
     async def read(self, session: Session) -> bool:
-        """Check the clock, and remember what it reads now. Returns whether it has stepped since the last reading."""
-        before, sent = self._reading, time.monotonic()
-        [row] = await session.call("check_clock", *self.expected())
-        answered = time.monotonic()
-        self._reading = _Reading(row["clock_offset"], row["clock"] - answered, answered - sent)
-        return before is not None and before.offset != row["clock_offset"]
+        """Compare the database's clock with the node's. Returns whether it has stepped since the last reading."""
+        before = self._reading
+        for longest_delay in (LONGEST_DELAY, 0):  # a delay is unlikely to happen twice, but a step stays
+            sent = time.monotonic()
+            [row] = await session.call("check_clock", *self.expected(longest_delay))
+            answered = time.monotonic()
+            if not row["doubt"]:
+                break
+        lead, round_trip = row["steady"] - answered, answered - sent
+        if before is None:
+            self._settled_at = answered + SETTLING_TIME
+        else:  # change it only as far as this reading requires, so that a slow answer does not blur it
+            lead = min(max(before.lead, lead), row["steady"] - sent)
+            round_trip = min(round_trip, 2 * before.round_trip)
+        self._reading = _Reading(row["steady"], lead, round_trip, row["step"], row["clock_offset"])
+        return before is not None and abs(before.offset - row["clock_offset"]) > TOLERANCE
 
-    def expected(self) -> tuple[object, ...]:
+    def expected(self, longest_delay: float = LONGEST_DELAY) -> tuple[object, ...]:
         """The arguments of `bikesched_check_clock`, for a statement that is sent now."""
         if (reading := self._reading) is None:
-            return None, None, None
-        earliest = time.monotonic() + reading.lead
-        return reading.offset, earliest, earliest + 2 * reading.round_trip + TOLERANCE
+            return None, None, None, None, None
+        now = time.monotonic()
+        earliest = now + reading.lead
+        last_read = reading.steady if now < self._settled_at else None
+        return earliest, earliest + 2 * reading.round_trip + TOLERANCE, reading.step, last_read, longest_delay

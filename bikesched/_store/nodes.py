@@ -34,9 +34,19 @@ class Activity(NamedTuple):
     queue_delay: float  # seconds, summed over the runs that started
 
 
-class HeartbeatAnswer(TypedDict):
+class Peer(TypedDict):
+    """The last heartbeat of another node."""
+
+    id: str
+    beat: float  # tells this heartbeat from the node's others
+    timeout: float  # its node_timeout
+    age: float  # seconds, by the database's clock, which may have stepped since
+    connected: bool  # False if the connection that sent an overdue heartbeat has closed
+
+
+class HeartbeatAnswer(NamedTuple):
     was_dead: bool  # other nodes had declared this one dead
-    next_death: float | None  # seconds until the next node times out, unless it beats again
+    peers: list[Peer]
 
 
 class Poll(TypedDict):
@@ -60,7 +70,8 @@ class RunningJob(NamedTuple):
 @dataclass(slots=True)
 class Recovered:
     count: int  # jobs taken back from dead nodes
-    next_death: float | None
+    blocked: bool  # a lock has kept some from being taken back
+    peers: list[Peer]
     own_jobs: list[RunningJob]  # what the database has as running on the node that asked
     reads: int  # how many index entries it read to find the running jobs
 
@@ -80,7 +91,7 @@ async def heartbeat(
         handlers, settings.node_timeout, settings.retention, settings.failed_retention, activity.busy_slots,
         activity.started, activity.succeeded, activity.failed, activity.queue_delay, release().version,
     )  # fmt: skip
-    return cast(HeartbeatAnswer, row)
+    return HeartbeatAnswer(row["was_dead"], json.loads(row["peers"]))
 
 
 async def poll(session: Session, running: list[UUID], declared: list[str], skipped: list[UUID]) -> Poll:
@@ -89,11 +100,11 @@ async def poll(session: Session, running: list[UUID], declared: list[str], skipp
     return cast(Poll, row)
 
 
-async def recover(session: Session, node_id: UUID) -> Recovered:
-    """Take back the jobs of dead nodes."""
-    [row] = await session.checking_clock().call("recover", node_id)
+async def recover(session: Session, node_id: UUID, silent: list[Peer]) -> Recovered:
+    """Take back the jobs of dead nodes. The `silent` ones are dead too, unless they have beaten again."""
+    [row] = await session.call("recover", node_id, [peer["id"] for peer in silent], [peer["beat"] for peer in silent])
     own_jobs = list(map(RunningJob, row["own_ids"], row["own_runs"], row["own_names"])) if row["own_ids"] else []
-    return Recovered(row["recovered"], row["next_in"], own_jobs, row["reads"])
+    return Recovered(row["recovered"], row["blocked"], json.loads(row["peers"]), own_jobs, row["reads"])
 
 
 async def report_stall(session: Session, node_id: UUID, job_id: UUID, location: str) -> None:

@@ -51,9 +51,10 @@ def _call(schema: str, function: str, arguments: int) -> str:
 
 
 @cache
-def _after_clock_check(schema: str, sql: str, arguments: int) -> str:
+def _after_clock_check(schema: str, sql: str, arguments: int, own_arguments: int) -> str:
     """The outer join makes the check come first."""
-    check = f"{quoted(schema)}.bikesched_check_clock(${arguments + 1}, ${arguments + 2}, ${arguments + 3})"
+    placeholders = ", ".join(f"${arguments + n + 1}" for n in range(own_arguments))
+    check = f"{quoted(schema)}.bikesched_check_clock({placeholders})"
     return f"SELECT answer.* FROM {check} LEFT JOIN ({sql}) answer ON true"
 
 
@@ -100,7 +101,7 @@ class Session:
         return self
 
     def checking_clock(self) -> Session:
-        """Use this for a statement that depends on elapsed time. It then first makes up for any step of the clock."""
+        """Use this for a statement that reads steady time, which the node's monotonic clock then vouches for."""
         self._checks_clock = True
         return self
 
@@ -119,7 +120,8 @@ class Session:
 
     def _rows(self, sql: str, arguments: tuple[object, ...]) -> Awaitable[list[asyncpg.Record]]:
         if self._checks_clock and self.expected_clock is not None:
-            sql, arguments = _after_clock_check(self.schema, sql, len(arguments)), arguments + self.expected_clock()
+            expected = self.expected_clock()
+            sql, arguments = _after_clock_check(self.schema, sql, len(arguments), len(expected)), arguments + expected
         return self.guard(self.connection.fetch(sql, *arguments))
 
     @asynccontextmanager

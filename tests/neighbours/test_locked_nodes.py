@@ -35,8 +35,7 @@ async def test_live_nodes_keep_their_jobs_and_take_over_those_of_the_dead(make_n
 
 
 async def test_a_live_node_whose_row_is_locked_is_not_overdue(make_node, dsn, db):
-    """Every node would keep reading all running jobs, to take back those of that node."""
     await make_node(node_timeout=3).start()
     async with holding(dsn, "SELECT FROM bikesched_nodes FOR UPDATE"):
         await until(lambda: db.fetchval("SELECT expires_at < now() FROM bikesched_nodes"))
-        await until(lambda: db.fetchval("SELECT bikesched_next_node_expiry() > 0"))
+        await until(lambda: db.fetchval("SELECT bikesched_is_beating(id, seen_at, expires_at) FROM bikesched_nodes"))

@@ -1,13 +1,17 @@
 """The server's own clock is set, so that clock_timestamp() and now() jump as they do when NTP steps it."""
 
 import asyncio
+import json
 import time
 
 import pytest
 
 from bikesched import FixedRate, Rate
+from bikesched._node.peers import Peers
 from bikesched._store.clock_steps import DatabaseClock
+from bikesched._store.nodes import recover
 from bikesched._store.session import Session
+from tests.neighbours.locking import holding
 from tests.stress.servers import FAKETIME, SteppingPostgres
 from tests.support.nodes import reaches
 from tests.support.waiting import until
@@ -62,7 +66,11 @@ async def test_a_live_node_keeps_its_job(server, make_node, db, step):
     server.step_clock(step)
     await until(lambda: db.fetchval("SELECT abs(date_part('epoch', total)) > 3000 FROM bikesched_clock_steps"))
     await db.execute("SELECT bikesched_recover(NULL)")
-    assert [node.alive for node in await other.admin.nodes()] == [True, True]
+
+    async def both_show_as_alive():
+        return [node.alive for node in await other.admin.nodes()] == [True, True]
+
+    await until(both_show_as_alive)
     assert (await handle.info()).state == "running" and len(runs) == 1
 
 
@@ -164,7 +172,7 @@ async def test_a_step_that_is_recorded_during_a_statement_counts_once(server, pr
     await clock.read(session)
     await db.execute("""
         CREATE FUNCTION lead_after_a_wait() RETURNS float8 LANGUAGE plpgsql AS $$ BEGIN
-            PERFORM bikesched_check_clock(NULL, NULL, NULL);
+            PERFORM bikesched_check_clock(NULL, NULL, NULL, NULL, NULL);
             PERFORM pg_advisory_lock(1);
             RETURN date_part('epoch', bikesched_clock_lead('10 s'));
         END $$;
@@ -175,6 +183,79 @@ async def test_a_step_that_is_recorded_during_a_statement_counts_once(server, pr
     await clock.read(session)
     await db.execute("SELECT pg_advisory_unlock(1)")
     assert await lead == pytest.approx(step, abs=20)
+
+
+async def steady_errors(db, clock):
+    """How far each bound of steady time is from the machine's own clock, which no step has touched."""
+    bounds = (
+        "SELECT bikesched_steady_earliest(), bikesched_steady_latest() FROM bikesched_check_clock($1, $2, $3, $4, $5)"
+    )
+    return [bound.timestamp() - time.time() for bound in await db.fetchrow(bounds, *clock.expected())]
+
+
+async def test_steady_time_ignores_steps_however_they_meet_the_nodes(server, producer, db, dsn):
+    session, old, right = Session(db, "public"), DatabaseClock(), pytest.approx([0, 0], abs=20)
+    await old.read(session)
+    for step in (-600, 600):
+        server.step_clock(step)  # a node starts before any other has noticed it
+        await (new := DatabaseClock()).read(session)
+        await old.read(session)
+        assert await steady_errors(db, new) == right
+        await new.read(session)
+
+        async with holding(dsn, "SELECT bikesched_lock('clock')"):  # another node is slow to record it
+            server.step_clock(3 * step)
+            await old.read(session)
+            assert await steady_errors(db, old) == right
+
+        await new.read(session)
+        assert await steady_errors(db, new) == right
+
+    async with holding(dsn, "SELECT bikesched_lock('turns')"):  # it steps again while a step back is being recorded
+        server.step_clock(-600)
+        reading = asyncio.create_task(old.read(session))
+        await until(lambda: server.execute("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        server.step_clock(-6000)
+    await reading
+    for clock in (new, old):
+        assert await steady_errors(db, clock) == right
+
+    expected = old.expected()  # a statement is held up on its way, which must not begin a rate's window early
+    await asyncio.sleep(0.5)
+    late = await db.fetchval(
+        "SELECT bikesched_steady_latest() FROM bikesched_check_clock($1, $2, $3, $4, $5)", *expected
+    )
+    assert late.timestamp() >= expected[0] + 0.45
+
+
+async def test_only_a_silence_that_another_node_has_timed_makes_a_node_dead(server, make_node, db, dsn):
+    await make_node(node_timeout=600).start()
+    session, peers = Session(db, "public"), Peers()
+
+    async def look(now):
+        peers.observe(json.loads(await db.fetchval("SELECT bikesched_peers(NULL)")), now)
+
+    async def beat():
+        """As the node does it, while its row is locked."""
+        return await db.fetchval("""SELECT was_dead FROM bikesched_nodes,
+            bikesched_heartbeat(id, name, pid, slots, queues, handlers, 600, NULL, NULL, 0, 0, 0, 0, 0, 2)""")
+
+    async with holding(dsn, "SELECT FROM bikesched_nodes FOR UPDATE"):
+        await look(0)
+        await beat()
+        server.step_clock(3600)  # no node has noticed this
+        await look(10)
+        assert peers.silent(10 + 0.9 * 600) == []
+        [silent] = peers.silent(610)
+
+        assert not await beat()  # just in time
+        await recover(session, None, [silent])
+        assert not await beat()
+
+        await look(700)
+        server.step_clock(-7200)
+        await recover(session, None, peers.silent(1300))
+        assert await beat()  # it learns that it has lost its jobs
 
 
 async def test_timers_follow_a_step_forward_and_a_step_back_repeats_no_tick(server, make_node):

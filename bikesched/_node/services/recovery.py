@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from uuid import UUID
@@ -12,9 +13,10 @@ from bikesched._base.backoff import Backoff
 from bikesched._base.errors import DatabaseUnavailable
 from bikesched._node.dispatch.dispatcher import Dispatcher
 from bikesched._node.lease import Lease
+from bikesched._node.peers import Peers
 from bikesched._node.services.service import READS_PER_SECOND, Service
 from bikesched._store.dispatch import release_unstarted
-from bikesched._store.nodes import RunningJob, locks_left_behind, recover
+from bikesched._store.nodes import Peer, RunningJob, locks_left_behind, recover
 from bikesched._store.pool import LONGEST_PAUSE, Pool
 
 logger = logging.getLogger("bikesched")
@@ -36,16 +38,21 @@ class Recovery(Service):
         self._lease = lease
         self._dispatcher = dispatcher
         self._after_write = after_write
+        self._peers = Peers()
         self._next_death: asyncio.TimerHandle | None = None
         self._rechecks: Backoff | None = None
         self._reported: list[str] = []
 
-    def expect_death(self, seconds: float | None) -> None:
-        """Recover after that long. Each heartbeat postpones this, unless some node has stopped beating."""
+    def observe(self, peers: list[Peer], at: float) -> None:
+        """Recover when the first of these heartbeats is too old. `at` is when the database reported them."""
+        self._peers.observe(peers, at)
+        self.stop_watching()
+        if (deadline := self._peers.next_deadline()) < math.inf:
+            self._next_death = self._loop.call_later(max(deadline - time.monotonic(), 0) + 0.02, self.wake)
+
+    def stop_watching(self) -> None:
         if self._next_death is not None:
             self._next_death.cancel()
-        if seconds is not None:
-            self._next_death = self._loop.call_later(max(seconds, 0) + 0.02, self.wake)
 
     def look_for_lost_claims(self) -> None:
         """A claim got no answer. It may still be on its way to the database, so look several times."""
@@ -56,15 +63,14 @@ class Recovery(Service):
         steady_for = time.monotonic() - self._lease.steady_since
         if steady_for < RECONNECT_GRACE or not self._lease.holds():
             return LONGEST_PAUSE / 2
+        silent = self._peers.silent(time.monotonic())
         try:  # only once: a retry would run as soon as the database is back, with no grace for other nodes
-            recovered = await self._pool.run(lambda session: recover(session, self._node_id), deadline=0)
+            recovered = await self._pool.run(lambda session: recover(session, self._node_id, silent), deadline=0)
         except DatabaseUnavailable:  # the heartbeat reports an outage
             return LONGEST_PAUSE
-        # If a node is overdue even now, another transaction has locked its row or one of its jobs.
-        overdue = recovered.next_death is not None and recovered.next_death <= 0
-        if pause := self.pause(blocked=overdue):
-            self.wake(pause)  # not with expect_death, which the next heartbeat would postpone
-        self.expect_death(None if overdue else recovered.next_death)
+        self.observe(recovered.peers, time.monotonic())
+        if pause := self.pause(recovered.blocked):
+            self.wake(pause)
         if recovered.count:
             logger.warning("took back %d running jobs from dead nodes", recovered.count)
             self._after_write()

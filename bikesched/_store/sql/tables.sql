@@ -329,6 +329,17 @@ CREATE TABLE bikesched_literals (
     PRIMARY KEY (node_id, name)
 );
 
+-- A node's newest row is its last heartbeat, or says that it is dead. Rows are added and never changed, so that no lock
+-- can keep a node from beating or from being found dead. Its row in bikesched_nodes follows when it is free.
+CREATE TABLE bikesched_beats (
+    node_id uuid NOT NULL,
+    number  bigint NOT NULL,
+    at      timestamptz NOT NULL,
+    backend integer NOT NULL,  -- the server process that wrote it
+    dead    boolean NOT NULL,
+    PRIMARY KEY (node_id, number)
+);
+
 -- What each node did between two heartbeats, for charts.
 CREATE TABLE bikesched_activity (
     at           timestamptz NOT NULL,
@@ -526,8 +537,10 @@ CREATE TABLE bikesched_bookmarks (
 
 -- The newest row says how often the database's clock has stepped, and how far in all. See functions/clock_steps.sql.
 CREATE TABLE bikesched_clock_steps (
-    number bigint PRIMARY KEY,
-    total  interval NOT NULL
+    number   bigint PRIMARY KEY,
+    total    interval NOT NULL,
+    steady   double precision NOT NULL,  -- when it was recorded, in the steady time of the node that did so
+    set_back interval NOT NULL           -- the sum of the steps back alone
 );
 
 -- A row of the plan for a retry by hand: see functions/retry_plan.sql.

@@ -1,95 +1,108 @@
--- Steps of the database's clock, as when NTP or an operator sets it, or after a failover. PostgreSQL has no monotonic
--- clock, so the nodes lend theirs: a statement that depends on elapsed time first says what the clock should read.
+-- Steady time, which goes on evenly when NTP, an operator or a failover steps the database's clock. Rates use it.
+-- PostgreSQL has no monotonic clock, so the nodes lend theirs: a statement that needs steady time first says what it
+-- should be. That statement relies on nothing else. The recorded offset only lets nodes agree, and starts a new one off.
 
--- The sum of all steps so far. Subtracted from the clock it gives steady time, in which rates are measured.
+-- How far the clock was ahead of steady time when a node last found that it had stepped.
 CREATE OR REPLACE FUNCTION bikesched_clock_offset() RETURNS interval LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce((SELECT s.total FROM bikesched_clock_steps s ORDER BY s.number DESC LIMIT 1), '0');
 END $$;
 
--- How far the clock is ahead of steady time. It was checked when the statement began and may have stepped since,
+-- How far the clock is ahead of steady time now. It was checked when the statement began and may have stepped since,
 -- so the statement is taken to have lasted no less than nothing, and no longer than `longest`.
 CREATE OR REPLACE FUNCTION bikesched_clock_lead(longest interval) RETURNS interval LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    total interval := bikesched_clock_offset();
+    checked interval := nullif(current_setting('bikesched.clock_offset', true), '');
     elapsed interval := clock_timestamp() - statement_timestamp();
 BEGIN
-    IF current_setting('bikesched.checked_offset', true) NOT IN ('', total::text) THEN
-        RETURN total;  -- another node has recorded a step since the check, which must not count twice
-    END IF;
-    RETURN total + elapsed - least(greatest(elapsed, '0'), longest);
+    RETURN coalesce(checked, bikesched_clock_offset()) + elapsed - least(greatest(elapsed, '0'), longest);
 END $$;
 
--- Makes up for a step, if the statement did not begin between `earliest` and `latest`, in seconds of the epoch.
--- `known_offset` is the sum of the steps that were recorded when the node last read the clock. Returns a new reading.
--- A statement that was held up on its way looks like a step forward, which is harmless: rates and node timeouts then
--- lag by that much, once.
+CREATE OR REPLACE FUNCTION bikesched_steady_time(longest interval) RETURNS timestamptz LANGUAGE plpgsql AS $$
+DECLARE
+    before timestamptz;
+    steady timestamptz;
+BEGIN
+    LOOP  -- the clock is read twice, so try again if it has stepped in between
+        before := clock_timestamp();
+        steady := bikesched_now() - bikesched_clock_lead(longest);
+        EXIT WHEN clock_timestamp() - before BETWEEN '0' AND '20 ms';
+    END LOOP;
+    RETURN steady;
+END $$;
+
+-- Steady time is no earlier than this. Test with it whether a period has ended.
+CREATE OR REPLACE FUNCTION bikesched_steady_earliest() RETURNS timestamptz
+RETURN bikesched_steady_time('0.1 s')
+    - coalesce(nullif(current_setting('bikesched.clock_doubt', true), '')::interval, '0');
+
+-- Steady time is no later than this. Begin a period with it.
+CREATE OR REPLACE FUNCTION bikesched_steady_latest() RETURNS timestamptz RETURN bikesched_steady_time('10 s');
+
+-- Sets steady time for this statement. The node expects it to have begun between `earliest` and `latest`, in seconds
+-- of the epoch, or passes NULL if it has just started. `known_step` is the last step that it has seen recorded.
+-- A statement that was held up on its way looks like a step forward. Up to `longest_delay` it is left in `doubt`.
+-- Returns the steady time at which the statement began. A later reading could include a step that was not checked.
 CREATE OR REPLACE FUNCTION bikesched_check_clock(
-    known_offset double precision, earliest double precision, latest double precision,
-    OUT clock_offset double precision, OUT clock double precision
+    earliest double precision, latest double precision, known_step bigint,
+    last_read double precision,  -- only of a node that started lately, and may have taken a stepped clock for steady
+    longest_delay double precision,
+    OUT steady double precision, OUT doubt double precision, OUT step bigint, OUT clock_offset double precision
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     began double precision := date_part('epoch', statement_timestamp());
-    total interval := bikesched_clock_offset();
-    recorded_since double precision := date_part('epoch', total) - known_offset;
+    newest bikesched_clock_steps;
 BEGIN
-    IF known_offset IS NULL THEN  -- a node that starts cannot know what the clock did while no node ran
-        PERFORM bikesched_shift_nodes('0');
-    ELSIF began NOT BETWEEN earliest - 0.02 AND latest
-        -- The steps that other nodes have recorded may explain it. Their delays make each look a little too large.
-        AND (recorded_since = 0 OR began - recorded_since NOT BETWEEN earliest - 1 AND latest)
-    THEN
-        PERFORM bikesched_record_clock_step(total, (began - recorded_since - earliest) * interval '1 second');
-        total := bikesched_clock_offset();
+    SELECT * INTO newest FROM bikesched_clock_steps s ORDER BY s.number DESC LIMIT 1;
+    step := coalesce(newest.number, 0);
+    clock_offset := coalesce(date_part('epoch', newest.total), 0);
+    steady := began - clock_offset;
+    doubt := 0;
+    IF earliest IS NULL THEN
+        PERFORM bikesched_notify('clock');  -- the running nodes can tell whether the clock has just stepped
+    ELSIF steady BETWEEN earliest - 0.02 AND latest THEN
+        NULL;  -- as expected
+    ELSIF step <> known_step AND (newest.steady > latest OR newest.steady < last_read - 0.1) THEN
+        NULL;  -- the node that recorded it keeps another time than this one, which gives way so that they agree
+    ELSIF steady - earliest BETWEEN 0 AND longest_delay THEN
+        doubt := steady - earliest;
+        steady := earliest;
+    ELSE
+        steady := earliest;
+        clock_offset := began - earliest;
+        step := step + bikesched_record_clock_step(step, steady, clock_offset * interval '1 second')::integer;
     END IF;
-    PERFORM set_config('bikesched.checked_offset', total::text, true);
-    clock_offset := date_part('epoch', total);
-    clock := date_part('epoch', clock_timestamp());
+    PERFORM set_config('bikesched.clock_offset', (clock_offset * interval '1 second')::text, true),
+            set_config('bikesched.clock_doubt', (doubt * interval '1 second')::text, true);
 END $$;
 
--- Records that the clock has stepped since its offset was `old_total`, unless another node has just done so.
-CREATE OR REPLACE FUNCTION bikesched_record_clock_step(old_total interval, step interval)
-RETURNS void LANGUAGE plpgsql AS $$
+-- Records the clock's new offset, unless another node has recorded one since step `previous`. Returns whether it did.
+-- It stores the whole offset, so the next check corrects a step that was recorded twice, late or wrongly.
+CREATE OR REPLACE FUNCTION bikesched_record_clock_step(previous bigint, steady double precision, total interval)
+RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    recorded_since interval;
+    newest bikesched_clock_steps;
+    back interval;
 BEGIN
-    PERFORM bikesched_lock('turns');
-    recorded_since := bikesched_clock_offset() - old_total;
-    IF abs(date_part('epoch', recorded_since)) >= abs(date_part('epoch', step)) / 2 THEN
-        RETURN;
+    IF NOT bikesched_try_lock('clock') THEN
+        RETURN false;
     END IF;
-    WITH outdated AS (
-        DELETE FROM bikesched_clock_steps WHERE ctid = ANY (ARRAY(
-            SELECT s.ctid FROM bikesched_clock_steps s FOR UPDATE SKIP LOCKED))
-    )
-    INSERT INTO bikesched_clock_steps
-    SELECT coalesce(max(s.number), 0) + 1, old_total + step FROM bikesched_clock_steps s;
-    PERFORM bikesched_shift_nodes(step - recorded_since);
-    IF step < '0' THEN  -- the timers that groups' rates have set are now too late
+    SELECT * INTO newest FROM bikesched_clock_steps s ORDER BY s.number DESC LIMIT 1;
+    IF newest.number <> previous THEN
+        RETURN false;
+    END IF;
+    back := greatest(coalesce(newest.total, '0') - total, '0');
+    DELETE FROM bikesched_clock_steps WHERE ctid = ANY (ARRAY(
+        SELECT s.ctid FROM bikesched_clock_steps s FOR UPDATE SKIP LOCKED));
+    INSERT INTO bikesched_clock_steps VALUES (previous + 1, total, steady, coalesce(newest.set_back, '0') + back);
+    IF back > '0.1 s' THEN  -- the timers that groups' rates have set are now too late
+        PERFORM bikesched_lock('turns');
         PERFORM bikesched_add_to_inbox('group', ARRAY(
             SELECT j.group_digest FROM bikesched_jobs j
             WHERE j.gate = 'group' AND j.wake_at IS DISTINCT FROM j.run_at AND j.wake_at IS NOT NULL));
     END IF;
     PERFORM bikesched_notify('clock');
-END $$;
-
--- Moves the nodes' last heartbeats with the clock, and never into the future.
-CREATE OR REPLACE FUNCTION bikesched_shift_nodes(step interval) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    -- A row that is locked cannot be moved, and its node would look dead. Activity counts as a heartbeat too.
-    INSERT INTO bikesched_activity
-    SELECT least(greatest(n.seen_at, active.at) + step, clock_timestamp()), n.id, 0, 0, 0, 0
-    FROM bikesched_nodes n
-    CROSS JOIN LATERAL (SELECT max(a.at) AS at FROM bikesched_activity a
-                        WHERE a.at > n.seen_at AND a.node_id = n.id) active
-    WHERE NOT n.dead AND step > '0'
-    ON CONFLICT DO NOTHING;
-    UPDATE bikesched_nodes n SET (seen_at, expires_at) = (
-        SELECT seen, seen + (n.expires_at - n.seen_at) FROM least(n.seen_at + step, clock_timestamp()) AS seen)
-    WHERE n.id IN (
-        -- After a step back, a heartbeat that is not in the future may have come since the step.
-        SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead AND (step > '0' OR n.seen_at > clock_timestamp())
-        FOR UPDATE SKIP LOCKED);
+    RETURN true;
 END $$;
 
 -- A job that waits for its group's permit is due unless it has a timer for its due time. After a step back, that time

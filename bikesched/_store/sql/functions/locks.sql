@@ -1,6 +1,9 @@
 -- Taking locks without waiting. An operator's open transaction may hold any row for hours, and that must delay only the
 -- job that the row belongs to. So the engine skips what is locked, and comes back to it.
 
+CREATE OR REPLACE FUNCTION bikesched_try_lock(subject text) RETURNS boolean
+RETURN pg_try_advisory_xact_lock('bikesched_jobs'::regclass::oid::integer, hashtext(subject));
+
 -- Locks those of the jobs that are free, and returns those that another transaction holds.
 CREATE OR REPLACE FUNCTION bikesched_skip_locked_jobs(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
 DECLARE

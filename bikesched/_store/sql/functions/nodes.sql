@@ -1,48 +1,69 @@
--- Nodes: heartbeats, polling for work, and recovering the jobs of dead nodes. Liveness uses clock_timestamp(), not
--- bikesched_now(), so that a shifted test clock does not expire nodes.
+-- Nodes: heartbeats, polling for work, and recovering the jobs of dead nodes. The database's clock may step, so it does
+-- not decide who is dead. A node times the silence of the others on its own clock: see _node/peers.py.
+-- Beats use clock_timestamp(), not bikesched_now(), so that a shifted test clock does not expire nodes.
 
--- The seconds until the node times out, by its row or, while that is locked, by its activity.
-CREATE OR REPLACE FUNCTION bikesched_expires_in(node uuid, seen_at timestamptz, expires_at timestamptz)
-RETURNS double precision LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_last_beat(node uuid) RETURNS SETOF bikesched_beats LANGUAGE sql STABLE AS $$
+    SELECT * FROM bikesched_beats b WHERE b.node_id = node ORDER BY b.number DESC LIMIT 1
+$$;
+
+-- Adds a heartbeat, or the finding that the node is `dead`. The caller holds the node's advisory lock.
+CREATE OR REPLACE FUNCTION bikesched_add_beat(node uuid, moment timestamptz, dead boolean)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    clock timestamptz := clock_timestamp();
-    -- The clock was checked when the statement began, and may have stepped forward since.
-    moment timestamptz := least(clock, statement_timestamp() + interval '0.1 s');
-    timeout interval := expires_at - seen_at;
+    previous bigint := coalesce((SELECT b.number FROM bikesched_last_beat(node) b), 0);
 BEGIN
-    IF expires_at <= moment THEN
-        expires_at := greatest(expires_at, timeout + (
-            SELECT max(a.at) FROM bikesched_activity a
-            WHERE a.at > greatest(seen_at, moment - timeout) AND a.at <= clock AND a.node_id = node));
-    END IF;
-    RETURN bikesched_seconds(moment, expires_at);
+    DELETE FROM bikesched_beats WHERE ctid = ANY (ARRAY(
+        SELECT b.ctid FROM bikesched_beats b WHERE b.node_id = node AND b.number = previous FOR UPDATE SKIP LOCKED));
+    INSERT INTO bikesched_beats VALUES (node, previous + 1, moment, pg_backend_pid(), dead);
 END $$;
 
-CREATE OR REPLACE FUNCTION bikesched_is_beating(node uuid, seen_at timestamptz, expires_at timestamptz)
-RETURNS boolean RETURN bikesched_expires_in(node, seen_at, expires_at) > 0;
+-- The nodes that have not been found dead, each with the time of its last heartbeat and its `node_timeout`.
+CREATE OR REPLACE FUNCTION bikesched_live_nodes()
+RETURNS TABLE (id uuid, beat timestamptz, timeout double precision, backend integer) LANGUAGE sql STABLE AS $$
+    SELECT n.id, coalesce(b.at, n.seen_at), bikesched_seconds(n.seen_at, n.expires_at), b.backend
+    FROM bikesched_nodes n LEFT JOIN bikesched_last_beat(n.id) b ON true
+    WHERE NOT coalesce(b.dead, n.dead)
+$$;
 
--- Records a heartbeat. Returns whether the node had been declared dead, and the seconds until the next node expires.
+-- Whether a node seems alive by the database's clock. That is enough for what is only shown.
+CREATE OR REPLACE FUNCTION bikesched_is_beating(node uuid, seen_at timestamptz, expires_at timestamptz)
+RETURNS boolean LANGUAGE plpgsql :settings AS $$
+BEGIN
+    RETURN coalesce((SELECT NOT b.dead AND b.at + (expires_at - seen_at) > clock_timestamp()
+                     FROM bikesched_last_beat(node) b), expires_at > clock_timestamp());
+END $$;
+
+-- The last heartbeats of the other nodes, as a JSON array. Whether a node is still connected is found out only if it
+-- seems overdue.
+CREATE OR REPLACE FUNCTION bikesched_peers(node uuid) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(json_build_object(
+            'id', n.id, 'beat', date_part('epoch', n.beat), 'timeout', n.timeout, 'age', age,
+            'connected', age < n.timeout OR n.backend IS NOT NULL AND EXISTS (SELECT FROM pg_stat_get_activity(n.backend))
+        )), '[]')
+        FROM bikesched_live_nodes() n, bikesched_seconds(n.beat, clock_timestamp()) age
+        WHERE n.id IS DISTINCT FROM node);
+END $$;
+
+-- Records a heartbeat. Returns whether the node had been declared dead, and the heartbeats of the others.
 CREATE OR REPLACE FUNCTION bikesched_heartbeat(
     node uuid, node_name text, process integer, slot_count integer, queue_names text[], handler_names text[],
     timeout double precision, keep double precision, keep_failed double precision,
     running_count integer, started integer, succeeded integer, failed integer, queue_delay double precision,
     client_version integer,
-    OUT was_dead boolean, OUT next_death double precision
+    OUT was_dead boolean, OUT peers text
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
-    moment timestamptz := clock_timestamp();
-    locked boolean;
+    moment timestamptz;
 BEGIN
-    -- Another transaction may have locked the row of this live node. Then its activity alone shows that it beats.
-    IF EXISTS (SELECT FROM bikesched_nodes n WHERE n.id = node FOR UPDATE SKIP LOCKED) THEN
-        locked := false;
-    ELSE
-        locked := EXISTS (SELECT FROM bikesched_nodes n
-                          WHERE n.id = node AND NOT n.dead AND bikesched_is_beating(n.id, n.seen_at, n.expires_at));
-    END IF;
-    was_dead := false;
-    IF NOT locked THEN
-        was_dead := coalesce((SELECT n.dead FROM bikesched_nodes n WHERE n.id = node FOR UPDATE), true);
+    PERFORM bikesched_lock('node ' || node);  -- only a node that is declaring this one dead can hold it
+    moment := clock_timestamp();
+    was_dead := NOT EXISTS (SELECT FROM bikesched_live_nodes() n WHERE n.id = node);
+    PERFORM bikesched_add_beat(node, moment, false);
+    IF EXISTS (SELECT FROM bikesched_nodes n WHERE n.id = node FOR UPDATE SKIP LOCKED)
+       OR NOT EXISTS (SELECT FROM bikesched_nodes n WHERE n.id = node)
+    THEN
         INSERT INTO bikesched_nodes AS n (
             id, name, pid, slots, running, queues, handlers, started_at, seen_at, expires_at, retention,
             failed_retention, schema_version, role)
@@ -53,31 +74,44 @@ BEGIN
             running = excluded.running, stalled_by = NULL, stalled_at = NULL,
             handlers = CASE WHEN n.handlers = handler_names THEN n.handlers ELSE handler_names END;
     END IF;
-    IF locked OR started + succeeded + failed > 0 THEN
+    IF started + succeeded + failed > 0 THEN
         INSERT INTO bikesched_activity VALUES (moment, node, started, succeeded, failed, queue_delay);
     END IF;
     PERFORM bikesched_end_stalled_transactions();
-    next_death := bikesched_next_node_expiry();
+    peers := bikesched_peers(node);
 END $$;
 
-CREATE OR REPLACE FUNCTION bikesched_next_node_expiry() RETURNS double precision
-RETURN (SELECT min(bikesched_expires_in(id, seen_at, expires_at)) FROM bikesched_nodes WHERE NOT dead);
+-- Declares those of the `silent` nodes dead whose last heartbeat is still the one given. Returns whether a lock has
+-- left something to do.
+CREATE OR REPLACE FUNCTION bikesched_declare_dead(silent uuid[], beats double precision[])
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    locked uuid[] := ARRAY(SELECT id FROM unnest(silent) id WHERE bikesched_try_lock('node ' || id));
+    found_dead uuid[];
+BEGIN
+    -- A statement of its own, to see a heartbeat that came just before the lock was taken.
+    PERFORM bikesched_add_beat(n.id, n.beat, true)
+    FROM unnest(silent, beats) AS given (id, beat) JOIN bikesched_live_nodes() n ON n.id = given.id
+    WHERE n.id = ANY (locked) AND date_part('epoch', n.beat) = given.beat;
+    found_dead := ARRAY(SELECT n.id FROM bikesched_nodes n, bikesched_last_beat(n.id) b WHERE b.dead AND NOT n.dead);
+    UPDATE bikesched_nodes gone
+    SET dead = true,
+        interrupted = ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = gone.id)
+    WHERE id IN (SELECT n.id FROM bikesched_nodes n WHERE n.id = ANY (found_dead) FOR UPDATE SKIP LOCKED);
+    RETURN cardinality(locked) < cardinality(silent);
+END $$;
 
--- Takes back the jobs of dead nodes.
+-- Takes back the jobs of dead nodes, among them the `silent` ones. It is `blocked` if a lock has left something to do.
 -- Also returns the jobs that run on `node` itself, which may have lost the reply to a claim.
 CREATE OR REPLACE FUNCTION bikesched_recover(
-    node uuid, OUT recovered integer, OUT next_in double precision,
+    node uuid, silent uuid[] DEFAULT '{}', beats double precision[] DEFAULT '{}',
+    OUT recovered integer, OUT blocked boolean, OUT peers text,
     OUT own_ids uuid[], OUT own_runs integer[], OUT own_names text[], OUT reads bigint
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     found_running record;
 BEGIN
-    UPDATE bikesched_nodes gone
-    SET dead = true,
-        interrupted = ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = gone.id)
-    WHERE id IN (
-        SELECT n.id FROM bikesched_nodes n WHERE NOT n.dead AND NOT bikesched_is_beating(n.id, n.seen_at, n.expires_at)
-        FOR UPDATE SKIP LOCKED);
+    blocked := bikesched_declare_dead(silent, beats);
     reads := bikesched_index_reads('bikesched_jobs_shelves');
     SELECT array_agg(id) FILTER (WHERE orphan) AS ids, array_agg(run) FILTER (WHERE orphan) AS runs,
            array_agg(id) FILTER (WHERE node_id = node) AS own_ids,
@@ -85,20 +119,17 @@ BEGIN
            array_agg(name) FILTER (WHERE node_id = node) AS own_names
     INTO found_running FROM (
         SELECT j.id, j.run, j.name, j.node_id,
-               j.node_id NOT IN (SELECT n.id FROM bikesched_nodes n  -- one that is locked was not marked as dead
-                                 WHERE NOT n.dead AND bikesched_is_beating(n.id, n.seen_at, n.expires_at)) AS orphan
+               j.node_id NOT IN (SELECT n.id FROM bikesched_live_nodes() n) AS orphan
         FROM bikesched_jobs j WHERE j.state = 'running') running;
     reads := bikesched_index_reads('bikesched_jobs_shelves') - reads;
     own_ids := found_running.own_ids;
     own_runs := found_running.own_runs;
     own_names := found_running.own_names;
     recovered := 0;
-    next_in := bikesched_next_node_expiry();
+    peers := bikesched_peers(node);
     IF found_running.ids IS NOT NULL THEN
         recovered := bikesched_take_back(found_running.ids, found_running.runs);
-        IF recovered < cardinality(found_running.ids) THEN
-            next_in := 0;
-        END IF;
+        blocked := blocked OR recovered < cardinality(found_running.ids);
     END IF;
     PERFORM bikesched_end_stale_transactions();
 END $$;
@@ -109,8 +140,10 @@ BEGIN
     PERFORM bikesched_finish(node, array_agg(DISTINCT j.name), '{}', '{}', '{}', jsonb_agg(jsonb_build_object(
         'id', j.id, 'run', j.run, 'kind', 'released', 'has_failure_handler', true))::text)
     FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = node;
+    PERFORM bikesched_lock('node ' || node);
+    PERFORM bikesched_add_beat(node, clock_timestamp(), true);
     UPDATE bikesched_nodes n SET dead = true, stopped = true, expires_at = clock_timestamp()
-    WHERE n.id = (SELECT id FROM bikesched_nodes WHERE id = node FOR UPDATE SKIP LOCKED);  -- or else it times out
+    WHERE n.id = (SELECT id FROM bikesched_nodes WHERE id = node FOR UPDATE SKIP LOCKED);  -- or else it shows as dead
 END $$;
 
 -- The poll, which makes up for lost notifications. Returns each lane's cursor, which of the `running` jobs were

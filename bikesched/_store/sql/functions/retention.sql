@@ -145,6 +145,10 @@ BEGIN
         DELETE FROM bikesched_nodes WHERE id IN (
             SELECT n.id FROM bikesched_nodes n WHERE n.dead AND n.expires_at < now() - interval '1 hour'
             FOR UPDATE SKIP LOCKED)
+    ), beats AS (
+        DELETE FROM bikesched_beats WHERE ctid = ANY (ARRAY(
+            SELECT b.ctid FROM bikesched_beats b WHERE b.node_id NOT IN (SELECT n.id FROM bikesched_nodes n)
+            FOR UPDATE SKIP LOCKED))
     )
     SELECT count(*) INTO deleted
     FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity

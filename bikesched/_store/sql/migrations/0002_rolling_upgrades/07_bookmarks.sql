@@ -18,6 +18,8 @@ CREATE TABLE IF NOT EXISTS bikesched_bookmarks (
 );
 
 CREATE TABLE IF NOT EXISTS bikesched_clock_steps (
-    number bigint PRIMARY KEY,
-    total  interval NOT NULL
+    number   bigint PRIMARY KEY,
+    total    interval NOT NULL,
+    steady   double precision NOT NULL,
+    set_back interval NOT NULL
 );
