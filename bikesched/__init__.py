@@ -37,6 +37,7 @@ from bikesched._base.errors import (
     SchemaError,
     SerializationError,
     StepFailed,
+    StreamFull,
     Suspended,
     UsageError,
     WaitTimeout,
@@ -49,7 +50,15 @@ from bikesched._model.audit import AuditEntry, DeleteCount, ErrorCount, Selectio
 from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepInfo
 from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, MissedEvent, StepAttempt, Wait
 from bikesched._model.limits import Rate
-from bikesched._model.observations import EventPublished, JobScheduled, Observation, RunEnded, RunStarted, StepEnded
+from bikesched._model.observations import (
+    EventPublished,
+    ItemsEmitted,
+    JobScheduled,
+    Observation,
+    RunEnded,
+    RunStarted,
+    StepEnded,
+)
 from bikesched._model.overview import (
     Activity,
     Attention,
@@ -63,11 +72,12 @@ from bikesched._model.overview import (
 from bikesched._model.recurring import RecurringInfo
 from bikesched._model.retry import Retry
 from bikesched._model.retry_plan import RetryCount, RetryPlan, RetryStep
+from bikesched._model.streams import Item, Retracted, Stream, StreamInfo
 from bikesched._model.typed import TypedEvent, TypedJob
 from bikesched._recurrence.rules import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
 from bikesched._run.children import ChildJob
 from bikesched._run.context import CurrentStep, LogFilter, current_step
-from bikesched._run.job import Job
+from bikesched._run.job import Job, current_job
 from bikesched._run.job.blocking import BlockingJob
 from bikesched._run.registry import Handlers
 
@@ -106,6 +116,8 @@ __all__ = [
     "HeldJob",
     "HistoryEntry",
     "InvalidArgument",
+    "Item",
+    "ItemsEmitted",
     "Job",
     "JobCancelled",
     "JobDetail",
@@ -134,6 +146,7 @@ __all__ = [
     "Recurrence",
     "Recurring",
     "RecurringInfo",
+    "Retracted",
     "Retry",
     "RetryCount",
     "RetryPlan",
@@ -150,6 +163,9 @@ __all__ = [
     "StepFailed",
     "StepInfo",
     "Stored",
+    "Stream",
+    "StreamFull",
+    "StreamInfo",
     "Suspended",
     "TypedEvent",
     "TypedJob",
@@ -158,5 +174,6 @@ __all__ = [
     "WaitTimeout",
     "Weekly",
     "WrongType",
+    "current_job",
     "current_step",
 ]

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 from uuid import UUID
 
-from bikesched._app import retrying
+from bikesched._app import retrying, streams
 from bikesched._base.arguments import Duration, flag, optional_seconds, reason_of
 from bikesched._base.errors import JobNotFound, UsageError
 from bikesched._model.info import JobInfo
 from bikesched._model.retry_plan import Later, RetryPlan, retry_options
+from bikesched._model.streams import Item, Retracted, Stream, stream_of
 from bikesched._node.node import Node
 from bikesched._run.children import unsuccessful
 from bikesched._run.context import running
 from bikesched._run.outcome import permanent
 
 R = TypeVar("R", covariant=True)
+T = TypeVar("T")
 
 WATCH_INTERVAL = 0.1
 
@@ -93,6 +95,24 @@ class JobHandle(Generic[R]):
             node.listen()
             with suppress(TimeoutError):
                 await node.results.wait(self.id, WATCH_INTERVAL)
+
+    def stream(self, stream: Stream[T], *, after: str | None = None) -> AsyncGenerator[Item[T] | Retracted]:
+        """Yield the stream's items as they come, until the job has ended, however it ends.
+
+        Args:
+            after: The last `cursor` that this reader got. None, or another job's cursor, reads from the start.
+
+        Raises:
+            InvalidArgument: `after` is not a cursor of this stream.
+            JobNotFound: There is no such job.
+            SerializationError: A stored item does not fit the stream's type. The message has its cursor.
+        """
+        return streams.follow(self._node(), self.id, stream_of(stream), after)
+
+    async def latest(self, stream: Stream[T]) -> T | None:
+        """The stream's last item, or None if it has none. Raises `JobNotFound`."""
+        value: T | None = await streams.latest(self._node(), self.id, stream_of(stream))
+        return value
 
     async def cancel(self, reason: str | None = None, compensate: bool = True) -> bool:
         """Cancel the job, wherever it runs. Returns False if it had already ended; after True it never succeeds.

@@ -10,6 +10,7 @@ BikeschedError
 │   ├── DatabaseUnavailable (ConnectionError)
 │   └── SchemaError
 ├── JobNotFound, JobFailed, JobCancelled
+├── StreamFull                          the item was not added
 ├── RetryRefused                        nothing was changed
 └── PermanentError, StepFailed, WaitTimeout     uncaught, these fail a job with no further attempt
 
@@ -149,6 +150,10 @@ class RetryRefused(BikeschedError):
 
     def __str__(self) -> str:
         return f"job {self.job_id} was left as it is: {self.reason}"
+
+
+class StreamFull(BikeschedError):
+    """An item was refused, because its attempt has emitted too much, or faster than it can be stored."""
 
 
 class PermanentError(BikeschedError):

@@ -14,7 +14,7 @@ from bikesched._base.errors import ErrorInfo
 EXACT_UP_TO = 100_000  # a larger count of jobs is an estimate
 
 StepKind = Literal[
-    "step", "transaction", "poll", "now", "sleep", "event", "any_event", "publish",
+    "step", "transaction", "poll", "now", "sleep", "event", "any_event", "publish", "emit",
     "call", "spawn", "map", "children", "no_return", "compensation", "failure_handler", "patch", "defaults",
 ]  # fmt: skip
 BOOKKEEPING = ("patch", "defaults")  # records that keep replays alike, and stand for no work of the job

@@ -82,7 +82,17 @@ class StepEnded:
     exception: BaseException | None
 
 
-Observation = JobScheduled | EventPublished | RunStarted | RunEnded | StepEnded
+@dataclass(slots=True)
+class ItemsEmitted:
+    """A job has added `count` items to a stream. They may yet be retracted."""
+
+    job_id: UUID
+    name: str
+    stream: str
+    count: int
+
+
+Observation = JobScheduled | ItemsEmitted | EventPublished | RunStarted | RunEnded | StepEnded
 Observer = Callable[[Observation], object]
 
 

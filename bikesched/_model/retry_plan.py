@@ -109,7 +109,7 @@ class RetryStep:
         elif self.action == "retry_children" or (self.action == "rerun" and self.kind in ("call", "map")):
             what = "retries its unsuccessful children, with their old payloads"
         elif self.action == "rerun":
-            what = "is recorded anew" if self.kind in ("now", "publish") else "waits again"
+            what = "is recorded anew" if self.kind in ("now", "emit", "publish") else "waits again"
         else:
             words = {"replace": "starts new children", "recheck": "waits again if its key has changed", "keep": "stays"}
             what = words[self.action]

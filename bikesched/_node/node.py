@@ -17,6 +17,7 @@ from bikesched._model.new_jobs import JobBuilder
 from bikesched._model.observations import Observers
 from bikesched._model.settings import Settings
 from bikesched._node.heartbeat import Watchdog
+from bikesched._node.services.feeds import Feeds
 from bikesched._node.services.results import Results
 from bikesched._node.worker import CLEANUP_TIMEOUT, Worker, poll_interval
 from bikesched._run.execution import Executor
@@ -29,7 +30,7 @@ from bikesched._store.database import Database
 from bikesched._store.jobs import JobStore
 from bikesched._store.lanes import LaneKey
 from bikesched._store.listener import Listener
-from bikesched._store.notifications import JobsEnded, Notification
+from bikesched._store.notifications import JobsEnded, Notification, StreamsChanged
 from bikesched._store.steps import StepStore
 
 logger = logging.getLogger("bikesched")
@@ -64,6 +65,8 @@ class Node:
             application.handlers, application.failure_handlers, application.middleware, application.observers,
             Executor(settings.threads, application.worker_hooks),
         )  # fmt: skip
+        self.feeds = Feeds(database.for_engine, lambda: settings.poll_interval if self.listener.receiving else None)
+        self.context.steps.on_emitted = self.feeds.check
         self.listener = Listener(
             listen_to, database, settings.work, settings.node_timeout, self._on_notification, self._catch_up
         )
@@ -84,6 +87,7 @@ class Node:
         async with AsyncExitStack() as stack:
             # Results start first and stop last, since opening and closing the resources may wait for a result.
             await stack.enter_async_context(self.results.serving())
+            await stack.enter_async_context(self.feeds.serving())
             stack.callback(self.listener.close)
             stack.push_async_callback(self.context.steps.close)
             stack.push_async_callback(self.store.close, CLEANUP_TIMEOUT)
@@ -137,7 +141,7 @@ class Node:
     def setbacks(self) -> list[str]:
         """A sentence for each loop that keeps failing or makes no progress."""
         pools = self.database.for_engine, self.database.for_callers, self.database.for_transactions
-        services = self.results, *(self.worker.services if self.worker is not None else ())
+        services = self.results, self.feeds, *(self.worker.services if self.worker is not None else ())
         failing = [reason for owners in (pools, services) for owner in owners for reason in owner.failing.reasons()]
         return failing + (self.worker.stuck() if self.worker is not None else [])
 
@@ -187,20 +191,27 @@ class Node:
 
     def _on_notification(self, notification: Notification) -> None:
         if isinstance(notification, JobsEnded):
-            if self.results.watches:
-                self.results.check(notification.ids)
+            if self.results.watches or self.feeds.readers:
+                ids = list(notification.ids)
+                self.results.check(ids)
+                self.feeds.check(ids)
+        elif isinstance(notification, StreamsChanged):
+            self.feeds.check(notification.ids)
         elif self.worker is not None:
             self.worker.on_notification(notification)
 
     def _catch_up(self) -> None:
         """Poll for whatever missed notifications would have said."""
         self.results.check(self.results.watches)
+        self.feeds.check(self.feeds.by_job)
         if self.worker is not None:
             self.worker.wake()
 
     def _on_outcomes(self, runs: list[Run]) -> None:
         if self.results.watches:
             self.results.check(run.id for run in runs)
+        if self.feeds.readers:
+            self.feeds.check(run.id for run in runs)
         if (memory := self.context.steps.memory).budget.held:
             for run in runs:
                 memory.release(run.id)

@@ -13,13 +13,11 @@ from bikesched._run.abandon import GRACE
 from bikesched._run.context import CurrentStep, stepping
 from bikesched._run.job import Job
 from bikesched._run.job.blocking import BlockingJob
+from bikesched._run.output import HANDLER_STEP
 from bikesched._run.protocols import JobContext
-from bikesched._run.step import RESERVED
 from bikesched._run.steps.timed_call import TimedCall
 from bikesched._run.worker_waits import wait_for_worker
 from bikesched._run.workers.threads import Caller
-
-HANDLER_STEP = RESERVED + "handler"
 
 
 def handler_caller(run: JobContext) -> Caller:
@@ -33,8 +31,8 @@ async def call_blocking_handler(run: JobContext, job: Job[Any]) -> object:
     step = CurrentStep(run.id, HANDLER_STEP, run.claim["attempt"], 0)
     token = stepping.set(step)
     try:
-        wait = partial(wait_for_worker, run, True)
-        return await run.node.executor.call(handler.fn, (BlockingJob(job),), handler.mode, caller, wait)
+        run.job, wait = BlockingJob(job), partial(wait_for_worker, run, True)
+        return await run.node.executor.call(handler.fn, (run.job,), handler.mode, caller, wait)
     finally:
         stepping.reset(token)
         if run.outcome is not None and run.node.executor.threads.has(caller):
@@ -48,7 +46,8 @@ async def call_blocking_failure_handler(
 ) -> None:
     step = CurrentStep(run.id, job._prefix.removesuffix(":"), attempt, 0)
     executor, caller = run.node.executor, (run.id, step.name, "function")
-    args, wait = (BlockingJob(job), error), partial(wait_for_worker, run, False)
+    run.job = BlockingJob(job)
+    args, wait = (run.job, error), partial(wait_for_worker, run, False)
     token = stepping.set(step)
     try:
         if run.run_timeout is None:

@@ -6,24 +6,27 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 from uuid import UUID, uuid5
 
 from bikesched._base.errors import UsageError
-from bikesched._run.handler import Handler
-from bikesched._run.node_context import NodeContext
+from bikesched._model.streams import Stream, stream_of
+from bikesched._run.arguments import checked
+from bikesched._run.output import HANDLER_STEP, Output, OutputOwner, item_text
 from bikesched._store.dispatch import ClaimedJob
 
+T = TypeVar("T")
 
-class RunIdentity(Protocol):
+
+class RunIdentity(OutputOwner, Protocol):
     """Which run of which job this is, and on which node."""
 
-    id: UUID
-    number: int
     claim: ClaimedJob
-    handler: Handler
-    node: NodeContext
-    reported: bool  # the run is over
+    job: object  # the `Job` that its handler was given
+    handler_step: CurrentStep | None
+
+    @property
+    def has_no_steps(self) -> bool: ...
 
 
 class CurrentStep:
@@ -34,19 +37,53 @@ class CurrentStep:
         attempt: Counts from 1.
     """
 
-    __slots__ = ("_generation", "_job_id", "_postponed", "attempt", "name")
+    __slots__ = ("_ended", "_generation", "_job_id", "_postponed", "_run", "attempt", "name")
 
     def __init__(self, job_id: UUID, name: str, attempt: int, generation: int) -> None:
         self.name = name
         self.attempt = attempt
         self._job_id = job_id
         self._generation = generation
-        self._postponed = False
+        self._postponed = self._ended = False
+        self._run: RunIdentity | None = None  # set by `current_step`, so that any thread can emit
 
     @property
     def key(self) -> str:
         """An idempotency key for other systems. It survives retries and crashes, until the step is undone."""
         return str(uuid5(self._job_id, f"{self._generation}:{self.name}"))
+
+    def emit(self, stream: Stream[T], value: T) -> None:
+        """Add an item to the job's stream. Any thread may call this, and it waits for no commit.
+
+        The item is stored no later than the step's record, and retracted unless this attempt succeeds.
+
+        Raises:
+            SerializationError: The value does not fit the stream's type, or is larger than `max_payload`.
+            StreamFull: This attempt has emitted too much, or faster than it can be stored.
+        """
+        if type(stream) is not Stream:
+            with checked(None):
+                stream = stream_of(stream)
+        self._emit_text(stream, item_text(self._own_run().node, stream, value))
+
+    def _emit_text(self, stream: Stream[Any], text: str) -> None:
+        Output.of(self._own_run()).add(self, stream, text)
+
+    def _own_run(self) -> RunIdentity:
+        if (run := self._run or running.get()) is None:
+            raise UsageError("emit works only on the object that current_step() gives")
+        return run
+
+
+class _HandlerStep(CurrentStep):
+    """Stands for an async handler that has called no step."""
+
+    __slots__ = ()
+
+    @property
+    def key(self) -> str:
+        """Steps that the handler goes on to call would otherwise share one key."""
+        raise UsageError("current_step().key works only inside a function that job.step is running")
 
 
 StepWrapper = Callable[[CurrentStep], AbstractContextManager[object]]
@@ -56,9 +93,16 @@ stepping: ContextVar[CurrentStep | None] = ContextVar("bikesched.step", default=
 
 
 def current_step() -> CurrentStep:
-    """The step that is running here. It works in a step's worker thread too."""
+    """The step that is running here. It works in a step's worker thread too, and in a handler that has no steps."""
+    run = running.get()
     if (step := stepping.get()) is None:
-        raise UsageError("current_step() works only inside a function that job.step is running")
+        if run is None or not run.has_no_steps:
+            raise UsageError(
+                "current_step() works only inside a function that job.step is running, or in a handler with no steps. "
+                "Between steps, emit with job.emit"
+            )
+        step = run.handler_step = run.handler_step or _HandlerStep(run.id, HANDLER_STEP, run.claim["attempt"], 0)
+    step._run = step._run or run
     return step
 
 

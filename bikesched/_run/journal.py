@@ -18,7 +18,7 @@ from bikesched._base.errors import BikeschedError, SerializationError, UsageErro
 from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.new_jobs import NewEvent
-from bikesched._model.observations import EventPublished, JobScheduled, Observation
+from bikesched._model.observations import EventPublished, ItemsEmitted, JobScheduled, Observation
 from bikesched._run.branches import Branches, BranchOwner
 from bikesched._run.completion_order import CompletionOrder
 from bikesched._run.context import RunIdentity, stepping
@@ -31,6 +31,7 @@ from bikesched._run.renames import Renames
 from bikesched._run.step import RESERVED, UNWINDING, Step
 from bikesched._store.marks import pin_mark
 from bikesched._store.steps import Effect, StepWrite, WriteResult
+from bikesched._store.streams import Emitted
 
 MAX_STEPS = 25_000
 
@@ -193,7 +194,7 @@ class Journal:
             finally:
                 branches.end_write()
 
-    def record_cut_short(self, step: Step) -> None:
+    def record_cut_short(self, step: Step, emitted: Emitted | None) -> None:
         """The step's first attempt was cancelled. If the handler did that, a replay knows to wait for it again.
 
         If the job's end did, a retry by hand must know that the step may have undone a result, or used an undone one.
@@ -205,7 +206,7 @@ class Journal:
         undoable = (each.compensable or each.kind in ("call", "spawn", "map") for each in self.steps.values())
         if outcome is None or step.kind == "compensation" or (ends and any(undoable)):
             write = self.next_revision(step, "due", detail={"error": CUT_SHORT})._replace(attempts=0)
-            self._write_late(step, write, None)
+            self._write_late(step, write, emitted)
 
     async def deliver(self, step: Step) -> None:
         """The step is settled. Returns when the handler may have its outcome."""
@@ -344,7 +345,7 @@ class Journal:
     def _stored(self, step: Step, write: StepWrite, effect: Effect | None, answer: WriteResult) -> None:
         self.apply(step, write, answer)
         if effect is not None and (observers := self._run.node.observers) and not (answer and answer["lost"]):
-            for observation in _observations(effect):
+            for observation in _observations(self._run, effect):
                 observers.tell(observation)
 
     def _write_late(self, step: Step, write: StepWrite, effect: Effect | None) -> asyncio.Future[WriteResult]:
@@ -361,7 +362,9 @@ class Journal:
         self._run.branches.end_write()
 
 
-def _observations(effect: Effect) -> list[Observation]:
+def _observations(run: JournalOwner, effect: Effect) -> list[Observation]:
+    if isinstance(effect, Emitted):
+        return [] if effect.item is None else [ItemsEmitted(run.id, run.handler.job.name, effect.item.stream, 1)]
     if isinstance(effect, NewEvent):
         return [EventPublished(UUID(effect.id), effect.name, effect.key)]
     return [JobScheduled(UUID(id), job.name, job.queue) for id, job in zip(effect.ids, effect.options, strict=True)]

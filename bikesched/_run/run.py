@@ -19,7 +19,7 @@ from bikesched._base.errors import SerializationError, Suspended, UsageError
 from bikesched._run.abandon import GRACE, abandon_task
 from bikesched._run.blocking_handlers import call_blocking_handler, handler_caller
 from bikesched._run.branches import Branches
-from bikesched._run.context import StepWrapper, running
+from bikesched._run.context import CurrentStep, StepWrapper, running
 from bikesched._run.countdown import Countdown
 from bikesched._run.handler import Handler
 from bikesched._run.job import Job
@@ -27,6 +27,7 @@ from bikesched._run.journal import Journal
 from bikesched._run.mark import Mark
 from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import Outcome, judge, permanent
+from bikesched._run.output import Output
 from bikesched._run.outside_steps import JOINED_TIMEOUT, OutsideSteps
 from bikesched._store.dispatch import ClaimedJob
 
@@ -49,10 +50,13 @@ class Run:
         "countdown",
         "cut_short",
         "handler",
+        "handler_step",
         "id",
+        "job",
         "node",
         "number",
         "outcome",
+        "output",
         "queue",
         "reported",
         "started",
@@ -82,6 +86,9 @@ class Run:
         self.step_wrappers: tuple[StepWrapper, ...] = ()
         self.countdown: Countdown | None = None  # to its run_timeout
         self.awaiting_workers = 0  # how many of its functions wait for a thread or a process
+        self.job: object = None
+        self.output: Output | None = None  # once it has emitted
+        self.handler_step: CurrentStep | None = None  # once its handler has called current_step()
         self._report = report
         self._branches: Branches | None = None
         self._journal: Journal | None = None
@@ -99,6 +106,16 @@ class Run:
         if self._journal is None:
             self._journal = Journal(self)
         return self._journal
+
+    @property
+    def writes(self) -> bool:
+        """False in a replay that only looks at the job."""
+        return self._journal is None or self._journal.writes
+
+    @property
+    def has_no_steps(self) -> bool:
+        """Whether its handler is running, and has called none so far."""
+        return self.job is not None and not self.unwinding and (self._journal is None or not self._journal.reached)
 
     @property
     def max_attempts(self) -> int:
@@ -130,11 +147,13 @@ class Run:
         handler, node = self.handler, self.node
         if timeout := self.run_timeout:
             self.countdown = Countdown(timeout, self._time_out)
-        job = Job(self, self.load_payload())
+        job = self.job = Job(self, self.load_payload())
         if node.middleware:
             value = await self.through_middleware(job, self.call_handler)
         else:
             value = await self.call_handler(job)
+        if self.output is not None:
+            await self.output.flush()
         try:
             return Outcome("succeeded", node.builder.dumper(handler.result_type)(value, "the job's result"))
         except SerializationError as error:
@@ -262,7 +281,7 @@ class Run:
 
     def let_go(self) -> None:
         """Break the reference cycles once the outcome is stored, which spares the garbage collector."""
-        self._branches = self._journal = None
+        self._branches = self._journal = self.job = self.output = self.handler_step = None
 
     def extend_timeout(self, seconds: float) -> None:
         if self.countdown is not None and self.outcome is None:

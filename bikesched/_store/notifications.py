@@ -23,6 +23,13 @@ class JobsEnded:
 
 
 @dataclass(slots=True)
+class StreamsChanged:
+    """Jobs that somebody is watching have emitted items, or retracted some."""
+
+    ids: Iterator[UUID]
+
+
+@dataclass(slots=True)
 class CancelRequested:
     job_id: UUID
 
@@ -62,6 +69,7 @@ class ClockStepped:
 Notification = (
     JobsDue
     | JobsEnded
+    | StreamsChanged
     | CancelRequested
     | InboxFilled
     | TimerSet
@@ -79,6 +87,8 @@ def parse_notification(message: str) -> Notification | None:
             return JobsDue(lane, bytes.fromhex(cursor))
         case ["ended", *ids]:
             return JobsEnded(map(UUID, ids))
+        case ["emitted", *ids]:
+            return StreamsChanged(map(UUID, ids))
         case ["inbox", *_]:
             return InboxFilled()
         case ["timer", due_in]:

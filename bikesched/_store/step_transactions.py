@@ -20,7 +20,8 @@ from bikesched._store.busy import is_busy
 from bikesched._store.database import Database
 from bikesched._store.pool import LONGEST_PAUSE, Pool, is_passing
 from bikesched._store.session import Session, milliseconds
-from bikesched._store.steps import StepStore, StepWrite, WriteResult
+from bikesched._store.steps import StepStore, StepWrite, WriteResult, was_stored
+from bikesched._store.streams import Emitted, store_emitted
 from bikesched._store.transaction_thread import TransactionThread
 
 LOCK_TIMEOUT = 1.0  # seconds for which a transaction keeps its connection and its locks while its job is locked
@@ -46,13 +47,17 @@ class StepTransaction:
         connection: object = self._session.connection
         return connection if isinstance(connection, TransactionThread) else None
 
-    async def record(self, store: StepStore, write: StepWrite) -> WriteResult:
+    async def record(self, store: StepStore, write: StepWrite, emitted: Emitted | None) -> WriteResult:
         """Write the step. That locks its job, so first limit how long a frozen process can hold the lock."""
+        if emitted is not None:
+            await emitted.items_stored()
         await self._session.fetch("limit_idling", milliseconds(self._node_timeout))
         deadline, skips = time.monotonic() + LOCK_TIMEOUT, 0
         while time.monotonic() < deadline:
             try:
                 [result] = await store.record(self._session, [write])
+                if emitted is not None and result is not SKIPPED and was_stored(result):
+                    await store_emitted(self._session, [emitted], own_transaction=False)
             except Exception as raised:
                 error = as_asyncpg_error(raised)
                 # A serialization failure may be the function's own doing, and then comes every time.

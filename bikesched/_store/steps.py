@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, TypedDict, cast
 from uuid import UUID
@@ -20,8 +20,9 @@ from bikesched._store.inserts import insert_events, insert_jobs
 from bikesched._store.large_steps import SharedResults, StepMemory
 from bikesched._store.pool import Pool
 from bikesched._store.session import Session
+from bikesched._store.streams import Chunk, Emitted, store_chunks, store_emitted
 
-Effect = JobBatch | NewEvent
+Effect = JobBatch | Emitted | NewEvent
 
 _MAY_SHARE = ("event", "any_event", "call", "map", "children")  # the kinds whose result may be stored elsewhere
 
@@ -138,6 +139,8 @@ class StepStore:
         self._pool = pool
         self._node_id = node_id
         self._history = history
+        self.loop = asyncio.get_running_loop()
+        self.on_emitted: Callable[[Iterable[UUID]], None] = lambda _: None  # gets the jobs whose streams have changed
         self.memory = StepMemory()
         self._shared = SharedResults(pool.run)
         # Jobs are claimed for half of the slots at a time. Keeping their writes in one batch lets them finish in one.
@@ -151,6 +154,7 @@ class StepStore:
         ]
         self._orders: Batcher[tuple[UUID, int, int, list[str]], None] = Batcher(pool, self._record_orders)
         self._progress: Batcher[tuple[UUID, int, str], None] = Batcher(pool, self._report_progress, width=1)
+        self._chunks: Batcher[list[Chunk], bool] = Batcher(pool, self._store_chunks)
         self._checks = Batcher(pool, self._compensates, width=1)
 
     def while_locked(self, context: Callable[[UUID], AbstractAsyncContextManager[object]]) -> None:
@@ -170,12 +174,29 @@ class StepStore:
         weight = len(step.result or "") + len(step.detail or "")
         if effect is None:
             written = self._writes.submit(step, weight)
+        elif isinstance(effect, Emitted):
+            written = spawn(self._write_after_items(step, effect, weight))
         else:
             weight += sum(map(len, effect.payloads)) if isinstance(effect, JobBatch) else len(effect.payload)
             written = self._writes_with_effects.submit((step, effect), weight)
         if step.state == "waiting" and step.kind in _MAY_SHARE:
             return spawn(self._with_shared_result(step.job_id, written))
         return written
+
+    def emit(self, chunks: list[Chunk], weight: int) -> asyncio.Future[bool]:
+        """Store one run's chunks. False if the run has lost its job."""
+        return self._chunks.submit(chunks, weight)
+
+    async def _write_after_items(self, step: StepWrite, effect: Emitted, weight: int) -> WriteResult:
+        await effect.items_stored()
+        answer = await self._writes_with_effects.submit((step, effect), weight + effect.weight)
+        self.on_emitted([step.job_id])
+        return answer
+
+    async def _store_chunks(self, session: Session, writes: list[list[Chunk]]) -> list[bool | Skipped]:
+        answers = await store_chunks(session, writes, self._node_id)
+        self.on_emitted(write[0].job_id for write in writes)
+        return answers
 
     async def _with_shared_result(self, job_id: UUID, written: Awaitable[WriteResult]) -> WriteResult:
         if (answer := await written) is None or answer["lost"] or not (size := answer["shared_bytes"]):
@@ -226,6 +247,7 @@ class StepStore:
             *self._large_loads,
             self._orders,
             self._progress,
+            self._chunks,
             self._checks,
         ]
         for batcher in batchers:
@@ -253,6 +275,7 @@ class StepStore:
                 await insert_jobs(session, children, self._history)
             if events := [effect for effect in effects if isinstance(effect, NewEvent)]:
                 await insert_events(session, events)
+            await store_emitted(session, [effect for effect in effects if isinstance(effect, Emitted)])
         return answers
 
     async def _compensates(self, session: Session, job_ids: list[UUID]) -> list[bool]:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from types import GenericAlias
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from bikesched._base.errors import UsageError
+from bikesched._run.context import running
 from bikesched._run.job.children import JobChildren
 from bikesched._run.job.steps import JobSteps
+from bikesched._run.job.streams import JobStreams
 from bikesched._run.job.waits import JobWaits
 from bikesched._run.protocols import JobContext
 
@@ -19,7 +22,7 @@ else:
     P, S = TypeVar("P"), TypeVar("S")
 
 
-class Job(JobSteps, JobWaits, JobChildren, Generic[P, S]):
+class Job(JobSteps, JobWaits, JobChildren, JobStreams, Generic[P, S]):
     """One run of a job. Annotate it as `Job[Payload]`, or as `Job[Payload, Resources]` to type `resources` too.
 
     The handler runs again from the top after each wait, retry or crash. Steps that are recorded return their results
@@ -46,3 +49,10 @@ class Job(JobSteps, JobWaits, JobChildren, Generic[P, S]):
     def resources(self) -> S:
         """What the context manager in `Bikesched(resources=)` gave."""
         return self._run.node.resources  # type: ignore[return-value]
+
+
+def current_job() -> Job[Any, Any]:
+    """The job that is running here: in a handler, a failure handler or a step, also in its worker thread."""
+    if (run := running.get()) is None or run.job is None:
+        raise UsageError("current_job() works only inside a handler or a step")
+    return run.job  # type: ignore[return-value]

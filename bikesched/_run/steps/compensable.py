@@ -9,7 +9,7 @@ from bikesched._base.errors import ErrorInfo, SerializationError, Suspended
 from bikesched._base.odd_exceptions import is_a
 from bikesched._model.info import StepState
 from bikesched._run.branches import this_task
-from bikesched._run.context import CurrentStep, current_step, stepping
+from bikesched._run.context import CurrentStep
 from bikesched._run.step import UNDO, Call, Step
 from bikesched._run.steps.plan import Plan
 from bikesched._store.steps import StepWrite
@@ -34,13 +34,7 @@ class CompensablePlan(Plan):
     async def call_fallback(self, step: Step, error: ErrorInfo) -> Any:
         if self.compensate is None and self.abort is None:
             return await super().call_fallback(step, error)
-        outer, own = current_step(), self.current_call(step, "fallback")
-        token = stepping.set(own)
-        try:
-            return await self._tracked(step, "fallback", error)
-        finally:
-            stepping.reset(token)
-            outer._postponed |= own._postponed
+        return await self._tracked(step, "fallback", error)
 
     def current_call(self, step: Step, call: Call) -> CurrentStep:
         """With `abort=`, the fallback has a key of its own, so that aborting the function does not undo it."""

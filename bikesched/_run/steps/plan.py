@@ -21,11 +21,13 @@ from bikesched._run.branches import this_task
 from bikesched._run.context import CurrentStep, current_step, stepping
 from bikesched._run.context_variables import restore
 from bikesched._run.outcome import Outcome, judge
+from bikesched._run.output import close_attempt
 from bikesched._run.protocols import StepContext
 from bikesched._run.step import Call, Step
 from bikesched._run.steps.timed_call import TimedCall
 from bikesched._run.worker_waits import wait_for_worker
 from bikesched._store.steps import StepWrite
+from bikesched._store.streams import Emitted
 
 NOTHING: Any = object()  # returned by an attempt whose outcome must be read from the step's record
 
@@ -92,8 +94,25 @@ class Plan:
         except SerializationError as error:
             await self.unstorable(step, value, error)
             self.run.journal.misuse(error)
-        await self.run.journal.write(step, write)
+        await self.run.journal.write(step, write, self.emitted(kept=True))
         return value if step.result == write.result else NOTHING
+
+    def current_call(self, step: Step, call: Call) -> CurrentStep:
+        """What `current_step()` gives during that call of the attempt."""
+        return self.current(step)
+
+    def emitted(self, kept: bool) -> Emitted | None:
+        """Ends the attempt's emitting. Store this with the attempt's record, which then decides if its items stay."""
+        current = stepping.get()
+        assert current is not None
+        effect = close_attempt(self.run, current.name, kept)
+        current._ended = True
+        return effect
+
+    def follow_with(self, call: CurrentStep) -> None:
+        """Go on with another call in the same attempt. What the call before it has emitted does not count."""
+        current_step()._ended = True
+        stepping.set(call)
 
     async def unstorable(self, step: Step, value: object, error: SerializationError) -> None:
         """Called with a result that cannot be stored, before that fails the job."""
@@ -108,10 +127,11 @@ class Plan:
     def next_revision(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:
         return self.run.journal.next_revision(step, state, result, time.monotonic() - self.started, detail)
 
-    async def record_due(self, step: Step, **detail: Any) -> None:
+    async def record_due(self, step: Step, emitted: Emitted | None = None, **detail: Any) -> None:
         """Write the step in the middle of an attempt, which does not count yet."""
         attempt = step.attempts
-        await self.run.journal.write(step, self.next_revision(step, "due", **detail)._replace(attempts=attempt - 1))
+        write = self.next_revision(step, "due", **detail)._replace(attempts=attempt - 1)
+        await self.run.journal.write(step, write, emitted)
         step.attempts = attempt
 
     def invoke(
@@ -130,6 +150,7 @@ class Plan:
 
     async def fall_back(self, step: Step, error: ErrorInfo) -> Any:
         """The function has failed for good. Record what comes of the fallback."""
+        self.follow_with(self.current_call(step, "fallback"))
         try:
             value = await self.call_fallback(step, error)
         except BaseException as exception:
@@ -159,7 +180,8 @@ class Plan:
     async def record_undone(self, name: str) -> None:
         journal = self.run.journal
         record = journal.steps.setdefault(name, Step(name, "compensation", attempts=1))
-        await journal.write(record, journal.next_revision(record, "succeeded"))
+        emitted = close_attempt(self.run, name, kept=True)
+        await journal.write(record, journal.next_revision(record, "succeeded"), emitted)
 
     async def _attempt(self, step: Step) -> Any:
         run = self.run
@@ -172,14 +194,14 @@ class Plan:
             try:
                 value = await (self._call_wrapped(step, current) if run.step_wrappers else self.call(step))
             except BaseException as error:
-                interrupted = self._interrupts(error) and not current._postponed
+                interrupted = self._interrupts(error) and not current_step()._postponed
                 if self.kind == "step" and self.compensate is None and self.abort is None:
                     run.cut_short |= interrupted or (self.timed is not None and self.timed.expired)
                 if interrupted:
-                    run.journal.record_cut_short(step)
+                    run.journal.record_cut_short(step, self.emitted(kept=run.outcome is None))
                     raise
                 exception = error
-            if current._postponed:
+            if (stepping.get() or current)._postponed:  # another call may have followed
                 step.attempts -= 1
                 return NOTHING
             if exception is not None:
@@ -230,7 +252,7 @@ class Plan:
         self.run.log_failure(verdict, f"step {step.name!r}, attempt {step.attempts}")
         # Version 1 left `compensable` NULL on every failure. False tells bikesched_unknown_calls not to guess.
         write = self.next_revision(step, state, error=verdict.error, pause=verdict.delay, compensable=False)
-        await self.run.journal.write(step, write)
+        await self.run.journal.write(step, write, self.emitted(kept=False))
         return NOTHING
 
     def _interrupts(self, error: BaseException) -> bool:

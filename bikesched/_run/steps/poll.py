@@ -46,7 +46,7 @@ class PollPlan(Plan):
             return await Plan.succeed(self, step, value)
         step.attempts = 0
         pause = grown(self.every, 2, step.revision, self.max_every)
-        await self.run.journal.write(step, self.next_revision(step, "waiting", pause=pause))
+        await self.run.journal.write(step, self.next_revision(step, "waiting", pause=pause), self.emitted(kept=True))
         return NOTHING
 
     def next_revision(self, step: Step, state: StepState, result: str | None = None, **detail: Any) -> StepWrite:

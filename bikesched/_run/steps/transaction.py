@@ -39,6 +39,7 @@ class TransactionPlan(CompensablePlan):
             with suppress(RecordBlocked):  # nothing was committed, so no attempt is spent
                 return await self._transact(step)
             await self.run.node.steps.until_unlocked(self.run.id, self.run.number)
+            self.follow_with(self.current(step))
 
     async def _transact(self, step: Step) -> Any:
         run, node = self.run, self.run.node
@@ -71,7 +72,7 @@ class TransactionPlan(CompensablePlan):
                     write, _ = self.success(step, value)
                 except SerializationError as error:
                     run.journal.misuse(error)
-                answer = await transaction.record(node.steps, write)
+                answer = await transaction.record(node.steps, write, self.emitted(kept=True))
                 if not was_stored(answer):
                     run.journal.apply(step, write, answer)
                     raise _Rollback

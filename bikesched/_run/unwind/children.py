@@ -16,6 +16,7 @@ from bikesched._model.info import StepState
 from bikesched._run.children import MAX_CHILDREN
 from bikesched._run.context import CurrentStep, current_step, stepping
 from bikesched._run.outcome import judge, permanent
+from bikesched._run.output import close_attempt
 from bikesched._run.step import UNWINDING, Step
 from bikesched._run.steps.plan import Plan
 from bikesched._store.steps import StepWrite
@@ -47,15 +48,17 @@ class ChildrenPlan(Plan):
         failure, retryable, saved = None, False, time.monotonic()
         async with aclosing(self._remaining()) as remaining:
             async for position, result in remaining:
-                if (error := await self._undo(step, position, result)) is None:
+                name = f"{UNWINDING}undo-child-{position}:{self.subject.name}"
+                if (error := await self._undo(step, name, position, result)) is None:
                     self.failed.discard(position)
                 else:
                     self.failed.add(position)
                     if not retryable:  # one child's permanent error must not cost the others their attempts
                         failure, retryable = error, judge(error, self.retry, 1, 2).kind == "retrying"
                 self.below = min(self.below, position)
-                if time.monotonic() - saved > SAVE_EVERY:
-                    await self.record_due(step)
+                emitted = close_attempt(self.run, name, kept=error is None)
+                if emitted or time.monotonic() - saved > SAVE_EVERY:
+                    await self.record_due(step, emitted)
                     if self.run.outcome is not None:
                         await self.run.branches.refuse()
                     saved = time.monotonic()
@@ -66,13 +69,12 @@ class ChildrenPlan(Plan):
         progress = None if state == "succeeded" else json.dumps([self.below, sorted(self.failed)])
         return Plan.next_revision(self, step, state, progress, **detail)
 
-    async def _undo(self, step: Step, position: int, text: str) -> BaseException | None:
+    async def _undo(self, step: Step, name: str, position: int, text: str) -> BaseException | None:
         """Compensate one child, under a key of its own. Returns what that raised."""
         try:
             result = self.result_codec.load(text, f"the result of child {position}")
         except SerializationError as error:
             return permanent(error)
-        name = f"{UNWINDING}undo-child-{position}:{self.subject.name}"
         whole, current = current_step(), CurrentStep(self.run.id, name, step.attempts, step.generation)
         token = stepping.set(current)
         try:

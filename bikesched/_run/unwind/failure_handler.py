@@ -13,6 +13,7 @@ from bikesched._run.execution import handler_mode
 from bikesched._run.job import Job
 from bikesched._run.job.steps import PlanT
 from bikesched._run.outcome import judge
+from bikesched._run.output import close_attempt
 from bikesched._run.protocols import JobContext
 from bikesched._run.step import UNWINDING
 from bikesched._run.unwind.retries import with_least_attempts
@@ -65,6 +66,7 @@ async def call_failure_handler(run: JobContext, job: Job[Any], error: ErrorInfo)
             state: StepState = "failed" if verdict.kind == "failed" else "waiting"
             detail: dict[str, object] = {"error": verdict.error, "pause": verdict.delay}
             write = journal.next_revision(step, state, None, time.monotonic() - started, detail)
-        await journal.write(step, write)
+        emitted = close_attempt(run, job._prefix.removesuffix(":"), kept=write.state == "succeeded")
+        await journal.write(step, write, emitted)  # a plain `def` may have emitted, as the step of that name
         if run.outcome is not None:
             await run.branches.refuse()

@@ -59,7 +59,7 @@ class UndoableRun(Run):
             self.stop_unless_compensating()
 
     async def _undo(self) -> Outcome:
-        job = failed_job(self, self._best_payload())
+        job = self.job = failed_job(self, self._best_payload())
         work = self._undo_leftovers if self.claim["fate"] is None else self._unwind
         outcome: Outcome | None = None
 

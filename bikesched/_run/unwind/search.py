@@ -80,8 +80,8 @@ class _SearchRun(Run):
     def __init__(self, unwinding: JobContext, payload: object, search: Search) -> None:
         super().__init__(unwinding.node, unwinding.handler, unwinding.claim, unwinding.queue, self._note_end)
         self.unwinding = False
-        self._search_journal = _SearchJournal(self, unwinding.journal.steps, search)
-        self._job = _ReplayedJob(self, Job(unwinding, payload))
+        self._journal = self._search_journal = _SearchJournal(self, unwinding.journal.steps, search)
+        self._job = self.job = _ReplayedJob(self, Job(unwinding, payload))
         self._search = search
         self._paused, self._over = asyncio.Event(), asyncio.Event()
 

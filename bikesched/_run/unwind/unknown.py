@@ -43,7 +43,7 @@ class OutcomePlan(Plan):
                 write = self.next_revision(step, "succeeded")
             else:
                 return await self._fail(step, PermanentError(f"{error}, and undoing it on the spot failed"))
-        await self.run.journal.write(step, write)
+        await self.run.journal.write(step, write, self.emitted(kept=True))
         return NOTHING
 
     def recorded_value(self, step: Step) -> None:

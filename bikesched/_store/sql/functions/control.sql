@@ -90,6 +90,7 @@ BEGIN
     DELETE FROM bikesched_idempotency_keys k WHERE k.digest = ANY (removed.keys)
       AND (SELECT true FROM bikesched_jobs j WHERE j.id = k.job_id) IS NULL;
     DELETE FROM bikesched_step_attempts a WHERE a.job_id = ANY (removed.started);
+    PERFORM bikesched_delete_streams(removed.started);
     DELETE FROM bikesched_idempotency_keys k WHERE k.merged AND k.job_id = ANY (removed.with_unique_key);
     DELETE FROM bikesched_actions a WHERE a.job_id = ANY (ARRAY(SELECT id FROM deleted));
     IF removed.live IS NOT NULL THEN

@@ -76,6 +76,8 @@ BEGIN
     WHERE s.topics IS NOT NULL AND w.topic = ANY (s.topics)
       AND w.job_id BETWEEN s.job_id AND s.job_id AND w.step = ANY (ARRAY[s.name]);
 
+    PERFORM bikesched_retract_redone(resumed, plan);
+
     -- Replaced children stay with their parent, for the record, under a step that nothing waits for.
     UPDATE bikesched_jobs c SET parent_step = 'bikesched:replaced:' || c.parent_step FROM unnest(plan) p
     WHERE p.action = 'replace' AND c.parent_id = ANY (ARRAY[p.job_id]) AND c.parent_step BETWEEN p.step AND p.step;

@@ -155,6 +155,7 @@ BEGIN
             WHEN p.undone THEN 'undone'
             WHEN p.undo_unfinished THEN 'undo_unfinished'
             WHEN p.after_undone AND p.completed AND p.kind IN ('event', 'any_event') THEN 'taken_after_undone'
+            WHEN p.after_undone AND p.kind = 'emit' THEN 'after_undone'
             WHEN p.after_undone AND p.did_work THEN 'done_after_undone'
             WHEN p.after_undone AND p.may_have_worked AND NOT p.handled THEN 'cut_short_after_undone'
             WHEN p.after_failure AND (p.did_work OR p.may_have_worked

@@ -1,0 +1,79 @@
+"""Reading a job's stream, for handles and admin."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from bikesched._base.errors import InvalidArgument, SerializationError
+from bikesched._model.streams import Cursors, Item, Retracted, Stream, StreamInfo
+from bikesched._node.node import Node
+from bikesched._store.streams import last_items, list_streams
+
+Load = Callable[[str, str], Any]  # takes a stored text, and what to call it in an error
+
+
+class Reader:
+    """One reader's place in a stream. Making it checks the cursor's form."""
+
+    def __init__(self, job_id: UUID, name: str, after: object, load: Load) -> None:
+        self._job_id = job_id
+        self._name = name
+        self._load = load
+        self._cursors = Cursors(job_id, name)
+        self._start = self._position = self._cursors.position(after)
+
+    async def follow(self, node: Node) -> AsyncGenerator[Item[Any] | Retracted]:
+        """Ends with the job."""
+        cursor_at, load, what = self._cursors.at, self._load, f"an item of stream {self._name!r}"
+        seen: dict[str, int] = {}  # by step, the last position that this reader was given
+        node.listen()
+        with node.feeds.following(self._job_id, self._name) as feed:
+            while True:
+                page = await node.feeds.page(feed, self._position)
+                if self._position > page.last:
+                    raise InvalidArgument(f"after is a cursor that stream {self._name!r} has not given out")
+                done = max(self._position, page.first)
+                for last, step, retracts, texts in page.entries:
+                    if retracts is None:
+                        seen[step] = last
+                    elif max(self._start, seen.get(step, 0)) > retracts:
+                        yield Retracted(cursor_at(last), step, cursor_at(retracts))
+                    for position in range(max(done, last - len(texts)) + 1, last + 1):
+                        try:
+                            value = load(texts[position - last - 1], what)
+                        except SerializationError as error:
+                            raise SerializationError(
+                                f"{error}. To skip it, read after={cursor_at(position)!r}"
+                            ) from None
+                        yield Item(cursor_at(position), step, value)
+                self._position = page.entries[-1].last if page.more else page.last
+                if page.ended and not page.more:
+                    return
+
+
+def follow(node: Node, job_id: UUID, stream: Stream[Any], after: object) -> AsyncGenerator[Item[Any] | Retracted]:
+    return Reader(job_id, stream.name, after, node.context.builder.codecs.of(stream.item_type).load).follow(node)
+
+
+async def latest(node: Node, job_id: UUID, stream: Stream[Any]) -> Any:
+    items = await node.store.run(partial(last_items, job_id=job_id, stream=stream.name, count=1))
+    codec = node.context.builder.codecs.of(stream.item_type)
+    return next((codec.load(text, f"the latest item of stream {stream.name!r}") for _, _, text in items), None)
+
+
+def follow_stored(node: Node, job_id: UUID, name: str, after: object) -> AsyncGenerator[Item[str] | Retracted]:
+    return Reader(job_id, name, after, lambda text, _: text).follow(node)
+
+
+async def describe(node: Node, job_id: UUID, recent: int) -> list[StreamInfo]:
+    described = []
+    for row in await node.store.run(partial(list_streams, job_id=job_id)):
+        name, count = row["name"], min(recent, row["count"])
+        found = await node.store.run(partial(last_items, job_id=job_id, stream=name, count=count)) if count else []
+        cursors = Cursors(job_id, name)
+        items = tuple(Item(cursors.at(position), step, text) for position, step, text in found)
+        described.append(StreamInfo(name, row["keep"], row["count"], cursors.at(row["last"]), items))
+    return described
