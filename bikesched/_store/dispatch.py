@@ -62,6 +62,7 @@ class Claim(NamedTuple):
     pass_permits_of: list[UUID] | None = None  # finished jobs whose groups' next jobs should compete in this claim
     largest: int | None = None  # the size of the largest payload that the node has memory for
     rated: bool = False  # some lane has a rate limit
+    fair: bool = False  # the lanes are of one name, whose groups take turns
 
 
 @dataclass(slots=True)
@@ -71,6 +72,7 @@ class Answer:
     jobs: list[ClaimedJob]
     cursors: list[bytes | None] | None  # None for a lane that is empty, and as a whole if no claim was made
     holds: list[float | None]  # the seconds for which a limit or a pause closes each lane
+    has_turns: bool | None = None  # after a fair claim: whether groups are still in line
     lost: Sequence[UUID] = ()  # outcomes that did not count, because the job has another run by now
     overruled: Sequence[UUID] = ()  # outcomes that a cancel has replaced
     skipped: Sequence[UUID] = ()  # outcomes that were not stored and must be sent again, as when the job is locked
@@ -95,16 +97,16 @@ async def finish_and_claim(
         claim.node_rooms,
     )
     if outcomes is None:
-        *jobs, last = await session.call("claim", node_id, *claiming, claim.largest)
-        return Answer(cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"])
+        *jobs, last = await session.call("claim", node_id, *claiming, claim.largest, claim.fair)
+        return Answer(cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"], last["has_turns"])
     others = to_json(outcomes.others).decode() if outcomes.others else None
     finish = list(outcomes.names), outcomes.succeeded, folded(outcomes.runs), folded(outcomes.results), others
     *jobs, last = await session.fetch(
-        "finish_and_claim", node_id, *finish, *claiming, claim.pass_permits_of, claim.largest
+        "finish_and_claim", node_id, *finish, *claiming, claim.pass_permits_of, claim.largest, claim.fair
     )
-    lost, overruled = last["lost"] or (), last["overruled"] or ()
+    lost, overruled, skipped = last["lost"] or (), last["overruled"] or (), last["skipped"] or ()
     return Answer(
-        cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"], lost, overruled, last["skipped"] or ()
+        cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"], last["has_turns"], lost, overruled, skipped
     )
 
 

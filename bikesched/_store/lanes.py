@@ -8,6 +8,16 @@ BEFORE_ALL = bytes(1)  # a cursor before every job's sort key
 PAST_ALL = b"\xff" * 29  # a cursor after every job's sort key
 
 
+def priority_part(cursor: bytes) -> bytes:
+    """The start of a sort key, which is lower for a higher priority."""
+    return cursor[:4]
+
+
+def is_turn(cursor: bytes) -> bool:
+    """Whether `bikesched_turn_cursor` made it, for a lane whose groups take turns."""
+    return len(cursor) == 12
+
+
 class LaneKey(NamedTuple):
     """The parts of the text that `bikesched_lane` makes.
 

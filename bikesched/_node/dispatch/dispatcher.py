@@ -17,6 +17,7 @@ from bikesched._node.dispatch.lanes import Lane, Lanes, Request
 from bikesched._node.dispatch.large_outcomes import LARGE_OUTCOME, LargeOutcomes
 from bikesched._node.dispatch.reports import Reports
 from bikesched._node.dispatch.runner import Runner
+from bikesched._node.dispatch.shares import in_turn
 from bikesched._node.dispatch.slots import MAX_BATCH, MAX_IN_FLIGHT, Slots
 from bikesched._node.lease import Lease
 from bikesched._run.node_context import NodeContext
@@ -306,7 +307,7 @@ class Dispatcher:
 
     def _start(self, request: Request, claimed: list[ClaimedJob], generation: int) -> None:
         usable = self._may_claim() and generation == self._lease.generation
-        runs = self.slots.fill(request, claimed)
+        runs = self.slots.fill(request, in_turn(claimed) if request.fair else claimed)
         for run in runs if request.limited else ():
             if run.handler.limits.group_concurrency and run.claim["group_key"]:
                 n = run.claim["lane"] - 1

@@ -10,14 +10,15 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from uuid import UUID
 
 from bikesched._base.backoff import grown
 from bikesched._model.limits import NO_LIMITS, Limits
+from bikesched._node.dispatch.shares import Shares
 from bikesched._store.dispatch import Answer, Claim
-from bikesched._store.lanes import BEFORE_ALL, PAST_ALL, LaneKey
+from bikesched._store.lanes import BEFORE_ALL, PAST_ALL, LaneKey, is_turn, priority_part
 
 MAX_SPAN = 500
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # for a lane whose first job another transaction has locked
@@ -44,6 +45,12 @@ class Lane:
     revisit_at: float = math.inf
     plenty: bool = False  # the last claim left some jobs, so two claims at once will both get work
     asked: bool = False  # a claim in flight asks for it, and no new job has been announced since
+    fair: bool = False  # its groups take turns, by this node's handler or by that of a node which started later
+    drained: bool = False  # the last claim took all its jobs and had room for more
+
+    @property
+    def worth_asking(self) -> bool:
+        return self.plenty or not self.asked
 
     @property
     def family(self) -> tuple[str, str, str]:
@@ -69,6 +76,7 @@ class Request:
     cursors: list[bytes]
     cutoff: bytes
     prefetch: bool = False  # it reserves no slots
+    fair: bool = False
     largest: int | None = None  # the size of the largest payload that the node has memory for
     rooms: dict[str, int] = field(default_factory=dict)  # the slots reserved for each name that has a `slots` limit
     announced: dict[str, bytes] = field(default_factory=dict)  # the earliest cursor announced for each lane
@@ -81,7 +89,14 @@ class Request:
     def claim(self, pass_permits_of: list[UUID]) -> Claim:
         keys, rooms = [lane.key for lane in self.lanes], [self.rooms.get(lane.name) for lane in self.lanes]
         rated = any(lane.limited and (lane.limits.rate or lane.limits.group_rate) for lane in self.lanes)
-        return Claim(self.wanted, keys, self.cursors, self.cutoff, rooms, pass_permits_of or None, self.largest, rated)
+        passing = pass_permits_of or None
+        return Claim(self.wanted, keys, self.cursors, self.cutoff, rooms, passing, self.largest, rated, self.fair)
+
+    def found_locked(self, n: int, cursor: bytes | None, served: set[int]) -> bool:
+        """Whether that lane has jobs that it should have given, were they not locked. Limits are not considered."""
+        if self.fair:  # its cursor moves with the turns, also if they give no job
+            return not served and cursor is not None and priority_part(cursor) == priority_part(self.cursors[n])
+        return n == 0 and cursor == self.cursors[n] and n not in served
 
 
 class Lanes:
@@ -90,6 +105,7 @@ class Lanes:
         self._limits_of = limits_of
         self._lanes: dict[str, Lane] = {}
         self._requests: list[Request] = []
+        self._shares = Shares()
         self._span = MAX_SPAN  # how many lanes a claim looks into; each costs it up to a batch of rows
 
     def announce(self, key: str, cursor: bytes) -> bool:
@@ -99,8 +115,11 @@ class Lanes:
             if (limits := self._limits_of(name, queue)) is None:
                 return False
             suspect = kind == "suspect"
-            limited = suspect or limits != NO_LIMITS
+            limited = suspect or (replace(limits, fair=False) if limits.fair else limits) != NO_LIMITS
             lane = self._lanes[key] = Lane(key, name, queue, priority, kind, limits, cursor, suspect, limited)
+            lane.fair = limits.fair and not suspect
+        if is_turn(cursor):
+            lane.fair = True
         lane.cursor, lane.asked = min(lane.cursor, cursor), False
         if lane.times_locked:
             lane.held_until = 0
@@ -133,16 +152,20 @@ class Lanes:
     ) -> Request | None:
         """Plan a claim on the lanes whose cursors come first. None if there is nothing to ask for."""
         open_lanes = self._open(now, has_room)
-        if all(lane.asked and not lane.plenty for lane in open_lanes):
+        if not any(lane.worth_asking for lane in open_lanes):
             return None
         wanted, prefetch = want(open_lanes, now)
         if wanted <= 0:
             return None
-        best = heapq.nsmallest(min(wanted, self._span) + 1, open_lanes, key=attrgetter("cursor"))
-        second_suspect = [n for n, lane in enumerate(best) if lane.suspect][1:]
-        count = min([wanted, self._span, *second_suspect])
-        cutoff = best[count].cursor if count < len(best) else PAST_ALL
-        request = Request(wanted, best[:count], [lane.cursor for lane in best[:count]], cutoff, prefetch)
+        lanes, cutoff = open_lanes, PAST_ALL
+        if any(lane.fair for lane in open_lanes):
+            lanes, cutoff = self._shares.choose(open_lanes, wanted)
+        if not (fair := lanes[0].fair):
+            best = heapq.nsmallest(min(wanted, self._span) + 1, lanes, key=attrgetter("cursor"))
+            second_suspect = [n for n, lane in enumerate(best) if lane.suspect][1:]
+            count = min([wanted, self._span, *second_suspect])
+            lanes, cutoff = best[:count], min(cutoff, best[count].cursor if count < len(best) else PAST_ALL)
+        request = Request(wanted, lanes, [lane.cursor for lane in lanes], cutoff, prefetch, fair)
         for lane in request.lanes:
             lane.asked = True
         self._requests.append(request)
@@ -172,24 +195,28 @@ class Lanes:
                 lane.asked = False
             return
         served = {job["lane"] - 1 for job in answer.jobs}
-        self._span = 2 * len(served) - 1 if len(answer.jobs) == request.wanted else min(4 * self._span, MAX_SPAN)
+        filled = len(answer.jobs) == request.wanted
+        if not request.fair:
+            self._span = 2 * len(served) - 1 if filled else min(4 * self._span, MAX_SPAN)
         for n, (lane, cursor, hold) in enumerate(zip(request.lanes, answer.cursors, answer.holds, strict=True)):
             if self._lanes.get(lane.key) is not lane:  # the other claim in flight found it empty
                 continue
             announced = request.announced.get(lane.key)
-            # If the best lane gave no job and no limit explains that, its first job is locked.
-            if n == 0 and cursor == request.cursors[n] and n not in served and hold is None and announced is None:
+            if hold is None and announced is None and request.found_locked(n, cursor, served):
                 lane.held_until = now + grown(FIRST_PAUSE, 2, lane.times_locked, LONGEST_PAUSE)
                 lane.times_locked += 1
             else:
                 lane.held_until = now + (0 if request.holds_outdated else hold) if hold else 0
                 lane.times_locked = 0
             lane.plenty, lane.asked = cursor is not None and n in served, False
+            lane.drained = cursor is None and not filled
             lane.cursor = min(cursor or PAST_ALL, announced or PAST_ALL)
+            if request.fair and not (lane.limits.fair or answer.has_turns or announced):
+                lane.fair = False
             if lane.passed is not PAST_ALL and (cursor is None or now >= lane.revisit_at):
                 self.announce(lane.key, lane.passed)
                 lane.passed, lane.revisit_at = PAST_ALL, math.inf
-            elif n in served and lane.cursor == cursor == request.cursors[n]:
+            elif n in served and not request.fair and lane.cursor == cursor == request.cursors[n]:
                 lane.pass_locked_job(now)
             if lane.cursor is PAST_ALL:
                 del self._lanes[lane.key]

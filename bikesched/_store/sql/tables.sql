@@ -275,6 +275,7 @@ CREATE TABLE bikesched_handlers (
     fair              boolean NOT NULL DEFAULT false
 );
 
+CREATE INDEX bikesched_handlers_fair ON bikesched_handlers (name) WHERE fair;
 CREATE INDEX bikesched_handlers_limited ON bikesched_handlers (name)
     WHERE coalesce(concurrency, rate_count, group_rate_count) IS NOT NULL;
 
@@ -376,8 +377,23 @@ CREATE TABLE bikesched_rivals (
     PRIMARY KEY (name, lane)
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
 
--- Job names whose group limits have changed. `queue` and `created_at` are the cursor of the pass that applies the new
--- limits to their scheduled jobs.
+-- The line in which the groups of fair names wait for their turns. See functions/fair_turns.sql.
+CREATE TABLE bikesched_turns (
+    lane         text COLLATE "C" NOT NULL,
+    priority     integer NOT NULL,
+    changed_in   xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- the order of the line, which no step of the clock upsets
+    number       bigint GENERATED ALWAYS AS IDENTITY (CACHE 100),
+    group_digest bytea NOT NULL,
+    group_lane   text COLLATE "C" NOT NULL,
+    cursor       bytea NOT NULL,                              -- where the group's jobs begin
+    since        timestamptz NOT NULL,
+    PRIMARY KEY (lane, priority, changed_in, number)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
+
+CREATE INDEX bikesched_turns_groups ON bikesched_turns (group_lane, changed_in);
+
+-- Job names whose group limits or fairness have changed. `queue` and `created_at` are the cursor of the pass that
+-- applies the change to their scheduled jobs.
 CREATE TABLE bikesched_regroupings (
     name       text COLLATE "C" PRIMARY KEY,
     stricter   boolean NOT NULL,  -- unused permits are revoked, and no job of this name first starts until then

@@ -105,7 +105,8 @@ DECLARE
 BEGIN
     RETURN greatest(bikesched_exact_up_to() + 1, (
         SELECT count(*) / share FROM bikesched_jobs j TABLESAMPLE SYSTEM (100 * share) REPEATABLE (0)
-        WHERE bikesched_matches(j, f) AND (in_lane IS NULL OR j.lane = in_lane)));
+        WHERE bikesched_matches(j, f) AND (in_lane IS NULL OR j.lane = in_lane
+                                           OR starts_with(j.lane, E'\t' || in_lane || E'\t'))));
 END $$;
 
 -- How many matching jobs these buckets of one state hold.

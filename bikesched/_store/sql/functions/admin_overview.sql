@@ -24,18 +24,22 @@ CREATE OR REPLACE FUNCTION bikesched_count_lane(counted_lane text)
 RETURNS bigint LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
     counted bigint := (SELECT count(*) FROM (
-        SELECT FROM bikesched_jobs j WHERE j.lane = counted_lane LIMIT bikesched_exact_up_to() + 1) some_jobs);
+        SELECT FROM bikesched_jobs j WHERE j.lane = counted_lane
+        UNION ALL  -- its group lanes
+        SELECT FROM bikesched_jobs j WHERE j.lane BETWEEN E'\t' || counted_lane || E'\t' AND E'\t' || counted_lane || E'\n'
+        LIMIT bikesched_exact_up_to() + 1) some_jobs);
 BEGIN
     RETURN CASE WHEN counted > bikesched_exact_up_to() THEN bikesched_estimate_count(NULL, counted_lane)
                 ELSE counted END;
 END $$;
 
--- The lanes that have jobs, and since when the oldest job of each has been due.
+-- The lanes that have jobs, and since when the oldest job of each has been due. Of a fair name it looks at the thousand
+-- groups that are next in line.
 CREATE OR REPLACE FUNCTION bikesched_lane_ages() RETURNS TABLE (name text, queue text, lane text, since timestamptz)
 LANGUAGE sql STABLE AS $$
     -- The first job of each priority in each lane is the one that has been due for longest.
     WITH RECURSIVE first_job (lane, sort_key, since) AS (
-        SELECT '' COLLATE "C", ''::bytea, NULL::timestamptz
+        SELECT E'\n' COLLATE "C", ''::bytea, NULL::timestamptz  -- after the group lanes
         UNION ALL
         SELECT next.* FROM first_job CROSS JOIN LATERAL (
             (SELECT j.lane, bikesched_sort_key(j.priority, j.run_at, j.id), greatest(j.run_at, j.created_at)
@@ -49,7 +53,17 @@ LANGUAGE sql STABLE AS $$
             LIMIT 1) next
     )
     SELECT bikesched_lane_name(lane), bikesched_lane_queue(lane), lane, min(since)
-    FROM first_job WHERE lane <> '' GROUP BY lane
+    FROM (
+        SELECT lane, since FROM first_job WHERE since IS NOT NULL
+        UNION ALL
+        SELECT l.lane, job.since FROM bikesched_lanes_with_turns() l
+        CROSS JOIN LATERAL (SELECT t.group_lane, t.cursor FROM bikesched_turns t WHERE t.lane = l.lane
+                            ORDER BY t.priority, t.changed_in LIMIT 1000) turn
+        CROSS JOIN LATERAL (
+            SELECT greatest(j.run_at, j.created_at) AS since FROM bikesched_jobs j
+            WHERE j.lane = turn.group_lane AND bikesched_sort_key(j.priority, j.run_at, j.id) >= turn.cursor
+            ORDER BY bikesched_sort_key(j.priority, j.run_at, j.id) LIMIT 1) job
+    ) first_jobs GROUP BY lane
 $$;
 
 -- The jobs that are due and have not started, and for how many seconds the oldest has been.

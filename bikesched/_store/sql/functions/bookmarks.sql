@@ -6,7 +6,7 @@
 -- rows of those transactions, and misses nothing however late one of them commits.
 --
 -- A bookmark is only a shortcut. An outdated one still gives the right answer, and any of them may be deleted.
--- They exist only while vacuum is held back. The scans that use them are in bookmarked_*.sql.
+-- Those of the scans in bookmarked_*.sql exist only while vacuum is held back. fair_claims.sql always keeps its own.
 
 -- How many entries this backend has read from an index lately, including those of dead rows. Only differences count.
 CREATE OR REPLACE FUNCTION bikesched_index_reads(index text) RETURNS bigint
@@ -52,15 +52,16 @@ IMMUTABLE RETURN reads > live + 12;
 -- Replaces a bookmark. `seen` is a snapshot from before the scan. With `resume_at`, the next scan also reads the rows
 -- of that transaction and all later ones. Each version is a new row, because a lookup would walk over all the dead
 -- versions of a row that is updated, whereas the newest row is the last in the index.
-CREATE OR REPLACE FUNCTION bikesched_save_bookmark(saved bikesched_bookmarks, seen pg_snapshot, resume_at xid8 = NULL)
-RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION bikesched_save_bookmark(
+    saved bikesched_bookmarks, seen pg_snapshot, resume_at xid8 = NULL, always boolean = false
+) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF saved.version IS NOT NULL THEN
         DELETE FROM bikesched_bookmarks WHERE ctid = ANY (ARRAY(
             SELECT b.ctid FROM bikesched_bookmarks b WHERE b.subject = saved.subject AND b.version = saved.version
             FOR UPDATE SKIP LOCKED));
     END IF;
-    IF bikesched_vacuum_is_held_back() THEN
+    IF always OR bikesched_vacuum_is_held_back() THEN
         resume_at := least(resume_at, pg_snapshot_xmax(seen));
         INSERT INTO bikesched_bookmarks (
             subject, server_started_at, unseen_from, unseen, job_ids, due_at, created_at, job_id, position)

@@ -7,13 +7,14 @@
 CREATE OR REPLACE FUNCTION bikesched_claim(
     node uuid, keep_history double precision, wanted integer, lanes text[], old_cursors bytea[], cutoff bytea,
     node_limits integer[],  -- for each lane, what the node's own `slots` leave for that name
-    largest integer DEFAULT NULL  -- the size of the largest payload that the node has memory for, if there is a limit
+    largest integer DEFAULT NULL,  -- the size of the largest payload that the node has memory for, if there is a limit
+    fair boolean DEFAULT false  -- the lanes are of one name, whose groups take turns: see fair_claims.sql
 ) RETURNS TABLE (
     id uuid, run integer, lane integer, payload text, attempt integer, max_attempts integer,
     run_timeout double precision, reference text, group_key text, metadata text, occurrence text,
     fate text,  -- for a job that is to be unwound: why, as JSON
     at_risk text, created_at double precision, queue_delay double precision, crashes integer, cohort integer, blame integer,
-    cursors bytea[], holds double precision[]
+    cursors bytea[], holds double precision[], has_turns boolean
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     name_limits integer[] := node_limits;
@@ -26,6 +27,7 @@ DECLARE
     chosen tid[];
     bytes bigint;
     left_out uuid[];
+    taken_turns bikesched_turns[];
 BEGIN
     IF wanted = 0 THEN
         RETURN NEXT;
@@ -39,25 +41,30 @@ BEGIN
         FROM bikesched_allowance(lanes, old_cursors, node_limits);
     END IF;
     moment := bikesched_now();
-    IF cardinality(lanes) = 1 THEN
-        counts := ARRAY[CASE WHEN lane_holds[1] IS NOT NULL THEN 0
-                             WHEN bikesched_lane_kind(lanes[1]) = 'suspect' THEN 1
-                             ELSE least(wanted, name_limits[1], kind_limits[1]) END];
+    IF fair THEN
+        SELECT * INTO chosen, bytes, taken_turns FROM bikesched_take_turns(
+            least(wanted, name_limits[1]), lanes, old_cursors, cutoff, kind_limits, lane_holds, largest);
+        moment := bikesched_now();  -- it may have waited for another claim
     ELSE
-        counts := bikesched_claim_counts(wanted, lanes, old_cursors, cutoff, name_limits, kind_limits, lane_holds);
+        IF cardinality(lanes) = 1 THEN
+            counts := ARRAY[CASE WHEN lane_holds[1] IS NOT NULL THEN 0
+                                 WHEN bikesched_lane_kind(lanes[1]) = 'suspect' THEN 1
+                                 ELSE least(wanted, name_limits[1], kind_limits[1]) END];
+        ELSE
+            counts := bikesched_claim_counts(wanted, lanes, old_cursors, cutoff, name_limits, kind_limits, lane_holds);
+        END IF;
+        SELECT array_agg(job.ctid), sum(job.size) INTO chosen, bytes
+        FROM (SELECT unnest(lanes), unnest(old_cursors), unnest(counts)) AS requested (lane, cursor, count)
+        CROSS JOIN LATERAL (
+            SELECT j.ctid, octet_length(j.payload) AS size FROM bikesched_jobs j
+            WHERE j.lane = requested.lane
+              AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND cutoff
+              AND (j.start_by IS NULL OR j.start_by > moment)
+              AND (largest IS NULL OR octet_length(j.payload) <= largest)
+            ORDER BY bikesched_sort_key(j.priority, j.run_at, j.id) LIMIT requested.count FOR NO KEY UPDATE SKIP LOCKED
+        ) job
+        WHERE requested.count > 0;
     END IF;
-
-    SELECT array_agg(job.ctid), sum(job.size) INTO chosen, bytes
-    FROM (SELECT unnest(lanes), unnest(old_cursors), unnest(counts)) AS requested (lane, cursor, count)
-    CROSS JOIN LATERAL (
-        SELECT j.ctid, octet_length(j.payload) AS size FROM bikesched_jobs j
-        WHERE j.lane = requested.lane
-          AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND cutoff
-          AND (j.start_by IS NULL OR j.start_by > moment)
-          AND (largest IS NULL OR octet_length(j.payload) <= largest)
-        ORDER BY bikesched_sort_key(j.priority, j.run_at, j.id) LIMIT requested.count FOR NO KEY UPDATE SKIP LOCKED
-    ) job
-    WHERE requested.count > 0;
 
     IF bytes > bikesched_batch_bytes() THEN
         SELECT bikesched_overflow(array_agg(c.id), array_agg(c.size)) INTO left_out FROM (
@@ -73,6 +80,7 @@ BEGIN
                 history = coalesce(keep_history * interval '1 second', j.history),
                 -- Cleared where no bookmark looks for the job, which saves an index entry.
                 changed_in = CASE WHEN j.name = ANY (limited) THEN pg_current_xact_id()
+                                  WHEN fair AND j.group_digest IS NOT NULL THEN coalesce(j.changed_in, pg_current_xact_id())
                                   WHEN num_nonnulls(j.group_digest, j.unique_digest, j.parent_id) > 0
                                   THEN j.changed_in END
             WHERE j.ctid = ANY (chosen)
@@ -90,7 +98,7 @@ BEGIN
         SELECT c.id, c.run, c.n, c.payload, c.attempt, c.max_attempts, c.run_timeout, c.reference COLLATE "default",
                c.group_key, c.metadata, c.occurrence::text, c.fate::text, c.at_risk, date_part('epoch', c.created_at),
                date_part('epoch', moment - greatest(c.run_at, c.created_at)), c.crashes, c.cohort, c.blame,
-               NULL::bytea[], NULL::double precision[]
+               NULL::bytea[], NULL::double precision[], NULL::boolean
         FROM claimed c ORDER BY c.priority DESC, c.run_at, c.id;
         IF rated IS NOT NULL THEN
             PERFORM bikesched_record_starts(rated);
@@ -104,6 +112,9 @@ BEGIN
                 ORDER BY 1 LIMIT 1)
         FROM (SELECT unnest(lanes), unnest(old_cursors)) AS requested (lane, cursor));
     holds := coalesce(lane_holds, array_fill(NULL::double precision, ARRAY[cardinality(lanes)]));
+    IF fair THEN
+        SELECT * INTO cursors, holds, has_turns FROM bikesched_end_turns(taken_turns, lanes, cursors, holds);
+    END IF;
     RETURN NEXT;
 END $$;
 

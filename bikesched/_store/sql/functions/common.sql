@@ -86,15 +86,18 @@ BEGIN
     END IF;
 END $$;
 
--- Tells the nodes of jobs that were enqueued: in a lane, on a timer, or waiting for a permit of their group. It returns
--- a value so that a query can count its calls, which keeps the planner from leaving them out.
+-- Tells the nodes of jobs that were enqueued: in a lane, on a timer, or waiting for a permit of their group. Jobs in a
+-- group lane get their turn here, and would never run without it. It returns a value so that a query can count its
+-- calls, which keeps the planner from leaving them out.
 CREATE OR REPLACE FUNCTION bikesched_notify_enqueued(
     lane text, priority integer, run_at timestamptz, wake_at timestamptz, groups bytea[],
     lowest_id uuid DEFAULT '00000000-0000-0000-0000-000000000000'
 )
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    IF lane IS NOT NULL THEN
+    IF bikesched_is_group_lane(lane) THEN
+        PERFORM bikesched_add_turn(lane, priority, bikesched_sort_key(priority, run_at, lowest_id));
+    ELSIF lane IS NOT NULL THEN
         PERFORM bikesched_notify_lane(lane, bikesched_sort_key(priority, run_at, lowest_id));
     END IF;
     IF wake_at IS NOT NULL THEN

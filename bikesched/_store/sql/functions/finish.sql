@@ -18,7 +18,9 @@ BEGIN
             (run_at, gate, lane, wake_at) = (
             SELECT at, next_gate,
                    CASE WHEN next_gate IS NULL AND at <= moment
-                        THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes) END,
+                        THEN bikesched_lane_for(
+                            bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes), j.priority, j.group_digest,
+                            j.name = ANY (ARRAY(SELECT h.name FROM bikesched_fair_handlers() h))) END,
                    least(CASE WHEN at > moment AND NOT stays_due THEN at END, j.start_by)
             -- A job that was due and waited for its group stays due, even if the clock has stepped back.
             FROM (SELECT least(coalesce(given.at, j.run_at, moment), CASE WHEN granted = 'group' THEN moment END),

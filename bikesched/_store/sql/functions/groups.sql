@@ -96,8 +96,8 @@ BEGIN
     RETURN skipped;
 END $$;
 
--- Applies changed group limits (see bikesched_regroupings) to one batch of scheduled jobs. If jobs remain, it adds an
--- empty group digest to the inbox, which makes bikesched_grant_permits call this again.
+-- Applies changed group limits or fairness (see bikesched_regroupings) to one batch of scheduled jobs. If jobs remain,
+-- it adds an empty group digest to the inbox, which makes bikesched_grant_permits call this again.
 CREATE OR REPLACE FUNCTION bikesched_regroup() RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
     budget integer := 2000;
@@ -107,16 +107,23 @@ BEGIN
     FOR task IN SELECT * FROM bikesched_regroupings r ORDER BY r.name LOOP
         SELECT count(*) AS count, array_agg(id) FILTER (WHERE unused_permit AND task.stricter) AS revoked,
                array_agg(group_digest) FILTER (WHERE gate = 'group') AS groups,
+               array_agg(id) FILTER (WHERE misplaced AND NOT (unused_permit AND task.stricter)) AS misplaced,
                max(queue) AS queue, (array_agg(created_at ORDER BY queue DESC, created_at DESC))[1] AS created_at
         INTO found_jobs FROM (
             SELECT j.id, j.queue, j.created_at, j.gate, j.group_digest,
-                   j.group_digest IS NOT NULL AND j.gate IS NULL AND j.begun = 0 AS unused_permit
+                   j.group_digest IS NOT NULL AND j.gate IS NULL AND j.begun = 0 AS unused_permit,
+                   j.group_digest IS NOT NULL AND bikesched_is_group_lane(j.lane)
+                       <> (SELECT h.fair FROM bikesched_handlers h WHERE h.name = task.name) AS misplaced
             FROM bikesched_jobs j
             WHERE j.state = 'scheduled' AND j.name = task.name
               AND (j.queue, j.created_at) > (task.queue, task.created_at)
             ORDER BY j.queue, j.created_at FETCH FIRST (budget) ROWS WITH TIES) batch;
         PERFORM bikesched_add_to_inbox('revoke', NULL, bikesched_revoke_permits(found_jobs.revoked));
         PERFORM bikesched_add_to_inbox('group', found_jobs.groups);
+        -- A job that is locked stays where it is, and is still claimed from there.
+        PERFORM bikesched_enqueue(ARRAY(SELECT j.id FROM bikesched_jobs j
+                                        WHERE j.id = ANY (found_jobs.misplaced) AND num_nonnulls(j.lane) = 1
+                                        FOR NO KEY UPDATE SKIP LOCKED));
         budget := budget - found_jobs.count;
         IF budget <= 0 THEN
             UPDATE bikesched_regroupings r SET queue = found_jobs.queue, created_at = found_jobs.created_at
@@ -141,7 +148,7 @@ BEGIN
     -- If a handler's row is locked, give up the advisory lock at once. The node tries again.
     PERFORM set_config('lock_timeout', '5ms', true);
     WITH changed AS (
-        SELECT new.*, old.name IS NULL AS unknown, old.group_concurrency AS old_concurrency,
+        SELECT new.*, old.name IS NULL AS unknown, old.group_concurrency AS old_concurrency, old.fair AS was_fair,
                (old.group_rate_count, old.group_rate_per) IS DISTINCT FROM (new.group_rate_count, new.group_rate_per)
                AS rate_changed
         FROM jsonb_populate_recordset(NULL::bikesched_handlers, declared::jsonb) new
@@ -152,6 +159,7 @@ BEGIN
         SELECT name, NOT unknown AND (rate_changed AND group_rate_count IS NOT NULL
                                       OR least(old_concurrency, group_concurrency) IS DISTINCT FROM old_concurrency)
         FROM changed WHERE unknown OR rate_changed OR old_concurrency IS DISTINCT FROM group_concurrency
+                           OR fair <> was_fair
         ON CONFLICT (name) DO UPDATE
         SET stricter = r.stricter OR excluded.stricter, queue = DEFAULT, created_at = DEFAULT
     )

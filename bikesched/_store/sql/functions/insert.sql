@@ -61,6 +61,7 @@ DECLARE
     old_lock_timeout text;
     group_digests bytea[];
     unique_digests bytea[];
+    without_permits text[];
     -- Usually all jobs are due at once and share a lane, which is then computed only once.
     only_lane text := CASE
         WHEN num_nonnulls(delays, ats, debounces, start_withins, groups, unique_keys,
@@ -101,7 +102,11 @@ BEGIN
         LEFT JOIN bikesched_handlers h ON h.name = ANY (ARRAY[given.name]);
     END IF;
     IF groups IS NOT NULL THEN
-        group_digests := ARRAY(SELECT bikesched_digest(unnest(names), unnest(groups)));
+        -- Groups that take turns and have no limit need not wait for permits. A caller's transaction still leaves them
+        -- to the inbox, as it must lock no turn.
+        SELECT ARRAY(SELECT bikesched_digest(unnest(names), unnest(groups))),
+               ARRAY(SELECT h.name FROM bikesched_fair_handlers() h WHERE shared AND NOT bikesched_has_group_limit(h))
+        INTO group_digests, without_permits;
     END IF;
     IF unique_keys IS NOT NULL THEN
         unique_digests := ARRAY(SELECT bikesched_digest(unnest(names), unnest(unique_keys)));
@@ -112,8 +117,8 @@ BEGIN
         max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
         debounced, parent_id, parent_step, position, detached, recurrence_id, occurrence, metadata, history, changed_in)
     SELECT id, moment, due, priority, 'scheduled', name, queue, payload, gate,
-           coalesce(only_lane,
-                    CASE WHEN gate IS NULL AND due <= moment THEN bikesched_lane(name, queue, priority, 0, 0) END),
+           coalesce(only_lane, CASE WHEN gate IS NULL AND due <= moment THEN
+               bikesched_lane_for(bikesched_lane(name, queue, priority, 0, 0), priority, group_digest, true) END),
            CASE WHEN due > moment THEN due ELSE bikesched_after(moment, start_within) END,
            bikesched_after(greatest(due, moment), start_within),
            max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
@@ -123,7 +128,9 @@ BEGIN
     FROM (
         SELECT *, coalesce(at, bikesched_after(moment, coalesce(delay, debounce)), moment) AS due,
                CASE WHEN child_mode = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'
-                    WHEN group_digest IS NOT NULL THEN 'group' END AS gate
+                    WHEN group_digest IS NULL THEN NULL
+                    WHEN name <> ALL (without_permits) OR num_nonnulls(at, delay, start_within, parent_id) > 0
+                    THEN 'group' END AS gate
         FROM (
             SELECT unnest(ids) AS id, unnest(payloads) AS payload, unnest(names) AS name,
                    unnest(queues) AS queue, unnest(priorities) AS priority, unnest(delays) AS delay,

@@ -21,10 +21,7 @@ BEGIN
     DELETE FROM bikesched_rivals r WHERE r.name = handler.name AND r.offered_at IS NOT NULL AND r.lane = ANY (lanes);
     FOR waiter IN
         SELECT r.lane, r.offered_at, first.sort_key FROM bikesched_rivals r
-        LEFT JOIN LATERAL (
-            SELECT bikesched_sort_key(j.priority, j.run_at, j.id) AS sort_key FROM bikesched_jobs j
-            WHERE j.lane = r.lane AND bikesched_sort_key(j.priority, j.run_at, j.id) >= r.head ORDER BY 1 LIMIT 1
-        ) first ON true
+        CROSS JOIN bikesched_first_in_lane(r.lane, r.head) AS first (sort_key)
         WHERE r.name = handler.name AND lowest_cursor IS NOT NULL
           AND (rate_allows OR bikesched_lane_kind(r.lane) <> 'first')
           AND bikesched_lane_queue(r.lane) NOT IN (

@@ -146,25 +146,28 @@ BEGIN
     WHERE n.id = (SELECT id FROM bikesched_nodes WHERE id = node FOR UPDATE SKIP LOCKED);  -- or else it shows as dead
 END $$;
 
--- The poll, which makes up for lost notifications. Returns each lane's cursor, which of the `running` jobs were
--- cancelled or deleted, whether the inbox has entries, the seconds until the next timer, and how many dead index
--- entries it walked over.
+-- The poll, which makes up for lost notifications. Returns each lane's cursor (one for its jobs, and one for its
+-- turns), which of the `running` jobs were cancelled or deleted, whether the inbox has entries, the seconds until the
+-- next timer, and how many dead index entries it walked over.
 CREATE OR REPLACE FUNCTION bikesched_poll(
     running uuid[], OUT lanes text[], OUT cursors bytea[], OUT cancelled uuid[], OUT inbox boolean,
     OUT next_timer double precision, OUT reads bigint
 ) LANGUAGE plpgsql :settings AS $$
 BEGIN
-    reads := bikesched_index_reads('bikesched_jobs_claimable');
+    reads := bikesched_index_reads('bikesched_jobs_claimable') + bikesched_index_reads('bikesched_turns_pkey');
     WITH RECURSIVE first_job (lane, sort_key) AS (
-        SELECT '' COLLATE "C", NULL::bytea
+        SELECT E'\n' COLLATE "C", NULL::bytea  -- after the group lanes
         UNION ALL
         SELECT next.* FROM first_job CROSS JOIN LATERAL (
             SELECT j.lane, bikesched_sort_key(j.priority, j.run_at, j.id) FROM bikesched_jobs j
             WHERE j.lane > first_job.lane ORDER BY 1, 2 LIMIT 1) next
     )
     SELECT coalesce(array_agg(lane), '{}'), coalesce(array_agg(sort_key), '{}')
-    INTO lanes, cursors FROM first_job WHERE lane <> '';
-    reads := bikesched_index_reads('bikesched_jobs_claimable') - reads - cardinality(lanes);
+    INTO lanes, cursors FROM (
+        SELECT * FROM first_job WHERE sort_key IS NOT NULL
+        UNION ALL SELECT t.lane, bikesched_turn_cursor(t.priority) FROM bikesched_lanes_with_turns() t) found_lanes;
+    reads := bikesched_index_reads('bikesched_jobs_claimable') + bikesched_index_reads('bikesched_turns_pkey')
+             - reads - cardinality(lanes);
     cancelled := ARRAY(SELECT id FROM unnest(running) id
                        WHERE (SELECT j.ending IS NULL FROM bikesched_jobs j WHERE j.id = id.id) IS NOT TRUE);
     inbox := bikesched_next_inbox_entries(1) <> '{}';

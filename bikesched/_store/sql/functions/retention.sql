@@ -153,5 +153,5 @@ BEGIN
     SELECT count(*) INTO deleted
     FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity
           UNION ALL TABLE name_activity UNION ALL TABLE audit) all_rows;
-    RETURN deleted + bikesched_expire_bookmarks(batch) >= batch OR undone > 0;
+    RETURN deleted + bikesched_tidy_turns(batch) + bikesched_expire_bookmarks(batch) >= batch OR undone > 0;
 END $$;
