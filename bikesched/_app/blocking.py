@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 from uuid import UUID
@@ -20,6 +20,7 @@ from bikesched._base.arguments import Duration, Key
 from bikesched._base.errors import BikeschedError, JobNotFound, UsageError
 from bikesched._model.info import JobInfo
 from bikesched._model.new_jobs import many
+from bikesched._model.streams import Item, Retracted, Stream
 from bikesched._model.typed import RecurringOptions, ScheduleOptions, TypedEvent, TypedJob, WithOptions
 from bikesched._recurrence.rules import Recurrence
 from bikesched._store.callers import blocking_adapter
@@ -62,6 +63,18 @@ class _BlockingWrapper(Generic[Target]):
             if (connection := self._open_transaction() if given is None else given) is not None:
                 kwargs["connection"], run = blocking_adapter(connection), bridge.call_in_this_thread
         return run(self._client, lambda started: method(self._target(started), *args, **kwargs))
+
+    def _iterate(self, method: Callable[[Target], AsyncIterator[R]]) -> Iterator[R]:
+        """The async iterator, but blocking. One that is dropped half-way is closed by its event loop."""
+
+        async def begin(target: Target) -> AsyncIterator[R]:
+            return method(target)
+
+        def values(source: AsyncIterator[R]) -> Iterator[R]:
+            while (value := self._call(lambda _: anext(source, None))) is not None:
+                yield value
+
+        return values(self._call(begin))
 
     def _open_transaction(self) -> object:
         find = self._client._open_transaction
@@ -108,13 +121,15 @@ class BlockingHandle(_BlockingWrapper[JobHandle[Result]]):
 
     def watch(self) -> Iterator[JobInfo]:
         """Yield the job as it is now, and again when it has changed, until it has ended."""
+        return self._iterate(JobHandle.watch)
 
-        async def begin(handle: JobHandle[Result]) -> Any:
-            return handle.watch()
+    def stream(self, stream: Stream[T], *, after: str | None = None) -> Iterator[Item[T] | Retracted]:
+        """Yield the stream's items as they come, until the job has ended. It raises what `JobHandle.stream` does."""
+        return self._iterate(lambda handle: handle.stream(stream, after=after))
 
-        changes = self._call(begin)
-        while (info := self._call(lambda _: anext(changes, None))) is not None:
-            yield info
+    def latest(self, stream: Stream[T]) -> T | None:
+        """The stream's last item, or None if it has none."""
+        return self._call(lambda handle: handle.latest(stream))
 
     info = _blocking(JobHandle[object].info)
     cancel = _blocking(JobHandle[object].cancel)
@@ -159,7 +174,14 @@ class BlockingRecurring(_BlockingWrapper[Recurring]):
 class BlockingAdmin(_BlockingWrapper[Admin]):
     """An `Admin` whose methods block."""
 
+    def follow(
+        self, job_id: UUID | str, stream: Stream[Any] | str, *, after: str | None = None
+    ) -> Iterator[Item[str] | Retracted]:
+        """As `Admin.follow`."""
+        return self._iterate(lambda admin: admin.follow(job_id, stream, after=after))
+
     now = _blocking(Admin.now)
+    streams = _blocking(Admin.streams)
     jobs = _blocking(Admin.jobs)
     job = _blocking(Admin.job)
     history = _blocking(Admin.history)

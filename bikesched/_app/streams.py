@@ -12,6 +12,8 @@ from bikesched._model.streams import Cursors, Item, Retracted, Stream, StreamInf
 from bikesched._node.node import Node
 from bikesched._store.streams import last_items, list_streams
 
+MAX_RECENT = 2 * 2**20  # characters, after which further streams are described without their items
+
 Load = Callable[[str, str], Any]  # takes a stored text, and what to call it in an error
 
 
@@ -69,11 +71,12 @@ def follow_stored(node: Node, job_id: UUID, name: str, after: object) -> AsyncGe
 
 
 async def describe(node: Node, job_id: UUID, recent: int) -> list[StreamInfo]:
-    described = []
+    described, size = [], 0
     for row in await node.store.run(partial(list_streams, job_id=job_id)):
-        name, count = row["name"], min(recent, row["count"])
+        name, count = row["name"], min(recent, row["count"]) if size < MAX_RECENT else 0
         found = await node.store.run(partial(last_items, job_id=job_id, stream=name, count=count)) if count else []
         cursors = Cursors(job_id, name)
         items = tuple(Item(cursors.at(position), step, text) for position, step, text in found)
+        size += sum(len(item.value) for item in items)
         described.append(StreamInfo(name, row["keep"], row["count"], cursors.at(row["last"]), items))
     return described

@@ -152,4 +152,6 @@ async def last_items(session: Session, job_id: UUID, stream: str, count: int) ->
 
 
 async def list_streams(session: Session, job_id: UUID) -> list[StoredStream]:
-    return cast("list[StoredStream]", await session.call("list_streams", job_id))
+    if not (rows := await session.call("list_streams", job_id)):
+        raise JobNotFound(job_id)
+    return cast("list[StoredStream]", rows[1:])

@@ -14,6 +14,7 @@ from bikesched import (
     Bikesched,
     BikeschedError,
     EventPublished,
+    ItemsEmitted,
     JobScheduled,
     MissingExtra,
     Observation,
@@ -86,6 +87,7 @@ class _ProcessMetrics(Collector):
         self._claims = counter("claims", "Runs started", "name", "queue")
         self._attempts = counter("attempts", "Runs ended, by outcome", "name", "queue", "outcome")
         self._steps = counter("steps", "Attempts of steps, by their job's name", "name", "outcome")
+        self._items = counter("stream_items", "Items emitted, by their job's name", "name", "stream")
         self._queue_delay = histogram("queue_delay_seconds", "From when a job was due to its claim")
         self._run_time = histogram("run_seconds", "How long one run of a handler took")
 
@@ -117,6 +119,8 @@ class _ProcessMetrics(Collector):
                 run_times[record.name, record.queue, record.outcome].append(record.run_time)
             elif type(record) is StepEnded:
                 others[self._steps[record.name, "succeeded" if record.exception is None else "failed"]] += 1
+            elif type(record) is ItemsEmitted:
+                others[self._items[record.name, record.stream]] += record.count
             elif type(record) is JobScheduled:
                 others[self._scheduled[record.name,]] += 1
             elif type(record) is EventPublished:

@@ -14,6 +14,7 @@ from bikesched.web import _fields as fields
 from bikesched.web._charts import Charts
 from bikesched.web._context import RequestContext
 from bikesched.web._overview import RANKINGS
+from bikesched.web._streams import RECENT_ITEMS, passages
 from bikesched.web._timeline import Timeline
 
 PAGE_SIZE = 50
@@ -86,8 +87,18 @@ async def job(context: RequestContext) -> Response:
     parents = (await admin.jobs(id=detail.info.parent_id)).items if detail.info.parent_id else []
     children = (await admin.jobs(parent=job_id, limit=EXCERPT_SIZE)).items if detail.children else []
     timeline = Timeline.of(detail, history, await admin.attempts(job_id))
+    found = await admin.streams(job_id, recent=RECENT_ITEMS if context.site.show_payloads else 0)
+    streams = [(stream, passages(stream)) for stream in found]
     return context.render(
-        "job", 200, detail.as_of, detail=detail, history=history, parents=parents, children=children, timeline=timeline
+        "job",
+        200,
+        detail.as_of,
+        detail=detail,
+        history=history,
+        parents=parents,
+        children=children,
+        timeline=timeline,
+        streams=streams,
     )
 
 

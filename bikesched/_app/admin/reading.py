@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Unpack, get_args
 from uuid import UUID
 
+from bikesched._app import streams
 from bikesched._app.admin.filters import FurtherFilters, JobFilter, checked, name_of, optional
 from bikesched._app.admin.paging import MAX_PAGE, page_of
 from bikesched._app.admin.searching import search_terms
@@ -30,6 +31,7 @@ from bikesched._model.overview import (
     QueueInfo,
 )
 from bikesched._model.recurring import RecurringInfo
+from bikesched._model.streams import Item, Retracted, Stream, StreamInfo, stream_of
 from bikesched._model.typed import TypedEvent, TypedJob
 from bikesched._node.node import Node
 from bikesched._store.admin import AdminStore, Cursor
@@ -100,6 +102,18 @@ class AdminReads:
         if not attempts and await self._node().store.info(job_id) is None:
             raise JobNotFound(job_id)
         return attempts
+
+    async def streams(self, job_id: UUID | str, *, recent: int = 0) -> list[StreamInfo]:
+        """The job's first hundred streams by name, each with up to `recent` of its last items, or about 256 kB."""
+        job_id, recent = check.job_id_of(job_id), check.integer(recent, "recent", 0, MAX_PAGE)
+        return await streams.describe(self._node(), job_id, recent)
+
+    def follow(
+        self, job_id: UUID | str, stream: Stream[Any] | str, *, after: str | None = None
+    ) -> AsyncGenerator[Item[str] | Retracted]:
+        """As `JobHandle.stream`, but each value is its stored text, so that no type is needed."""
+        name = stream_of(stream.strip() if isinstance(stream, str) else stream).name
+        return streams.follow_stored(self._node(), check.job_id_of(job_id), name, after)
 
     async def counts(self, **filters: Unpack[JobFilter]) -> Counts:
         """How many matching jobs are in each state. Those above 100,000 may be estimates: see `Counts.estimated`."""

@@ -12,6 +12,7 @@ from bikesched._app.admin.filters import refuse_blanks
 from bikesched._app.internal import Action
 from bikesched._base.wording import plural
 from bikesched._cli.commands.retrying import DryRun, RetryOptions, resolve, show_plans
+from bikesched._cli.commands.streams import stream
 from bikesched._cli.failures import ExitCode, Failure
 from bikesched._cli.job_view import print_job
 from bikesched._cli.options import After, JobName, Limit, current_user, split_commas, time_option
@@ -253,6 +254,7 @@ app = add_commands(
     list_,
     search,
     show,
+    stream,
     counts,
     failures,
     held,

@@ -88,15 +88,17 @@ BEGIN
     END LOOP;
 END $$;
 
--- A job's streams. The count leaves out the items that have yet to be retracted.
+-- A job's first streams. The count leaves out the items that have yet to be retracted. A row of NULLs comes first, unless
+-- there is no such job.
 CREATE OR REPLACE FUNCTION bikesched_list_streams(job uuid)
 RETURNS TABLE (name text, keep integer, last bigint, count bigint) LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
+    RETURN QUERY SELECT name, keep, last, count FROM (SELECT FROM bikesched_jobs j WHERE j.id = job) found;
     RETURN QUERY
     SELECT s.name COLLATE "default", s.keep, s.last, s.count - (
         SELECT coalesce(sum(void.count), 0)::bigint FROM bikesched_ended_attempts(s) a CROSS JOIN LATERAL (
             SELECT i.count FROM bikesched_stream_items i
             WHERE i.job_id = job AND i.stream = s.name AND i.position > a.after AND i.step = a.step OFFSET 0) void
         WHERE NOT a.kept)
-    FROM bikesched_streams s WHERE s.job_id = job ORDER BY s.name;
+    FROM bikesched_streams s WHERE s.job_id = job ORDER BY s.name LIMIT 100;
 END $$;
