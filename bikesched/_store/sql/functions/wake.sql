@@ -1,18 +1,25 @@
 -- Waking jobs: because of something in the inbox, or because their time has come.
 
 -- Settles the waits of these locked jobs, and enqueues those that now have something to do. A job whose step
--- another transaction has locked is left to the inbox. Returns whether there was such a job.
-CREATE OR REPLACE FUNCTION bikesched_wake(ids uuid[]) RETURNS boolean LANGUAGE plpgsql AS $$
+-- another transaction has locked is left to the inbox. Returns whether there was such a job. The lock timeout is for a
+-- lock that is taken between the look at a step and its change.
+CREATE OR REPLACE FUNCTION bikesched_wake(ids uuid[]) RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '250ms' AS $$
 DECLARE
     job_ids uuid[];
     names text[];
     woken uuid[];
+    may_be_locked boolean;
     skipped uuid[];
 BEGIN
-    SELECT array_agg(j.id), array_agg(step) INTO job_ids, names
-    FROM bikesched_jobs j, unnest(j.awaiting) step WHERE j.id = ANY (ids);
+    -- A row whose xmax is 0 has never been locked. Nearly all are so, which saves locking them before their change.
+    SELECT array_agg(j.id), array_agg(step), bool_or((
+        SELECT s.xmax <> 0 OR s.topics IS NOT NULL AND EXISTS (
+            SELECT FROM bikesched_waits w
+            WHERE w.topic = ANY (s.topics) AND w.job_id BETWEEN j.id AND j.id AND w.xmax <> 0)
+        FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = step))
+    INTO job_ids, names, may_be_locked FROM bikesched_jobs j, unnest(j.awaiting) step WHERE j.id = ANY (ids);
     IF job_ids IS NOT NULL THEN
-        skipped := bikesched_skip_locked_steps(job_ids, names);
+        skipped := CASE WHEN may_be_locked THEN bikesched_skip_locked_steps(job_ids, names) END;
         IF bikesched_return_to_inbox('job', NULL, skipped) THEN
             -- Their timers would fire without pause. The inbox looks at the clock too.
             UPDATE bikesched_jobs j SET wake_at = NULL WHERE j.id = ANY (skipped) AND j.wake_at <= bikesched_now();
