@@ -13,6 +13,7 @@ from benchmarks import systems
 from benchmarks.process import Send, started
 from benchmarks.results import Sample
 from benchmarks.server import settle
+from benchmarks.streaming import stream_items, stream_latency
 from benchmarks.systems.base import Kind, Probe
 from benchmarks.trial import BATCH, Trial, WrongResult, call_each
 
@@ -189,6 +190,16 @@ WORKLOADS = {
         size=1_000,
         short_runs={"dbos": 0.2},
     ),
+    "stream": Workload(
+        "200 jobs streaming",
+        stream_items,
+        goal=20,
+        kind=Kind.STREAMING,
+        unit="items/s",
+        size=200_000,
+        short_runs={"dbos": 0.02},
+    ),
+    "stream-latency": Workload("Item latency, other process", stream_latency, goal=1, kind=Kind.STREAMING, unit="ms"),
     "groups": Workload(
         "Groups of ten, one at a time", work_off, goal=5, kind=Kind.GROUPED, size=100_000, short_runs={"dbos": 0.015}
     ),

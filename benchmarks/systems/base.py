@@ -1,9 +1,10 @@
 """What an adapter provides, and the work that every system's handlers do."""
 
 import asyncio
+import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from enum import StrEnum
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ SLOTS = 100
 CONNECTIONS = 10
 STEPS = ("one", "two", "three", "four", "five")
 GROUP_SIZE = 10
+STREAMING_JOBS = 200  # that run at once
 TEXT = "x" * 74  # with a six-digit number, a payload is 100 bytes of JSON
 
 Fields = dict[str, Any]
@@ -23,6 +25,7 @@ class Kind(StrEnum):
     STEPS = "steps"  # passes 0 through five durable steps of `increment`
     WAITING = "waiting"  # waits for an event whose key is its number
     PARENT = "parent"  # starts as many children as its number says, and collects the numbers that they return
+    STREAMING = "streaming"  # emits as many of `Probe.items` as its number says, in one step
     GROUPED = "grouped"  # runs alone in its group
 
 
@@ -48,6 +51,7 @@ class Probe:
         self.on_plain: Callable[[float], object] | None = None
         self.first_started_at = 0.0
         self.finished = 0
+        self.item_pause = 0.0
         self.faults: list[str] = []
         self._busy_groups: set[str] = set()
 
@@ -85,6 +89,15 @@ class Probe:
         self._busy_groups.discard(group)
         self._finish(alone, "two jobs of one group ran at once")
 
+    async def items(self, count: int) -> AsyncIterator[float]:
+        """What a streaming job emits. It yields to the event loop before each, as the reading of a socket would."""
+        pauses = random.Random(0)
+        for _ in range(count):
+            await asyncio.sleep(self.item_pause and self.item_pause * pauses.uniform(0.7, 1.3))
+            self.begin()
+            yield time.monotonic()
+        self.finished += 1
+
     def _finish(self, right: bool, fault: str) -> None:
         self.finished += 1
         if not right:
@@ -102,6 +115,7 @@ class System(ABC):
     stored_sql: ClassVar[str]
     succeeded_sql: ClassVar[str]
     waiting_sql: ClassVar[str]
+    items_sql: ClassVar[str]  # this one counts the items of streams
 
     def __init__(self, dsn: str, kind: Kind, probe: Probe) -> None:
         self.dsn = dsn
@@ -131,6 +145,14 @@ class System(ABC):
 
     async def publish(self, number: int) -> None:
         """Commit the event that job `number` waits for, if the system has `Kind.WAITING`."""
+        raise NotImplementedError
+
+    async def schedule_streaming(self, items: int) -> str:
+        """Commit one job and return its id, if the system has `Kind.STREAMING`."""
+        raise NotImplementedError
+
+    def follow(self, job_id: str) -> AsyncIterator[float]:
+        """The items of that job as they come, until it ends."""
         raise NotImplementedError
 
     def in_background(self, worker: Coroutine[object, object, object]) -> None:

@@ -1,9 +1,11 @@
 """bikesched."""
 
+from collections.abc import AsyncIterator
+
 from pydantic import BaseModel
 
-from benchmarks.systems.base import STEPS, TEXT, Kind, System, group_of, increment
-from bikesched import Bikesched, Job, TypedEvent, TypedJob
+from benchmarks.systems.base import SLOTS, STEPS, STREAMING_JOBS, TEXT, Kind, System, group_of, increment
+from bikesched import Bikesched, Item, Job, Stream, TypedEvent, TypedJob, current_step
 
 
 class Payload(BaseModel):
@@ -17,6 +19,7 @@ def payload(number: int) -> Payload:
 
 JOB = TypedJob("job", Payload, type(None))
 CHILD = TypedJob("child", Payload, int)
+ITEMS = Stream("items", float)
 EVENT = TypedEvent("event", Payload)
 
 
@@ -25,6 +28,7 @@ class Adapter(System):
     kinds = frozenset(Kind)
     stored_sql = "SELECT count(*) FROM bikesched_jobs"
     succeeded_sql = "SELECT count(*) FROM bikesched_jobs WHERE state = 'succeeded'"
+    items_sql = "SELECT sum(count) FROM bikesched_stream_items"
     waiting_sql = "SELECT count(*) FROM bikesched_jobs WHERE state = 'waiting'"
 
     async def install(self) -> None:
@@ -32,7 +36,7 @@ class Adapter(System):
             pass
 
     async def connect(self) -> None:
-        self.node = Bikesched(self.dsn)
+        self.node = Bikesched(self.dsn, slots=STREAMING_JOBS if self.kind is Kind.STREAMING else SLOTS)
         self._register()
         await self.node.start(work=False)
 
@@ -52,6 +56,14 @@ class Adapter(System):
     async def publish(self, number: int) -> None:
         await self.node.publish(EVENT, number, payload(number))
 
+    async def schedule_streaming(self, items: int) -> str:
+        return str((await self.node.schedule(JOB, payload(items))).id)
+
+    async def follow(self, job_id: str) -> AsyncIterator[float]:
+        async for item in self.node.job(job_id).stream(ITEMS):
+            assert isinstance(item, Item)
+            yield item.value
+
     def _register(self) -> None:
         match self.kind:
             case Kind.PLAIN:
@@ -63,6 +75,8 @@ class Adapter(System):
             case Kind.PARENT:
                 self.node.handler(JOB)(self._parent)
                 self.node.handler(CHILD)(self._child)
+            case Kind.STREAMING:
+                self.node.handler(JOB)(self._streaming)
             case Kind.GROUPED:
                 self.node.handler(JOB, group_concurrency=1)(self._grouped)
 
@@ -86,6 +100,13 @@ class Adapter(System):
 
     async def _child(self, job: Job[Payload]) -> int:
         return job.payload.number
+
+    async def _streaming(self, job: Job[Payload]) -> None:
+        await job.step("emit", self._emit, job.payload.number)
+
+    async def _emit(self, count: int) -> None:
+        async for item in self.probe.items(count):
+            current_step().emit(ITEMS, item)
 
     async def _grouped(self, job: Job[Payload]) -> None:
         await self.probe.take_turn(job.payload.number)

@@ -1,10 +1,10 @@
 """dbos."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 
 from dbos import DBOS, DBOSClient, EnqueueOptions
 
-from benchmarks.systems.base import SLOTS, STEPS, Fields, Kind, System, fields, group_of, increment
+from benchmarks.systems.base import SLOTS, STEPS, STREAMING_JOBS, Fields, Kind, System, fields, group_of, increment
 
 Workflow = Callable[[Fields], Coroutine[object, object, None]]
 
@@ -15,6 +15,7 @@ QUEUES: dict[str, Fields] = {
     Kind.STEPS: {"worker_concurrency": SLOTS},
     Kind.WAITING: {},
     Kind.PARENT: {},
+    Kind.STREAMING: {"worker_concurrency": STREAMING_JOBS},
     Kind.GROUPED: {"worker_concurrency": SLOTS, "partition_concurrency": 1},
 }
 
@@ -22,12 +23,14 @@ QUEUES: dict[str, Fields] = {
 class Adapter(System):
     tuning = (
         "async workflows on a queue that polls every 10 ms, with no slot limit for those that wait; "
-        "children, and jobs that a worker schedules for itself, start directly and skip the queue"
+        "children, and jobs that a worker schedules for itself, start directly and skip the queue; "
+        "streams are written in a step, and where latency is timed their reader listens and they notify after 1 ms"
     )
     kinds = frozenset(Kind)
     has_bulk = False
     stored_sql = "SELECT count(*) FROM dbos.workflow_status"
     succeeded_sql = "SELECT count(*) FROM dbos.workflow_status WHERE status = 'SUCCESS'"
+    items_sql = "SELECT count(*) FROM dbos.streams"
     waiting_sql = "SELECT count(*) FROM dbos.operation_outputs WHERE function_name = 'DBOS.sleep'"  # recv's deadline
 
     async def install(self) -> None:
@@ -38,7 +41,12 @@ class Adapter(System):
         DBOS.destroy()
 
     async def connect(self) -> None:
-        self.client = DBOSClient(system_database_url=self.dsn, system_database_pool_size=20, application_name="bench")
+        self.client = DBOSClient(
+            system_database_url=self.dsn,
+            system_database_pool_size=20,
+            application_name="bench",
+            use_listen_notify=self.kind is Kind.STREAMING,
+        )
         self.workflow: Workflow | None = None
 
     async def work(self) -> None:
@@ -61,9 +69,22 @@ class Adapter(System):
     async def publish(self, number: int) -> None:
         await self.client.send_async(f"job-{number}", fields(number))
 
+    async def schedule_streaming(self, items: int) -> str:
+        options: EnqueueOptions = {"queue_name": str(self.kind), "workflow_name": "job"}
+        return (await self.client.enqueue_async(options, fields(items))).get_workflow_id()
+
+    def follow(self, job_id: str) -> AsyncIterator[float]:
+        return self.client.read_stream_async(job_id, "items")
+
     def _configure(self) -> None:
         DBOS(
-            config={"name": "bench", "application_version": "1", "system_database_url": self.dsn, "log_level": "ERROR"}
+            config={
+                "name": "bench",
+                "application_version": "1",
+                "system_database_url": self.dsn,
+                "log_level": "ERROR",
+                "notification_coalesce_sec": 0.001 if self.probe.item_pause else None,
+            }
         )
 
     def _register(self) -> Workflow:
@@ -95,7 +116,16 @@ class Adapter(System):
         async def grouped(payload: Fields) -> None:
             await self.probe.take_turn(payload["number"])
 
+        @DBOS.step()
+        async def emit(count: int) -> None:
+            async for item in self.probe.items(count):
+                await DBOS.write_stream_async("items", item)
+
+        async def streaming(payload: Fields) -> None:
+            await emit(payload["number"])
+
         handlers = {
+            Kind.STREAMING: streaming,
             Kind.PLAIN: plain,
             Kind.STEPS: steps,
             Kind.WAITING: waiting,
