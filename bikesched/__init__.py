@@ -33,6 +33,7 @@ from bikesched._base.errors import (
     JobNotFound,
     MissingExtra,
     PermanentError,
+    ProcessDied,
     RetryRefused,
     SchemaError,
     SerializationError,
@@ -75,10 +76,10 @@ from bikesched._model.retry_plan import RetryCount, RetryPlan, RetryStep
 from bikesched._model.streams import Item, Retracted, Stream, StreamInfo
 from bikesched._model.typed import TypedEvent, TypedJob
 from bikesched._recurrence.rules import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
+from bikesched._run.blocking_job import BlockingJob
 from bikesched._run.children import ChildJob
 from bikesched._run.context import CurrentStep, LogFilter, current_step
 from bikesched._run.job import Job, current_job
-from bikesched._run.job.blocking import BlockingJob
 from bikesched._run.registry import Handlers
 
 __all__ = [
@@ -139,6 +140,7 @@ __all__ = [
     "Occurrence",
     "Page",
     "PermanentError",
+    "ProcessDied",
     "Progress",
     "Queue",
     "QueueInfo",

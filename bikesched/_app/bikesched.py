@@ -62,6 +62,7 @@ class Bikesched(Client, Handlers):
         resources: Returns an async context manager that is open while this node works; see `job.resources`.
         transaction_connections: How many `job.transaction` steps run at once on this node.
         threads: How many blocking functions run at once on this node. None: as many as its slots ask for.
+        processes: How many functions with `process=True` run at once on this node. None: one for each core.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class Bikesched(Client, Handlers):
         resources: Resources | None = None,
         transaction_connections: int = 10,
         threads: int | None = None,
+        processes: int | None = None,
     ) -> None:
         Handlers.__init__(self)
         source = source_of(database)
@@ -114,6 +116,7 @@ class Bikesched(Client, Handlers):
             migrate=check.flag(migrate, "migrate"),
             transaction_connections=check.integer(transaction_connections, "transaction_connections"),
             threads=check.optional_integer(threads, "threads"),
+            processes=check.optional_integer(processes, "processes"),
         )
         if resources is not None and not callable(resources):
             raise check.wrong_type("resources", "a function that returns an async context manager", resources)

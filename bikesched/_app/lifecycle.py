@@ -14,6 +14,7 @@ from bikesched._base.errors import UsageError
 from bikesched._base.tasks import spawn
 from bikesched._node.node import Application, Node
 from bikesched._run.context import running, stepping
+from bikesched._run.workers.crossing import ThisProcess
 
 
 class StartStop(Protocol):
@@ -47,6 +48,13 @@ class Lifecycle:
         config = self.config
         if work is not None:
             config = replace(config, settings=replace(config.settings, work=flag(work, "work")))
+        if ThisProcess.imports_script:
+            raise UsageError(
+                "a worker process imports your script, and must not run it again: start bikesched under "
+                '`if __name__ == "__main__":`'
+            )
+        if ThisProcess.is_worker:  # a module may start its node when it is imported
+            config = replace(config, settings=replace(config.settings, work=False))
         self._latest = NodeTask(self.application, config)
         await self._latest.started()
 

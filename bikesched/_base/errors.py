@@ -11,6 +11,7 @@ BikeschedError
 │   └── SchemaError
 ├── JobNotFound, JobFailed, JobCancelled
 ├── StreamFull                          the item was not added
+├── ProcessDied                         a worker process ended in mid-call, which fails that attempt
 ├── RetryRefused                        nothing was changed
 └── PermanentError, StepFailed, WaitTimeout     uncaught, these fail a job with no further attempt
 
@@ -154,6 +155,10 @@ class RetryRefused(BikeschedError):
 
 class StreamFull(BikeschedError):
     """An item was refused, because its attempt has emitted too much, or faster than it can be stored."""
+
+
+class ProcessDied(BikeschedError):
+    """The worker process of a function with `process=True` ended during the call. The message says how."""
 
 
 class PermanentError(BikeschedError):

@@ -32,6 +32,7 @@ class Settings:
     migrate: bool
     transaction_connections: int
     threads: int | None
+    processes: int | None
 
 
 def schema_of(value: object) -> str:

@@ -46,6 +46,7 @@ class HandlerOptions(TimingOptions, total=False):
     rate: Rate | None
     group_rate: Rate | None
     slots: int | None
+    process: bool
     fair: bool
 
 
@@ -101,6 +102,12 @@ class MapOptions(CallOptions, total=False):
 class StepOptions(CatchUpOption, total=False):
     retry: Retry | None
     timeout: Duration | None
+
+
+class FunctionStepOptions(StepOptions, total=False):
+    """What `job.step` takes, and `job.transaction` does not."""
+
+    process: bool
 
 
 class PollOptions(CatchUpOption, total=False):

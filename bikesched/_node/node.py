@@ -23,6 +23,7 @@ from bikesched._node.worker import CLEANUP_TIMEOUT, Worker, poll_interval
 from bikesched._run.execution import Executor
 from bikesched._run.handler import FailureHandler, Handler
 from bikesched._run.node_context import Middleware, NodeContext
+from bikesched._run.process_checks import check_process_handlers
 from bikesched._run.run import Run
 from bikesched._run.workers.hooks import WorkerHooks
 from bikesched._store.connector import Connector
@@ -63,7 +64,7 @@ class Node:
             settings.node_name or socket.gethostname(), settings.node_timeout, database,
             StepStore(database.for_engine, self.id, settings.history, settings.slots), application.builder,
             application.handlers, application.failure_handlers, application.middleware, application.observers,
-            Executor(settings.threads, application.worker_hooks),
+            Executor(settings.threads, settings.processes, application.worker_hooks),
         )  # fmt: skip
         self.feeds = Feeds(database.for_engine, lambda: settings.poll_interval if self.listener.receiving else None)
         self.context.steps.on_emitted = self.feeds.check
@@ -92,6 +93,8 @@ class Node:
             stack.push_async_callback(self.context.steps.close)
             stack.push_async_callback(self.store.close, CLEANUP_TIMEOUT)
             if (worker := self.worker) is not None:
+                stack.push_async_callback(self.context.executor.processes.close)
+                await check_process_handlers(self.context)
                 if self._resources is not None:
                     resources = AsyncExitStack()
                     self.context.resources = await resources.enter_async_context(self._resources())

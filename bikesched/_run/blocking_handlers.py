@@ -10,9 +10,10 @@ from typing import Any
 
 from bikesched._base.errors import ErrorInfo
 from bikesched._run.abandon import GRACE
+from bikesched._run.blocking_job import BlockingJob
 from bikesched._run.context import CurrentStep, stepping
+from bikesched._run.in_process import call_handler, process_call
 from bikesched._run.job import Job
-from bikesched._run.job.blocking import BlockingJob
 from bikesched._run.output import HANDLER_STEP
 from bikesched._run.protocols import JobContext
 from bikesched._run.steps.timed_call import TimedCall
@@ -32,7 +33,10 @@ async def call_blocking_handler(run: JobContext, job: Job[Any]) -> object:
     token = stepping.set(step)
     try:
         run.job, wait = BlockingJob(job), partial(wait_for_worker, run, True)
-        return await run.node.executor.call(handler.fn, (run.job,), handler.mode, caller, wait)
+        if handler.mode == "process":
+            fn = process_call(call_handler, (handler.fn, job.payload))
+            return await run.node.executor.call(fn, (), "process", caller, wait)
+        return await run.node.executor.call(handler.fn, (run.job,), "thread", caller, wait)
     finally:
         stepping.reset(token)
         if run.outcome is not None and run.node.executor.threads.has(caller):

@@ -12,6 +12,7 @@ from uuid import UUID, uuid5
 from bikesched._base.errors import UsageError
 from bikesched._model.streams import Stream, stream_of
 from bikesched._run.arguments import checked
+from bikesched._run.job_calls import call_job
 from bikesched._run.output import HANDLER_STEP, Output, OutputOwner, item_text
 from bikesched._store.dispatch import ClaimedJob
 
@@ -66,12 +67,16 @@ class CurrentStep:
                 stream = stream_of(stream)
         self._emit_text(stream, item_text(self._own_run().node, stream, value))
 
+    def progress(self, done: float, total: float | None, message: str | None = None) -> None:
+        """The blocking form of `job.progress`, for a function that runs in a thread or a process."""
+        call_job(self._own_run(), "progress", done, total, message)
+
     def _emit_text(self, stream: Stream[Any], text: str) -> None:
         Output.of(self._own_run()).add(self, stream, text)
 
     def _own_run(self) -> RunIdentity:
         if (run := self._run or running.get()) is None:
-            raise UsageError("emit works only on the object that current_step() gives")
+            raise UsageError("this works only on the object that current_step() gives")
         return run
 
 

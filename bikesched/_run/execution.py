@@ -9,6 +9,7 @@ from typing import Any, Literal
 from bikesched._codec.annotations import is_async
 from bikesched._run.workers.capacity import Wait
 from bikesched._run.workers.hooks import WorkerHooks
+from bikesched._run.workers.processes import Processes
 from bikesched._run.workers.threads import Caller, Threads
 
 Mode = Literal["loop", "thread", "process"]
@@ -22,10 +23,11 @@ def handler_mode(fn: Callable[..., object]) -> Mode:
 class Executor:
     """Calls steps, fallbacks, compensations and blocking handlers for one node."""
 
-    __slots__ = ("threads",)
+    __slots__ = ("processes", "threads")
 
-    def __init__(self, threads: int | None, hooks: WorkerHooks) -> None:
+    def __init__(self, threads: int | None, processes: int | None, hooks: WorkerHooks) -> None:
         self.threads = Threads(threads, hooks)
+        self.processes = Processes(processes, hooks)
 
     def call(
         self, fn: Callable[..., Any], args: tuple[Any, ...], mode: Mode | None, caller: Caller, wait: Wait
@@ -38,7 +40,10 @@ class Executor:
     async def _call_in_worker(
         self, fn: Callable[..., Any], args: tuple[Any, ...], mode: Mode | None, caller: Caller, wait: Wait
     ) -> Any:
-        value, error = await self.threads.call(fn, args, caller, wait)
+        if mode == "process":
+            value, error = await self.processes.call(fn, args, wait)
+        else:
+            value, error = await self.threads.call(fn, args, caller, wait)
         if error is not None:
             raise error
         return await value if inspect.isawaitable(value) else value

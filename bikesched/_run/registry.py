@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import fields
 from typing import Any, Never, Protocol, TypeVar, Unpack, get_args, get_origin, overload
 
-from bikesched._base.arguments import name_of, wrong_type
+from bikesched._base.arguments import flag, name_of, wrong_type
 from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, WrongType
 from bikesched._codec.annotations import first_parameter_annotation, read_signature, result_annotation
 from bikesched._codec.serialization import Codecs
@@ -22,10 +22,11 @@ from bikesched._model.typed import (
     TypedJob,
     refuse_unknown,
 )
+from bikesched._run.blocking_job import BlockingJob
 from bikesched._run.execution import handler_mode
 from bikesched._run.handler import FailureHandler, Handler
 from bikesched._run.job import Job
-from bikesched._run.job.blocking import BlockingJob
+from bikesched._run.process_checks import check_process_handler
 
 P = TypeVar("P")
 R = TypeVar("R")
@@ -62,7 +63,8 @@ class Handlers:
     def handler(self, job: TypedJob[Any, Any] | str, /, **options: Any) -> Callable[[Any], TypedJob[Any, Any]]:
         """Decorate `async def handler(job: Job[Payload]) -> Result`. The decorator returns the `TypedJob`.
 
-        A plain `def handler(job: BlockingJob[Payload])` runs in a thread, and has no steps or waits.
+        A plain `def handler(job: BlockingJob[Payload])` runs in a thread, and has no steps or waits. With
+        `process=True` it runs in a worker process.
 
         Given a name, it makes the `TypedJob` from the annotations and from `queue`, `priority`, `retry` and
         `run_timeout`. The limits are `concurrency`, `group_concurrency`, `rate`, `group_rate` and `slots`.
@@ -82,6 +84,9 @@ class Handlers:
         def declare(fn: Any) -> TypedJob[Any, Any]:
             check_function(fn, f"the handler of {typed.name!r}", "job")
             mode = handler_mode(fn)
+            if flag(options.get("process", False), "process"):
+                check_process_handler(fn, typed.name)
+                mode = "process"
             payload_type = _payload_annotation(fn) if typed.payload_type is Any else typed.payload_type
             result_type = result_annotation(fn) if typed.result_type is Any else typed.result_type
             if timing is not None and "payload" not in options:

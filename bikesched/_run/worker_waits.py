@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from typing import Protocol
 
 from bikesched._base.errors import Suspended
@@ -34,7 +33,7 @@ async def wait_for_worker(
     The attempt then ends as it does after `job.postpone`, so it is not counted.
     """
     if capacity is not None:
-        capacity.wanted_by[run.handler.job.name] = time.monotonic()
+        capacity.note_wanted_by(run.handler.job.name)
     run.awaiting_workers += 1
     try:
         while not ready.done():

@@ -31,6 +31,10 @@ class NodeOptions:
         list[str] | None, typer.Option(metavar="A,B", help="Work on these queues. Default: the application's.")
     ] = None
     slots: Annotated[int | None, typer.Option(min=1, help="Handlers at once, in each process.")] = None
+    threads: Annotated[int | None, typer.Option(min=1, help="Blocking functions at once, in each node.")] = None
+    worker_processes: Annotated[
+        int | None, typer.Option(min=1, help="Functions with process=True at once, for each node.")
+    ] = None
     node_name: Annotated[str | None, typer.Option(metavar="NAME", help="For logs and the UI.")] = None
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False, help="What to log.")] = LogLevel.INFO
     dsn: Dsn = None
@@ -41,7 +45,14 @@ def run_node(
     application: str, options: NodeOptions, address: tuple[str, int] | None, parent: Parent | None = None
 ) -> None:
     target, queues = Target(options.dsn, options.schema, application), split_commas(options.queues)
-    bikesched = target.bikesched(work=True, queues=queues, slots=options.slots, node_name=options.node_name)
+    bikesched = target.bikesched(
+        work=True,
+        queues=queues,
+        slots=options.slots,
+        threads=options.threads,
+        processes=options.worker_processes,
+        node_name=options.node_name,
+    )
     configure_logging(options.log_level)
     with asyncio.Runner(loop_factory=_fastest_loop()) as runner:
         runner.run(_serve(bikesched, address, parent))

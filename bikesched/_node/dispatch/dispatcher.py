@@ -19,6 +19,7 @@ from bikesched._node.dispatch.reports import Reports
 from bikesched._node.dispatch.runner import Runner
 from bikesched._node.dispatch.shares import in_turn
 from bikesched._node.dispatch.slots import MAX_BATCH, MAX_IN_FLIGHT, Slots
+from bikesched._node.dispatch.worker_room import WorkerRoom
 from bikesched._node.lease import Lease
 from bikesched._run.node_context import NodeContext
 from bikesched._run.run import Run
@@ -50,7 +51,8 @@ class Dispatcher:
         this node that it does not know of."""
         self.declared: set[str] = set()
         self.lanes = Lanes(self._enforced_limits_of)
-        self.slots = Slots(Runner(context), settings.slots, self._collect, self.wake)
+        workers = WorkerRoom(context, settings.slots, self.wake)
+        self.slots = Slots(Runner(context), workers, settings.slots, self._collect, self.wake)
         self.runs = self.slots.runs
         context.steps.while_locked(self.slots.lend)
         self.in_flight: set[asyncio.Future[None]] = set()
@@ -132,6 +134,8 @@ class Dispatcher:
         if job.delay or job.at or job.group or job.unique_key or job.queue is None:
             return None
         if self.limits_of(job.name, job.queue) != NO_LIMITS or not self.slots.have_memory:
+            return None
+        if (room := self.slots.workers.room(job.name)) is not None and room < count:
             return None
         lane = Lane("", job.name, job.queue)
         return self._insert_and_claim(session, jobs, Request(count, [lane], [], PAST_ALL))

@@ -79,6 +79,7 @@ class Request:
     fair: bool = False
     largest: int | None = None  # the size of the largest payload that the node has memory for
     rooms: dict[str, int] = field(default_factory=dict)  # the slots reserved for each name that has a `slots` limit
+    worker_rooms: dict[str, int] = field(default_factory=dict)  # likewise the threads or processes, see `WorkerRoom`
     announced: dict[str, bytes] = field(default_factory=dict)  # the earliest cursor announced for each lane
     holds_outdated: bool = False  # a limit or a pause may have lifted
 
@@ -88,6 +89,9 @@ class Request:
 
     def claim(self, pass_permits_of: list[UUID]) -> Claim:
         keys, rooms = [lane.key for lane in self.lanes], [self.rooms.get(lane.name) for lane in self.lanes]
+        for n, lane in enumerate(self.lanes) if self.worker_rooms else ():
+            if (room := self.worker_rooms.get(lane.name)) is not None:
+                rooms[n] = min(room, rooms[n] or room)
         rated = any(lane.limited and (lane.limits.rate or lane.limits.group_rate) for lane in self.lanes)
         passing = pass_permits_of or None
         return Claim(self.wanted, keys, self.cursors, self.cutoff, rooms, passing, self.largest, rated, self.fair)

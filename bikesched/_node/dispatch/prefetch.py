@@ -14,10 +14,11 @@ class Prefetch:
         count: How many jobs to prefetch.
     """
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, smallest: int = SMALLEST_PREFETCH) -> None:
         self.ended = 0
         self.count = 0
         self._most = 4 * slots
+        self._smallest = smallest
         self._since = 0.0
         self._expected = 0
 
@@ -25,4 +26,4 @@ class Prefetch:
         if (elapsed := now - self._since) >= HORIZON:
             self._expected, self._since, self.ended = int(self.ended * HORIZON / elapsed), now, 0
         expected = min(max(self._expected, self.ended), self._most)
-        self.count = expected if expected >= SMALLEST_PREFETCH else 0
+        self.count = expected if expected >= self._smallest else 0

@@ -15,6 +15,7 @@ from bikesched._node.dispatch.lanes import Lane, Request
 from bikesched._node.dispatch.prefetch import Prefetch
 from bikesched._node.dispatch.runner import Runner
 from bikesched._node.dispatch.suspects import Suspects
+from bikesched._node.dispatch.worker_room import WorkerRoom
 from bikesched._run.run import Run
 from bikesched._store.dispatch import ClaimedJob
 
@@ -34,10 +35,16 @@ class Slots:
     """
 
     def __init__(
-        self, runner: Runner, count: int, on_outcome: Callable[[Run], None], on_room: Callable[[], None]
+        self,
+        runner: Runner,
+        workers: WorkerRoom,
+        count: int,
+        on_outcome: Callable[[Run], None],
+        on_room: Callable[[], None],
     ) -> None:
         self.free = count
         self.runs: dict[UUID, Run] = {}
+        self.workers = workers
         self._count = count
         self._runner = runner
         self._on_outcome = on_outcome
@@ -71,6 +78,8 @@ class Slots:
     def have_room_for(self, lane: Lane) -> bool:
         if self._claiming_suspect is not None:
             return False
+        if (room := self.workers.room(lane.name, lane.limited)) is not None and room <= 0:
+            return False
         if not lane.limited:
             return True
         if lane.suspect and not self.suspects.have_room:
@@ -91,6 +100,7 @@ class Slots:
         return min(self.free + prefetch - self._prefetching - len(self._waiting), self.batch(prefetch)), True
 
     def reserve(self, request: Request) -> None:
+        self.workers.reserve(request)
         request.largest = self._payloads.largest()
         if request.prefetch:
             self._prefetching += request.wanted
@@ -110,6 +120,7 @@ class Slots:
         if self._claiming_suspect is request:
             self._claiming_suspect = None
         runs, superseded = self._runner.create(jobs, request.lanes, self._free_slot), []
+        self.workers.fill(request, runs)
         for run in runs:
             if (earlier := self.runs.setdefault(run.id, run)) is not run:
                 superseded.append(earlier)
@@ -210,4 +221,6 @@ class Slots:
             self._start_waiting()
         if run.handler.limits.slots is not None:
             self._by_name[run.handler.job.name] -= 1
+        if self.workers.runs:
+            self.workers.end(run)
         self._on_outcome(run)

@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic
 
 from bikesched._base.errors import UsageError
+from bikesched._run.blocking_job import P, S
 from bikesched._run.context import running
 from bikesched._run.job.children import JobChildren
 from bikesched._run.job.steps import JobSteps
 from bikesched._run.job.streams import JobStreams
 from bikesched._run.job.waits import JobWaits
 from bikesched._run.protocols import JobContext
-
-if TYPE_CHECKING:
-    import typing_extensions
-
-    P = typing_extensions.TypeVar("P", covariant=True, default=object)
-    S = typing_extensions.TypeVar("S", covariant=True, default=object)
-else:
-    P, S = TypeVar("P"), TypeVar("S")
 
 
 class Job(JobSteps, JobWaits, JobChildren, JobStreams, Generic[P, S]):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, Unpack, overload
 
-from bikesched._base.arguments import Duration, seconds
+from bikesched._base.arguments import Duration, flag, seconds
 from bikesched._base.errors import ErrorInfo, InvalidArgument, WrongType
 from bikesched._codec.annotations import result_annotation
 from bikesched._model.info import StepKind
 from bikesched._model.retry import policy_of
-from bikesched._model.typed import PollOptions, StepOptions
+from bikesched._model.typed import FunctionStepOptions, PollOptions, StepOptions
 from bikesched._run.arguments import blame, checked, function
 from bikesched._run.context import StepWrapper
 from bikesched._run.job.basics import JobBasics
@@ -48,7 +48,7 @@ class JobSteps(JobBasics):
         compensate: Compensation[T] = None,
         abort: Callable[[str], object] | None = None,
         fallback: Fallback[T] = None,
-        **options: Unpack[StepOptions],
+        **options: Unpack[FunctionStepOptions],
     ) -> T: ...
     @overload
     async def step(
@@ -61,7 +61,7 @@ class JobSteps(JobBasics):
         compensate: Compensation[T] = None,
         abort: Callable[[str], object] | None = None,
         fallback: Fallback[T] = None,
-        **options: Unpack[StepOptions],
+        **options: Unpack[FunctionStepOptions],
     ) -> T: ...
     @overload
     async def step(
@@ -74,7 +74,7 @@ class JobSteps(JobBasics):
         compensate: Compensation[T] = None,
         abort: Callable[[str], object] | None = None,
         fallback: Fallback[T] = None,
-        **options: Unpack[StepOptions],
+        **options: Unpack[FunctionStepOptions],
     ) -> T: ...
     # mypy takes no implementation for overloads with *Ts and keywords, hence the ignores here and below.
     async def step(self, name: str, fn: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
@@ -89,6 +89,7 @@ class JobSteps(JobBasics):
             compensate: `compensate(result)` undoes the step if the job later fails for good or is cancelled.
             abort: `abort(key)` undoes the step in that case if it began and has no result. `key` is the step's.
             fallback: `fallback(error)` gives the result once the step has failed for good.
+            process: Run `fn` in a worker process, which a timeout or a cancel can kill.
             catch_up: Jobs that were past this place before the step was added run it too.
 
         Raises:
@@ -139,14 +140,16 @@ class JobSteps(JobBasics):
     async def transaction(self, name: str, fn: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
         """A step that runs `fn(connection, *args)` in a transaction which also records it: exactly once.
 
-        It takes the options of `step` but `abort`. With `using`, a SQLAlchemy `async_sessionmaker` for the same
-        database, `fn` is given a session instead of an asyncpg connection. With a blocking `sessionmaker`, or the alias
-        of a Django database, it is a plain function that is given a session or Django's connection.
+        It takes the options of `step` but `abort` and `process`. With `using`, a SQLAlchemy `async_sessionmaker` for
+        the same database, `fn` is given a session instead of an asyncpg connection. With a blocking `sessionmaker`, or
+        the alias of a Django database, it is a plain function that is given a session or Django's connection.
         """
         using = options.pop("using", None)
         plan = self._plan(TransactionPlan, "transaction", name, fn, args, options)
         if plan.abort is not None:
             raise blame(WrongType("a transaction takes no abort=: one that has no result was rolled back"), name)
+        if plan.process:
+            raise blame(WrongType("a transaction takes no process=: its connection cannot leave the node"), name)
         plan.using = using
         return await plan.perform()
 
@@ -235,4 +238,5 @@ _OPTIONS: dict[str, Callable[[Any, str], object]] = {
     "compensate": function,
     "abort": function,
     "fallback": function,
+    "process": flag,
 }

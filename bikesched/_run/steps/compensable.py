@@ -75,7 +75,7 @@ class CompensablePlan(Plan):
         try:
             value = await (super().call(step) if error is None else super().call_fallback(step, error))
         except BaseException as raised:
-            cut_short = this_task().cancelling() or (self.timed is not None and self.timed.expired)
+            cut_short = this_task().cancelling() or self.lost_outcome(raised)
             if was_known and not cut_short and self.abort is None:
                 self._settle(step, call)
                 if is_a(raised, (Suspended, asyncio.CancelledError)):  # it postponed or cancelled the job

@@ -20,12 +20,15 @@ from bikesched._model.retry import Retry
 from bikesched._run.branches import this_task
 from bikesched._run.context import CurrentStep, current_step, stepping
 from bikesched._run.context_variables import restore
+from bikesched._run.execution import Mode
+from bikesched._run.in_process import process_call
 from bikesched._run.outcome import Outcome, judge
 from bikesched._run.output import close_attempt
 from bikesched._run.protocols import StepContext
 from bikesched._run.step import Call, Step
 from bikesched._run.steps.timed_call import TimedCall
 from bikesched._run.worker_waits import wait_for_worker
+from bikesched._run.workers.crossing import is_outcome_lost
 from bikesched._store.steps import StepWrite
 from bikesched._store.streams import Emitted
 
@@ -47,6 +50,7 @@ class Plan:
     compensate: Callable[[Any], Any] | None = None
     fallback: Callable[[Any], Any] | None = None
     abort: Callable[[str], Any] | None = None
+    process: bool = False  # `fn` runs in a worker process; the step's other functions do not
     started: float = 0
     timed: TimedCall | None = None  # the latest call, if the step has a timeout
 
@@ -78,7 +82,7 @@ class Plan:
 
     def call(self, step: Step) -> Awaitable[Any]:
         """One call of the function. A plan that records the step itself returns NOTHING."""
-        return self.invoke(self.fn, self.args, may_release=self.kind != "compensation")
+        return self.invoke(self.fn, self.args, may_release=self.kind != "compensation", process=self.process)
 
     def call_fallback(self, step: Step, error: ErrorInfo) -> Awaitable[Any]:
         assert self.fallback is not None
@@ -135,18 +139,30 @@ class Plan:
         step.attempts = attempt
 
     def invoke(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], call: Call = "function", may_release: bool = False
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        call: Call = "function",
+        may_release: bool = False,
+        process: bool = False,
     ) -> Awaitable[Any]:
         """Call the step's function, fallback or compensation, within the step's timeout.
 
         With `may_release`, a long wait for a thread or a process releases the job.
         """
+        mode: Mode | None = None
+        if process:
+            fn, args, mode = process_call(fn, args), (), "process"
         wait = partial(wait_for_worker, self.run, may_release)
         executor, caller = self.run.node.executor, (self.run.id, current_step().name, call)
         if self.timeout is None:
-            return executor.call(fn, args, None, caller, wait)
+            return executor.call(fn, args, mode, caller, wait)
         self.timed = TimedCall(executor, caller, self.timeout)
-        return self.timed.result(fn, args, None, wait)
+        return self.timed.result(fn, args, mode, wait)
+
+    def lost_outcome(self, error: BaseException) -> bool:
+        """Whether the call ended by its timeout or with its process, and so may have had its effect."""
+        return (self.timed is not None and self.timed.expired) or is_outcome_lost(error)
 
     async def fall_back(self, step: Step, error: ErrorInfo) -> Any:
         """The function has failed for good. Record what comes of the fallback."""
@@ -196,7 +212,7 @@ class Plan:
             except BaseException as error:
                 interrupted = self._interrupts(error) and not current_step()._postponed
                 if self.kind == "step" and self.compensate is None and self.abort is None:
-                    run.cut_short |= interrupted or (self.timed is not None and self.timed.expired)
+                    run.cut_short |= interrupted or self.lost_outcome(error)
                 if interrupted:
                     run.journal.record_cut_short(step, self.emitted(kept=run.outcome is None))
                     raise

@@ -115,6 +115,7 @@ class Undoing:
                 retry=replace(with_least_attempts(run, plan.retry), attempts=FRESH_ATTEMPTS),
                 timeout=plan.timeout or run.run_timeout,
                 compensate=plan.compensate,
+                process=plan.process and call == "function",
                 subject=step,
                 unknown_call=call,
                 undo_name=self._undo(call).name,

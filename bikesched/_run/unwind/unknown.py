@@ -32,7 +32,7 @@ class OutcomePlan(Plan):
         await self.run.journal.write(step, self.next_revision(step, "due"))
         if self.run.outcome is not None:
             await self.run.branches.refuse()
-        return await self.invoke(self.fn, self.args, self.unknown_call)
+        return await self.invoke(self.fn, self.args, self.unknown_call, process=self.process)
 
     async def succeed(self, step: Step, value: object) -> Any:
         try:

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
+
+WANTED_FOR = 5.0  # seconds
 
 # Awaits a future on behalf of a job. It is given the capacity that is used up, or None while a process is starting.
-Wait = Callable[[asyncio.Future[None], "Capacity | None"], Awaitable[None]]
+Wait = Callable[[asyncio.Future[Any], "Capacity | None"], Awaitable[None]]
 
 
 class Capacity:
     """A semaphore that serves its waiters in order, and that dispatch can read.
 
     Attributes:
-        wanted_by: For each job name whose steps have had to wait here, when one last did.
-        on_release: Called when a worker has become free.
+        wanted_by: The names of the jobs that have lately had to wait here.
+        on_room: Called when a worker has become free, or a name has left `wanted_by`.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.wanted_by: dict[str, float] = {}
-        self.on_release: Callable[[], None] | None = None
+        self.wanted_by: dict[str, asyncio.TimerHandle] = {}
+        self.on_room: Callable[[], None] = lambda: None
         self._busy = 0
         self._waiters: dict[asyncio.Future[None], None] = {}  # as an ordered set
 
@@ -50,5 +53,14 @@ class Capacity:
             first.set_result(None)
         else:
             self._busy -= 1
-        if self.on_release is not None:
-            self.on_release()
+        self.on_room()
+
+    def note_wanted_by(self, name: str) -> None:
+        """Only for a while, since other jobs of that name may have steps to do that need no worker."""
+        if (timer := self.wanted_by.get(name)) is not None:
+            timer.cancel()
+        self.wanted_by[name] = asyncio.get_running_loop().call_later(WANTED_FOR, self._forget, name)
+
+    def _forget(self, name: str) -> None:
+        del self.wanted_by[name]
+        self.on_room()

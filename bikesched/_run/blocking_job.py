@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Generic, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 from uuid import UUID
 
 from bikesched._base.arguments import Duration
 from bikesched._base.errors import Suspended, UsageError
 from bikesched._model.info import Occurrence
 from bikesched._run.arguments import When
-from bikesched._run.job import Job, P, S
+from bikesched._run.job_calls import call_job
 from bikesched._run.outcome import permanent
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    P = typing_extensions.TypeVar("P", covariant=True, default=object)
+    S = typing_extensions.TypeVar("S", covariant=True, default=object)
+else:
+    P, S = TypeVar("P"), TypeVar("S")
 
 
 class BlockingJob(Generic[P, S]):
@@ -46,15 +53,13 @@ class BlockingJob(Generic[P, S]):
         __class_getitem__ = classmethod(GenericAlias)  # before Python 3.13, Generic insists on both parameters
 
         def __getattr__(self, name):
-            if name.startswith("_") or not hasattr(Job, name):
+            if name.startswith("_"):
                 raise AttributeError(f"the job has no attribute {name!r}")
-            if callable(getattr(Job, name)):
-                return _refusal(name)
             return self._attribute(name)
 
-    def __init__(self, job: Job[P, S]) -> None:
+    def __init__(self, job: Any) -> None:
+        """`job` is a `Job`, whose steps import this module."""
         self._job = job
-        self._loop = asyncio.get_running_loop()
 
     def __repr__(self) -> str:
         return f"<BlockingJob {self.name} {self.id}>"
@@ -78,37 +83,23 @@ class BlockingJob(Generic[P, S]):
         raise Suspended
 
     def _attribute(self, name: str) -> Any:
-        return getattr(self._job, name)
+        return attribute_of(self._job, name)
 
     def _call(self, method: str, *args: object, **options: object) -> None:
-        """Call the method of `Job` on the node's loop, and wait for it."""
-        job = self._job
-
-        async def call() -> None:
-            try:
-                if job._run.outcome is None and isinstance(result := getattr(job, method)(*args, **options), Awaitable):
-                    await result
-            except Suspended:
-                raise asyncio.CancelledError from None
-
-        if asyncio._get_running_loop() is self._loop:
-            raise permanent(UsageError(f"this job.{method} blocks, and must not be called on the node's event loop"))
-        if job._run.outcome is None:
-            try:
-                asyncio.run_coroutine_threadsafe(call(), self._loop).result()
-            except concurrent.futures.CancelledError:
-                raise Suspended from None
-        if job._run.outcome is not None:
+        call_job(self._job._run, method, *args, **options)
+        if self._job._run.outcome is not None:
             raise Suspended
 
 
-def _refusal(method: str) -> Callable[..., NoReturn]:
-    def refuse(*args: object, **options: object) -> NoReturn:
-        raise permanent(
-            UsageError(
-                f"job.{method} needs an `async def` handler: a plain `def` has no steps or waits. "
-                "Make the handler async, and pass its blocking functions to job.step"
-            )
-        )
+def attribute_of(job: object, name: str) -> Any:
+    """An attribute of a `Job`. In the place of each method is one that refuses."""
+    return partial(_refuse, name) if callable(getattr(type(job), name, None)) else getattr(job, name)
 
-    return refuse
+
+def _refuse(method: str, /, *args: object, **options: object) -> NoReturn:
+    raise permanent(
+        UsageError(
+            f"job.{method} needs an `async def` handler: a plain `def` has no steps or waits. "
+            "Make the handler async, and pass its blocking functions to job.step"
+        )
+    )

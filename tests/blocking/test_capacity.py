@@ -1,0 +1,75 @@
+"""`Bikesched(threads=, processes=)`. Both kinds wait in the same way, so most of these use threads."""
+
+import asyncio
+import threading
+
+import pytest
+
+from bikesched._run import worker_waits
+from tests.blocking import work
+from tests.support.nodes import ONCE, node_of
+from tests.support.waiting import until
+
+
+async def test_threads_are_bounded_and_waiting_counts_against_no_timeout(make_node):
+    running, most = [], []
+
+    def occupy():
+        running.append(1)
+        most.append(len(running))
+        threading.Event().wait(0.05)
+        running.pop()
+
+    async with make_node(threads=2) as node:
+
+        @node.handler("job", retry=ONCE, run_timeout=0.6)
+        async def handler(job):
+            await job.step("occupy", occupy, timeout=0.4)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(worker_waits, "RELEASE_AFTER", 60)
+            handles = await node.schedule_many(handler, [None] * 40)
+            await asyncio.gather(*(handle.result(20) for handle in handles))
+    assert (len(most), max(most)) == (40, 2)
+
+
+async def test_a_node_claims_no_def_job_without_a_thread_for_it_but_goes_on_with_others(make_node):
+    gate, began = threading.Event(), []
+    async with make_node(threads=2) as node:
+        node.handler("blocks")(lambda job: began.append(1) or gate.wait(20))
+        node.handler("other")(other)
+        handles = await node.schedule_many("blocks", [None] * 10)
+        await until(lambda: len(began) == 2)
+        await (await node.schedule("other", None)).result(20)
+        assert [(await handle.info()).started_at is not None for handle in handles].count(True) == 2
+        gate.set()
+        await asyncio.gather(*(handle.result(20) for handle in handles))
+
+
+async def other(job):
+    pass
+
+
+@pytest.mark.parametrize("process", [False, True])
+async def test_jobs_whose_steps_wait_for_a_worker_go_to_another_node(make_node, tmp_path, process):
+    busy, idle, undone = make_node(threads=1, processes=1), make_node(), []
+
+    def declare(node, fn):
+        @node.handler("job", retry=ONCE)
+        async def handler(job):
+            in_process = process and node is busy
+            await job.step("work", fn, str(tmp_path / "go"), process=in_process, compensate=undone.append)
+
+    declare(busy, work.wait_for_file)
+    declare(idle, len)
+    async with busy:
+        handles = await busy.schedule_many("job", [None] * 5)
+        await until((tmp_path / "go.began").exists, 60)
+        await until(lambda: len(node_of(busy).running_jobs()) == 1)
+        [held] = node_of(busy).running_jobs()
+        async with idle:
+            await asyncio.gather(*(handle.result(20) for handle in handles if handle.id != held))
+        (tmp_path / "go").touch()
+        await busy.job(held).result(20)
+        assert [(await handle.info()).steps[0].attempts for handle in handles] == [1] * 5
+    assert undone == []
