@@ -20,8 +20,8 @@ class Peers:
     def __init__(self) -> None:
         self._deadlines: dict[str, tuple[Peer, float]] | None = None
 
-    def observe(self, peers: list[Peer], now: float) -> None:
-        """Take note of the heartbeats that the database has just reported."""
+    def observe(self, peers: list[Peer], now: float) -> bool:
+        """Take note of the heartbeats that the database has just reported. Returns whether some node has gone."""
         known, self._deadlines = self._deadlines, {}
         for peer in peers:
             if known is None:
@@ -33,6 +33,7 @@ class Peers:
                 least = LEAST_SILENCE
             left = max(peer["timeout"] - max(peer["age"], 0), least * peer["timeout"])
             self._deadlines[peer["id"]] = peer, now + left
+        return known is not None and not known.keys() <= self._deadlines.keys()
 
     def silent(self, now: float) -> list[Peer]:
         """The heartbeats whose nodes are dead, unless the database has newer ones."""

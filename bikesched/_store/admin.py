@@ -22,6 +22,8 @@ from bikesched._store.jobs import JobStore, job_info
 
 T = TypeVar("T")
 
+JOBS_AT_ONCE = 128  # With the largest metadata, they make 8 MB.
+
 Filters = Mapping[str, Any]  # The keywords of `JobFilter`, already checked.
 
 
@@ -67,7 +69,8 @@ class AdminStore:
         """The jobs of a slice. One statement scans only so many jobs that do not match, so it may take several."""
         jobs: list[JobInfo] = []
         while True:
-            [row] = await self._call("list_jobs", filter_json(filters), *part.arguments())
+            batch = part._replace(limit=min(part.limit, JOBS_AT_ONCE))
+            [row] = await self._call("list_jobs", filter_json(filters), *batch.arguments())
             jobs += map(job_info, row["jobs"] if part.newest_first else reversed(row["jobs"]))
             part = Slice(part.newest_first, part.limit - len(row["jobs"]), _cursor(row))
             if part.limit == 0 or part.after is None:

@@ -119,6 +119,12 @@ async def insert_and_claim(
     return cast("list[ClaimedJob]", claimed), last["holders"]
 
 
+async def park_outcome(session: Session, node_id: UUID, job: RunningJob, outcome: Outcomes) -> None:
+    """Leave the outcome of a locked job for another node to store."""
+    result, other = (None, to_json(outcome.others).decode()) if outcome.others else (outcome.results[0], None)
+    await session.call("park_outcome", node_id, *job, result, other)
+
+
 async def release_unstarted(session: Session, node_id: UUID, jobs: list[RunningJob]) -> None:
     """Hand back jobs that the node claimed and never started. The fence ignores those whose runs have ended."""
     # If the job has failed, the run that was lost may have been the one for its failure handler.

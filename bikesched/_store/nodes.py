@@ -70,7 +70,7 @@ class RunningJob(NamedTuple):
 @dataclass(slots=True)
 class Recovered:
     count: int  # jobs taken back from dead nodes
-    blocked: bool  # a lock has kept some from being taken back
+    locked: list[UUID]  # those that a lock has kept from being taken back
     peers: list[Peer]
     own_jobs: list[RunningJob]  # what the database has as running on the node that asked
     reads: int  # how many index entries it read to find the running jobs
@@ -104,7 +104,13 @@ async def recover(session: Session, node_id: UUID, silent: list[Peer]) -> Recove
     """Take back the jobs of dead nodes. The `silent` ones are dead too, unless they have beaten again."""
     [row] = await session.call("recover", node_id, [peer["id"] for peer in silent], [peer["beat"] for peer in silent])
     own_jobs = list(map(RunningJob, row["own_ids"], row["own_runs"], row["own_names"])) if row["own_ids"] else []
-    return Recovered(row["recovered"], row["blocked"], json.loads(row["peers"]), own_jobs, row["reads"])
+    return Recovered(row["recovered"], row["locked"], json.loads(row["peers"]), own_jobs, row["reads"])
+
+
+async def recover_jobs(session: Session, ids: list[UUID]) -> tuple[int, list[UUID]]:
+    """Try again for jobs that were locked. Returns how many were taken back, and those that are still locked."""
+    [row] = await session.call("recover_jobs", ids)
+    return row["recovered"], row["locked"]
 
 
 async def report_stall(session: Session, node_id: UUID, job_id: UUID, location: str) -> None:

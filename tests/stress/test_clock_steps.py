@@ -258,6 +258,31 @@ async def test_only_a_silence_that_another_node_has_timed_makes_a_node_dead(serv
         assert await beat()  # it learns that it has lost its jobs
 
 
+async def test_a_step_back_hides_no_event_from_a_job_and_shows_none_that_was_used(server, node):
+    @node.handler("wait")
+    async def wait(job):
+        return await job.wait_for_event("paid", "paid", job.payload, timeout=60)
+
+    async def result_of(key):
+        return await (await node.schedule("wait", key)).result(20)
+
+    await node.publish("paid", "used", "old")
+    assert await result_of("used") == "old"
+    await node.publish("paid", "early", "early")
+    await node.queue("slow").pause()
+    older = [await node.schedule("wait", key, queue="slow") for key in ("late", "shared", "early")]
+    server.step_clock(-3600)
+    for key in ("late", "shared"):
+        await node.publish("paid", key, key)
+    assert [await result_of("shared"), await result_of("early")] == ["shared", "early"]
+    await node.queue("slow").resume()
+    assert [await handle.result(20) for handle in older] == ["late", "shared", "early"]
+
+    await reaches(newer := await node.schedule("wait", "used"), "waiting")
+    await node.publish("paid", "used", "new")
+    assert await newer.result(20) == "new"
+
+
 async def test_timers_follow_a_step_forward_and_a_step_back_repeats_no_tick(server, make_node):
     node, ticks = make_node(node_timeout=2), []
 

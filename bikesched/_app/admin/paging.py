@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
+from itertools import takewhile
 from typing import TypeVar
 from uuid import UUID
 
@@ -22,20 +23,33 @@ _MICROSECOND = timedelta(microseconds=1)
 
 
 async def page_of(
-    read: Callable[[Slice], Awaitable[list[T]]], key: Callable[[T], Cursor], limit: int, after: object, before: object
+    read: Callable[[Slice], Awaitable[list[T]]],
+    key: Callable[[T], Cursor],
+    limit: int,
+    after: object,
+    before: object,
+    fits: Callable[[T], bool] = lambda row: True,
 ) -> Page[T]:
-    """`read` returns the rows of a slice in its order, and `key` a row's sort key."""
+    """`read` returns the rows of a slice in its order, and `key` a row's sort key. The page ends early at a row that
+    no longer `fits`."""
     limit = check.integer(limit, "limit", 1, MAX_PAGE)
     start, end = _parse(after, "after"), _parse(before, "before")
     if start and end:
         raise InvalidArgument("after and before cannot be given together")
-    if end and len(rows := await read(Slice(False, limit + 1, end))) > limit:
-        items = rows[limit - 1 :: -1]
-        return Page(items, _format(key(items[-1])), _format(key(items[0])))
+
+    async def read_page(newest_first: bool, past: Cursor | None) -> tuple[list[T], bool]:
+        rows = await read(Slice(newest_first, limit + 1, past))
+        items = list(takewhile(fits, rows[:limit]))
+        return items, len(rows) > len(items)
+
+    if end:
+        items, more = await read_page(False, end)
+        if more:
+            return Page(items[::-1], _format(key(items[0])), _format(key(items[-1])))
     # With no more than a page before `end`, this reads the first page, so that it is a full one.
-    rows = await read(Slice(True, limit + 1, start))
-    following = _format(key(rows[limit - 1])) if len(rows) > limit else None
-    return Page(rows[:limit], following, None if start is None else _format(key(rows[0]) if rows else start))
+    items, more = await read_page(True, start)
+    following = _format(key(items[-1])) if more else None
+    return Page(items, following, None if start is None else _format(key(items[0]) if items else start))
 
 
 def _format(cursor: Cursor) -> str:

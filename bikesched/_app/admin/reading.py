@@ -179,7 +179,8 @@ class AdminReads:
         before: str | None = None,
         values: bool = True,
     ) -> Page[EventInfo]:
-        """A page of the events that are kept, newest first. `values=False` leaves out their payloads."""
+        """A page of the events that are kept, newest first. It ends early at 8 MB of payloads, unless `values=False`
+        leaves them out."""
         read = partial(
             self._store.list_events,
             optional(name, "name", name_of),
@@ -187,7 +188,14 @@ class AdminReads:
             optional(reference, "reference", check.key_of),
             check.flag(values, "values"),
         )
-        return await page_of(read, lambda event: Cursor(event.published_at, event.id), limit, after, before)
+        return await page_of(
+            read,
+            lambda event: Cursor(event.published_at, event.id),
+            limit,
+            after,
+            before,
+            fits=lambda event: event.payload is not None or not values,
+        )
 
     async def audit(
         self,

@@ -16,7 +16,7 @@ from bikesched._node.lease import Lease
 from bikesched._node.peers import Peers
 from bikesched._node.services.service import READS_PER_SECOND, Service
 from bikesched._store.dispatch import release_unstarted
-from bikesched._store.nodes import Peer, RunningJob, locks_left_behind, recover
+from bikesched._store.nodes import Peer, RunningJob, locks_left_behind, recover, recover_jobs
 from bikesched._store.pool import LONGEST_PAUSE, Pool
 
 logger = logging.getLogger("bikesched")
@@ -40,15 +40,21 @@ class Recovery(Service):
         self._after_write = after_write
         self._peers = Peers()
         self._next_death: asyncio.TimerHandle | None = None
+        self._next_round = 0.0  # on the monotonic clock. Until then, only the locked jobs are tried again
+        self._locked: list[UUID] = []
         self._rechecks: Backoff | None = None
         self._reported: list[str] = []
 
     def observe(self, peers: list[Peer], at: float) -> None:
         """Recover when the first of these heartbeats is too old. `at` is when the database reported them."""
-        self._peers.observe(peers, at)
+        if self._peers.observe(peers, at):  # the node that has gone may have left jobs that were locked
+            self._start_round()
+        self._watch()
+
+    def _watch(self) -> None:
         self.stop_watching()
         if (deadline := self._peers.next_deadline()) < math.inf:
-            self._next_death = self._loop.call_later(max(deadline - time.monotonic(), 0) + 0.02, self.wake)
+            self._next_death = self._loop.call_later(max(deadline - time.monotonic(), 0) + 0.02, self._start_round)
 
     def stop_watching(self) -> None:
         if self._next_death is not None:
@@ -57,28 +63,48 @@ class Recovery(Service):
     def look_for_lost_claims(self) -> None:
         """A claim got no answer. It may still be on its way to the database, so look several times."""
         self._rechecks = Backoff(INTERVAL / 32, INTERVAL)
+        self._start_round()
+
+    def _start_round(self) -> None:
+        self._next_round = 0
         self.wake()
 
     async def work(self) -> float | None:
         steady_for = time.monotonic() - self._lease.steady_since
         if steady_for < RECONNECT_GRACE or not self._lease.holds():
             return LONGEST_PAUSE / 2
-        silent = self._peers.silent(time.monotonic())
         try:  # only once: a retry would run as soon as the database is back, with no grace for other nodes
-            recovered = await self._pool.run(lambda session: recover(session, self._node_id, silent), deadline=0)
+            await (self._round() if time.monotonic() >= self._next_round else self._retry_locked())
         except DatabaseUnavailable:  # the heartbeat reports an outage
             return LONGEST_PAUSE
-        self.observe(recovered.peers, time.monotonic())
-        if pause := self.pause(recovered.blocked):
-            self.wake(pause)
-        if recovered.count:
-            logger.warning("took back %d running jobs from dead nodes", recovered.count)
+        return self.pause(blocked=bool(self._locked)) or self._next_round - time.monotonic()
+
+    async def _round(self) -> None:
+        """Look at all running jobs. That is costly while vacuum is held back, since it reads all that ran since."""
+        silent, self._next_round = self._peers.silent(time.monotonic()), math.inf
+        try:
+            found = await self._pool.run(lambda session: recover(session, self._node_id, silent), deadline=0)
+            self._took_back(found.count, found.locked)
+            self._peers.observe(found.peers, time.monotonic())
+            self._watch()
+            await self._release_lost_claims(found.own_jobs)
+            await self._report_locks_left_behind()
+        except BaseException:
+            self._next_round = 0
+            raise
+        if self._rechecks is None or (rest := self._rechecks.next()) >= INTERVAL:
+            rest = max(INTERVAL, found.reads / READS_PER_SECOND)
+        self._next_round = min(self._next_round, time.monotonic() + rest)
+
+    async def _retry_locked(self) -> None:
+        if self._locked:
+            self._took_back(*await self._pool.run(lambda session: recover_jobs(session, self._locked), deadline=0))
+
+    def _took_back(self, count: int, locked: list[UUID]) -> None:
+        self._locked = locked
+        if count:
+            logger.warning("took back %d running jobs from dead nodes", count)
             self._after_write()
-        await self._release_lost_claims(recovered.own_jobs)
-        await self._report_locks_left_behind()
-        if self._rechecks is not None and (soon := self._rechecks.next()) < INTERVAL:
-            return soon
-        return max(INTERVAL, recovered.reads / READS_PER_SECOND)
 
     async def _report_locks_left_behind(self) -> None:
         before, self._reported = self._reported, await self._pool.run(locks_left_behind)

@@ -84,6 +84,7 @@ CREATE TABLE bikesched_jobs (
     mark_detail     text,                        -- JSON: see _run/mark_detail.py
     interrupted     boolean,                     -- its next step may have begun, so job.patched must not rename it
     after_failure   text[],                      -- the steps that it came to because of those in `ended_by`
+    serial          bigint,                      -- see bikesched_serials
     at_risk         text                         -- JSON: see _run/renames.py
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
@@ -220,9 +221,16 @@ CREATE TABLE bikesched_events (
     payload            text NOT NULL,
     reference          text COLLATE "C",
     idempotency_key    text,
-    idempotency_digest bytea
+    idempotency_digest bytea,
+    serial             bigint,                -- see bikesched_serials
+    taken_serial       bigint
 ) WITH (fillfactor = 50);                     -- with room on its page, setting taken_at touches no index
 
+-- Tells which came first of a job's creation and an event's publication or taking, also if the clock has stepped
+-- between them. Each statement takes one number. Rows of version 1 have none.
+CREATE SEQUENCE bikesched_serials OWNED BY bikesched_events.serial;
+
+CREATE INDEX bikesched_events_serials ON bikesched_events (topic, serial, id) WHERE serial IS NOT NULL;
 CREATE INDEX bikesched_events_topics ON bikesched_events (topic, published_at);
 CREATE INDEX bikesched_events_expiry ON bikesched_events (expires_at);
 -- On an expression, so that the planner never picks this index to find one topic's oldest event.
@@ -339,6 +347,17 @@ CREATE TABLE bikesched_beats (
     backend integer NOT NULL,  -- the server process that wrote it
     dead    boolean NOT NULL,
     PRIMARY KEY (node_id, number)
+);
+
+-- The outcomes that a stopping node could not store because their jobs were locked. Recovery stores them later.
+CREATE TABLE bikesched_parked_outcomes (
+    job_id  uuid NOT NULL,
+    run     integer NOT NULL,
+    node_id uuid NOT NULL,
+    name    text NOT NULL,
+    result  text,  -- of a success
+    other   text,  -- any other outcome, as bikesched_finish takes it
+    PRIMARY KEY (job_id, run)
 );
 
 -- What each node did between two heartbeats, for charts.

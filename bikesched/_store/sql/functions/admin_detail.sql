@@ -1,7 +1,7 @@
 -- One job in full, and events.
 
 -- The recent events that have the name and key of one of a job's waits but were not delivered to it, and why.
-CREATE OR REPLACE FUNCTION bikesched_missed_events(job uuid, created timestamptz)
+CREATE OR REPLACE FUNCTION bikesched_missed_events(job uuid, created timestamptz, job_serial bigint)
 RETURNS json LANGUAGE plpgsql :settings AS $$
 BEGIN
     RETURN (
@@ -10,9 +10,11 @@ BEGIN
                 WHEN EXISTS (SELECT FROM bikesched_steps t WHERE t.job_id = job AND t.event_id = e.id)
                     THEN 'taken_already'
                 ELSE bikesched_why_ineligible(
-                    e.published_at, e.taken_at, e.expires_at, s.since, s.deadline, created, bikesched_now()) END AS why
+                    e.published_at, e.serial, e.taken_at, e.taken_serial, e.expires_at, s.since, s.deadline, created,
+                    job_serial, bikesched_now()) END AS why
             FROM bikesched_steps s CROSS JOIN unnest(s.topics) AS wanted (topic) CROSS JOIN LATERAL (
-                SELECT e.id, e.name, e.key, e.published_at, e.taken_at, e.expires_at FROM bikesched_events e
+                SELECT e.id, e.name, e.key, e.published_at, e.serial, e.taken_at, e.taken_serial, e.expires_at
+                FROM bikesched_events e
                 WHERE e.topic = wanted.topic ORDER BY e.published_at DESC LIMIT 5) e
             WHERE s.job_id = job AND s.state IN ('waiting', 'timed_out') AND s.kind <> 'poll' LIMIT 100) missed
         WHERE why IS NOT NULL);
@@ -98,12 +100,13 @@ BEGIN
                          WHERE s.job_id = j.id AND with_values AND stored IS NOT NULL AND s.children IS NULL),
         'obstacles', coalesce(bikesched_obstacles(j.id), '{}'),
         'divergence', CASE WHEN j.awaiting IS NOT NULL THEN j.divergence END,
-        'missed_events', bikesched_missed_events(j.id, j.created_at))::text
+        'missed_events', bikesched_missed_events(j.id, j.created_at, j.serial))::text
     FROM bikesched_jobs j WHERE j.id = job;
 END $$;
 
 -- Up to `wanted` events after the cursor (`past_time`, `past_id`), in the order asked for. Each kind of filter has its
 -- own index. The query is planned for each call, so that only the branch and the order that apply are left of it.
+-- Once the payloads fill a batch, the remaining events come without theirs.
 CREATE OR REPLACE FUNCTION bikesched_list_events(
     event_name text, event_key text, event_reference text, with_values boolean,
     newest_first boolean, wanted integer, past_time timestamptz, past_id uuid
@@ -128,7 +131,9 @@ BEGIN
         )
         SELECT e.id, e.name COLLATE "default", e.key COLLATE "default", e.reference COLLATE "default",
           e.idempotency_key,
-               e.published_at, e.expires_at, e.taken_at, CASE WHEN $4 THEN e.payload END
+               e.published_at, e.expires_at, e.taken_at,
+               CASE WHEN $4 AND sum(octet_length(e.payload)) OVER (ORDER BY e.published_at %2$s, e.id %2$s)
+                                - octet_length(e.payload) < bikesched_batch_bytes() THEN e.payload END
         FROM (
             (SELECT * FROM further e WHERE $10 = 'reference' AND e.reference = $3
                AND (e.name <> $1 OR e.key <> $2) IS NOT TRUE)

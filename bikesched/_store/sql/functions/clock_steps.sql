@@ -99,7 +99,7 @@ BEGIN
         PERFORM bikesched_lock('turns');
         PERFORM bikesched_add_to_inbox('group', ARRAY(
             SELECT j.group_digest FROM bikesched_jobs j
-            WHERE j.gate = 'group' AND j.wake_at IS DISTINCT FROM j.run_at AND j.wake_at IS NOT NULL));
+            WHERE j.gate IN ('group', 'rate') AND j.wake_at IS DISTINCT FROM j.run_at AND j.wake_at IS NOT NULL));
     END IF;
     PERFORM bikesched_notify('clock');
     RETURN true;

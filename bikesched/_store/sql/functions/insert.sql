@@ -10,6 +10,9 @@ BEGIN
     END IF;
 END $$;
 
+-- It runs as its owner, so that roles need no grant on the sequence. Its names are bound when it is created.
+CREATE OR REPLACE FUNCTION bikesched_next_serial() RETURNS bigint SECURITY DEFINER RETURN nextval('bikesched_serials');
+
 -- Reserves idempotency keys. Returns NULL if all were free. Otherwise, for each id, the job that now has its key:
 -- itself, an earlier job, or NULL if it has no key.
 CREATE OR REPLACE FUNCTION bikesched_reserve_keys(ids uuid[], names text[], keys text[])
@@ -56,6 +59,7 @@ CREATE OR REPLACE FUNCTION bikesched_insert_jobs(
 ) RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
+    this_serial bigint := bikesched_next_serial();
     existing_ids uuid[];
     skipped boolean[];
     old_lock_timeout text;
@@ -115,7 +119,8 @@ BEGIN
     INSERT INTO bikesched_jobs (
         id, created_at, run_at, priority, state, name, queue, payload, gate, lane, wake_at, start_by,
         max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
-        debounced, parent_id, parent_step, position, detached, recurrence_id, occurrence, metadata, history, changed_in)
+        debounced, parent_id, parent_step, position, detached, recurrence_id, occurrence, metadata, history, changed_in,
+        serial)
     SELECT id, moment, due, priority, 'scheduled', name, queue, payload, gate,
            coalesce(only_lane, CASE WHEN gate IS NULL AND due <= moment THEN
                bikesched_lane_for(bikesched_lane(name, queue, priority, 0, 0), priority, group_digest, true) END),
@@ -124,7 +129,8 @@ BEGIN
            max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
            debounce > 0, parent_id, parent_step, position, child_mode = 'detached', recurrence_id, occurrence::jsonb,
            metadata, keep_history * interval '1 second',
-           CASE WHEN num_nonnulls(gate, parent_id, start_within) > 0 OR due > moment THEN pg_current_xact_id() END
+           CASE WHEN num_nonnulls(gate, parent_id, start_within) > 0 OR due > moment THEN pg_current_xact_id() END,
+           this_serial
     FROM (
         SELECT *, coalesce(at, bikesched_after(moment, coalesce(delay, debounce)), moment) AS due,
                CASE WHEN child_mode = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'
@@ -175,6 +181,7 @@ CREATE OR REPLACE FUNCTION bikesched_insert_events(
 ) RETURNS uuid[] LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
+    this_serial bigint := bikesched_next_serial();
     old_lock_timeout text;
     topics bytea[];
     digests bytea[];
@@ -188,9 +195,10 @@ BEGIN
     END IF;
     WITH inserted AS (
         INSERT INTO bikesched_events (
-            id, published_at, expires_at, topic, name, key, payload, reference, idempotency_key, idempotency_digest)
+            id, published_at, expires_at, topic, name, key, payload, reference, idempotency_key, idempotency_digest,
+            serial)
         SELECT id, moment, bikesched_after(moment, ttl), bikesched_digest(name, key), name, key, payload, reference,
-               idempotency_key, digest
+               idempotency_key, digest, this_serial
         FROM (SELECT unnest(ids) AS id, unnest(names) AS name, unnest(keys) AS key, unnest(payloads) AS payload,
                      unnest(idempotency_keys) AS idempotency_key, unnest(digests) AS digest, unnest(refs) AS reference,
                      unnest(ttls) AS ttl) given

@@ -81,57 +81,60 @@ BEGIN
     peers := bikesched_peers(node);
 END $$;
 
--- Declares those of the `silent` nodes dead whose last heartbeat is still the one given. Returns whether a lock has
--- left something to do.
+-- Declares those of the `silent` nodes dead whose last heartbeat is still the one given, and that are not sending one.
 CREATE OR REPLACE FUNCTION bikesched_declare_dead(silent uuid[], beats double precision[])
-RETURNS boolean LANGUAGE plpgsql AS $$
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     locked uuid[] := ARRAY(SELECT id FROM unnest(silent) id WHERE bikesched_try_lock('node ' || id));
-    found_dead uuid[];
 BEGIN
     -- A statement of its own, to see a heartbeat that came just before the lock was taken.
     PERFORM bikesched_add_beat(n.id, n.beat, true)
     FROM unnest(silent, beats) AS given (id, beat) JOIN bikesched_live_nodes() n ON n.id = given.id
     WHERE n.id = ANY (locked) AND date_part('epoch', n.beat) = given.beat;
-    found_dead := ARRAY(SELECT n.id FROM bikesched_nodes n, bikesched_last_beat(n.id) b WHERE b.dead AND NOT n.dead);
-    UPDATE bikesched_nodes gone
-    SET dead = true,
-        interrupted = ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = gone.id)
-    WHERE id IN (SELECT n.id FROM bikesched_nodes n WHERE n.id = ANY (found_dead) FOR UPDATE SKIP LOCKED);
-    RETURN cardinality(locked) < cardinality(silent);
 END $$;
 
--- Takes back the jobs of dead nodes, among them the `silent` ones. It is `blocked` if a lock has left something to do.
+-- Takes back those of these jobs that run on dead nodes. Returns how many, and those that are still `locked`.
+CREATE OR REPLACE FUNCTION bikesched_recover_jobs(ids uuid[], OUT recovered integer, OUT locked uuid[])
+LANGUAGE plpgsql :settings AS $$
+DECLARE
+    orphans record;
+BEGIN
+    recovered := bikesched_store_parked_outcomes();
+    SELECT array_agg(j.id) AS ids, array_agg(j.run) FILTER (WHERE NOT parked) AS runs,
+           array_agg(j.id) FILTER (WHERE NOT parked) AS unfinished
+    INTO orphans FROM bikesched_jobs_by_id(ids) j, bikesched_is_parked(j.id, j.run) parked
+    WHERE j.node_id IS NOT NULL AND j.node_id NOT IN (SELECT n.id FROM bikesched_live_nodes() n);
+    IF orphans.unfinished IS NOT NULL THEN
+        recovered := recovered + bikesched_take_back(orphans.unfinished, orphans.runs);
+    END IF;
+    locked := ARRAY(SELECT j.id FROM bikesched_jobs_by_id(orphans.ids) j WHERE j.node_id IS NOT NULL);
+    PERFORM bikesched_end_stale_transactions();
+END $$;
+
+-- Takes back the jobs of dead nodes, among them the `silent` ones, as bikesched_recover_jobs does.
 -- Also returns the jobs that run on `node` itself, which may have lost the reply to a claim.
 CREATE OR REPLACE FUNCTION bikesched_recover(
     node uuid, silent uuid[] DEFAULT '{}', beats double precision[] DEFAULT '{}',
-    OUT recovered integer, OUT blocked boolean, OUT peers text,
+    OUT recovered integer, OUT locked uuid[], OUT peers text,
     OUT own_ids uuid[], OUT own_runs integer[], OUT own_names text[], OUT reads bigint
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
-    found_running record;
+    orphans uuid[];
 BEGIN
-    blocked := bikesched_declare_dead(silent, beats);
+    PERFORM bikesched_declare_dead(silent, beats);
     reads := bikesched_index_reads('bikesched_jobs_shelves');
-    SELECT array_agg(id) FILTER (WHERE orphan) AS ids, array_agg(run) FILTER (WHERE orphan) AS runs,
-           array_agg(id) FILTER (WHERE node_id = node) AS own_ids,
-           array_agg(run) FILTER (WHERE node_id = node) AS own_runs,
-           array_agg(name) FILTER (WHERE node_id = node) AS own_names
-    INTO found_running FROM (
-        SELECT j.id, j.run, j.name, j.node_id,
-               j.node_id NOT IN (SELECT n.id FROM bikesched_live_nodes() n) AS orphan
-        FROM bikesched_jobs j WHERE j.state = 'running') running;
+    SELECT array_agg(j.id) FILTER (WHERE j.node_id NOT IN (SELECT n.id FROM bikesched_live_nodes() n)),
+           array_agg(j.id) FILTER (WHERE j.node_id = node), array_agg(j.run) FILTER (WHERE j.node_id = node),
+           array_agg(j.name) FILTER (WHERE j.node_id = node)
+    INTO orphans, own_ids, own_runs, own_names FROM bikesched_jobs j WHERE j.state = 'running';
     reads := bikesched_index_reads('bikesched_jobs_shelves') - reads;
-    own_ids := found_running.own_ids;
-    own_runs := found_running.own_runs;
-    own_names := found_running.own_names;
-    recovered := 0;
+    -- Operators can list the jobs that a node was running when it was found dead.
+    UPDATE bikesched_nodes gone
+    SET dead = true, interrupted = ARRAY(SELECT j.id FROM bikesched_jobs_by_id(orphans) j WHERE j.node_id = gone.id)
+    WHERE gone.id IN (SELECT n.id FROM bikesched_nodes n, bikesched_last_beat(n.id) b WHERE b.dead AND NOT n.dead
+                      FOR UPDATE OF n SKIP LOCKED);
+    SELECT * INTO recovered, locked FROM bikesched_recover_jobs(orphans);
     peers := bikesched_peers(node);
-    IF found_running.ids IS NOT NULL THEN
-        recovered := bikesched_take_back(found_running.ids, found_running.runs);
-        blocked := blocked OR recovered < cardinality(found_running.ids);
-    END IF;
-    PERFORM bikesched_end_stale_transactions();
 END $$;
 
 -- Marks a node as stopped, and releases the jobs that it still has without counting an attempt or a crash.
@@ -139,7 +142,8 @@ CREATE OR REPLACE FUNCTION bikesched_leave(node uuid) RETURNS void LANGUAGE plpg
 BEGIN
     PERFORM bikesched_finish(node, array_agg(DISTINCT j.name), '{}', '{}', '{}', jsonb_agg(jsonb_build_object(
         'id', j.id, 'run', j.run, 'kind', 'released', 'has_failure_handler', true))::text)
-    FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = node;
+    FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = node AND NOT bikesched_is_parked(j.id, j.run);
+    PERFORM bikesched_store_parked_outcomes();
     PERFORM bikesched_lock('node ' || node);
     PERFORM bikesched_add_beat(node, clock_timestamp(), true);
     UPDATE bikesched_nodes n SET dead = true, stopped = true, expires_at = clock_timestamp()

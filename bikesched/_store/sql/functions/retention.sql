@@ -101,7 +101,8 @@ DECLARE
     undone integer := bikesched_finish_deletions(batch);
 BEGIN
     IF (SELECT e.published_at FROM bikesched_events e ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT 1) <= cutoff THEN
-        SELECT min(oldest) INTO oldest_unfinished
+        -- An event that came after a job can have an earlier time, by as much as the clock has been set back.
+        SELECT min(oldest) - coalesce((SELECT max(s.set_back) FROM bikesched_clock_steps s), '0') INTO oldest_unfinished
         FROM unnest(array_remove(:job_states::text[], 'succeeded')) state, bikesched_buckets(state);
     END IF;
     WITH past_ttl AS (

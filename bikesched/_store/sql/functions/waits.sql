@@ -25,16 +25,33 @@ $$;
 CREATE OR REPLACE FUNCTION bikesched_earliest_event(since timestamptz, job_created_at timestamptz) RETURNS timestamptz
 STABLE RETURN coalesce(since, job_created_at - interval '5 minutes');
 
+-- The latest publication time of those events. One that exists before the deadline is in time, whatever its time says.
+CREATE OR REPLACE FUNCTION bikesched_latest_event(deadline timestamptz, moment timestamptz) RETURNS timestamptz
+IMMUTABLE RETURN CASE WHEN deadline <= moment THEN deadline ELSE 'infinity' END;
+
 -- Why a wait with that `since` and `deadline` cannot take an event of its topic, or NULL if it can.
 CREATE OR REPLACE FUNCTION bikesched_why_ineligible(
-    published_at timestamptz, taken_at timestamptz, expires_at timestamptz,
-    since timestamptz, deadline timestamptz, job_created_at timestamptz, moment timestamptz
+    published_at timestamptz, serial bigint, taken_at timestamptz, taken_serial bigint, expires_at timestamptz,
+    since timestamptz, deadline timestamptz, job_created_at timestamptz, job_serial bigint, moment timestamptz
 ) RETURNS text
 STABLE RETURN CASE
-    WHEN published_at > deadline THEN 'too_late'
-    WHEN published_at < bikesched_earliest_event(since, job_created_at) THEN 'too_early'
-    WHEN since IS NULL AND taken_at < job_created_at THEN 'taken_by_another'
+    WHEN published_at > bikesched_latest_event(deadline, moment) THEN 'too_late'
+    WHEN published_at < bikesched_earliest_event(since, job_created_at)
+         AND (since IS NULL AND serial > job_serial) IS NOT TRUE THEN 'too_early'
+    WHEN since IS NULL AND coalesce(taken_serial < job_serial, taken_at < job_created_at) THEN 'taken_by_another'
     WHEN expires_at <= moment THEN 'expired' END;
+
+-- The events of a topic that a wait may be able to take, oldest first: those within its times or, `by_serial`, those
+-- that were published after its job was created. These are among the former, unless the clock has stepped back.
+CREATE OR REPLACE FUNCTION bikesched_events_in_reach(
+    wanted bytea, by_serial boolean, earliest timestamptz, latest timestamptz, job_serial bigint
+) RETURNS SETOF bikesched_events LANGUAGE sql STABLE AS $$
+    (SELECT * FROM bikesched_events e WHERE NOT by_serial AND e.topic = wanted
+     AND e.published_at BETWEEN earliest AND latest ORDER BY e.published_at, e.id OFFSET 0)
+    UNION ALL
+    (SELECT * FROM bikesched_events e WHERE by_serial AND e.topic = wanted
+     AND e.serial > job_serial ORDER BY e.serial, e.id OFFSET 0)
+$$;
 
 -- Gives each wait the oldest eligible event that its job has not taken yet. A poll step takes no event, and is woken by
 -- any new one. If two waits of one job pick the same event, the earlier step gets it and the other tries again.
@@ -51,25 +68,25 @@ BEGIN
                    event.id, event.small_payload, event.untaken,
                    row_number() OVER (PARTITION BY s.job_id, event.id, s.kind = 'poll' ORDER BY s.sequence) AS rank
             FROM bikesched_waiting_steps(job_ids, names) s
-            CROSS JOIN LATERAL (SELECT j.created_at FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
+            CROSS JOIN LATERAL (SELECT j.created_at, j.serial FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
             CROSS JOIN LATERAL (
                 SELECT e.*, wanted.n FROM unnest(s.topics) WITH ORDINALITY AS wanted (topic, n)
+                CROSS JOIN (VALUES (false), (true)) AS scan (by_serial)
                 CROSS JOIN LATERAL (
-                    SELECT e.id, e.published_at, CASE WHEN e.taken_at IS NULL THEN e.ctid END AS untaken,
+                    SELECT e.id, e.serial, e.published_at, e.taken_at IS NULL AS untaken,
                            CASE WHEN NOT bikesched_is_large(octet_length(e.payload)) THEN e.payload END AS small_payload
-                    FROM bikesched_events e
-                    WHERE e.topic = wanted.topic
-                      -- bikesched_why_ineligible implies this range. It is given so that the index scan is bounded.
-                      AND e.published_at BETWEEN bikesched_earliest_event(s.since, job.created_at)
-                                             AND coalesce(s.deadline, 'infinity')
-                      AND CASE WHEN bikesched_why_ineligible(e.published_at, e.taken_at, e.expires_at, s.since,
-                                                             s.deadline, job.created_at, moment) IS NOT NULL THEN false
+                    FROM bikesched_events_in_reach(
+                        wanted.topic, scan.by_serial, bikesched_earliest_event(s.since, job.created_at),
+                        bikesched_latest_event(s.deadline, moment), CASE WHEN s.since IS NULL THEN job.serial END) e
+                    WHERE CASE WHEN bikesched_why_ineligible(
+                                   e.published_at, e.serial, e.taken_at, e.taken_serial, e.expires_at, s.since,
+                                   s.deadline, job.created_at, job.serial, moment) IS NOT NULL THEN false
                                WHEN s.kind = 'poll' THEN e.id <> ALL (coalesce(s.seen, '{}'))
                                ELSE (SELECT true FROM bikesched_steps took
                                      WHERE took.job_id = s.job_id AND took.event_id = e.id) IS NULL END
-                    ORDER BY e.published_at, e.id LIMIT 1
+                    LIMIT 1
                 ) e
-                ORDER BY e.published_at, e.id LIMIT 1
+                ORDER BY e.serial NULLS FIRST, e.published_at, e.id LIMIT 1
             ) event
             WHERE s.topics IS NOT NULL
         ), won AS (
@@ -93,9 +110,10 @@ BEGIN
             FROM won
             WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name BETWEEN won.name AND won.name AND won.kind = 'poll'
         ), marked AS (
-            UPDATE bikesched_events e SET taken_at = moment WHERE e.ctid = ANY (ARRAY(
+            UPDATE bikesched_events e SET taken_at = moment, taken_serial = (SELECT bikesched_next_serial())
+            WHERE e.ctid = ANY (ARRAY(
                 SELECT e.ctid FROM bikesched_events e
-                WHERE e.ctid = ANY (ARRAY(SELECT untaken FROM won WHERE kind <> 'poll')) AND e.taken_at IS NULL
+                WHERE e.id = ANY (ARRAY(SELECT id FROM won WHERE untaken AND kind <> 'poll')) AND e.taken_at IS NULL
                 FOR NO KEY UPDATE SKIP LOCKED))
             RETURNING e.id
         ), deleted_waits AS (
@@ -104,7 +122,7 @@ BEGIN
               AND w.step = ANY (ARRAY[won.name])
         )
         SELECT coalesce(bool_or(rank > 1), false),
-               array_agg(id) FILTER (WHERE untaken IS NOT NULL AND kind <> 'poll' AND id NOT IN (TABLE marked))
+               array_agg(id) FILTER (WHERE untaken AND kind <> 'poll' AND id NOT IN (TABLE marked))
         INTO contested, unmarked FROM candidate;
         IF unmarked IS NOT NULL THEN
             PERFORM bikesched_add_to_inbox('taken', NULL, unmarked);
@@ -115,7 +133,8 @@ END $$;
 -- Marks events that were locked when a job first took them. Returns those that still are.
 CREATE OR REPLACE FUNCTION bikesched_mark_taken(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE bikesched_events e SET taken_at = bikesched_now() WHERE e.id = ANY (ARRAY(
+    UPDATE bikesched_events e SET taken_at = bikesched_now(), taken_serial = (SELECT bikesched_next_serial())
+    WHERE e.id = ANY (ARRAY(
         SELECT e.id FROM bikesched_events e WHERE e.id = ANY (ids) AND e.taken_at IS NULL
         FOR NO KEY UPDATE SKIP LOCKED));
     RETURN ARRAY(SELECT e.id FROM bikesched_events e WHERE e.id = ANY (ids) AND e.taken_at IS NULL);
