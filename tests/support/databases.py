@@ -1,4 +1,4 @@
-"""A real PostgreSQL server, and an empty database on it for each test."""
+"""A real PostgreSQL server, and a fresh database on it for each test."""
 
 import asyncio
 import os
@@ -8,8 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bikesched import Embedded
+from bikesched import Bikesched, Embedded
 from bikesched._store.dsn import parse_dsn
+
+# The folders with tests of what a node does on an empty database.
+INSTALLING = {"app", "cli", "integrations", "node", "store", "stress", "upgrade"}
 
 
 def dsn_with(dsn, **changes):
@@ -43,18 +46,30 @@ def server_dsn():
 
 @pytest.fixture(scope="session")
 def _in_background(server_dsn):
-    """Runs statements in order on a thread, so that sync and async tests can both have a database."""
+    """Runs statements on threads, so that sync and async tests can both have a database."""
+    with ThreadPoolExecutor(3) as threads:
+        yield lambda statement: threads.submit(asyncio.run, execute(server_dsn, statement))
+
+
+@pytest.fixture(scope="session")
+def _template(server_dsn, _in_background):
+    """A database with bikesched's tables. Copying it is quicker than creating them."""
+    _in_background(f"CREATE DATABASE {(name := f'template_{uuid.uuid4().hex}')} TEMPLATE template0").result()
     with ThreadPoolExecutor(1) as thread:
-        yield lambda statement: thread.submit(asyncio.run, execute(server_dsn, statement))
+        thread.submit(asyncio.run, Bikesched(dsn_with(server_dsn, database=name)).migrate()).result()
+    yield name
+    _in_background(f"DROP DATABASE {name}")
 
 
 @pytest.fixture
-def dsn(server_dsn, _in_background):
-    """A fresh, empty database."""
-    name = f"test_{uuid.uuid4().hex}"
-    _in_background(f"CREATE DATABASE {name} TEMPLATE template0").result()
+def dsn(request, server_dsn, _in_background):
+    """A fresh database. It is empty, unless the test's nodes would only begin by creating their tables."""
+    used = set(request.fixturenames)
+    has_tables = used & {"node", "producer"} or ("make_node" in used and request.path.parent.name not in INSTALLING)
+    template = request.getfixturevalue("_template") if has_tables else "template0"
+    _in_background(f"CREATE DATABASE {(name := f'test_{uuid.uuid4().hex}')} TEMPLATE {template}").result()
     yield dsn_with(server_dsn, database=name)
-    _in_background(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)").result()
+    _in_background(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
 
 
 @pytest.fixture
