@@ -12,6 +12,7 @@ from bikesched._base.errors import BikeschedError
 from bikesched._base.retries import Retries
 from bikesched._model.new_jobs import NewJobs
 from bikesched._model.settings import Settings
+from bikesched._node.busy_callers import BusyCallers
 from bikesched._node.dispatch.dispatcher import Dispatcher
 from bikesched._node.heartbeat import Heartbeat, Watchdog
 from bikesched._node.lease import Lease
@@ -29,6 +30,7 @@ from bikesched._store.inserts import Holders
 from bikesched._store.listener import Listener
 from bikesched._store.nodes import HandlerDeclaration, Peer, declare_handlers, leave, poll
 from bikesched._store.notifications import (
+    CallersOverlap,
     CancelRequested,
     ClockStepped,
     InboxFilled,
@@ -75,6 +77,7 @@ class Worker(Service):
         self._settings = settings
         self._node_id = node_id
         self._listener = listener
+        self._busy_callers = BusyCallers(listener)
         self._pool = pool = context.database.for_engine
         self._dispatches: dict[asyncio.Future[None], float] = {}  # when each statement in flight was first seen
         self._declaring = Retries(pool.failing, "store the recurrence of a new handler", DECLARE_TIMEOUT, 30)
@@ -183,6 +186,9 @@ class Worker(Service):
                 dispatcher.wake()
             case CancelRequested():
                 dispatcher.cancel(notification.job_id)
+            case CallersOverlap():
+                if self._busy_callers.note_overlap():
+                    self.wake()
             case ClockStepped():
                 self.clock_watch.wake()
             case RulesChanged():
@@ -207,6 +213,7 @@ class Worker(Service):
     async def _poll(self, deadline: float = FOREVER) -> int:
         """Returns how many index entries it read."""
         dispatcher, recurrences = self.dispatcher, self.recurrences
+        await self._busy_callers.before_poll()
         running = dict(dispatcher.runs)
         found = await self._pool.run(
             lambda session: poll(session, list(running), recurrences.declared, list(recurrences.skipped)),
@@ -221,6 +228,7 @@ class Worker(Service):
             self.timers.wake(found["next_timer"])
         if found["next_tick"] is not None:
             recurrences.wake(found["next_tick"])
+        self.wake(self._busy_callers.next_poll(found))
         return found["reads"]
 
     def _oldest_dispatch(self) -> float:

@@ -28,6 +28,7 @@ class Listener:
 
     Attributes:
         receiving: Whether notifications can be counted on right now.
+        asks_callers: Whether this node keeps callers' transactions notifying. See `sql/functions/silent_callers.sql`.
     """
 
     def __init__(
@@ -41,6 +42,8 @@ class Listener:
     ) -> None:
         """A node that does not work is told only of ended jobs. `on_change` is called when `receiving` is set."""
         self.receiving = False
+        self.asks_callers = False
+        self._in_use = asyncio.Lock()  # a connection takes one statement at a time
         self._failing = FailingLoops()
         self._connector = connector
         self._database = database
@@ -77,7 +80,18 @@ class Listener:
     def close(self) -> None:
         if self._connection is not None:
             self._connection.terminate()
-            self._connection = None
+            self._connection, self.asks_callers = None, False
+
+    async def ask_callers_to_notify(self, wanted: bool) -> None:
+        """Sets `asks_callers`, unless a caller is just testing the lock or the connection has failed."""
+        if wanted != self.asks_callers and self.receiving and (connection := self._connection) is not None:
+            table_oid = int(self._database.channel.rpartition("_")[2])
+            try:
+                async with self._in_use:
+                    [row] = await self._session(connection).fetch("ask_for_notifications", table_oid, wanted)
+                self.asks_callers = row["asking"] and connection is self._connection
+            except Exception:
+                connection.terminate()
 
     async def run(self) -> None:
         while True:
@@ -116,7 +130,8 @@ class Listener:
                 await self._echo.wait()
         try:
             if not self._echo.is_set():  # make a round trip: an echo that is only late arrives before its answer
-                await self._session(connection).guard(connection.execute("SELECT"))
+                async with self._in_use:
+                    await self._session(connection).guard(connection.execute("SELECT"))
                 await asyncio.sleep(0)
             if sent and self._echo.is_set() and not self.receiving:
                 await self._listen(connection, self._channels)
@@ -135,7 +150,8 @@ class Listener:
 
     async def _listen(self, connection: Connection, channels: list[str]) -> None:
         for channel in channels:
-            await self._session(connection).guard(connection.add_listener(channel, self._receive))
+            async with self._in_use:
+                await self._session(connection).guard(connection.add_listener(channel, self._receive))
 
     def _session(self, connection: Connection) -> Session:
         return Session(connection, self._database.schema, max(self._interval / 2, 0.25))

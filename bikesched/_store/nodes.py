@@ -56,6 +56,7 @@ class Poll(TypedDict):
     cursors: list[bytes]
     cancelled: list[UUID]
     inbox: bool
+    silent_callers: bool  # a transaction is open that will send no notification
     next_timer: float | None  # seconds from now
     next_tick: float | None  # likewise
     reads: int  # how many index entries it read to find the lanes

@@ -62,6 +62,11 @@ class RulesChanged:
 
 
 @dataclass(slots=True)
+class CallersOverlap:
+    """Two callers' transactions were notifying at once."""
+
+
+@dataclass(slots=True)
 class ClockStepped:
     """A node has found that the database's clock was set."""
 
@@ -76,6 +81,7 @@ Notification = (
     | RecurrenceSet
     | LimitFreed
     | RulesChanged
+    | CallersOverlap
     | ClockStepped
 )
 
@@ -101,6 +107,8 @@ def parse_notification(message: str) -> Notification | None:
             return CancelRequested(UUID(job_id))
         case ["poll", *_]:
             return RulesChanged()
+        case ["crowded", *_]:
+            return CallersOverlap()
         case ["clock", *_]:
             return ClockStepped()
     return None

@@ -50,14 +50,22 @@ CREATE OR REPLACE FUNCTION bikesched_lane_kind(lane text) RETURNS text IMMUTABLE
 CREATE OR REPLACE FUNCTION bikesched_channel() RETURNS text
 STABLE RETURN 'bikesched_' || 'bikesched_jobs'::regclass::oid::text;
 
+CREATE OR REPLACE FUNCTION bikesched_lock_space() RETURNS integer
+STABLE RETURN 'bikesched_jobs'::regclass::oid::integer;
+
 CREATE OR REPLACE FUNCTION bikesched_lock(subject text) RETURNS void
-RETURN pg_advisory_xact_lock('bikesched_jobs'::regclass::oid::integer, hashtext(subject));
+RETURN pg_advisory_xact_lock(bikesched_lock_space(), hashtext(subject));
 
 CREATE OR REPLACE FUNCTION bikesched_lock_shared(subject text) RETURNS void
-RETURN pg_advisory_xact_lock_shared('bikesched_jobs'::regclass::oid::integer, hashtext(subject));
+RETURN pg_advisory_xact_lock_shared(bikesched_lock_space(), hashtext(subject));
 
--- A message is a word and its arguments, a line each.
-CREATE OR REPLACE FUNCTION bikesched_notify(message text) RETURNS void RETURN pg_notify(bikesched_channel(), message);
+-- Whether this transaction sends no notifications: see silent_callers.sql.
+CREATE OR REPLACE FUNCTION bikesched_is_silent() RETURNS boolean
+STABLE RETURN coalesce(current_setting('bikesched.silent', true) = bikesched_channel(), false);
+
+-- A message is a word and its arguments, a line each. A poll must find out all that it says.
+CREATE OR REPLACE FUNCTION bikesched_notify(message text) RETURNS void
+RETURN CASE WHEN NOT bikesched_is_silent() THEN pg_notify(bikesched_channel(), message) END;
 
 -- Tells the nodes that a lane has a new job, at that sort key or after it.
 CREATE OR REPLACE FUNCTION bikesched_notify_lane(lane text, sort_key bytea) RETURNS void

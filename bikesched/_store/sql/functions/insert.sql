@@ -73,6 +73,9 @@ DECLARE
          AND cardinality(names) + cardinality(queues) + cardinality(priorities) = 3
         THEN bikesched_lane(names[1], queues[1], priorities[1], 0, 0) END;
 BEGIN
+    IF NOT shared THEN
+        PERFORM bikesched_join_caller();
+    END IF;
     IF cardinality(ids) > 1 THEN
         names := bikesched_unfolded(names, cardinality(ids));
         queues := bikesched_unfolded(queues, cardinality(ids));
@@ -186,6 +189,9 @@ DECLARE
     topics bytea[];
     digests bytea[];
 BEGIN
+    IF NOT shared THEN
+        PERFORM bikesched_join_caller();
+    END IF;
     IF idempotency_keys IS NOT NULL THEN
         digests := ARRAY(
             SELECT bikesched_digest(name, length(key) || ':' || key || idempotency_key)
