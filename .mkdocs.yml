@@ -37,6 +37,7 @@ nav:
       - sagas.md
       - retrying.md
       - children.md
+      - streams.md
       - recurring.md
       - limits.md
       - changing-handlers.md
