@@ -203,4 +203,7 @@ WORKLOADS = {
     "groups": Workload(
         "Groups of ten, one at a time", work_off, goal=5, kind=Kind.GROUPED, size=100_000, short_runs={"dbos": 0.015}
     ),
+    "fair": Workload(
+        "Ten tenants taking turns", work_off, goal=20, kind=Kind.FAIR, size=100_000, short_runs={"dbos": 0.015}
+    ),
 }

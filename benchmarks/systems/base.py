@@ -12,6 +12,7 @@ SLOTS = 100
 CONNECTIONS = 10
 STEPS = ("one", "two", "three", "four", "five")
 GROUP_SIZE = 10
+TENANTS = 10
 STREAMING_JOBS = 200  # that run at once
 TEXT = "x" * 74  # with a six-digit number, a payload is 100 bytes of JSON
 
@@ -27,6 +28,7 @@ class Kind(StrEnum):
     PARENT = "parent"  # starts as many children as its number says, and collects the numbers that they return
     STREAMING = "streaming"  # emits as many of `Probe.items` as its number says, in one step
     GROUPED = "grouped"  # runs alone in its group
+    FAIR = "fair"  # does nothing, for one of several tenants who share the slots
 
 
 def fields(number: int) -> Fields:
@@ -37,6 +39,10 @@ def fields(number: int) -> Fields:
 def group_of(number: int) -> str:
     """Consecutive jobs share a group, so a system that ignored the limit would run them together."""
     return str(number // GROUP_SIZE)
+
+
+def tenant_of(number: int) -> str:
+    return str(number % TENANTS)
 
 
 async def increment(value: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from pydantic import BaseModel
 
-from benchmarks.systems.base import SLOTS, STEPS, STREAMING_JOBS, TEXT, Kind, System, group_of, increment
+from benchmarks.systems.base import SLOTS, STEPS, STREAMING_JOBS, TEXT, Kind, System, group_of, increment, tenant_of
 from bikesched import Bikesched, Item, Job, Stream, TypedEvent, TypedJob, current_step
 
 
@@ -38,6 +38,9 @@ class Adapter(System):
     async def connect(self) -> None:
         self.node = Bikesched(self.dsn, slots=STREAMING_JOBS if self.kind is Kind.STREAMING else SLOTS)
         self._register()
+        if self.kind is Kind.FAIR:  # as dbos registers its queue before the jobs come
+            async with self.node:
+                pass
         await self.node.start(work=False)
 
     async def work(self) -> None:
@@ -48,8 +51,8 @@ class Adapter(System):
         await self.node.schedule(JOB, payload(number))
 
     async def schedule_many(self, numbers: range) -> None:
-        if self.kind is Kind.GROUPED:
-            await self.node.schedule_many(JOB, [JOB.with_options(payload(n), group=group_of(n)) for n in numbers])
+        if group := {Kind.GROUPED: group_of, Kind.FAIR: tenant_of}.get(self.kind):
+            await self.node.schedule_many(JOB, [JOB.with_options(payload(n), group=group(n)) for n in numbers])
         else:
             await self.node.schedule_many(JOB, [payload(n) for n in numbers])
 
@@ -79,6 +82,8 @@ class Adapter(System):
                 self.node.handler(JOB)(self._streaming)
             case Kind.GROUPED:
                 self.node.handler(JOB, group_concurrency=1)(self._grouped)
+            case Kind.FAIR:
+                self.node.handler(JOB, fair=True)(self._plain)
 
     async def _plain(self, job: Job[Payload]) -> None:
         self.probe.plain(job.payload.text)

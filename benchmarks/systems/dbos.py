@@ -4,7 +4,18 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 
 from dbos import DBOS, DBOSClient, EnqueueOptions
 
-from benchmarks.systems.base import SLOTS, STEPS, STREAMING_JOBS, Fields, Kind, System, fields, group_of, increment
+from benchmarks.systems.base import (
+    SLOTS,
+    STEPS,
+    STREAMING_JOBS,
+    Fields,
+    Kind,
+    System,
+    fields,
+    group_of,
+    increment,
+    tenant_of,
+)
 
 Workflow = Callable[[Fields], Coroutine[object, object, None]]
 
@@ -17,6 +28,7 @@ QUEUES: dict[str, Fields] = {
     Kind.PARENT: {},
     Kind.STREAMING: {"worker_concurrency": STREAMING_JOBS},
     Kind.GROUPED: {"worker_concurrency": SLOTS, "partition_concurrency": 1},
+    Kind.FAIR: {"worker_concurrency": SLOTS, "partition_worker_concurrency": SLOTS},  # one claim can fill all slots
 }
 
 
@@ -24,6 +36,7 @@ class Adapter(System):
     tuning = (
         "async workflows on a queue that polls every 10 ms, with no slot limit for those that wait; "
         "children, and jobs that a worker schedules for itself, start directly and skip the queue; "
+        "tenants are partitions, each of which may use all slots; "
         "streams are written in a step, and where latency is timed their reader listens and they notify after 1 ms"
     )
     kinds = frozenset(Kind)
@@ -64,6 +77,8 @@ class Adapter(System):
             options["workflow_id"] = f"job-{number}"
         elif self.kind is Kind.GROUPED:
             options["queue_partition_key"] = group_of(number)
+        elif self.kind is Kind.FAIR:
+            options["queue_partition_key"] = tenant_of(number)
         await self.client.enqueue_async(options, fields(number))
 
     async def publish(self, number: int) -> None:
@@ -131,5 +146,6 @@ class Adapter(System):
             Kind.WAITING: waiting,
             Kind.PARENT: parent,
             Kind.GROUPED: grouped,
+            Kind.FAIR: plain,
         }
         return DBOS.workflow(name="job")(handlers[self.kind])

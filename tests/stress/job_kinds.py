@@ -64,6 +64,7 @@ KINDS = {
     "rate": _scheduled("rate"),
     "group_concurrency": _in_groups("group_concurrency"),
     "group_rate": _in_groups("group_rate"),
+    "fair": _in_groups("fair"),
     "delayed": _scheduled("plain", delay=0.05),
     "sleeping": _scheduled("sleeping"),
     "waiting": _waiting,
@@ -88,6 +89,7 @@ def _node(dsn, schema):
         await job.map("all", "plain", range(job.payload), parallelism=20)
 
     node.handler("plain")(nothing)
+    node.handler("fair", fair=True)(nothing)
     for limit, value in {"concurrency": 20, "rate": UNREACHED, "group_concurrency": 1, "group_rate": UNREACHED}.items():
         node.handler(limit, **{limit: value})(nothing)
     for handler in (sleeping, waiting, parent):
