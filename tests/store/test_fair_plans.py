@@ -32,8 +32,8 @@ async def test_storing_claiming_and_polling_do_not_read_other_groups(db, analyze
 
     await db.execute(install_script(None))
     await db.execute("""ALTER TABLE bikesched_jobs SET (autovacuum_enabled = false);
-                        ALTER TABLE bikesched_turns SET (autovacuum_enabled = false);
-                        INSERT INTO bikesched_handlers (name, queue, priority, fair) VALUES ('job', 'default', 0, true)""")
+                        ALTER TABLE bikesched_turns SET (autovacuum_enabled = false)""")
+    await db.execute("INSERT INTO bikesched_handlers (name, queue, priority, fair) VALUES ('job', 'default', 0, true)")
     await db.execute(ADD_JOBS, 0, 8)
     if analyzed:
         await db.execute("VACUUM ANALYZE bikesched_jobs, bikesched_turns")

@@ -113,7 +113,8 @@ BEGIN
             SELECT w.place, w.kind_limit, bikesched_lane_kind(w.lane) AS kind, job.ctid, job.size,
                    row_number() OVER (PARTITION BY w.place ORDER BY job.sort_key) AS round
             FROM waiting w CROSS JOIN LATERAL (
-                SELECT j.ctid, octet_length(j.payload) AS size, bikesched_sort_key(j.priority, j.run_at, j.id) AS sort_key
+                SELECT j.ctid, octet_length(j.payload) AS size,
+                       bikesched_sort_key(j.priority, j.run_at, j.id) AS sort_key
                 FROM bikesched_jobs j
                 WHERE j.lane = CASE WHEN w.digest = '' THEN w.lane ELSE w.group_lane END
                   AND bikesched_sort_key(j.priority, j.run_at, j.id)
@@ -137,8 +138,9 @@ BEGIN
                 UNION ALL SELECT place, max(round), true, NULL FROM picked GROUP BY place) facts
             GROUP BY place HAVING max(rounds) > 0 OR NOT bool_or(has_job)
         )
-        SELECT array_agg(ctid), sum(size), ARRAY(SELECT unnest(merged) FROM (SELECT * FROM moved ORDER BY rounds, place) m),
-               ARRAY(SELECT unnest(turns) FROM waiting WHERE place NOT IN (
+        SELECT array_agg(ctid), sum(size),
+               ARRAY(SELECT unnest(merged) FROM (SELECT * FROM moved ORDER BY rounds, place) m),
+               ARRAY(SELECT unnest(turns) FROM waiting WHERE place NOT IN (  -- NOT IN is hashed, where a join may not be
                    SELECT place FROM waiting EXCEPT SELECT place FROM moved))
         INTO chosen, bytes, taken, used FROM picked;
         -- The jobs of the first groups may all be cancelled or locked. Then look further, before leaving slots idle.
@@ -149,10 +151,10 @@ BEGIN
     IF next.digests = ARRAY[bytea ''] AND NOT next.more THEN
         taken := NULL;  -- jobs with no group need no turn while they are alone
     END IF;
-    PERFORM bikesched_revoke_unchecked(taken) FROM bikesched_handlers h
-    WHERE h.name = bikesched_lane_name(lanes[1]) AND bikesched_has_group_limit(h)
-      AND EXISTS (SELECT FROM bikesched_jobs j WHERE j.ctid = ANY (chosen) AND j.changed_in IS NULL
-                                                 AND bikesched_is_group_lane(j.lane));
+    IF (SELECT bikesched_has_group_limit(h) FROM bikesched_handlers h WHERE h.name = bikesched_lane_name(lanes[1])) THEN
+        PERFORM bikesched_revoke_unchecked(taken) FROM bikesched_jobs j WHERE j.ctid = ANY (chosen)
+        HAVING bool_or(j.changed_in IS NULL AND bikesched_is_group_lane(j.lane));
+    END IF;
 END $$;
 
 -- A new job of a fair name with no group limit skips the wait for a permit, and so has no `changed_in`. If the name got
