@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from bikesched._model.streams import Cursors, Item, Retracted, Stream, StreamInf
 from bikesched._node.node import Node
 from bikesched._store.streams import last_items, list_streams
 
+ITEMS_IN_A_TURN = 64  # of the event loop, so that readers who catch up leave time for the node's other work
 MAX_RECENT = 2 * 2**20  # characters, after which further streams are described without their items
 
 Load = Callable[[str, str], Any]  # takes a stored text, and what to call it in an error
@@ -51,6 +53,8 @@ class Reader:
                                 f"{error}. To skip it, read after={cursor_at(position)!r}"
                             ) from None
                         yield Item(cursor_at(position), step, value)
+                        if position % ITEMS_IN_A_TURN == 0:
+                            await asyncio.sleep(0)
                 self._position = page.entries[-1].last if page.more else page.last
                 if page.ended and not page.more:
                     return

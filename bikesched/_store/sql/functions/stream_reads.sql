@@ -1,7 +1,7 @@
 -- Reading streams. See streams.sql.
 
 -- For each job, stream and position, returns a row that describes the stream, and then the next chunks and retractions,
--- up to about 256 kB. `n` is the place in the argument arrays, from 1; once the answer is large, the rest get no row.
+-- up to about 64 kB. `n` is the place in the argument arrays, from 1; once the answer is large, the rest get no row.
 -- `through` is the stream's last position, and `ended` is NULL if there is no such job. It also asks for notifications
 -- about these jobs, and `watched` says whether that was done before this call. `blocked` means that a lock kept it from
 -- retracting items, and so from reading. `more` marks the last row of an answer that stops short of `through`.
@@ -55,7 +55,7 @@ BEGIN
             ORDER BY i.position
         LOOP
             size := size + coalesce(octet_length(items), 0) + 200;
-            more := size > 256 * 1024 AND last < through;
+            more := size > 64 * 1024 AND last < through;
             RETURN NEXT;
             EXIT WHEN more;
         END LOOP;

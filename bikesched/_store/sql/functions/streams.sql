@@ -252,6 +252,8 @@ BEGIN
         END IF;
         PERFORM bikesched_save_stream(head);
     END LOOP;
+    -- A verdict is left over if a fallback had replaced its attempt's items already.
+    DELETE FROM bikesched_stream_verdicts v WHERE v.job_id = job;
 END $$;
 
 -- The streams' rows go first, so that the later statements see the chunks of a write that held one's lock.
