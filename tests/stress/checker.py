@@ -8,7 +8,7 @@ import time
 from collections import Counter, defaultdict
 from itertools import accumulate, pairwise
 
-from tests.stress.workload import CHILDREN, CONCURRENCY, RATE
+from tests.stress.workload import CHILDREN, CONCURRENCY, FLOOD, RATE
 
 BALLAST = "ballast"  # the name of jobs that only make the table large, and never run
 JOBS = f"""SELECT id::text, name, state, run, result, date_part('epoch', started_at) AS started_at, parent_id::text,
@@ -38,6 +38,7 @@ class Checker:
         self._check_events()
         self._check_children()
         self._check_limits()
+        self._check_turns()
         self._check_recurrence()
         self._measure_takeovers()
 
@@ -154,6 +155,18 @@ class Checker:
         for group, jobs in groups.items():
             if any(earlier[1] > later[0] for earlier, later in pairwise(self._spans(jobs))):
                 self._violation("limit", f"group {group} ran out of order, or two at once")
+
+    def _check_turns(self):
+        if (peak := _most_at_once(self._spans(self._named("fair")))) > CONCURRENCY:
+            self._violation("limit", f"{peak} fair jobs ran at once under a concurrency of {CONCURRENCY}")
+        for entry in self._read("tenants"):
+            jobs = [self._jobs.get(job_id) for job_id in entry.details]
+            starts = [self._steady_start(job) if job and job["run"] == 1 else None for job in jobs]
+            if None in starts[FLOOD:]:  # a later run overwrites the time of the first start
+                continue
+            ahead = sum(at is not None and at < min(starts[FLOOD:]) for at in starts[:FLOOD])
+            if ahead > 2 * CONCURRENCY:  # its own turn, give or take one claim
+                self._violation("fairness", f"{ahead} jobs of one group started before job {jobs[-2]['id']} of another")
 
     def _steady_start(self, job):
         """When it was claimed, had the clock not been stepped. The handler's own note tells which step applied."""

@@ -77,3 +77,14 @@ async def test_the_checker_fails_without_the_wake_up():
 
     report = await play(unwoken, SEED, SCALE, progress_timeout=2)
     assert report.lost and "missed event" in report.violations, str(report)
+
+
+async def test_the_checker_fails_without_turns():
+    async def unfair(trial):
+        async with trial.stage() as stage:
+            async with stage.connection() as connection:
+                await connection.execute("UPDATE bikesched_handlers SET fair = false")
+            await stage.traffic.tenants()
+
+    report = await play(unfair, SEED, SCALE)
+    assert "fairness" in report.violations, str(report)

@@ -5,9 +5,10 @@ import itertools
 import time
 from contextlib import suppress
 
-from bikesched import DatabaseError, JobFailed
+from bikesched import DatabaseError, JobFailed, TypedJob
 from bikesched._store.dsn import parse_dsn
 from tests.stress.servers import CONNECTION_ERRORS
+from tests.stress.workload import FLOOD
 
 ROUND = 0.1
 GROUPS = 3
@@ -31,6 +32,7 @@ class Traffic:
                 kinds += [self.schedule("pipeline"), self.schedule("family"), self.many("plain", 5)]
                 if number % 10 == 0:  # in bursts, so that the limits are reached
                     kinds += [self.many("limited", 12), self.many("rated", 12)]
+                    kinds.append(self.tenants())
                     side.create_task(self._approval(in_transaction=True))
                 side.create_task(self._awaited())
                 await asyncio.gather(*kinds, asyncio.sleep(ROUND / load))
@@ -50,6 +52,14 @@ class Traffic:
     async def many(self, name, count, **options):
         handles = await self.client.schedule_many(name, range(count), **options)
         self._ledger.note("acknowledged", name, *(handle.id for handle in handles))
+
+    async def tenants(self):
+        """A flood of one new group, and behind it two jobs of another."""
+        number, job = next(self._numbers), TypedJob("fair")
+        groups = [f"large {number}"] * FLOOD + [f"small {number}"] * 2
+        handles = await self.client.schedule_many("fair", [job.with_options(None, group=group) for group in groups])
+        for kind in ("acknowledged", "tenants"):
+            self._ledger.note(kind, "fair", *(handle.id for handle in handles))
 
     async def result(self, handle, timeout=None):
         self._ledger.note("result", handle.id, await handle.result(timeout))

@@ -12,6 +12,7 @@ from bikesched._store.dsn import parse_dsn
 CONCURRENCY = 3
 RATE = Rate(5, per=0.25)
 CHILDREN = 3
+FLOOD = 16  # the jobs of a fair group that are scheduled just ahead of another group's
 PERSISTENT = Retry(attempts=1000, delay=0.05, factor=1)
 
 
@@ -48,6 +49,7 @@ class Workload:
         for name, options in {
             "limited": {"concurrency": CONCURRENCY},
             "grouped": {"group_concurrency": 1},
+            "fair": {"fair": True, "concurrency": CONCURRENCY},
             "rated": {"rate": RATE},
         }.items():
             handlers.handler(name, **options)(self._witnessed(self.brief))
