@@ -31,6 +31,7 @@ from bikesched._base.errors import (
     JobCancelled,
     JobFailed,
     JobNotFound,
+    MailboxFull,
     MissingExtra,
     PermanentError,
     ProcessDied,
@@ -51,10 +52,12 @@ from bikesched._model.audit import AuditEntry, DeleteCount, ErrorCount, Selectio
 from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepInfo
 from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, MissedEvent, StepAttempt, Wait
 from bikesched._model.limits import Rate
+from bikesched._model.mailboxes import Mailbox
 from bikesched._model.observations import (
     EventPublished,
     ItemsEmitted,
     JobScheduled,
+    MessageSent,
     Observation,
     RunEnded,
     RunStarted,
@@ -132,6 +135,9 @@ __all__ = [
     "JsonSerializer",
     "Known",
     "LogFilter",
+    "Mailbox",
+    "MailboxFull",
+    "MessageSent",
     "MissedEvent",
     "MissingExtra",
     "NameStatistics",

@@ -19,6 +19,7 @@ from bikesched._app.recurring import Recurring
 from bikesched._base.arguments import Duration, Key
 from bikesched._base.errors import BikeschedError, JobNotFound, UsageError
 from bikesched._model.info import JobInfo
+from bikesched._model.mailboxes import Mailbox, Start
 from bikesched._model.new_jobs import many
 from bikesched._model.streams import Item, Retracted, Stream
 from bikesched._model.typed import RecurringOptions, ScheduleOptions, TypedEvent, TypedJob, WithOptions
@@ -47,6 +48,11 @@ class PublishOptions(Joining, total=False):
     idempotency_key: Key | None
     reference: Key | None
     ttl: Duration
+
+
+class BlockingSendOptions(Joining, total=False):
+    idempotency_key: Key | None
+    ttl: Duration | None
 
 
 class _BlockingWrapper(Generic[Target]):
@@ -279,6 +285,28 @@ class Blocking(_BlockingWrapper[Client]):
     def publish(self, event: object, key: Key, payload: object = None, **options: Any) -> UUID:
         """As `Bikesched.publish`."""
         return self._call(type(self._client).publish, event, key, payload, **options)
+
+    @overload
+    def send(
+        self, mailbox: Mailbox[P], key: Key, message: P, *, start: None = None, **options: Unpack[BlockingSendOptions]
+    ) -> UUID: ...
+    @overload
+    def send(
+        self, mailbox: Mailbox[P], key: Key, message: P, *, start: Start, **options: Unpack[BlockingSendOptions]
+    ) -> BlockingHandle[Any]: ...
+    @overload
+    def send(
+        self, mailbox: str, key: Key, message: object = None, *, start: None = None,
+        **options: Unpack[BlockingSendOptions],
+    ) -> UUID: ...  # fmt: skip
+    @overload
+    def send(
+        self, mailbox: str, key: Key, message: object = None, *, start: Start, **options: Unpack[BlockingSendOptions]
+    ) -> BlockingHandle[Any]: ...
+    def send(self, mailbox: object, key: Key, message: object = None, **options: Any) -> UUID | BlockingHandle[Any]:
+        """As `Bikesched.send`."""
+        sent: UUID | JobHandle[Any] = self._call(type(self._client).send, mailbox, key, message, **options)
+        return sent if isinstance(sent, UUID) else BlockingHandle(self._client, sent)
 
     @overload
     def job(self, job_id: UUID | str, job: TypedJob[Any, R]) -> BlockingHandle[R]: ...

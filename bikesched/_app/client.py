@@ -16,6 +16,7 @@ from bikesched._app.health import Health, check_health
 from bikesched._app.lifecycle import Lifecycle
 from bikesched._app.queue import Queue
 from bikesched._app.recurring import Recurring
+from bikesched._app.sending import Sending
 from bikesched._base import arguments as check
 from bikesched._base.arguments import Duration, Key
 from bikesched._model.audit import Stored
@@ -29,7 +30,7 @@ P = TypeVar("P")
 R = TypeVar("R")
 
 
-class Client:
+class Client(Sending):
     """The base of `Bikesched` that starts its node, schedules, publishes and administers."""
 
     # Set by a framework: gives the connection of the calling thread's open transaction, which blocking calls join.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any, cast
 from uuid import UUID
 
@@ -23,9 +24,10 @@ from bikesched._model.retry_plan import (
     retry_options,
 )
 from bikesched._node.node import Node
-from bikesched._run.context import CurrentStep
+from bikesched._run.context import step_key
 from bikesched._run.step_types import find_step
 from bikesched._store.admin import AdminStore
+from bikesched._store.mailboxes import count_restarts
 from bikesched._store.retries import RetryChange
 
 MOST_NAMED = 3  # how many refusing steps a message names
@@ -51,12 +53,13 @@ async def preview(node: Node, job_id: UUID, options: Mapping[str, object]) -> Re
     jobs = {change["job_id"]: n for n, change in enumerate(changes) if change["step"] is None}
     steps = [change for change in changes if change["step"] is not None and change["action"] != "refuse"]
     steps.sort(key=lambda change: (jobs[change["job_id"]], change["sequence"]))
+    restarts = await node.store.run(partial(count_restarts, job_ids=list(jobs)))
     return RetryPlan(
         job_id,
         _explain(job_id, refusals, options) if refusals else None,
         bool(refusals) and all(change["reason"] in NEED_LATER for change in refusals),
         changes[0]["action"] == "unwind",
-        tuple(map(_step, steps)),
+        tuple(_step(change, restarts.get(change["job_id"])) for change in steps),
         len(jobs) - 1,
     )
 
@@ -117,8 +120,8 @@ def _explain_alike(job_id: UUID, alike: list[RetryChange], options: Mapping[str,
     return REFUSALS[alike[0]["reason"]].format(step=", ".join(names) + more)
 
 
-def _step(change: RetryChange) -> RetryStep:
+def _step(change: RetryChange, restarts: int | None) -> RetryStep:
     job_id, name, kind = UUID(int=change["job_id"].int), change["step"] or "", change["kind"]
-    key = CurrentStep(job_id, name, 1, change["generation"]).key if kind in ("step", "transaction", "poll") else None
+    key = step_key(job_id, restarts, change["generation"], name) if kind in ("step", "transaction", "poll") else None
     action, reason = cast(RetryAction, change["action"]), cast(RetryReason, change["reason"])
     return RetryStep(job_id, name, kind, action, reason, key, change["new_key"], change["undo_first"])

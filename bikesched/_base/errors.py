@@ -81,6 +81,10 @@ class SerializationError(InvalidArgument):
     """A value would not arrive as sent, or a stored one does not fit its type."""
 
 
+class MailboxFull(BikeschedError):
+    """A mailbox has as many unread messages for that key as it may. Nothing was sent."""
+
+
 class UsageError(BikeschedError, RuntimeError):
     """A call was made at the wrong time or in the wrong place."""
 

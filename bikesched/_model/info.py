@@ -16,6 +16,7 @@ EXACT_UP_TO = 100_000  # a larger count of jobs is an estimate
 StepKind = Literal[
     "step", "transaction", "poll", "now", "sleep", "event", "any_event", "publish", "emit",
     "call", "spawn", "map", "children", "no_return", "compensation", "failure_handler", "patch", "defaults",
+    "receive", "send", "restart",
 ]  # fmt: skip
 BOOKKEEPING = ("patch", "defaults")  # records that keep replays alike, and stand for no work of the job
 StepState = Literal["waiting", "due", "succeeded", "failed", "timed_out"]
@@ -74,6 +75,8 @@ class StepInfo:
         attempts: How often its function has run, not counting runs that a crash cut short.
         wake_at: While it is `waiting`: its deadline, or the time of its next try.
         events: The name and key of each event that it waits for.
+        mailboxes: The name and key of each mailbox that it waits for.
+        interrupted: It was cancelled before it had an outcome, by its handler or by the job's end. It is then `due`.
         compensable: It is undone if the job fails or is cancelled, by its `compensate=` or `abort=`.
         outcome_unknown: It may have had its effect, but gave no result, and has not been undone.
     """
@@ -89,6 +92,8 @@ class StepInfo:
     events: tuple[tuple[str, str], ...]
     compensable: bool
     outcome_unknown: bool
+    mailboxes: tuple[tuple[str, str], ...]
+    interrupted: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +106,7 @@ class JobInfo:
         run_at: When it was or will be due; None while it waits with no deadline.
         started_at: When its latest run started.
         compensating: It has failed or been cancelled, and is still being undone.
+        restarts: How often it has called `job.restart`. `steps` are those since then.
     """
 
     id: UUID
@@ -124,3 +130,4 @@ class JobInfo:
     progress: Progress | None
     metadata: Mapping[str, object]
     steps: tuple[StepInfo, ...]
+    restarts: int

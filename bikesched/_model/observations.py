@@ -16,8 +16,9 @@ from bikesched._model.info import StepKind
 logger = logging.getLogger("bikesched")
 
 RunOutcome = Literal[
-    "succeeded", "retrying", "failed", "cancelled", "suspended", "postponed", "released", "unwound", "lost", "held"
-]
+    "succeeded", "retrying", "failed", "cancelled", "suspended", "postponed", "released", "unwound", "lost", "held",
+    "restarted",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,15 @@ class EventPublished:
 
     event_id: UUID
     name: str
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class MessageSent:
+    """A message was stored. With `connection=`, the caller's transaction may still roll it back."""
+
+    message_id: UUID
+    mailbox: str
     key: str
 
 
@@ -92,7 +102,7 @@ class ItemsEmitted:
     count: int
 
 
-Observation = JobScheduled | ItemsEmitted | EventPublished | RunStarted | RunEnded | StepEnded
+Observation = JobScheduled | ItemsEmitted | EventPublished | MessageSent | RunStarted | RunEnded | StepEnded
 Observer = Callable[[Observation], object]
 
 

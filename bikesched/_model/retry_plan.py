@@ -44,6 +44,8 @@ REFUSALS = {
     "live": "it has not ended",
     "succeeded": "it has succeeded, and can only be retried from a step (from_step)",
     "occurrence": "its recurrence has another occurrence that is live",
+    "mailbox_read": "a later job has taken messages from its mailbox",
+    "mailbox_held": "another job holds its mailbox now. Cancel that one first",
     "not_undone": "it could not be undone. First retry it without from_step and new_keys, or resolve its steps",
     "no_such_step": "it has no {step}",
     "live_children": "some of its children have not ended",
@@ -109,7 +111,7 @@ class RetryStep:
         elif self.action == "retry_children" or (self.action == "rerun" and self.kind in ("call", "map")):
             what = "retries its unsuccessful children, with their old payloads"
         elif self.action == "rerun":
-            what = "is recorded anew" if self.kind in ("now", "emit", "publish") else "waits again"
+            what = "is recorded anew" if self.kind in ("now", "emit", "send", "publish") else "waits again"
         else:
             words = {"replace": "starts new children", "recheck": "waits again if its key has changed", "keep": "stays"}
             what = words[self.action]

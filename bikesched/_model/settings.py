@@ -33,6 +33,7 @@ class Settings:
     transaction_connections: int
     threads: int | None
     processes: int | None
+    lingers: bool = True  # see _run/receivers.py. The test harness turns it off
 
 
 def schema_of(value: object) -> str:

@@ -120,9 +120,13 @@ class PollOptions(CatchUpOption, total=False):
 class WithOptions(Generic[P]):
     """A payload with options of its own, made by `TypedJob.with_options`."""
 
-    name: str
+    job: TypedJob[P, Any]
     payload: P
     options: ScheduleOptions
+
+    @property
+    def name(self) -> str:
+        return self.job.name
 
 
 class TypedJob(Generic[P, R]):
@@ -165,8 +169,8 @@ class TypedJob(Generic[P, R]):
         return self._fn
 
     def with_options(self, payload: P, **options: Unpack[ScheduleOptions]) -> WithOptions[P]:
-        """An item for `schedule_many` or `job.map` that has options of its own."""
-        return WithOptions(self.name, payload, options)
+        """An item for `schedule_many` or `job.map` that has options of its own, or the job for `send` to start."""
+        return WithOptions(self, payload, options)
 
     def __repr__(self) -> str:
         return f"TypedJob({self.name!r})"

@@ -33,9 +33,11 @@ from bikesched._store.notifications import (
     CallersOverlap,
     CancelRequested,
     ClockStepped,
+    EventsCame,
     InboxFilled,
     JobsDue,
     LimitFreed,
+    MessagesSent,
     Notification,
     RecurrenceSet,
     RulesChanged,
@@ -83,6 +85,8 @@ class Worker(Service):
         self._declaring = Retries(pool.failing, "store the recurrence of a new handler", DECLARE_TIMEOUT, 30)
         self.lease = lease = Lease()
         self.dispatcher = Dispatcher(context, settings, node_id, lease, on_outcomes, self._on_lost_answer)
+        if settings.lingers:
+            context.receivers.allow_lingering(self.dispatcher.slots.lend, lambda: listener.receiving, settings.slots)
         self.heartbeat = Heartbeat(
             context,
             settings,
@@ -137,6 +141,7 @@ class Worker(Service):
 
     async def drain(self) -> None:
         self._context.stopping = True
+        self._context.receivers.end_lingering()
         self.dispatcher.slots.hand_back_waiting()
         if not await self.dispatcher.drained(self._settings.shutdown_timeout):
             self.dispatcher.slots.hand_back_all()
@@ -177,6 +182,11 @@ class Worker(Service):
                     dispatcher.wake()
             case InboxFilled():
                 self.matcher.wake()
+            case MessagesSent():
+                self._context.receivers.tell(notification.addresses)
+            case EventsCame():
+                for job_id in dispatcher.runs.keys() & notification.job_ids:
+                    dispatcher.runs[job_id].branches.check_now()
             case TimerSet():
                 self.timers.wake(notification.due_in)
             case RecurrenceSet():
@@ -192,6 +202,7 @@ class Worker(Service):
             case ClockStepped():
                 self.clock_watch.wake()
             case RulesChanged():
+                self._context.receivers.end_lingering()
                 dispatcher.slots.hand_back_waiting()
                 self.wake()
 

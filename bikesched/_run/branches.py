@@ -9,7 +9,8 @@ when nothing is in flight and no branch has called for a while; until then, park
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from bikesched._base.errors import Suspended
@@ -52,6 +53,7 @@ class Branches:
         self._loop = asyncio.get_running_loop()
         self.interruptible: set[Task] = set()  # tasks that are inside a step's function
         self._protected: set[Task] = set()  # attempts of compensable steps, which a cancel lets finish
+        self._awaiting_protected: set[Task] = set()
         self._writes = 0
         self._parked: dict[asyncio.Future[None], tuple[Task, str | None]] = {}
         self._known: dict[Task, int] = {}  # every branch so far, with its number
@@ -77,6 +79,11 @@ class Branches:
         return len(self.interruptible) + len(self._protected)
 
     @property
+    def runs_wanted_step(self) -> bool:
+        """Whether a step is running whose caller has not been cancelled."""
+        return any(not task.cancelling() for task in self.interruptible | self._awaiting_protected)
+
+    @property
     def alive(self) -> bool:
         """Whether a branch has yet to end. It counts any parked task, so call it from one that is not parked."""
         return bool(self._active or self._parked)
@@ -100,6 +107,13 @@ class Branches:
         if self._check_timer is None:
             self._check_timer = self._loop.call_later(self._check_pause, self._check)
 
+    def check_now(self) -> None:
+        """Check the parked waits, and again soon, for one that was about to park."""
+        if self._check_timer is not None:
+            self._check_timer.cancel()
+        self._check_pause = FIRST_CHECK / 2
+        self._check()
+
     def note_call(self) -> None:
         """Register the task that makes a `job.*` call, and restart the count-down to suspension."""
         task = this_task()
@@ -114,7 +128,11 @@ class Branches:
         """Run a step's attempt, during which the run does not suspend."""
         if protected:
             task = self.protect(attempt)
-            await asyncio.wait([task])  # on Python 3.14, shield() logs the task's error if its caller was cancelled
+            self._awaiting_protected.add(caller := this_task())
+            try:
+                await asyncio.wait([task])  # on Python 3.14, shield() logs the task's error if its caller was cancelled
+            finally:
+                self._awaiting_protected.discard(caller)
             return task.result()
         self.interruptible.add(own := this_task())
         try:
@@ -137,6 +155,15 @@ class Branches:
     def end_write(self) -> None:
         self._writes -= 1
         self._reset_count_down()
+
+    @contextmanager
+    def kept_awake(self) -> Iterator[None]:
+        """The run does not suspend inside the block."""
+        self.begin_write()
+        try:
+            yield
+        finally:
+            self.end_write()
 
     async def park(self, step: str | None, future: asyncio.Future[None] | None = None) -> None:
         """Wait until `resume` names the step. If the run is sealed first, this raises."""
@@ -217,9 +244,7 @@ class Branches:
 
     def _step_ended(self) -> None:
         if self._check_timer is not None and self._check_pause > FIRST_CHECK:
-            self._check_timer.cancel()
-            self._check_pause = FIRST_CHECK / 2
-            self._check()
+            self.check_now()
         self._reset_count_down()
 
     def _reset_count_down(self) -> None:

@@ -51,7 +51,8 @@ class CurrentStep:
     @property
     def key(self) -> str:
         """An idempotency key for other systems. It survives retries and crashes, until the step is undone."""
-        return str(uuid5(self._job_id, f"{self._generation}:{self.name}"))
+        run = self._run or running.get()
+        return step_key(self._job_id, None if run is None else run.claim["restarts"], self._generation, self.name)
 
     def emit(self, stream: Stream[T], value: T) -> None:
         """Add an item to the job's stream. Any thread may call this, and it waits for no commit.
@@ -95,6 +96,10 @@ StepWrapper = Callable[[CurrentStep], AbstractContextManager[object]]
 
 running: ContextVar[RunIdentity | None] = ContextVar("bikesched.run", default=None)
 stepping: ContextVar[CurrentStep | None] = ContextVar("bikesched.step", default=None)
+
+
+def step_key(job_id: UUID, restarts: int | None, generation: int, name: str) -> str:
+    return str(uuid5(job_id, f"{restarts}/{generation}:{name}" if restarts else f"{generation}:{name}"))
 
 
 def current_step() -> CurrentStep:

@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from hashlib import sha256
 from typing import Any, NoReturn, Protocol
 from uuid import UUID
@@ -17,8 +17,9 @@ from pydantic_core import to_json
 from bikesched._base.errors import BikeschedError, SerializationError, UsageError
 from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind, StepState
+from bikesched._model.mailboxes import NewMessage
 from bikesched._model.new_jobs import NewEvent
-from bikesched._model.observations import EventPublished, ItemsEmitted, JobScheduled, Observation
+from bikesched._model.observations import EventPublished, ItemsEmitted, JobScheduled, MessageSent, Observation
 from bikesched._run.branches import Branches, BranchOwner
 from bikesched._run.completion_order import CompletionOrder
 from bikesched._run.context import RunIdentity, stepping
@@ -82,6 +83,7 @@ class Journal:
         self.went_on = False  # the handler has had the outcome of a step that this run recorded
         self.was_interrupted: bool | None = None  # whether an earlier run may have left a step unrecorded, once asked
         self.after_failures: AfterFailures | None = None  # from the first failure on
+        self.took_message = False  # in this run
         self._pinned = False
         self._defaults_stored: list[asyncio.Future[WriteResult]] = []
         self._sequence = self._loaded_sequence = 0
@@ -100,6 +102,11 @@ class Journal:
             self.renames = Renames(self._run.handler.fn, at_risk, self.steps.values())
         if settled := [step for step in self.steps.values() if step.settled]:
             self._order = self._new_order(settled)
+
+    @cached_property
+    def receiving(self) -> asyncio.Lock:
+        """Held by the wait that is taking a message: see waits/messages.py."""
+        return asyncio.Lock()
 
     @property
     def past(self) -> Mark | None:
@@ -212,6 +219,8 @@ class Journal:
         """The step is settled. Returns when the handler may have its outcome."""
         if self._order is not None:
             await self._order.after(step)
+        if step.before_delivery is not None:
+            step.before_delivery(step)
         if step.state != "succeeded" or step.child_count:  # a map may return its children's failures
             self.after_failures = self.after_failures or AfterFailures()
             self.after_failures.failed(step.name, self._run.branches.current, self._run.branches.count)
@@ -365,6 +374,8 @@ class Journal:
 def _observations(run: JournalOwner, effect: Effect) -> list[Observation]:
     if isinstance(effect, Emitted):
         return [] if effect.item is None else [ItemsEmitted(run.id, run.handler.job.name, effect.item.stream, 1)]
+    if isinstance(effect, NewMessage):
+        return [MessageSent(UUID(effect.id), effect.mailbox, effect.key)]
     if isinstance(effect, NewEvent):
         return [EventPublished(UUID(effect.id), effect.name, effect.key)]
     return [JobScheduled(UUID(id), job.name, job.queue) for id, job in zip(effect.ids, effect.options, strict=True)]

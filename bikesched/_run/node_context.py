@@ -15,6 +15,7 @@ from bikesched._model.observations import Observers
 from bikesched._model.tallies import Tallies
 from bikesched._run.execution import Executor
 from bikesched._run.handler import FailureHandler, Handler
+from bikesched._run.receivers import Receivers
 from bikesched._store.database import Database
 from bikesched._store.steps import StepStore
 
@@ -37,6 +38,7 @@ class NodeContext:
     stopping: bool = False
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)  # each handler gets a copy
     tallies: Tallies = field(default_factory=Tallies)
+    receivers: Receivers = field(default_factory=Receivers)
     setbacks: dict[UUID, tuple[Retries, asyncio.TimerHandle]] = field(default_factory=dict)  # see unwind/setbacks.py
 
     def failure_handler(self, name: str) -> FailureHandler | None:

@@ -16,7 +16,10 @@ class WaitContext(RunIdentity, Protocol):
 
     outcome: Outcome | None
     unwinding: bool
+    claimed: float
 
+    @property
+    def run_timeout(self) -> float | None: ...
     @property
     def journal(self) -> Journal: ...
     @property
@@ -41,7 +44,5 @@ class JobContext(StepContext, Protocol):
 
     queue: str
 
-    @property
-    def run_timeout(self) -> float | None: ...
     def extend_timeout(self, seconds: float) -> None: ...
     def cancel(self, reason: str | None = None) -> None: ...

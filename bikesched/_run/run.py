@@ -33,7 +33,7 @@ from bikesched._store.dispatch import ClaimedJob
 
 logger = logging.getLogger("bikesched")
 
-_PAUSES = ("suspended", "postponed", "released", "held")
+_PAUSES = ("suspended", "postponed", "released", "held", "restarted")
 
 
 class Run:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Literal
@@ -44,6 +45,7 @@ class Step:
     child_count: int | None = None
     order: int | None = None  # its number in the completion order
     unknown_calls: tuple[Call, ...] = ()  # those that may have had an effect of which no result is recorded
+    before_delivery: Callable[[Step], None] | None = None  # called just before the handler gets the outcome
 
     @classmethod
     def stored(cls, row: StoredStep) -> Step:

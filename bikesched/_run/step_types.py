@@ -29,7 +29,7 @@ async def find_step(node: NodeContext, job: JobDetail, name: str) -> Plan | None
     claim = {
         "id": info.id, "run": 0, "payload": job.payload, "attempt": info.attempt, "max_attempts": job.max_attempts,
         "run_timeout": TIMEOUT, "reference": info.reference, "group_key": info.group, "occurrence": None,
-        "metadata": json.dumps(info.metadata), "fate": None, "at_risk": None,
+        "metadata": json.dumps(info.metadata), "fate": None, "restarts": info.restarts, "at_risk": None,
         "created_at": info.created_at.timestamp(),
     }  # fmt: skip
     run = Run(node, handler, cast(ClaimedJob, claim), info.queue, lambda _: None)

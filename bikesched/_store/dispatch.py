@@ -38,6 +38,7 @@ class ClaimedJob(TypedDict):
     crashes: int
     cohort: int | None  # for a suspect: how many suspects may share a node with it. None: one
     blame: int | None  # for a suspect: the evidence against it
+    restarts: int | None
 
 
 @dataclass(slots=True)

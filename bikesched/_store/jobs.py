@@ -15,11 +15,13 @@ from pydantic import TypeAdapter
 
 from bikesched._model.audit import Call
 from bikesched._model.info import JobInfo
+from bikesched._model.mailboxes import NewMessage
 from bikesched._model.new_jobs import JobBatch, NewEvent, NewJobs
 from bikesched._store.batcher import SKIPPED, Batcher, Skipped
 from bikesched._store.callers import Callers
 from bikesched._store.held import when_free
 from bikesched._store.inserts import Holders, insert_events, insert_jobs
+from bikesched._store.mailboxes import Sent, insert_messages
 from bikesched._store.pool import KeyBusy, Pool
 from bikesched._store.recurrences import RecurrenceStore
 from bikesched._store.retries import RetryChange, retry_job
@@ -54,11 +56,18 @@ class JobStore:
         self._timeout = timeout
         self._new_jobs = Batcher(pool, self._insert_jobs, timeout)
         self._new_events = Batcher(pool, self._insert_events, timeout)
+        self._new_messages = Batcher(pool, self._insert_messages, timeout, width=1)  # one at a time keeps their order
         self._cancels: Batcher[tuple[UUID, str | None, bool], bool] = Batcher(pool, self._cancel, timeout, width=1)
         self._infos = Batcher(pool, self._describe, timeout)
 
     async def close(self, timeout: float) -> None:
-        batchers: list[Batcher[Any, Any]] = [self._new_jobs, self._new_events, self._cancels, self._infos]
+        batchers: list[Batcher[Any, Any]] = [
+            self._new_jobs,
+            self._new_events,
+            self._new_messages,
+            self._cancels,
+            self._infos,
+        ]
         await asyncio.gather(self.recurrences.close(timeout), *(batcher.close(timeout) for batcher in batchers))
 
     async def run(self, operation: Callable[[Session], Awaitable[T]]) -> T:
@@ -95,6 +104,14 @@ class JobStore:
         except KeyBusy:
             return await self._wait_for_key(self._insert_events, event)
 
+    async def send(self, message: NewMessage, connection: object) -> Sent | None:
+        if connection is not None:
+            return (await insert_messages(await self.callers.session(connection), [message], self.history))[0]
+        try:
+            return await self._new_messages.submit(message, message.weight)
+        except KeyBusy:
+            return await self._wait_for_key(self._insert_messages, message, "the mailbox or the idempotency_key")
+
     async def cancel(self, job_id: UUID, reason: str | None, compensate: bool) -> bool:
         return await self._cancels.submit((job_id, reason, compensate))
 
@@ -109,14 +126,16 @@ class JobStore:
         text = await self._infos.submit(job_id)
         return None if text is None else job_info(text)
 
-    async def _wait_for_key(self, send: Callable[[Session, list[T]], Awaitable[Sequence[R]]], item: T) -> R:
+    async def _wait_for_key(
+        self, send: Callable[[Session, list[T]], Awaitable[Sequence[R]]], item: T, what: str = "the idempotency_key"
+    ) -> R:
         """Resend an item until its idempotency key is free. It goes alone, so that it delays no other caller."""
 
         def resend(session: Session) -> Awaitable[Sequence[R]]:
             session.resent = True
             return send(session, [item])
 
-        return (await when_free(lambda: self.run(resend), self._timeout, "the idempotency_key"))[0]
+        return (await when_free(lambda: self.run(resend), self._timeout, what))[0]
 
     async def _insert_jobs(self, session: Session, groups: list[JobBatch]) -> list[Holders]:
         if self._worker and len(groups) == 1 and (shortcut := self._worker.insert_and_claim(session, groups[0])):
@@ -129,6 +148,12 @@ class JobStore:
         holders = await insert_events(session, events)
         self.after_write()
         return holders
+
+    async def _insert_messages(self, session: Session, messages: list[NewMessage]) -> list[Sent | None]:
+        # A message may wait for its batch, and then for a key, each for the timeout.
+        sent = await insert_messages(session, messages, self.history, resent_for=2 * self._timeout + 10)
+        self.after_write()
+        return sent
 
     async def _cancel(self, session: Session, requests: list[tuple[UUID, str | None, bool]]) -> list[bool | Skipped]:
         alike: defaultdict[tuple[str | None, bool], list[UUID]] = defaultdict(list)

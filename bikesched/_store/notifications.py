@@ -35,6 +35,18 @@ class CancelRequested:
 
 
 @dataclass(slots=True)
+class MessagesSent:
+    addresses: list[str]
+
+
+@dataclass(slots=True)
+class EventsCame:
+    """These running jobs have a wait for an event that was published."""
+
+    job_ids: list[UUID]
+
+
+@dataclass(slots=True)
 class InboxFilled:
     """The inbox has new entries."""
 
@@ -76,6 +88,8 @@ Notification = (
     | JobsEnded
     | StreamsChanged
     | CancelRequested
+    | MessagesSent
+    | EventsCame
     | InboxFilled
     | TimerSet
     | RecurrenceSet
@@ -95,6 +109,10 @@ def parse_notification(message: str) -> Notification | None:
             return JobsEnded(map(UUID, ids))
         case ["emitted", *ids]:
             return StreamsChanged(map(UUID, ids))
+        case ["messages", *addresses]:
+            return MessagesSent(addresses)
+        case ["events", *ids]:
+            return EventsCame([UUID(each) for each in ids])
         case ["inbox", *_]:
             return InboxFilled()
         case ["timer", due_in]:

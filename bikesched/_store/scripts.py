@@ -12,6 +12,7 @@ from hashlib import sha256
 from bikesched._base.arguments import MAX_INT, MAX_KEY, MAX_NAME, MAX_SECONDS
 from bikesched._codec.differences import MAX_DEPTH
 from bikesched._model.info import EXACT_UP_TO, JobState
+from bikesched._model.mailboxes import MAX_UNREAD
 from bikesched._model.new_jobs import EVENT_TTL, MAX_METADATA
 from bikesched._model.settings import DEFAULT_MAX_PAYLOAD
 from bikesched._store.release import MigrationStep, StepKind, function_definitions, read_sql, release
@@ -38,6 +39,7 @@ _CONSTANTS = {
     "max_depth": MAX_DEPTH,
     "too_deep": MAX_DEPTH + 1,
     "event_ttl": EVENT_TTL.total_seconds(),
+    "max_unread": MAX_UNREAD,
     "exact_up_to": EXACT_UP_TO,
     "job_states": f"'{{{','.join(JobState)}}}'",
     "live_states": f"'{{{','.join(state for state in JobState if not state.ended)}}}'",

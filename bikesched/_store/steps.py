@@ -13,16 +13,18 @@ from uuid import UUID
 from bikesched._base.budget import SIZE_CLASSES, size_class
 from bikesched._base.tasks import spawn
 from bikesched._model.info import StepKind, StepState
+from bikesched._model.mailboxes import NewMessage
 from bikesched._model.new_jobs import JobBatch, NewEvent
 from bikesched._store.batcher import SKIPPED, Batcher, Skipped
 from bikesched._store.columns import columns, folded
 from bikesched._store.inserts import insert_events, insert_jobs
 from bikesched._store.large_steps import SharedResults, StepMemory
+from bikesched._store.mailboxes import insert_messages
 from bikesched._store.pool import Pool
 from bikesched._store.session import Session
 from bikesched._store.streams import Chunk, Emitted, store_chunks, store_emitted
 
-Effect = JobBatch | Emitted | NewEvent
+Effect = JobBatch | Emitted | NewEvent | NewMessage
 
 _MAY_SHARE = ("event", "any_event", "call", "map", "children")  # the kinds whose result may be stored elsewhere
 
@@ -275,6 +277,12 @@ class StepStore:
                 await insert_jobs(session, children, self._history)
             if events := [effect for effect in effects if isinstance(effect, NewEvent)]:
                 await insert_events(session, events)
+            if messages := [effect for effect in effects if isinstance(effect, NewMessage)]:
+                for message, sent in zip(
+                    messages, await insert_messages(session, messages, self._history), strict=True
+                ):
+                    if sent is not None and sent.id is None:
+                        raise message.refusal()
             await store_emitted(session, [effect for effect in effects if isinstance(effect, Emitted)])
         return answers
 

@@ -42,6 +42,8 @@ class Reports:
             "has_failure_handler": self._context.failure_handler(run.handler.job.name) is not None,
             "cut_short": run.cut_short or None,
         }  # fmt: skip
+        if outcome.kind == "restarted":
+            fields["payload"] = outcome.result
         if outcome.kind == "failed":
             steps, after = run.journal.steps, run.journal.after_failures
             fields["ended_by"] = failures = ended_by(outcome.exception, steps)

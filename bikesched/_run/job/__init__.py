@@ -9,13 +9,14 @@ from bikesched._base.errors import UsageError
 from bikesched._run.blocking_job import P, S
 from bikesched._run.context import running
 from bikesched._run.job.children import JobChildren
+from bikesched._run.job.mailboxes import JobMailboxes
 from bikesched._run.job.steps import JobSteps
 from bikesched._run.job.streams import JobStreams
 from bikesched._run.job.waits import JobWaits
 from bikesched._run.protocols import JobContext
 
 
-class Job(JobSteps, JobWaits, JobChildren, JobStreams, Generic[P, S]):
+class Job(JobSteps, JobWaits, JobChildren, JobMailboxes, JobStreams, Generic[P, S]):
     """One run of a job. Annotate it as `Job[Payload]`, or as `Job[Payload, Resources]` to type `resources` too.
 
     The handler runs again from the top after each wait, retry or crash. Steps that are recorded return their results

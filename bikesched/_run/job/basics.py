@@ -45,7 +45,7 @@ class JobBasics:
 
     @property
     def attempt(self) -> int:
-        """Counts from 1. Waits, step retries, crashes and restarts use none."""
+        """Counts from 1. Waits, step retries, crashes and shutdowns use none."""
         return self._run.claim["attempt"]
 
     @property

@@ -10,6 +10,7 @@ from uuid import UUID
 from pydantic import JsonValue
 
 from bikesched._base.arguments import Key, key_of
+from bikesched._model.mailboxes import Mailbox
 from bikesched._model.typed import TypedEvent, event_of
 from bikesched._run.arguments import When, checked, duration_or_until
 from bikesched._run.job.basics import JobBasics
@@ -98,13 +99,16 @@ class JobWaits(JobBasics):
     async def wait_for_any(
         self,
         name: str,
-        events: Mapping[str, tuple[TypedEvent[Any] | str, Key]],
+        events: Mapping[str, tuple[TypedEvent[Any] | Mailbox[Any] | str, Key]],
         *,
         timeout: When | None = None,
         since: datetime | None = None,
         catch_up: bool = False,
     ) -> tuple[str, object]:
-        """Wait for the first of several events, given as `{label: (event, key)}`. Returns its label and payload."""
+        """Wait for the first of several events or messages, given as `{label: (event or mailbox, key)}`.
+
+        Returns its label and payload. The other mailboxes keep their messages.
+        """
         with checked(name):
             name, choices = self._name(name, catch_up, events=events), event_choices(events)
         return await take_event(self._run, name, "any_event", choices, timeout, since)

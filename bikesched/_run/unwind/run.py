@@ -38,7 +38,11 @@ class UndoableRun(Run):
 
     def puts_off_success(self) -> bool:
         assert self.outcome is not None
-        if self.outcome.kind != "succeeded" or self.unwinding or not record_leftovers(self, self.outcome.result):
+        if (
+            self.outcome.kind not in ("succeeded", "restarted")
+            or self.unwinding
+            or not record_leftovers(self, self.outcome)
+        ):
             return False
         self.outcome = Outcome("released")
         return True
@@ -87,9 +91,9 @@ class UndoableRun(Run):
         return self._not_undone("; ".join(not_undone[:5]), keeps_error=fate["ending"] == "failed")
 
     async def _undo_leftovers(self, _: Job[Any]) -> Outcome:
-        result, not_undone = await undo_leftovers(self, self._best_payload)
+        outcome, not_undone = await undo_leftovers(self, self._best_payload)
         if not not_undone:
-            return Outcome("succeeded", result)
+            return outcome
         problem = "; ".join(not_undone[:5])
         return self._not_undone(f"{problem}. The handler has returned, and its other steps stay done")
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any, NoReturn
 from uuid import UUID
 
 from bikesched._base.arguments import aware, key_of, name_of, wrong_type
 from bikesched._base.errors import ErrorInfo, InvalidArgument, SerializationError, UsageError
 from bikesched._model.info import StepKind
+from bikesched._model.mailboxes import Mailbox
 from bikesched._model.new_jobs import NewEvent
 from bikesched._model.typed import TypedEvent, event_of
 from bikesched._run.arguments import checked
 from bikesched._run.protocols import WaitContext
 from bikesched._run.step import RESERVED, UNWINDING, Step
+from bikesched._run.waits.messages import Receive, Source
 from bikesched._run.waits.record import optional_deadline, record_once, wait
 
-Choices = Mapping[str, tuple[TypedEvent[Any], str]]
+Choice = tuple[TypedEvent[Any] | Mailbox[Any], str]
+Choices = Mapping[str, Choice]
 
 
 async def take_event(
@@ -25,8 +28,11 @@ async def take_event(
 ) -> tuple[str, Any]:
     with checked(name):
         limits = {"since": None if since is None else aware(since, "since"), **optional_deadline(timeout)}
-    events = [(label, event.name, key) for label, (event, key) in choices.items()]
-    step, misfits = await wait(run, name, kind, settled=_kept_event(run, name, events), events=events, **limits), 0
+    sources: list[Source] = [
+        (label, source.name, key, True) if isinstance(source, Mailbox) else (label, source.name, key)
+        for label, (source, key) in choices.items()
+    ]
+    step, misfits = await _wait_for_first(run, name, kind, sources, limits), 0
     while True:
         # An event that does not fit its type fails the job. After a manual retry it is loaded again, since the type
         # may have been mended. If it still does not fit, a further wait takes the next event.
@@ -39,10 +45,19 @@ async def take_event(
             except SerializationError as error:
                 if state != "due":
                     await _fail_until_retried(run, next_wait, kind, error)
-        step = await wait(run, next_wait, kind, settled=_kept_event(run, next_wait, events), events=events, **limits)
+        step = await _wait_for_first(run, next_wait, kind, sources, limits)
 
 
-def _kept_event(run: WaitContext, name: str, events: list[tuple[str, str, str]]) -> str | None:
+def _wait_for_first(
+    run: WaitContext, name: str, kind: StepKind, sources: list[Source], limits: dict[str, Any]
+) -> Awaitable[Step]:
+    kept = _kept_event(run, name, sources)
+    if any(len(source) == 4 for source in sources):
+        return Receive(run, name, kind, sources, **limits).wait(kept)
+    return wait(run, name, kind, settled=kept, events=sources, **limits)
+
+
+def _kept_event(run: WaitContext, name: str, events: list[Source]) -> str | None:
     """The payload that a wait took before a retry by hand reopened it, if it still waits for that event's key."""
     step = run.journal.steps.get(name)
     if step is None or step.state != "due" or step.result is None:
@@ -54,9 +69,13 @@ def _kept_event(run: WaitContext, name: str, events: list[tuple[str, str, str]])
 def _taken(run: WaitContext, name: str, step: Step, choices: Choices) -> tuple[str, Any]:
     if step.label is None or step.label not in choices:
         run.journal.misuse(UsageError(f"step {name!r} took the event {step.label!r}, which it no longer waits for"))
-    event = choices[step.label][0]
-    codec = run.node.builder.codecs.of(event.payload_type)
-    payload = codec.load(text := step.result or "", f"the event {event.name!r} in step {name!r}")
+    source, key = choices[step.label]
+    if isinstance(source, Mailbox):
+        annotation, what = source.message_type, f"the message of mailbox {source.name!r} and key {key!r:.100}"
+    else:
+        annotation, what = source.payload_type, f"the event {source.name!r}"
+    codec = run.node.builder.codecs.of(annotation)
+    payload = codec.load(text := step.result or "", f"{what} in step {name!r}")
     return step.label, run.journal.with_fixed_defaults(payload, codec, text, name)
 
 
@@ -81,7 +100,13 @@ def event_choices(events: object) -> Choices:
         raise wrong_type("events", "a dict of {label: (event, key)}", events)
     if not events:
         raise InvalidArgument("events must not be empty")
-    return {name_of(label, "a label"): event_and_key(pair, f"events[{label!r}]") for label, pair in events.items()}
+    return {name_of(label, "a label"): _choice(pair, f"events[{label!r}]") for label, pair in events.items()}
+
+
+def _choice(pair: object, argument: str) -> Choice:
+    if isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Mailbox):
+        return pair[0], key_of(pair[1], f"the key in {argument}")
+    return event_and_key(pair, argument)
 
 
 def event_and_key(pair: object, argument: str) -> tuple[TypedEvent[Any], str]:

@@ -84,6 +84,8 @@ CREATE TABLE bikesched_jobs (
     mark_detail     text,                        -- JSON: see _run/mark_detail.py
     interrupted     boolean,                     -- its next step may have begun, so job.patched must not rename it
     after_failure   text[],                      -- the steps that it came to because of those in `ended_by`
+    holds_mailbox   boolean,                     -- it has rows in bikesched_mailbox_holders
+    restarts        integer,                     -- NULL: none
     serial          bigint,                      -- see bikesched_serials
     at_risk         text                         -- JSON: see _run/renames.py
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
@@ -193,11 +195,11 @@ CREATE TABLE bikesched_steps (
     wake_at     timestamptz,
     deadline    timestamptz,
     since       timestamptz,
-    events      jsonb,                        -- [[label, name, key], ...]
+    events      jsonb,                        -- [[label, name, key], ...], with a further `true` for a mailbox
     topics      bytea[],                      -- their digests, in that order
     event_id    uuid,                         -- the event that it took
     label       text,                         -- and which of `events` that was
-    seen        uuid[],                       -- the events that have already woken a poll step
+    seen        uuid[],                       -- the events that have woken a poll step, or the message that it took
     children    jsonb,                        -- {step, count, parallelism, tolerant, owned}
 
     unknown_calls jsonb,                      -- see bikesched_unknown_calls
@@ -255,6 +257,69 @@ CREATE TABLE bikesched_waits (
     step   text COLLATE "C" NOT NULL,
     PRIMARY KEY (topic, job_id, step)
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+
+-- A message is unread until a step takes it, and copies its payload. See functions/mailbox.sql.
+CREATE TABLE bikesched_messages (
+    id                 uuid PRIMARY KEY,
+    position           bigint GENERATED ALWAYS AS IDENTITY,  -- the order of taking
+    ordinal            bigint NOT NULL,   -- one more than that of the unread message before it, to estimate their count
+    sent_at            timestamptz NOT NULL,
+    resent_until       timestamptz,       -- its sender may send it again until then, after a lost answer
+    ttl_ends_at        timestamptz NOT NULL,
+    expires_at         timestamptz,       -- when retention next looks at it
+    taken_at           timestamptz,
+    taken_by           uuid,
+    outlasts           uuid,              -- its mailbox's holder, if that was failing or cancelled when it was sent
+    has_ttl            boolean NOT NULL,  -- otherwise it outlives ttl_ends_at while a job holds its mailbox
+    address            bytea NOT NULL,    -- the digest of mailbox and key
+    mailbox            text COLLATE "C" NOT NULL,
+    key                text COLLATE "C" NOT NULL,
+    step               text COLLATE "C",  -- that took it
+    idempotency_digest bytea,
+    start              jsonb,             -- the name and options of the job that it can start
+    start_payload      text,
+    payload            text               -- NULL once only its idempotency key is kept
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+
+CREATE INDEX bikesched_messages_unread ON bikesched_messages (address, position) WHERE taken_at IS NULL;
+CREATE INDEX bikesched_messages_expiry ON bikesched_messages (expires_at) WHERE expires_at IS NOT NULL;
+CREATE UNIQUE INDEX bikesched_messages_idempotency ON bikesched_messages (idempotency_digest)
+    WHERE idempotency_digest IS NOT NULL;
+CREATE INDEX bikesched_messages_kept_keys ON bikesched_messages (taken_at) WHERE expires_at IS NULL;
+
+-- No unread message of the address has a lower position, so a scan from here passes few dead index entries.
+CREATE TABLE bikesched_mailbox_cursors (
+    address  bytea PRIMARY KEY,
+    position bigint NOT NULL
+) WITH (fillfactor = 70);
+
+-- The jobs that hold a mailbox and key, or held it. See functions/mailbox_holders.sql.
+CREATE TABLE bikesched_mailbox_holders (
+    job_id      uuid NOT NULL,
+    number      bigint GENERATED ALWAYS AS IDENTITY,  -- orders the holders of an address
+    since       timestamptz NOT NULL,
+    ended_at    timestamptz,
+    first_taken bigint,                          -- the position of the first message that it took
+    left_unread bigint,                          -- the messages up to this position start no successor
+    started     boolean NOT NULL,                -- a message started it
+    superseded  boolean NOT NULL DEFAULT false,  -- it has ended, and a later job has taken a message
+    address     bytea NOT NULL,
+    mailbox     text COLLATE "C" NOT NULL,
+    key         text COLLATE "C" NOT NULL,
+    PRIMARY KEY (job_id, address)
+);
+
+CREATE INDEX bikesched_mailbox_holders_current ON bikesched_mailbox_holders (address, number) WHERE NOT superseded;
+-- Of two senders that start a job at once, this makes one wait for the other.
+CREATE UNIQUE INDEX bikesched_mailbox_holders_started ON bikesched_mailbox_holders (address)
+    WHERE started AND ended_at IS NULL;
+
+-- The events that a job took before its latest restart, which deleted the steps that said so.
+CREATE TABLE bikesched_events_taken_earlier (
+    job_id   uuid NOT NULL,
+    event_id uuid NOT NULL,
+    PRIMARY KEY (job_id, event_id)
+);
 
 -- Follow-up work that a node does after the commit that added it. When two transactions race, such as a publish and a
 -- wait, both append here without locking, so whichever commits last is seen together with the other.

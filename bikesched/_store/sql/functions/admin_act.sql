@@ -9,7 +9,7 @@ CREATE OR REPLACE FUNCTION bikesched_pausing_steps(job uuid, awaiting text[]) RE
 LANGUAGE plpgsql STABLE STRICT :settings AS $$
 BEGIN
     RETURN (SELECT array_agg(s.name) FROM bikesched_steps s WHERE s.job_id = job AND s.name = ANY (awaiting)
-              AND s.state = 'waiting' AND s.kind NOT IN ('event', 'any_event') AND s.children IS NULL);
+              AND s.state = 'waiting' AND s.kind NOT IN ('event', 'any_event', 'receive') AND s.children IS NULL);
 END $$;
 
 -- Whether an action that began then applies to a job in one of its states. A job that has ended since is not retried,

@@ -70,6 +70,7 @@ BEGIN
     SELECT array_agg(id) FILTER (WHERE run > 0) AS started,
            array_agg(bikesched_digest(name, idempotency_key)) FILTER (WHERE idempotency_key IS NOT NULL) AS keys,
            array_agg(id) FILTER (WHERE unique_digest IS NOT NULL) AS with_unique_key,
+           array_agg(id) FILTER (WHERE holds_mailbox) AS holders, array_agg(id) FILTER (WHERE restarts > 0) AS restarted,
            array_agg(id) FILTER (WHERE ended_at IS NULL AND run > 0) AS interrupted,
            array_agg(DISTINCT name) FILTER (WHERE node_id IS NOT NULL) AS running_names,
            array_agg(id) FILTER (WHERE node_id IS NOT NULL) AS running,
@@ -93,6 +94,10 @@ BEGIN
     PERFORM bikesched_delete_streams(removed.started);
     DELETE FROM bikesched_idempotency_keys k WHERE k.merged AND k.job_id = ANY (removed.with_unique_key);
     DELETE FROM bikesched_actions a WHERE a.job_id = ANY (ARRAY(SELECT id FROM deleted));
+    IF removed.holders IS NOT NULL THEN
+        PERFORM bikesched_forget_holders(removed.holders);
+    END IF;
+    DELETE FROM bikesched_events_taken_earlier t WHERE t.job_id = ANY (removed.restarted);
     IF removed.live IS NOT NULL THEN
         PERFORM bikesched_wake_dependents(removed.live), bikesched_notify_capacity(removed.running_names),
                 bikesched_add_to_inbox('orphans', NULL, removed.interrupted);

@@ -50,6 +50,7 @@ DECLARE
     moment timestamptz := bikesched_now();
     ended uuid[];
     with_dependents bikesched_ties[];
+    holders uuid[];
 BEGIN
     IF coalesce(cardinality(ids), 0) = 0 THEN
         RETURN '{}';
@@ -65,13 +66,17 @@ BEGIN
               -- The two are equal if no transaction has locked the row since the claim, which saves locking it first.
               j.xmax = j.xmin
               OR (SELECT true FROM bikesched_jobs own WHERE own.id = j.id FOR NO KEY UPDATE SKIP LOCKED)))
-        RETURNING j.id, CASE
+        RETURNING j.id, j.holds_mailbox, CASE
             WHEN num_nonnulls(j.watched, j.parent_id, j.group_digest, j.unique_digest, j.recurrence_id) > 0
             THEN (j.id, j.watched, j.parent_id, j.parent_step, j.group_digest, j.unique_digest,
                   j.recurrence_id)::bikesched_ties END AS dependents
     )
-    SELECT coalesce(array_agg(id), '{}'), array_agg(dependents) FILTER (WHERE (dependents).id IS NOT NULL)
-    INTO ended, with_dependents FROM changed;
+    SELECT coalesce(array_agg(id), '{}'), array_agg(dependents) FILTER (WHERE (dependents).id IS NOT NULL),
+           array_agg(id) FILTER (WHERE holds_mailbox)
+    INTO ended, with_dependents, holders FROM changed;
+    IF holders IS NOT NULL THEN
+        PERFORM bikesched_release_mailboxes(holders, final_state = 'succeeded');
+    END IF;
     IF with_dependents IS NOT NULL THEN
         PERFORM bikesched_wake_dependents(with_dependents);
     END IF;
@@ -182,13 +187,17 @@ BEGIN
     IF outcomes IS NOT NULL THEN
         skipped := skipped || bikesched_skip_locked_jobs(
             ARRAY(SELECT (outcome->>'id')::uuid FROM jsonb_array_elements(outcomes) outcome));
+        IF outcomes @> '[{"kind": "restarted"}]' THEN
+            skipped := skipped || bikesched_skip_locked_restarts(ARRAY(
+                SELECT (o->>'id')::uuid FROM jsonb_array_elements(outcomes) o WHERE o->>'kind' = 'restarted'));
+        END IF;
         WITH given AS (
             SELECT * FROM jsonb_to_recordset(outcomes) AS o (
                 id uuid, run integer, kind text, unwinding boolean, error jsonb, delay double precision, at timestamptz,
                 awaiting text[], reason text, has_failure_handler boolean, final_state text, unstarted boolean,
                 ended_by text[], after_failure text[], cut_short boolean,
                 mark text[], mark_sequence integer, mark_detail text, in_past boolean, divergence text,
-                interrupted boolean, at_risk text)
+                payload text, interrupted boolean, at_risk text)
             WHERE o.id <> ALL (skipped)
         ), owned AS (
             UPDATE bikesched_jobs j
@@ -213,6 +222,7 @@ BEGIN
                 WHEN o.kind = 'unwound' THEN o.final_state
                 WHEN o.kind = 'suspended' THEN 'suspend'
                 WHEN o.kind = 'held' THEN 'hold'
+                WHEN o.kind = 'restarted' THEN 'restart'
                 ELSE 'enqueue' END AS next_action
         )
         SELECT array_agg(id) FILTER (WHERE next_action = 'enqueue') AS queued,
@@ -220,6 +230,8 @@ BEGIN
                    FILTER (WHERE next_action = 'enqueue') AS due,
                array_agg(id) FILTER (WHERE next_action = 'suspend') AS suspended,
                array_agg(id) FILTER (WHERE next_action = 'hold') AS held,
+               array_agg(id) FILTER (WHERE next_action = 'restart') AS restarted,
+               array_agg(payload) FILTER (WHERE next_action = 'restart') AS payloads,
                array_agg(id) FILTER (WHERE next_action = 'abort') AS aborted,
                array_agg(id) FILTER (WHERE has_failure_handler) AS with_failure_handler,
                array_agg(id) FILTER (WHERE next_action = 'abort' AND kind <> ending) AS overruled,
@@ -236,6 +248,9 @@ BEGIN
                 bikesched_end(batch.failed, 'failed'), bikesched_end(batch.cancelled, 'cancelled'),
                 bikesched_end(batch.compensation_failed, 'compensation_failed');
         PERFORM bikesched_finish_rewinds(batch.failed || batch.cancelled);
+        IF batch.restarted IS NOT NULL THEN
+            PERFORM bikesched_restart(batch.restarted, batch.payloads);
+        END IF;
         IF batch.held IS NOT NULL THEN
             PERFORM bikesched_hold(batch.held);
         END IF;

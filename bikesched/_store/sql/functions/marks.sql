@@ -131,13 +131,13 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_replayable_jobs(ids uuid[]) RETURNS TABLE (
     id uuid, run integer, queue text, payload text, attempt integer, max_attempts integer, run_timeout double precision,
     reference text, group_key text, metadata text, occurrence text, fate text, at_risk text,
-    created_at double precision
+    created_at double precision, restarts integer
 ) LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
     RETURN QUERY
     SELECT j.id, j.run + 1, j.queue COLLATE "default", j.payload, j.attempt, j.max_attempts, j.run_timeout,
            j.reference COLLATE "default", j.group_key, j.metadata, j.occurrence::text, NULL::text,
-           CASE WHEN j.changes_accepted IS NOT TRUE THEN j.at_risk END, date_part('epoch', j.created_at)
+           CASE WHEN j.changes_accepted IS NOT TRUE THEN j.at_risk END, date_part('epoch', j.created_at), j.restarts
     FROM bikesched_jobs j
     WHERE j.id = ANY (ids) AND j.run > 0 AND num_nonnulls(j.ended_at, j.ending) = 0
       AND (j.at_risk IS NOT NULL OR (SELECT true FROM bikesched_steps s WHERE s.job_id = j.id LIMIT 1))

@@ -43,7 +43,7 @@ BEGIN
         'reference', j.reference, 'idempotency_key', j.idempotency_key, 'group', j.group_key, 'parent_id', j.parent_id,
         'recurrence_id', j.recurrence_id, 'created_at', bikesched_utc(j.created_at), 'run_at', bikesched_utc(j.run_at),
         'started_at', bikesched_utc(j.started_at), 'ended_at', bikesched_utc(j.ended_at),
-        'progress', j.progress::json, 'metadata', coalesce(j.metadata, '{}'),
+        'progress', j.progress::json, 'metadata', coalesce(j.metadata, '{}'), 'restarts', coalesce(j.restarts, 0),
         'steps', ARRAY(
             SELECT json_build_object(
                 'name', s.name, 'kind', s.kind, 'state', s.state, 'attempts', s.attempts, 'error', s.error,
@@ -51,7 +51,9 @@ BEGIN
                 'wake_at', bikesched_utc(s.wake_at), 'compensable', s.compensable IS TRUE,
                 -- An attempt is recorded as unknown before it begins, which means nothing while it runs.
                 'outcome_unknown', (s.state <> 'due' OR j.node_id IS NULL) AND bikesched_outcome_unknown(s),
-                'events', ARRAY(SELECT event - 0 FROM jsonb_array_elements(s.events) event))
+                'events', ARRAY(SELECT e - 0 FROM jsonb_array_elements(s.events) e WHERE e->3 IS NULL),
+                'mailboxes', ARRAY(SELECT e - 3 - 0 FROM jsonb_array_elements(s.events) e WHERE e->3 IS NOT NULL),
+                'interrupted', (s.state = 'due' AND s.error->>'type' = 'CutShort') IS TRUE)
             FROM bikesched_steps s WHERE s.job_id = j.id AND with_steps ORDER BY s.sequence))
         FROM bikesched_jobs j WHERE j.id = job);
 END $$;

@@ -76,8 +76,9 @@ BEGIN
         WHERE j.state = bucket_state AND j.name = bucket_name AND j.queue = bucket_queue
           AND j.created_at BETWEEN since AND coalesce(edge, cutoff) AND j.ended_at <= cutoff
           -- A parent needs its children for as long as it can run, or be retried.
-          AND (j.parent_id IS NULL OR (SELECT p.state <> 'succeeded' OR p.ended_at > cutoff FROM bikesched_jobs p
-                                       WHERE p.id = j.parent_id) IS NOT TRUE)
+          AND (j.parent_id IS NULL OR bikesched_is_before_restart(j.parent_step)
+               OR (SELECT p.state <> 'succeeded' OR p.ended_at > cutoff FROM bikesched_jobs p
+                   WHERE p.id = j.parent_id) IS NOT TRUE)
         ORDER BY j.created_at LIMIT batch FOR UPDATE SKIP LOCKED) oldest;
     left_out := bikesched_overflow(expired.ids, expired.sizes);
     PERFORM bikesched_delete_unlocked(bikesched_without(expired.ids, left_out));
@@ -99,6 +100,7 @@ DECLARE
     oldest_unfinished timestamptz;
     deleted integer;
     undone integer := bikesched_finish_deletions(batch);
+    more_messages boolean := bikesched_expire_messages(batch, cutoff);
 BEGIN
     IF (SELECT e.published_at FROM bikesched_events e ORDER BY e.published_at AT TIME ZONE 'UTC' LIMIT 1) <= cutoff THEN
         -- An event that came after a job can have an earlier time, by as much as the clock has been set back.
@@ -154,5 +156,5 @@ BEGIN
     SELECT count(*) INTO deleted
     FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity
           UNION ALL TABLE name_activity UNION ALL TABLE audit) all_rows;
-    RETURN deleted + bikesched_tidy_turns(batch) + bikesched_expire_bookmarks(batch) >= batch OR undone > 0;
+    RETURN deleted + bikesched_tidy_turns(batch) + bikesched_expire_bookmarks(batch) >= batch OR undone > 0 OR more_messages;
 END $$;

@@ -37,6 +37,7 @@ BEGIN
                 FROM revived WHERE lane IS NOT NULL GROUP BY lane) lanes)
     INTO blocked, notified_lanes FROM revived;
     PERFORM bikesched_enqueue(blocked);
+    PERFORM bikesched_hold_again(ARRAY(SELECT p.job_id FROM unnest(plan) p WHERE p.action IN ('resume', 'rewind')));
     PERFORM bikesched_add_to_inbox('unique', ARRAY(
         SELECT j.unique_digest FROM bikesched_jobs j
         WHERE j.id = ANY (blocked) AND j.gate IS NOT DISTINCT FROM 'unique'));
@@ -57,7 +58,7 @@ BEGIN
     WITH reopened AS (
         UPDATE bikesched_steps s
         SET state = 'due', attempts = 0, ended_at = NULL, error = NULL, deadline = NULL, wake_at = NULL, wave = NULL,
-            generation = p.generation, first_sequence = p.sequence,
+            generation = p.generation, first_sequence = p.sequence, seen = CASE WHEN s.kind = 'poll' THEN s.seen END,
             -- A taken event waits here until the replay shows whether its key is the same: see _run/waits/events.py.
             result = CASE WHEN s.state = 'due' THEN s.result WHEN p.action = 'recheck' THEN jsonb_build_array(
                 (SELECT event FROM jsonb_array_elements(s.events) event WHERE event->>0 = s.label),

@@ -64,7 +64,7 @@ BEGIN
               WHEN s.kind IN ('call', 'spawn', 'map') THEN bikesched_children_left_effects(c.id, s.name)
                   OR bikesched_has_children(c.id, s.name, '{succeeded,detached}')
                      AND NOT bikesched_was_undone(c.id, s.name)
-              WHEN s.kind IN ('step', 'transaction', 'publish') THEN NOT bikesched_was_undone(c.id, s.name)
+              WHEN s.kind IN ('step', 'transaction', 'send', 'publish') THEN NOT bikesched_was_undone(c.id, s.name)
                   AND (s.state = 'succeeded' OR s.error->>'type' = 'TimeoutError' OR s.unknown_calls IS NOT NULL) END);
 END $$;
 
@@ -136,7 +136,8 @@ BEGIN
     WITH placed AS (
         SELECT f.*, f.kind IN ('step', 'transaction', 'poll') AS calls_function,
                f.kind IN ('call', 'spawn', 'map') AS starts_children,
-               f.completed AND f.kind IN ('step', 'transaction', 'poll', 'call', 'spawn', 'map', 'publish') AS did_work,
+               f.completed
+                   AND f.kind IN ('step', 'transaction', 'poll', 'call', 'spawn', 'map', 'send', 'publish') AS did_work,
                f.cut_short AND f.name IS DISTINCT FROM resolved AS may_have_worked,
                f.sequence > min(f.sequence) FILTER (WHERE f.undone OR f.undo_unfinished AND later = 'redo') OVER job
                    AS after_undone,
@@ -154,7 +155,7 @@ BEGIN
                  AND bikesched_children_left_effects(p.job_id, p.name) THEN 'partly_undone'
             WHEN p.undone THEN 'undone'
             WHEN p.undo_unfinished THEN 'undo_unfinished'
-            WHEN p.after_undone AND p.completed AND p.kind IN ('event', 'any_event') THEN 'taken_after_undone'
+            WHEN p.after_undone AND p.completed AND p.kind IN ('event', 'any_event', 'receive') THEN 'taken_after_undone'
             WHEN p.after_undone AND p.kind = 'emit' THEN 'after_undone'
             WHEN p.after_undone AND p.did_work THEN 'done_after_undone'
             WHEN p.after_undone AND p.may_have_worked AND NOT p.handled THEN 'cut_short_after_undone'
@@ -162,7 +163,8 @@ BEGIN
                                       OR p.unsuccessful AND bikesched_children_left_effects(p.job_id, p.name))
                 THEN 'done_after_failure'
             -- A caught timeout waits again only if the job gave up there. One that it went on from stays.
-            WHEN p.after_undone AND p.state = 'timed_out' AND p.handled AND p.kind IN ('event', 'any_event', 'poll')
+            WHEN p.after_undone AND p.state = 'timed_out' AND p.handled
+                 AND p.kind IN ('event', 'any_event', 'receive', 'poll')
                  AND bool_or(p.ended_it OR p.state IN ('waiting', 'due', 'timed_out')
                              OR (p.did_work OR p.may_have_worked OR p.unsuccessful) AND NOT p.undone
                                 AND later IS DISTINCT FROM 'redo') OVER later_steps IS NOT TRUE THEN 'after_undone'
@@ -188,7 +190,7 @@ BEGIN
             -- Work that is kept and had not finished goes on, with its old key or children.
             WHEN e.reason = ANY (doubts) AND later = 'keep' AND NOT (
                 e.ended_it OR e.unsuccessful AND e.awaited OR e.calls_function AND e.state = 'waiting') THEN 'keep'
-            WHEN e.kind IN ('event', 'any_event') AND e.completed THEN 'recheck'
+            WHEN e.kind IN ('event', 'any_event', 'receive') AND e.completed THEN 'recheck'
             WHEN e.unknown AND e.chosen IS NOT TRUE AND (new_keys OR e.reason = ANY (doubts) AND later = 'redo')
                 THEN 'refuse'
             WHEN NOT e.starts_children THEN 'rerun'
@@ -336,5 +338,5 @@ BEGIN
             WHERE c.ended_at IS NOT NULL AND c.state <> 'succeeded');
         options := options - 'from_step' - 'resolve';
     END LOOP;
-    RETURN coalesce(plan, '{}');
+    RETURN coalesce(plan, '{}') || bikesched_mailbox_refusals(plan);
 END $$;

@@ -68,8 +68,9 @@ BEGIN
             result = excluded.result, error = excluded.error,
             compensable = excluded.compensable, events = excluded.events, topics = excluded.topics,
             children = excluded.children, since = excluded.since, unknown_calls = excluded.unknown_calls,
-            -- A step that a manual retry has reset starts anew.
-            started_at = CASE WHEN s.state = 'due' AND s.attempts = 0 THEN excluded.started_at ELSE s.started_at END,
+            -- A step that a manual retry has reset starts anew. A wait that a message has made due does not.
+            started_at = CASE WHEN s.state = 'due' AND s.attempts = 0 AND bikesched_has_mailbox(s.events) IS NOT TRUE
+                              THEN excluded.started_at ELSE s.started_at END,
             deadline = coalesce(s.deadline, excluded.deadline),  -- fixed when first reached
             wake_at = CASE WHEN excluded.state = 'waiting' THEN least(excluded.wake_at, s.deadline) END
         WHERE s.revision < excluded.revision
@@ -80,6 +81,9 @@ BEGIN
        AND (1 < ANY (attempt_counts) OR 1 = ANY (attempt_counts) AND states && '{waiting,failed}')
     THEN
         PERFORM bikesched_record_attempts(job_ids, names, revisions, durations, moment);
+    END IF;
+    IF 'due' = ANY (states) AND kinds && '{receive,any_event}' THEN
+        PERFORM bikesched_give_back(stored.job_ids, stored.names COLLATE "default");
     END IF;
     -- The common case: every step was stored as sent, and there is nothing to report.
     IF cardinality(stored.names) = count AND fence.cancelled || fence.blamed = '{}'
@@ -93,7 +97,9 @@ BEGIN
                                      OR x.state = 'waiting' OR x.kind = 'now') AS reported,
            array_agg(x.job_id) FILTER (WHERE x.fresh AND x.n = ANY (fence.blamed)) AS cleared,
            array_agg(x.job_id) FILTER (WHERE waits) AS waiting_jobs,
-           array_agg(x.name) FILTER (WHERE waits) AS waiting_steps
+           array_agg(x.name) FILTER (WHERE waits) AS waiting_steps,
+           array_agg(x.job_id) FILTER (WHERE receives) AS receiving_jobs,
+           array_agg(x.name) FILTER (WHERE receives) AS receiving_steps
     INTO batch FROM (
         SELECT g.*, g.n = ANY (fence.left_out) AS lost,
                (g.job_id, g.name COLLATE "C") IN (SELECT unnest(stored.job_ids), unnest(stored.names)) AS fresh
@@ -101,10 +107,15 @@ BEGIN
                      unnest(kinds) AS kind, unnest(states) AS state, unnest(details) AS detail) g OFFSET 0) x,
     -- Do not settle a step that creates children yet: they are inserted later in this transaction.
     LATERAL (SELECT NOT x.lost AND x.state = 'waiting'
-                    AND NOT (x.fresh AND x.kind IN ('call', 'map') AND x.detail::jsonb ? 'creates')) AS w (waits);
+                    AND NOT (x.fresh AND x.kind IN ('call', 'map') AND x.detail::jsonb ? 'creates')) AS w (waits),
+    LATERAL (SELECT CASE WHEN x.fresh AND x.state = 'waiting' AND x.kind IN ('receive', 'any_event')
+                         THEN bikesched_has_mailbox(x.detail::jsonb->'events') END) AS r (receives);
 
     IF batch.cleared IS NOT NULL THEN
         UPDATE bikesched_jobs j SET blame = NULL WHERE j.id = ANY (batch.cleared);
+    END IF;
+    IF batch.receiving_jobs IS NOT NULL THEN
+        PERFORM bikesched_take_messages(batch.receiving_jobs, batch.receiving_steps, moment);
     END IF;
     IF batch.waiting_jobs IS NOT NULL THEN
         PERFORM bikesched_settle(batch.waiting_jobs, batch.waiting_steps);

@@ -1,12 +1,13 @@
 -- Settling the steps that wait: for an event, for children or for a time.
 
--- The topic (the digest of name and key) of each of a wait's events.
+-- The topic (the digest of name and key) of each of a wait's events, and the address of each of its mailboxes.
 CREATE OR REPLACE FUNCTION bikesched_topics(events jsonb) RETURNS bytea[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
     topics bytea[];
 BEGIN
     FOR n IN 0 .. jsonb_array_length(events) - 1 LOOP
-        topics := topics || bikesched_digest(events->n->>1, events->n->>2);
+        topics := topics || CASE WHEN events->n->3 IS NULL THEN bikesched_digest(events->n->>1, events->n->>2)
+                                 ELSE bikesched_address(events->n->>1, events->n->>2) END;
     END LOOP;
     RETURN topics;
 END $$;
@@ -68,7 +69,11 @@ BEGIN
                    event.id, event.small_payload, event.untaken,
                    row_number() OVER (PARTITION BY s.job_id, event.id, s.kind = 'poll' ORDER BY s.sequence) AS rank
             FROM bikesched_waiting_steps(job_ids, names) s
-            CROSS JOIN LATERAL (SELECT j.created_at, j.serial FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
+            CROSS JOIN LATERAL (
+                SELECT j.created_at, j.serial, j.restarts,
+                       CASE WHEN bikesched_has_mailbox(s.events) THEN (
+                           SELECT m.sent_at FROM bikesched_next_message(s.topics, s.deadline, moment) m) END AS message_at
+                FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
             CROSS JOIN LATERAL (
                 SELECT e.*, wanted.n FROM unnest(s.topics) WITH ORDINALITY AS wanted (topic, n)
                 CROSS JOIN (VALUES (false), (true)) AS scan (by_serial)
@@ -82,6 +87,9 @@ BEGIN
                                    e.published_at, e.serial, e.taken_at, e.taken_serial, e.expires_at, s.since,
                                    s.deadline, job.created_at, job.serial, moment) IS NOT NULL THEN false
                                WHEN s.kind = 'poll' THEN e.id <> ALL (coalesce(s.seen, '{}'))
+                               WHEN e.published_at > job.message_at THEN false  -- an older message goes first
+                               WHEN job.restarts > 0 AND (SELECT true FROM bikesched_events_taken_earlier t
+                                                          WHERE t.job_id = s.job_id AND t.event_id = e.id) THEN false
                                ELSE (SELECT true FROM bikesched_steps took
                                      WHERE took.job_id = s.job_id AND took.event_id = e.id) IS NULL END
                     LIMIT 1
@@ -146,11 +154,15 @@ DECLARE
     moment timestamptz := bikesched_now();
     needs record;
 BEGIN
-    SELECT bool_or(s.topics IS NOT NULL) AS events, bool_or(s.children IS NOT NULL) AS children,
+    SELECT bool_or(s.topics IS NOT NULL AND s.kind <> 'receive') AS events,
+           bool_or(bikesched_has_mailbox(s.events)) AS messages, bool_or(s.children IS NOT NULL) AS children,
            bool_or(s.wake_at <= moment) AS clock
     INTO needs FROM bikesched_waiting_steps(job_ids, names) s;
     IF needs.events THEN
         PERFORM bikesched_take_events(job_ids, names, moment);
+    END IF;
+    IF needs.messages THEN
+        PERFORM bikesched_wake_receivers(job_ids, names, moment);
     END IF;
     IF needs.children THEN
         PERFORM bikesched_settle_children(s, moment)
@@ -162,7 +174,7 @@ BEGIN
             SET wake_at = NULL, ended_at = CASE WHEN next.state <> 'due' THEN moment END, state = next.state
             FROM bikesched_waiting_steps(job_ids, names) p, LATERAL (SELECT CASE
                 WHEN p.kind = 'sleep' THEN 'succeeded'
-                WHEN p.kind IN ('event', 'any_event') OR p.children IS NOT NULL THEN 'timed_out'
+                WHEN p.kind IN ('event', 'any_event', 'receive') OR p.children IS NOT NULL THEN 'timed_out'
                 ELSE 'due' END) AS next (state)
             WHERE s.job_id = ANY (ARRAY[p.job_id]) AND s.name BETWEEN p.name AND p.name AND p.wake_at <= moment
             RETURNING s.job_id, s.name, s.topics, s.children

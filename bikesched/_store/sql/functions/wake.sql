@@ -35,6 +35,16 @@ BEGIN
     RETURN false;
 END $$;
 
+-- Tells the running jobs that wait for these topics to look at their waits. A notification holds 8,000 bytes.
+CREATE OR REPLACE FUNCTION bikesched_notify_running_waiters(topics bytea[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM bikesched_notify(E'events\n' || string_agg(id::text, E'\n')) FROM (
+        SELECT j.id, row_number() OVER () / 200 AS page FROM bikesched_jobs j
+        WHERE j.id = ANY (ARRAY(SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (topics)))
+          AND j.node_id IS NOT NULL) running
+    GROUP BY page;
+END $$;
+
 -- Works off a batch of the inbox. What cannot be done now goes back into it.
 -- Returns 'more' if it should be called again at once, 'blocked' if after a pause, and otherwise 'done'.
 CREATE OR REPLACE FUNCTION bikesched_process_inbox(batch integer DEFAULT 1000)
@@ -63,7 +73,10 @@ BEGIN
         RETURN CASE WHEN blocked THEN 'blocked' ELSE 'done' END;
     END IF;
     more := cardinality(oldest) = batch;
-    SELECT array_agg(DISTINCT digest) FILTER (WHERE kind = 'event') AS topics,
+    SELECT array_agg(DISTINCT digest) FILTER (WHERE kind IN ('event', 'message', 'unannounced')) AS topics,
+           array_agg(DISTINCT digest) FILTER (WHERE kind = 'event') AS events,
+           array_agg(digest) FILTER (WHERE kind = 'unannounced') AS unannounced,
+           array_agg(DISTINCT digest) FILTER (WHERE kind = 'successor') AS successors,
            array_agg(DISTINCT digest) FILTER (WHERE kind = 'group') AS groups,
            array_agg(digest) FILTER (WHERE kind = 'unique') AS unique_keys,
            array_agg(job_id) FILTER (WHERE kind IN ('job', 'child')) AS jobs,
@@ -86,6 +99,12 @@ BEGIN
         skipped := bikesched_skip_locked_unique(by_kind.unique_keys);
         PERFORM bikesched_merge_unique(bikesched_without(by_kind.unique_keys, skipped));
         blocked := bikesched_return_to_inbox('unique', skipped) OR blocked;
+    END IF;
+    IF by_kind.unannounced IS NOT NULL THEN
+        PERFORM bikesched_notify_receivers(by_kind.unannounced);
+    END IF;
+    IF by_kind.successors IS NOT NULL THEN
+        blocked := bikesched_return_to_inbox('successor', bikesched_start_successors(by_kind.successors)) OR blocked;
     END IF;
     IF by_kind.taken_events IS NOT NULL THEN
         blocked := bikesched_return_to_inbox('taken', NULL, bikesched_mark_taken(by_kind.taken_events)) OR blocked;
@@ -118,6 +137,7 @@ BEGIN
             WHERE (SELECT j.awaiting IS NOT NULL FROM bikesched_jobs j WHERE j.id = left_over.id);
             more := more OR FOUND AND cardinality(candidates) > batch;
             blocked := blocked OR FOUND;
+            PERFORM bikesched_notify_running_waiters(by_kind.events) WHERE by_kind.events IS NOT NULL;
         END IF;
     END IF;
     RETURN CASE WHEN more THEN 'more' WHEN blocked THEN 'blocked' ELSE 'done' END;
