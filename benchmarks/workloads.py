@@ -197,7 +197,7 @@ WORKLOADS = {
         kind=Kind.STREAMING,
         unit="items/s",
         size=200_000,
-        short_runs={"dbos": 0.02},
+        short_runs={"dbos": 0.04},
     ),
     "stream-latency": Workload("Item latency, other process", stream_latency, goal=1, kind=Kind.STREAMING, unit="ms"),
     "groups": Workload(

@@ -58,6 +58,7 @@ class Probe:
         self.first_started_at = 0.0
         self.finished = 0
         self.item_pause = 0.0
+        self._all_streaming = asyncio.Barrier(STREAMING_JOBS)
         self.faults: list[str] = []
         self._busy_groups: set[str] = set()
 
@@ -97,6 +98,8 @@ class Probe:
 
     async def items(self, count: int) -> AsyncIterator[float]:
         """What a streaming job emits. It yields to the event loop before each, as the reading of a socket would."""
+        if not self.item_pause:  # all jobs begin together, which leaves their start-up out of the time
+            await self._all_streaming.wait()
         pauses = random.Random(0)
         for _ in range(count):
             await asyncio.sleep(self.item_pause and self.item_pause * pauses.uniform(0.7, 1.3))
