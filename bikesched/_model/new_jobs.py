@@ -42,6 +42,7 @@ class JobOptions(NamedTuple):
     group: str | None = None
     unique_key: str | None = None
     debounce: float | None = None
+    debounce_limit: float | None = None
     start_within: float | None = None
     metadata: str | None = None
     parent_id: UUID | None = None
@@ -114,6 +115,7 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "group": key_of,
     "unique_key": key_of,
     "debounce": seconds,
+    "debounce_limit": seconds,
     "start_within": partial(seconds, positive=True),
     "metadata": _metadata,
 }
@@ -213,6 +215,8 @@ def _overridden(general: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[s
         return own
     own = {name: value for name, value in own.items() if value is not None}
     merged = {name: value for name, value in general.items() if name not in _TIMINGS or _TIMINGS.isdisjoint(own)} | own
+    if general.get("debounce") is not None and "debounce" not in merged and "debounce_limit" not in own:
+        merged.pop("debounce_limit", None)  # it goes with the debounce that the item's own timing replaces
     if isinstance(general.get("metadata"), Mapping) and isinstance(own.get("metadata"), Mapping):
         merged["metadata"] = {**general["metadata"], **own["metadata"]}
     return merged
@@ -225,4 +229,6 @@ def _applied(defaults: JobOptions, options: Mapping[str, Any], allowed: Any) -> 
         raise InvalidArgument(f"{' and '.join(sorted(timings))} cannot be given together")
     if "debounce" in given and "unique_key" not in given:
         raise InvalidArgument("debounce needs a unique_key, which says what calls belong together")
+    if "debounce_limit" in given and "debounce" not in given:
+        raise InvalidArgument("debounce_limit needs a debounce, whose delay it limits")
     return JobOptions(defaults.name, **{"queue": defaults.queue, "priority": defaults.priority, **given})

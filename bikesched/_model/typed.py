@@ -84,6 +84,7 @@ class ScheduleOptions(ChildOptions, total=False):
     idempotency_key: Key | None
     unique_key: Key | None
     debounce: Duration | None
+    debounce_limit: Duration | None
 
 
 class CatchUpOption(TypedDict, total=False):

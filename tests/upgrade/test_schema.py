@@ -242,3 +242,14 @@ async def test_an_upgrade_goes_through_pgbouncer(make_node, become):
         async with make_node(pooler.dsn("app"), schema="jobs", migrate=False) as node:
             node.include(handlers)
             await round_trip(node)
+
+
+async def test_the_schedule_function_keeps_its_grants_when_it_gains_an_argument(old_node, make_node, db, role):
+    await old_node()
+    await db.execute(f"""ALTER FUNCTION jobs.bikesched_schedule SECURITY DEFINER;
+                         REVOKE ALL ON FUNCTION jobs.bikesched_schedule FROM PUBLIC;
+                         GRANT EXECUTE ON FUNCTION jobs.bikesched_schedule TO {role}""")
+    rights = "SELECT proacl::text, prosecdef FROM pg_proc WHERE proname LIKE 'bikesched_schedule%'"
+    before = await db.fetch(rights)
+    await make_node(schema="jobs").migrate()
+    assert await db.fetch(rights) == before

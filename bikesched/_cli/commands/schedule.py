@@ -45,6 +45,7 @@ class JobOptions:
     group: Annotated[str | None, typer.Option(metavar="KEY", help="The group whose limits apply to it.")] = None
     unique_key: Annotated[str | None, typer.Option(metavar="KEY", help="Coalesce with a job of this key.")] = None
     debounce: Annotated[timedelta | None, duration_option("With --unique-key: a delay that each call restarts.")] = None
+    debounce_limit: Annotated[timedelta | None, duration_option("The longest that --debounce may put it off.")] = None
 
 
 @dataclass

@@ -86,6 +86,7 @@ CREATE TABLE bikesched_jobs (
     after_failure   text[],                      -- the steps that it came to because of those in `ended_by`
     holds_mailbox   boolean,                     -- it has rows in bikesched_mailbox_holders
     restarts        integer,                     -- NULL: none
+    debounce_limit  double precision,            -- the seconds from `created_at` by which a debounce must end
     serial          bigint,                      -- see bikesched_serials
     at_risk         text                         -- JSON: see _run/renames.py
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);

@@ -69,7 +69,7 @@ CREATE OR REPLACE FUNCTION bikesched_schedule(
     priority integer DEFAULT NULL, queue text DEFAULT NULL, attempts integer DEFAULT NULL,
     run_timeout interval DEFAULT NULL, idempotency_key text DEFAULT NULL, reference text DEFAULT NULL,
     group_key text DEFAULT NULL, unique_key text DEFAULT NULL, debounce interval DEFAULT NULL,
-    start_within interval DEFAULT NULL, metadata jsonb DEFAULT NULL
+    start_within interval DEFAULT NULL, metadata jsonb DEFAULT NULL, debounce_limit interval DEFAULT NULL
 ) RETURNS uuid LANGUAGE plpgsql :settings AS $$
 DECLARE
     id uuid := bikesched_api_id();
@@ -79,6 +79,7 @@ BEGIN
         (name IS NOT NULL, 'name must not be NULL'),
         (num_nonnulls(delay, at, debounce) <= 1, 'only one of delay, at and debounce can be given'),
         (debounce IS NULL OR unique_key IS NOT NULL, 'debounce needs a unique_key'),
+        (debounce_limit IS NULL OR debounce IS NOT NULL, 'debounce_limit needs a debounce'),
         (at >= '0001-01-02Z' AND at < '9999-12-31Z', 'at is out of range'),
         (priority >= -:max_int, 'priority must be from -2,147,483,647 to 2,147,483,647'),
         (attempts >= 1, 'attempts must be 1 or more'),
@@ -103,6 +104,7 @@ BEGIN
         unique_keys => nullif(ARRAY[bikesched_api_text('unique_key', unique_key, :max_key)], '{NULL}'),
         refs => ARRAY[bikesched_api_text('reference', reference, :max_key)],
         debounces => ARRAY[bikesched_api_seconds('debounce', debounce, false)],
+        debounce_limits => ARRAY[bikesched_api_seconds('debounce_limit', debounce_limit, false)],
         start_withins => ARRAY[bikesched_api_seconds('start_within', start_within, true)],
         metadatas => ARRAY[bikesched_api_json('metadata', metadata, :max_metadata)]);
     RETURN coalesce(existing_ids[1], id);

@@ -52,6 +52,7 @@ CREATE OR REPLACE FUNCTION bikesched_insert_jobs(
     delays double precision[] DEFAULT NULL, ats timestamptz[] DEFAULT NULL, attempts integer[] DEFAULT NULL,
     run_timeouts double precision[] DEFAULT NULL, idempotency_keys text[] DEFAULT NULL, refs text[] DEFAULT NULL,
     groups text[] DEFAULT NULL, unique_keys text[] DEFAULT NULL, debounces double precision[] DEFAULT NULL,
+    debounce_limits double precision[] DEFAULT NULL,
     start_withins double precision[] DEFAULT NULL, metadatas text[] DEFAULT NULL, parent_ids uuid[] DEFAULT NULL,
     parent_steps text[] DEFAULT NULL, positions integer[] DEFAULT NULL, child_modes text[] DEFAULT NULL,
     recurrence_ids text[] DEFAULT NULL, occurrences text[] DEFAULT NULL,
@@ -123,7 +124,7 @@ BEGIN
         id, created_at, run_at, priority, state, name, queue, payload, gate, lane, wake_at, start_by,
         max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
         debounced, parent_id, parent_step, position, detached, recurrence_id, occurrence, metadata, history, changed_in,
-        serial)
+        debounce_limit, serial)
     SELECT id, moment, due, priority, 'scheduled', name, queue, payload, gate,
            coalesce(only_lane, CASE WHEN gate IS NULL AND due <= moment THEN
                bikesched_lane_for(bikesched_lane(name, queue, priority, 0, 0), priority, group_digest, true) END),
@@ -133,9 +134,9 @@ BEGIN
            debounce > 0, parent_id, parent_step, position, child_mode = 'detached', recurrence_id, occurrence::jsonb,
            metadata, keep_history * interval '1 second',
            CASE WHEN num_nonnulls(gate, parent_id, start_within) > 0 OR due > moment THEN pg_current_xact_id() END,
-           this_serial
+           debounce_limit, this_serial
     FROM (
-        SELECT *, coalesce(at, bikesched_after(moment, coalesce(delay, debounce)), moment) AS due,
+        SELECT *, coalesce(at, bikesched_after(moment, coalesce(delay, least(debounce, debounce_limit))), moment) AS due,
                CASE WHEN child_mode = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'
                     WHEN group_digest IS NULL THEN NULL
                     WHEN name <> ALL (without_permits) OR num_nonnulls(at, delay, start_within, parent_id) > 0
@@ -147,6 +148,7 @@ BEGIN
                    unnest(idempotency_keys) AS idempotency_key, unnest(refs) AS reference,
                    unnest(groups) AS group_key, unnest(group_digests) AS group_digest,
                    unnest(unique_digests) AS unique_digest, unnest(debounces) AS debounce,
+                   unnest(debounce_limits) AS debounce_limit,
                    unnest(start_withins) AS start_within, unnest(metadatas) AS metadata,
                    unnest(parent_ids) AS parent_id, unnest(parent_steps) AS parent_step,
                    unnest(positions) AS position, unnest(child_modes) AS child_mode,

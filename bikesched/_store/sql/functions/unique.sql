@@ -53,21 +53,27 @@ DECLARE
 BEGIN
     WITH unstarted AS MATERIALIZED (
         SELECT job.* FROM unnest(keys) AS digest CROSS JOIN bikesched_jobs_with_key(digest) live CROSS JOIN LATERAL (
-            SELECT j.id, j.unique_digest, j.gate, j.created_at, j.run_at, j.payload, j.debounced, j.stand_in
+            SELECT j.id, j.unique_digest, j.gate, j.created_at, j.run_at, j.payload, j.debounced, j.stand_in,
+                   j.debounce_limit
             FROM bikesched_jobs j
             WHERE j.id = live.id AND j.ended_at IS NULL AND bikesched_is_joinable(j.run, j.start_by, moment)
             FOR UPDATE SKIP LOCKED) job
     ), paired AS (
-        SELECT *, first_value(id) OVER (
-            PARTITION BY unique_digest
-            ORDER BY gate IS NOT DISTINCT FROM 'unique', stand_in IS TRUE, created_at, id) AS survivor
+        SELECT *, first_value(id) OVER key AS survivor, min(debounce_limit) OVER key AS shortest_limit
         FROM unstarted
+        WINDOW key AS (
+            PARTITION BY unique_digest ORDER BY gate IS NOT DISTINCT FROM 'unique', stand_in IS TRUE, created_at, id
+            ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)
     ), amended AS (
         -- A duplicate that survives becomes an ordinary job, whose id later callers are given.
-        UPDATE bikesched_jobs j SET payload = newest.payload, stand_in = NULL
+        UPDATE bikesched_jobs j SET payload = newest.payload, stand_in = NULL, debounce_limit = newest.shortest_limit
         FROM (SELECT DISTINCT ON (survivor) * FROM paired ORDER BY survivor, created_at DESC, id DESC) newest
         WHERE j.id = ANY (ARRAY[newest.survivor]) AND (newest.id <> newest.survivor OR newest.stand_in)
-        RETURNING j.id, newest.debounced AND newest.id <> newest.survivor AS debounced, newest.run_at
+        -- A job that is due and has reached its limit is left alone, or each call would take its group's permit away.
+        RETURNING j.id, least(newest.run_at, bikesched_after(j.created_at, j.debounce_limit)) AS run_at,
+                  newest.debounced AND newest.id <> newest.survivor
+                  AND (j.run_at <= moment AND bikesched_after(j.created_at, j.debounce_limit) <= moment) IS NOT TRUE
+                  AS debounced
     )
     SELECT array_agg(id) AS merged, array_agg(survivor) AS survivors,
            array_agg(id) FILTER (WHERE stand_in) AS to_delete,

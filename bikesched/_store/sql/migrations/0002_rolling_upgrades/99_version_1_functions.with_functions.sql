@@ -2,8 +2,8 @@
 ALTER FUNCTION bikesched_place RENAME TO bikesched_sort_key;
 ALTER FUNCTION bikesched_standing RENAME TO bikesched_child_status;
 
--- No node of version 1 runs any more. The public functions and those of triggers are not listed: they are replaced in
--- place, so that grants on them and objects that use them stay.
+-- No node of version 1 runs any more. The public functions and those of triggers are not listed, so that
+-- grants on them and objects that use them stay.
 DO $$
 BEGIN
     EXECUTE (
