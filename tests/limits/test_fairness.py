@@ -1,5 +1,6 @@
 """With fair=True, groups take turns."""
 
+import asyncio
 from collections import Counter
 
 import pytest
@@ -185,6 +186,19 @@ async def test_a_node_whose_handler_is_not_fair_follows_one_that_started_later(t
     for label in "ab":
         await old.add(label, 3)
     assert await old.order(6) == "ababab"
+
+
+async def test_a_flood_of_delayed_jobs_does_not_keep_back_another_groups_timer(tenants, db):
+    fair = await tenants()
+    await fair.node.stop()
+    add = "SELECT bikesched_schedule('job', group_key => $1, delay => $2::text::interval) FROM generate_series(1, $3)"
+    await db.execute(add, "a", "1 ms", 300)
+    await db.execute(add, "b", "1 ms", 1)
+    await asyncio.sleep(0.002)
+    first = await db.fetchrow("SELECT * FROM bikesched_promote_timers(100)")
+    await db.execute("SELECT bikesched_promote_timers(100, $1, ARRAY[$2])", first["reached"], first["crowded"])
+    timers = await db.fetch("SELECT group_key, count(wake_at) FROM bikesched_jobs GROUP BY 1")
+    assert dict(timers) == {"a": 200, "b": 0}
 
 
 async def test_a_locked_job_holds_up_only_itself(tenants, db):

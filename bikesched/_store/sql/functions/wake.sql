@@ -151,7 +151,7 @@ END $$;
 
 -- Handles a batch of due timers, oldest first from `since`, skipping jobs of the lanes `skipped_lanes`. Returns how
 -- many it handled, the time that it reached, the most frequent lane if the batch was full, and the seconds until the
--- next timer.
+-- next timer. For a fair name that is a group lane, unless the batch is spread over many groups.
 CREATE OR REPLACE FUNCTION bikesched_promote_timers(
     batch integer DEFAULT 1000, since timestamptz DEFAULT '-infinity', skipped_lanes text[] DEFAULT '{}',
     OUT promoted integer, OUT reached timestamptz, OUT crowded text, OUT next_in double precision
@@ -166,20 +166,28 @@ BEGIN
         first.job_id := bikesched_lowest_id();
     END IF;
     SELECT count(*) AS count, max(wake_at) AS latest, mode() WITHIN GROUP (ORDER BY target_lane) AS most_frequent,
+           array_agg(group_lane) FILTER (WHERE group_lane IS NOT NULL) AS group_lanes,
            array_agg(id) FILTER (WHERE start_by <= moment) AS too_late,
            array_agg(id) FILTER (WHERE awaiting IS NOT NULL) AS waiting,
            array_agg(id) FILTER (WHERE divergence IS NOT NULL) AS held,
            array_agg(id) FILTER (WHERE awaiting IS NULL AND (start_by IS NULL OR start_by > moment)) AS delayed
     INTO due FROM (
-        SELECT j.id, j.wake_at, j.start_by, j.awaiting, j.divergence,
-               bikesched_lane(j.name, j.queue, j.priority, 0, 0) AS target_lane
+        SELECT j.id, j.wake_at, j.start_by, j.awaiting, j.divergence, target_lane, group_lane
         FROM bikesched_jobs j
+        CROSS JOIN LATERAL (SELECT bikesched_lane(j.name, j.queue, j.priority, 0, 0)) AS target (target_lane)
+        CROSS JOIN LATERAL (
+            SELECT CASE WHEN j.name = ANY (ARRAY(SELECT h.name FROM bikesched_fair_handlers() h))
+                        THEN bikesched_group_lane(target_lane, j.priority, coalesce(j.group_digest, '')) END
+        ) AS fair (group_lane)
         WHERE (j.wake_at, j.id) >= (first.due_at, first.job_id) AND j.wake_at <= moment
-          AND bikesched_lane(j.name, j.queue, j.priority, 0, 0) <> ALL (skipped_lanes)
-        ORDER BY j.wake_at, j.id LIMIT batch FOR NO KEY UPDATE SKIP LOCKED) timers;
+          AND target_lane <> ALL (skipped_lanes) AND (group_lane = ANY (skipped_lanes)) IS NOT TRUE
+        ORDER BY j.wake_at, j.id LIMIT batch FOR NO KEY UPDATE OF j SKIP LOCKED) timers;
     promoted := due.count;
     reached := CASE WHEN promoted = batch THEN due.latest ELSE moment END;
-    crowded := CASE WHEN promoted = batch THEN due.most_frequent END;
+    IF promoted = batch THEN
+        crowded := coalesce((SELECT lane FROM unnest(due.group_lanes) lane GROUP BY lane HAVING count(*) * 50 >= batch
+                             ORDER BY count(*) DESC LIMIT 1), due.most_frequent);
+    END IF;
     IF promoted > 0 THEN
         PERFORM bikesched_cancel(due.too_late, 'it did not start within its start_within', true),
                 bikesched_enqueue(due.delayed);
