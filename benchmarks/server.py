@@ -68,3 +68,11 @@ async def describe_server(server: str) -> str:
         if settings[name] == "off":
             raise SystemExit(f"The server has {name} off, but figures must come from durable commits.")
     return f"PostgreSQL {settings['server_version'].split()[0]} (fsync on, shared_buffers {settings['shared_buffers']})"
+
+
+async def slow_down_flushes(dsn: str, seconds: float) -> None:
+    """Imitate a slower disk for the database's new connections: each flush of the WAL first waits that long."""
+    async with connected(dsn) as connection:
+        name = await connection.fetchval("SELECT quote_ident(current_database())")
+        await connection.execute(f"ALTER DATABASE {name} SET commit_delay = {seconds * 1e6:.0f}")
+        await connection.execute(f"ALTER DATABASE {name} SET commit_siblings = 0")

@@ -7,12 +7,23 @@ import time
 
 from benchmarks.process import ProcessFailed, call_in_process
 from benchmarks.server import describe_server, fresh_database, running_server
-from benchmarks.solo import backlogs, checking, faces, fairness, operating, readers, sizes, timers, wide
+from benchmarks.solo import (
+    backlogs,
+    checking,
+    faces,
+    fairness,
+    operating,
+    own_transactions,
+    readers,
+    sizes,
+    timers,
+    wide,
+)
 from benchmarks.solo.figures import Measurement, table
 
 MEASUREMENTS: dict[str, Measurement] = {
     measure.__name__.replace("_", "-"): measure
-    for module in (wide, sizes, timers, backlogs, fairness, faces, operating, checking, readers)
+    for module in (wide, own_transactions, sizes, timers, backlogs, fairness, faces, operating, checking, readers)
     for measure in module.MEASUREMENTS
 }
 
