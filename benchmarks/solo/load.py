@@ -82,11 +82,16 @@ async def work_off_rate(dsn: str, jobs: int, prepare: Callable[[Bikesched], obje
 
 async def start_latency(dsn: str, prepare: Callable[[Bikesched], object] = lambda node: None) -> list[float]:
     """Milliseconds from `schedule` on one node to the handler on another, idle one."""
-    worker, tally = Bikesched(dsn), Tally()
+    prepare(worker := Bikesched(dsn))
+    async with worker:
+        return await start_latency_on(worker, dsn)
+
+
+async def start_latency_on(worker: Bikesched, dsn: str) -> list[float]:
+    """The same for a node that is started, and has no handler for plain jobs yet."""
+    tally, latencies = Tally(), []
     worker.handler(PLAIN)(tally.handler)
-    prepare(worker)
-    latencies = []
-    async with worker, Bikesched(dsn, work=False) as producer:
+    async with Bikesched(dsn, work=False) as producer:
         for number in range(60):
             await asyncio.sleep(0.01)
             began = time.monotonic()

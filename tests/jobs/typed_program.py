@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import assert_type
 from uuid import UUID
 
-from bikesched import Bikesched, Job, JobHandle, JobState, TypedEvent, TypedJob
+from bikesched import Bikesched, BlockingJob, ErrorInfo, Job, JobHandle, JobState, TypedEvent, TypedJob
 
 
 @dataclass
@@ -35,6 +35,30 @@ async def count(job: Job[list[str]]) -> int:
 
 @bikesched.handler("tidy")
 async def tidy(job: Job[None]) -> None: ...
+
+
+@bikesched.handler("measure", process=True)
+def measure(job: BlockingJob[Mail]) -> int:
+    job.progress(job.attempt, job.max_attempts)
+    job.sleep("pause", 1)  # type: ignore[attr-defined]
+    return len(assert_type(job.payload, Mail).to)
+
+
+assert_type(measure, TypedJob[Mail, int])
+
+
+@bikesched.handler(SEND)
+def send_blocking(job: BlockingJob[Mail]) -> int:
+    return 0
+
+
+@bikesched.handler(SEND)  # type: ignore[arg-type]
+def wrong_blocking_payload(job: BlockingJob[str]) -> int:
+    return 0
+
+
+@bikesched.on_failure(SEND)  # type: ignore[misc]  # a failure handler may take any payload
+def report(job: BlockingJob[Mail], error: ErrorInfo) -> None: ...
 
 
 @bikesched.handler(SEND)  # type: ignore[arg-type]
