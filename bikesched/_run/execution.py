@@ -37,6 +37,10 @@ class Executor:
             return fn(*args)  # type: ignore[no-any-return]
         return self._call_in_worker(fn, args, mode, caller, wait)
 
+    async def close(self) -> None:
+        await self.threads.close()
+        await self.processes.close()
+
     async def _call_in_worker(
         self, fn: Callable[..., Any], args: tuple[Any, ...], mode: Mode | None, caller: Caller, wait: Wait
     ) -> Any:

@@ -3,15 +3,17 @@
 import asyncio
 import threading
 
+import anyio.to_thread
 import pytest
 
 from bikesched._run import worker_waits
 from tests.blocking import work
-from tests.support.nodes import ONCE, node_of
+from tests.support.nodes import ONCE, QUICK, node_of
 from tests.support.waiting import until
 
 
-async def test_threads_are_bounded_and_waiting_counts_against_no_timeout(make_node):
+async def test_threads_are_bounded_and_waiting_counts_against_no_timeout(make_node, monkeypatch):
+    monkeypatch.setattr(worker_waits, "RELEASE_AFTER", 60)
     running, most = [], []
 
     def occupy():
@@ -26,15 +28,17 @@ async def test_threads_are_bounded_and_waiting_counts_against_no_timeout(make_no
         async def handler(job):
             await job.step("occupy", occupy, timeout=0.4)
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(worker_waits, "RELEASE_AFTER", 60)
-            handles = await node.schedule_many(handler, [None] * 40)
-            await asyncio.gather(*(handle.result(20) for handle in handles))
+        handles = await node.schedule_many(handler, [None] * 40)
+        await asyncio.gather(*(handle.result(20) for handle in handles))
     assert (len(most), max(most)) == (40, 2)
 
 
 async def test_a_node_claims_no_def_job_without_a_thread_for_it_but_goes_on_with_others(make_node):
     gate, began = threading.Event(), []
+
+    async def other(job):
+        pass
+
     async with make_node(threads=2) as node:
         node.handler("blocks")(lambda job: began.append(1) or gate.wait(20))
         node.handler("other")(other)
@@ -44,10 +48,6 @@ async def test_a_node_claims_no_def_job_without_a_thread_for_it_but_goes_on_with
         assert [(await handle.info()).started_at is not None for handle in handles].count(True) == 2
         gate.set()
         await asyncio.gather(*(handle.result(20) for handle in handles))
-
-
-async def other(job):
-    pass
 
 
 @pytest.mark.parametrize("process", [False, True])
@@ -73,3 +73,24 @@ async def test_jobs_whose_steps_wait_for_a_worker_go_to_another_node(make_node, 
         await busy.job(held).result(20)
         assert [(await handle.info()).steps[0].attempts for handle in handles] == [1] * 5
     assert undone == []
+
+
+async def test_a_thread_that_cannot_be_started_fails_one_attempt(node, monkeypatch):
+    run_sync, refusals = anyio.to_thread.run_sync, [RuntimeError("can't start new thread")]
+
+    async def refuse_once(*args, **options):
+        if refusals:
+            raise refusals.pop()
+        return await run_sync(*args, **options)
+
+    monkeypatch.setattr(anyio.to_thread, "run_sync", refuse_once)
+    node.handler("job", retry=QUICK)(lambda job: job.attempt)
+    assert await (await node.schedule("job", None)).result(20) == 2
+
+
+async def test_without_a_bound_no_function_waits_for_another(node):
+    barrier = threading.Barrier(30)
+    node.handler("meet", retry=ONCE)(lambda job: barrier.wait(20))
+    for _ in range(2):  # the second time, threads are used again
+        handles = await node.schedule_many("meet", [None] * 30)
+        assert sorted([await handle.result(20) for handle in handles]) == list(range(30))

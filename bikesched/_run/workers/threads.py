@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from uuid import UUID
 
-import anyio
-import anyio.to_thread
-
 from bikesched._run.workers.capacity import Capacity, Wait
 from bikesched._run.workers.hooks import Returned, WorkerHooks, call_wrapped
+from bikesched._run.workers.thread_queue import ThreadQueue
 
 Caller = tuple[UUID, str, str]  # a job, its step, and whether it is the step's "function" or its "fallback"
 
@@ -37,8 +35,7 @@ class Threads:
     def __init__(self, count: int | None, hooks: WorkerHooks) -> None:
         self.capacity = None if count is None else Capacity(count)
         self._hooks = hooks
-        # anyio's default limiter is the web framework's, and must not be used up.
-        self.limiter = anyio.CapacityLimiter(math.inf)
+        self._queue = ThreadQueue()
         self._calls: dict[Caller, ThreadCall] = {}  # each thread removes its own entry
 
     def is_running(self, caller: Caller) -> bool:
@@ -60,20 +57,22 @@ class Threads:
     async def call(self, fn: Callable[..., Any], args: tuple[Any, ...], caller: Caller, wait: Wait) -> Returned:
         """A caller has one thread at a time, so this first waits for one that an earlier attempt left behind."""
         capacity, thread = self.capacity, ThreadCall()
-        await self.ended(caller)
+        if caller in self._calls:
+            await self.ended(caller)
         if capacity is not None:
             await capacity.acquire(wait)
         self._calls[caller] = thread
         thread.add_done_callback(lambda _: self._calls.pop(caller, None))
         try:
-            await anyio.to_thread.run_sync(
-                thread.run, self._hooks, fn, args, abandon_on_cancel=True, limiter=self.limiter
-            )
+            await self._queue.submit(partial(thread.run, self._hooks, fn, args))
         finally:
             thread.abandoned = not thread.cancel()  # cancelling works only if it has not begun
             if capacity is not None:
                 _release_after(thread, capacity)
         return thread.result()
+
+    async def close(self) -> None:
+        await self._queue.close()
 
 
 def _release_after(thread: ThreadCall, capacity: Capacity) -> None:
