@@ -34,6 +34,7 @@ nav:
   - Writing jobs:
       - jobs.md
       - steps.md
+      - blocking.md
       - sagas.md
       - retrying.md
       - children.md

@@ -54,6 +54,13 @@ def bench(session: nox.Session) -> None:
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 
+@nox.session(python="3.12")
+def celery(session: nox.Session) -> None:
+    """Race plain `def` jobs against Celery. It needs redis-server."""
+    install(session, "bench")
+    session.run("python", "-m", "benchmarks.beside_celery", *session.posargs)
+
+
 @nox.session
 def solo(session: nox.Session) -> None:
     """Measure bikesched alone, on unusual inputs and large tables. Arguments after -- name the measurements."""

@@ -72,12 +72,13 @@ async def _leave(run: JobContext) -> None:
 def _report_after_thread(run: JobContext, caller: Caller) -> None:
     """The run is over, but its thread goes on. Give that the time to end that a cancelled handler has.
 
-    If the handler limits how many of its jobs run at once, the job keeps its place until the thread has ended. Handing
-    the job back, as a node does that stops, cuts that wait short.
+    If a limit or a recurrence keeps other jobs from running beside it, the job keeps its place until the thread has
+    ended. Handing the job back, as a node does that stops, cuts that wait short.
     """
     assert run.outcome is not None
     limits = run.handler.limits
-    limited = run.outcome.kind != "released" and (limits.concurrency or limits.group_concurrency or limits.slots)
+    exclusive = limits.concurrency or limits.group_concurrency or limits.slots or run.claim["occurrence"]
+    limited = exclusive and run.outcome.kind != "released"
 
     async def wait() -> None:
         with suppress(TimeoutError):
@@ -87,3 +88,5 @@ def _report_after_thread(run: JobContext, caller: Caller) -> None:
     if run.countdown is not None:
         run.countdown.cancel()
     run.branches.protect(wait())
+    if limited and run.outcome.kind == "cancelled":
+        run.cancel()  # now that there is something to wait for, this asks whether it was with compensate=False

@@ -9,12 +9,13 @@ from bikesched._base.errors import InvalidArgument, SerializationError, WrongTyp
 from bikesched._run.execution import handler_mode
 from bikesched._run.node_context import NodeContext
 from bikesched._run.workers.crossing import ADVICE, SCRIPT, cannot_cross, dump
+from bikesched._run.workers.processes import NEEDS_POSIX
 
 
 def check_process_handler(fn: Callable[..., object], name: str) -> None:
     """Its module does not yet have it, so it is too early to pickle it."""
     if os.name != "posix":
-        raise InvalidArgument("process=True needs Linux or macOS")
+        raise InvalidArgument(NEEDS_POSIX)
     if handler_mode(fn) == "loop":
         raise WrongType(
             f"the handler of {name!r} must be a plain `def` to have process=True. "

@@ -156,6 +156,15 @@ async def test_a_limit_counts_a_thread_until_it_ends(node, gate, monkeypatch, en
     assert (await first.info()).state == ending
 
 
+async def test_a_cancel_without_compensation_frees_the_place_of_a_thread(node, gate):
+    began = []
+    node.handler("one", concurrency=1)(lambda job: began.append(1) or gate.wait())
+    handle = await node.schedule("one", None)
+    await until(lambda: began)
+    await handle.cancel(compensate=False)
+    await reaches(handle, "cancelled")
+
+
 async def test_a_node_stops_although_a_thread_goes_on_and_its_job_loses_no_attempt(make_node, gate, monkeypatch):
     monkeypatch.setattr(blocking_handlers, "GRACE", 0.01)
     first, second, began = make_node(shutdown_timeout=0), make_node(), []

@@ -12,15 +12,17 @@ from typing import Any
 
 import anyio
 
-from bikesched._base.errors import ProcessDied
+from bikesched._base.errors import ProcessDied, UsageError
 from bikesched._base.odd_exceptions import is_a
 from bikesched._base.tasks import spawn
+from bikesched._run.outcome import permanent
 from bikesched._run.workers.capacity import Capacity, Wait
 from bikesched._run.workers.crossing import Module, cannot_cross, dump, import_modules
 from bikesched._run.workers.hooks import Returned, WorkerHooks
 from bikesched._run.workers.process import WorkerProcess
 from bikesched._run.workers.serving import set_log_levels
 
+NEEDS_POSIX = "process=True needs Linux or macOS"
 START_TIMEOUT = 120.0  # seconds for a process to start and to import what a call needs
 IDLE_TIMEOUT = 300.0  # seconds until an unused process is ended, which frees its memory
 
@@ -35,6 +37,8 @@ class Processes:
 
     async def call(self, fn: Callable[..., Any], args: tuple[Any, ...], wait: Wait) -> Returned:
         """If this is cancelled, it kills the process, and raises once that is gone."""
+        if os.name != "posix":
+            return None, permanent(UsageError(NEEDS_POSIX))
         modules: set[str] = set()
         try:
             request = dump((fn, args), modules)
