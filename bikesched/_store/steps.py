@@ -164,6 +164,7 @@ class StepStore:
         self.memory.while_waiting = context
         self._writes.while_blocked = lambda step: context(step.job_id)
         self._writes_with_effects.while_blocked = lambda item: context(item[0].job_id)
+        self._chunks.while_blocked = lambda chunks: context(chunks[0].job_id)
         self._orders.while_blocked = lambda order: context(order[0])
         self._progress.while_blocked = lambda report: context(report[0])
 

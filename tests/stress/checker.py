@@ -8,6 +8,7 @@ import time
 from collections import Counter, defaultdict
 from itertools import accumulate, pairwise
 
+from tests.streams.narration import fault_in
 from tests.stress.workload import CHILDREN, CONCURRENCY, FLOOD, RATE
 
 BALLAST = "ballast"  # the name of jobs that only make the table large, and never run
@@ -37,6 +38,7 @@ class Checker:
         self._check_money(dict(await connection.fetch("SELECT id, balance FROM accounts")))
         self._check_events()
         self._check_children()
+        self._check_streams()
         self._check_limits()
         self._check_turns()
         self._check_recurrence()
@@ -63,7 +65,7 @@ class Checker:
         for job_id in self._acknowledged() - self._jobs.keys():
             self._violation("lost", f"job {job_id} was acknowledged and does not exist")
         fates = dict.fromkeys(self._subjects("doomed"), "failed") | dict.fromkeys(
-            self._subjects("cancelled"), "cancelled"
+            self._subjects("cancelled") - self._subjects("retried"), "cancelled"
         )
         for job_id, job in self._jobs.items():
             if (state := job["state"]) in LIVE:
@@ -84,7 +86,7 @@ class Checker:
                 self._violation("doubly recorded", f"idempotency key {entry.subject} has two jobs")
 
     def _check_recorded_once(self, rewritten):
-        for [job_id] in rewritten:
+        for job_id in {str(job_id) for [job_id] in rewritten} - self._subjects("retried"):
             self._violation("doubly recorded", f"job {job_id} was changed after it had ended")
         for job_id, job in self._jobs.items():
             if job["state"] == "succeeded" and (
@@ -136,6 +138,14 @@ class Checker:
             if len(stored) != CHILDREN or Counter(stored) != Counter(entry.details):
                 kind = "lost" if len(stored) < CHILDREN else "doubly recorded"
                 self._violation(kind, f"job {entry.subject} saw children {entry.details}, and has {stored}")
+
+    def _check_streams(self):
+        narrated = self._by_run("narrated")
+        for entry in self._read("listened"):
+            job = self._jobs.get(entry.subject)
+            last_run = narrated.get((entry.subject, job["run"])) if job and job["state"] == "succeeded" else None
+            if last_run and (fault := fault_in(entry.details, json.loads(last_run.details[1]))):
+                self._violation("stream", f"the reader of job {entry.subject}: {fault}")
 
     def _spans(self, jobs):
         """The start and end of each job's final run. Earlier runs were fenced, and no longer count against a limit."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from random import Random
 
 import pytest
 
@@ -56,6 +57,22 @@ async def test_the_checker_fails_without_fencing():
 
     report = await play(unfenced, SEED, SCALE, progress_timeout=10)
     assert report.doubly_recorded, str(report)
+
+
+async def test_the_checker_fails_without_retractions():
+    async def drop_retractions(stage):
+        async with stage.connection() as connection:
+            await connection.execute(
+                "CREATE FUNCTION no_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';"
+                "CREATE TRIGGER mute BEFORE INSERT ON bikesched_stream_items FOR EACH ROW "
+                "WHEN (NEW.retracts IS NOT NULL) EXECUTE FUNCTION no_row()"
+            )
+
+    async def unretracted(trial):
+        async with trial.stage(prepare=drop_retractions, nodes=1) as stage:
+            await asyncio.gather(*(stage.traffic.narration(Random(seed)) for seed in range(20)))
+
+    assert "stream" in (await play(unretracted, SEED, SCALE)).violations
 
 
 async def test_the_checker_fails_without_the_wake_up():

@@ -4,9 +4,11 @@ import asyncio
 import itertools
 import time
 from contextlib import suppress
+from random import Random
 
-from bikesched import DatabaseError, JobFailed, TypedJob
+from bikesched import DatabaseError, JobFailed, JobNotFound, TypedJob
 from bikesched._store.dsn import parse_dsn
+from tests.streams.narration import Listener, plot
 from tests.stress.servers import CONNECTION_ERRORS
 from tests.stress.workload import FLOOD
 
@@ -35,6 +37,8 @@ class Traffic:
                     kinds.append(self.tenants())
                     side.create_task(self._approval(in_transaction=True))
                 side.create_task(self._awaited())
+                if number % 3 == 0:
+                    side.create_task(self.narration(Random(self._random.random())))
                 await asyncio.gather(*kinds, asyncio.sleep(ROUND / load))
 
     async def flood(self, count, over=0):
@@ -71,6 +75,23 @@ class Traffic:
     async def _awaited(self):
         with suppress(JobFailed):  # the checker judges how it ended
             await self.result(await self.schedule("slow"))
+
+    async def narration(self, random):
+        """Follow a job's stream. Some jobs are cancelled half-way, and then retried by hand."""
+        handle, listener = await self.schedule("narrator", plot(random)), Listener(random)
+
+        async def cancel():
+            await asyncio.sleep(random.uniform(0, 0.08))
+            return random.random() < 0.25 and await handle.cancel()
+
+        with suppress(JobNotFound):  # retention may be quicker than the reader
+            cancelled, _ = await asyncio.gather(cancel(), listener.listen(lambda: handle))
+            if cancelled:
+                self._ledger.note("cancelled", handle.id)
+                if await handle.retry():
+                    self._ledger.note("retried", handle.id)
+                    await listener.listen(lambda: handle)
+            self._ledger.note("listened", handle.id, *listener.values)
 
     async def _keyed(self):
         key = next(self._numbers)

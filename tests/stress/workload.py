@@ -1,6 +1,7 @@
 """The handlers. Each writes what it does to the ledger, and returns its run's number to show which run counted."""
 
 import asyncio
+import json
 import os
 import time
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from bikesched import FixedRate, Handlers, PermanentError, Rate, Retry, current_step
 from bikesched._run.context import running
 from bikesched._store.dsn import parse_dsn
+from tests.streams.narration import narrate
 
 CONCURRENCY = 3
 RATE = Rate(5, per=0.25)
@@ -42,6 +44,7 @@ class Workload:
         handlers = Handlers()
         for fn in (self.slow, self.transfer, self.pipeline, self.waiter, self.family, self.held, self.held_transaction):
             handlers.handler(fn.__name__, retry=PERSISTENT)(self._witnessed(fn))
+        handlers.handler("narrator", retry=PERSISTENT)(self._witnessed(self.narrator))
         for fn in (self.listener, self.crashing, self.wedged):
             handlers.handler(fn.__name__)(self._witnessed(fn))
         for name in ("plain", "child", *(["novel"] if self._version == 2 else [])):
@@ -121,6 +124,10 @@ class Workload:
 
     async def listener(self, job):
         await job.wait_for_event("news", "news", job.payload)
+
+    async def narrator(self, job):
+        tokens = await narrate(job)
+        self._ledger.note("narrated", job.id, run_number(), json.dumps(tokens, separators=(",", ":")))
 
     async def crashing(self, job):
         os._exit(1)

@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable
 
 from bikesched._run.outcome import Outcome
+from bikesched._run.output import HANDLER_STEP, close_attempt
 from bikesched._run.protocols import JobContext
 from bikesched._run.step import UNWINDING
 from bikesched._run.unwind.compensations import Undoing, undo
@@ -23,7 +24,8 @@ def record_leftovers(run: JobContext, outcome: Outcome) -> bool:
         return False
     record = journal.add(RETURNED, "compensation")
     text = json.dumps({"kind": outcome.kind, "result": outcome.result})
-    journal._write_late(record, journal.next_revision(record, "succeeded", text), None)
+    emitted = close_attempt(run, HANDLER_STEP, kept=True)  # another run will end the job
+    journal._write_late(record, journal.next_revision(record, "succeeded", text), emitted)
     return True
 
 
