@@ -14,6 +14,7 @@ from benchmarks.solo import (
     fairness,
     operating,
     own_transactions,
+    processes,
     readers,
     sizes,
     timers,
@@ -23,7 +24,19 @@ from benchmarks.solo.figures import Measurement, table
 
 MEASUREMENTS: dict[str, Measurement] = {
     measure.__name__.replace("_", "-"): measure
-    for module in (wide, own_transactions, sizes, timers, backlogs, fairness, faces, operating, checking, readers)
+    for module in (
+        wide,
+        own_transactions,
+        sizes,
+        timers,
+        backlogs,
+        fairness,
+        faces,
+        operating,
+        processes,
+        checking,
+        readers,
+    )
     for measure in module.MEASUREMENTS
 }
 
