@@ -1,7 +1,10 @@
 """Functions with `process=True`."""
 
+import importlib.util
 import os
+import sys
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -17,7 +20,7 @@ from bikesched import (
 )
 from bikesched.testing import Harness
 from tests.blocking import work
-from tests.support.nodes import ONCE, QUICK, reaches
+from tests.support.nodes import ONCE, QUICK, node_of, reaches
 from tests.support.waiting import until
 
 
@@ -173,7 +176,7 @@ async def test_a_cancel_lets_a_compensable_step_finish_and_undoes_it(node, tmp_p
     handle = await node.schedule(book, str(tmp_path / "go"))
     await until((tmp_path / "go.began").exists, 60)
     await handle.cancel()
-    await until(lambda: node._node().worker.dispatcher.runs[handle.id].outcome)
+    await until(lambda: node_of(node).worker.dispatcher.runs[handle.id].outcome)
     (tmp_path / "go").touch()
     await reaches(handle, "cancelled")
     assert alive(undone) == undone != []
@@ -199,3 +202,39 @@ async def test_a_script_without_a_main_guard_is_told_so_when_it_starts(spawn, ds
     process = spawn(script, env={"BIKESCHED_DSN": dsn})
     assert await process.wait(60) == 1
     assert "start bikesched under `if __name__" in process.output
+
+
+async def test_a_worker_is_used_again_and_one_that_died_idle_costs_no_attempt(node, tmp_path, monkeypatch):
+    """The function's module cannot be imported by its name, as under pytest's --import-mode=importlib."""
+    (file := tmp_path / "hidden.py").write_text(
+        "import os\nclass Big(bytes): ...\n"
+        "def echo(value): return [os.getpid(), len(value)]\n"
+        "async def later(value): return echo(value)"
+    )
+    spec = importlib.util.spec_from_file_location("nowhere.hidden", file)
+    hidden = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "nowhere", types.ModuleType("nowhere"))
+    monkeypatch.setitem(sys.modules, spec.name, hidden)
+    spec.loader.exec_module(hidden)
+
+    @node.handler("job", retry=ONCE)
+    async def handler(job):
+        return await job.step("echo", getattr(hidden, job.payload), hidden.Big(10**7), process=True)
+
+    async def run(name):
+        return await (await node.schedule(handler, name)).result(60)
+
+    pid, size = await run("echo")
+    assert await run("later") == [pid, size] == [pid, 10**7]
+    os.kill(pid, 9)
+    await until(lambda: not node_of(node).context.executor.processes._idle)
+    assert (await run("echo"))[0] != pid
+
+
+async def test_a_handler_in_a_process_can_postpone_and_fork_but_has_no_steps(node):
+    node.handler("job", process=True)(work.postpone_and_fork)
+    handle = await node.schedule("job", None)
+    with pytest.raises(JobFailed, match=r"job\.step needs an `async def` handler"):
+        await handle.result(60)
+    info = await handle.info()
+    assert (info.attempt, info.progress.done) == (1, 3)

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import logging
+import multiprocessing
 import os
 import resource
 import subprocess
@@ -97,6 +98,15 @@ def use_the_step():
     step.emit(WORDS, "hello")
     logging.getLogger("work").warning("from %s", step.name)
     return [step.key, step.attempt, current_job().reference, TRACE]
+
+
+def postpone_and_fork(job):
+    if not TRACE:
+        TRACE.append("postponed")
+        job.postpone(0)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        job.progress(pool.apply(abs, (-3,)), None)
+    job.step("never", print)
 
 
 def set_up():
