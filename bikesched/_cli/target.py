@@ -14,7 +14,13 @@ from bikesched._app.internal import override
 Dsn = Annotated[str | None, typer.Option(metavar="DSN", help="The database. Default: BIKESCHED_DSN.")]
 Schema = Annotated[str | None, typer.Option(metavar="NAME", help="Where the tables are. Default: the connection's.")]
 App = Annotated[
-    str | None, typer.Option(metavar="MODULE:NAME", help="Use the database, types and serializer of this Bikesched.")
+    str | None,
+    typer.Option(
+        metavar="MODULE:NAME", envvar="BIKESCHED_APP", help="Use the database, types and serializer of this Bikesched."
+    ),
+]
+Application = Annotated[
+    str, typer.Argument(metavar="MODULE:NAME", envvar="BIKESCHED_APP", help="Such as shop.jobs:bikesched.")
 ]
 
 

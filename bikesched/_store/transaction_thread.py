@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 BlockingTransaction = AbstractContextManager[tuple[object, "BlockingAdapter"]]
 
+THREAD_NAME = "bikesched-transaction"
 _ENDED = "the step's transaction has ended"
 
 
@@ -45,7 +46,7 @@ class TransactionThread(Adapter):
         self._lock = threading.Lock()
         self._held = False  # the connection is in the transaction, and not yet back in its pool
         self._interrupting = threading.Lock()
-        threading.Thread(target=self._serve, name="bikesched-transaction", daemon=True).start()
+        threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True).start()
 
     @classmethod
     @asynccontextmanager

@@ -15,6 +15,7 @@ import anyio.to_thread
 from bikesched import Bikesched, ErrorInfo, HeldJob, InvalidArgument, Observation, RunEnded, StepEnded, UsageError
 from bikesched._app.admin.paging import MAX_PAGE
 from bikesched._app.config import Config
+from bikesched._app.frameworks import framework_test_database
 from bikesched._app.internal import lifecycle_of, reconfigured, settings_of
 from bikesched._base import arguments as check
 from bikesched._base.arguments import Duration
@@ -60,6 +61,7 @@ class Harness:
     Args:
         bikesched: Not yet started. It works even if made with `work=False`, and deletes no ended jobs.
         dsn: The database. None: a fresh one, on the server in `BIKESCHED_TEST_DSN` or on an embedded one.
+            For the instance of a Django project, it is Django's test database.
             Harnesses with the same `dsn` are nodes of one fleet, with one clock.
         resources: Replaces the instance's: a function that returns an async context manager, or anything that is not
             callable, which is then `job.resources` itself.
@@ -82,7 +84,7 @@ class Harness:
         if not isinstance(bikesched, Bikesched):
             raise check.wrong_type("bikesched", "a Bikesched", bikesched)
         self.bikesched = bikesched
-        self._dsn = dsn
+        self._dsn = framework_test_database(bikesched) if dsn is None else dsn
         self._resources: Any = (
             resources if resources is None or callable(resources) else partial(nullcontext, resources)
         )

@@ -18,6 +18,7 @@ import anyio.to_thread
 import pytest
 
 from bikesched import Bikesched
+from bikesched._app.frameworks import framework_test_database
 from bikesched._app.internal import settings_of
 from bikesched._store.scratch_databases import EMPTY_TEMPLATE
 from bikesched.testing._blocking import BlockingHarness, StartBlockingHarness
@@ -37,6 +38,8 @@ class _TestDatabase:
         self._dsn: str | None = None
 
     def dsn(self, bikesched: Bikesched | None = None) -> str:
+        if (own := framework_test_database(bikesched)) is not None:
+            return own
         if self._dsn is None:
             supply = _supply(self._config)
             template = (

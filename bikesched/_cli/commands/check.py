@@ -9,13 +9,13 @@ from bikesched._app.check import CheckReport, check_live_jobs
 from bikesched._base.wording import plural
 from bikesched._cli.failures import ExitCode
 from bikesched._cli.output import AsJson, print_json, print_table, say
-from bikesched._cli.target import Dsn, Schema, Target
+from bikesched._cli.target import Application, Dsn, Schema, Target
 
 PROGRESS_INTERVAL = 2.0
 
 
 async def check(
-    application: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="Such as shop.jobs:bikesched.")],
+    application: Application,
     sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Replay at most this many jobs.")] = None,
     dsn: Dsn = None,
     schema: Schema = None,

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from bikesched import InvalidArgument, SchemaError
-from bikesched._app.internal import node_of, schema_script, schema_version
+from bikesched._app.internal import node_of, schema_script, schema_version, settings_of
 from bikesched._cli.failures import ExitCode
 from bikesched._cli.output import AsJson, print_result
 from bikesched._cli.target import Target
@@ -20,9 +20,9 @@ async def migrate(
 ) -> None:
     """Create or upgrade the tables."""
     if sql:
-        if check or as_json or target.app:
-            raise InvalidArgument("--sql goes with --schema and --upgrade only")
-        print(schema_script(target.schema, upgrade))
+        if check or as_json:
+            raise InvalidArgument("--sql goes with --schema, --app and --upgrade only")
+        print(schema_script(target.schema if target.app is None else settings_of(target.client()).schema, upgrade))
         return
     if upgrade:
         raise InvalidArgument("--upgrade goes with --sql. Without either, the tables are upgraded too")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from bikesched import InvalidArgument
-from bikesched._cli.target import module_and_attribute
+from bikesched._cli.target import Application, module_and_attribute
 from bikesched._cli.workers.logs import configure_logging
 from bikesched._cli.workers.node import NodeOptions, run_node
 from bikesched._cli.workers.reloading import run_with_reload
@@ -14,7 +14,7 @@ from bikesched._cli.workers.supervisor import Supervisor
 
 
 def worker(
-    application: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="Such as shop.jobs:bikesched.")],
+    application: Application,
     options: NodeOptions,
     processes: Annotated[int, typer.Option(min=1, max=1024, help="Run this many nodes, a process each.")] = 1,
     reload: Annotated[bool, typer.Option("--reload", help="Restart when a Python file here changes.")] = False,

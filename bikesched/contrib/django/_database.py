@@ -1,0 +1,62 @@
+"""bikesched's own connections go where an entry of `DATABASES` says."""
+
+from __future__ import annotations
+
+from os import PathLike
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
+
+from bikesched import InvalidArgument, UsageError
+from bikesched._app.frameworks import FrameworkDsn
+from bikesched._store.django_connections import check_driver
+from bikesched._store.dsn import Dsn, parse_dsn
+
+
+class DjangoDatabase(FrameworkDsn):
+    """It reads the settings at each connection, since Django's test runner changes them."""
+
+    def __init__(self, alias: str) -> None:
+        if alias not in connections:
+            raise ImproperlyConfigured(f"BIKESCHED['database'] must be an alias in DATABASES, and {alias!r} is none")
+        self.alias = alias
+        self._configured_name = connections.settings[alias]["NAME"]
+        try:
+            check_driver(connections[alias], "bikesched")
+            super().__init__(self._current()._keywords, defaults=True)
+        except InvalidArgument as error:
+            raise ImproperlyConfigured(str(error)) from None
+
+    def hosts(self) -> list[dict[str, str]]:
+        self._keywords = self._current()._keywords
+        return super().hosts()
+
+    @property
+    def is_for_tests(self) -> bool:
+        return bool(connections.settings[self.alias]["NAME"] != self._configured_name)
+
+    def test_database(self) -> str:
+        if not self.is_for_tests or connections[self.alias].in_atomic_block:
+            raise UsageError(
+                "the harness needs Django's test database, and a test that commits: mark the test with "
+                "@pytest.mark.django_db(transaction=True), or make it a TransactionTestCase"
+            )
+        return self.url()
+
+    def open_transaction(self) -> object:
+        """The calling thread's connection, if what is written on it is not committed at once."""
+        connection = connections[self.alias]
+        autocommit = connection.autocommit if connection.connection else connection.settings_dict["AUTOCOMMIT"]
+        return connection if connection.in_atomic_block or not autocommit else None
+
+    def _current(self) -> Dsn:
+        from psycopg.conninfo import make_conninfo
+
+        connection = connections.create_connection(self.alias)
+        parameters = connection.get_connection_params() | {"prepare_threshold": None, "application_name": None}
+        # The other parameters are psycopg's own, such as its adapters.
+        keywords = {key: str(value) for key, value in parameters.items() if isinstance(value, str | int | PathLike)}
+        if role := connection.settings_dict["OPTIONS"].get("assume_role"):
+            escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
+            keywords["options"] = f"{keywords.get('options', '')} -c role={escaped}"
+        return parse_dsn(make_conninfo("", **keywords), f"DATABASES[{self.alias!r}]")

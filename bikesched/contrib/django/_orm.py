@@ -1,0 +1,129 @@
+"""Looking after the ORM's connections in a worker, where no request begins or ends."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from weakref import WeakSet, ref
+
+from asgiref.sync import sync_to_async
+from django.db import Error, connections
+
+from bikesched import Job
+from bikesched._run.context import running
+from bikesched._store.transaction_thread import THREAD_NAME as TRANSACTION_THREAD
+
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # these two need no descriptor of their own
+
+
+class _ThreadConnections(list[Any]):
+    """Those that one worker thread has opened. When the thread ends, Django alone would leave them open."""
+
+    def __init__(self) -> None:
+        self.inside_function = False
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        if self._pid == os.getpid():  # a forked child must not close its parent's
+            for connection in self:
+                _close(connection)
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.opened = _ThreadConnections()
+
+
+_local = _Local()
+_opened_by_jobs: WeakSet[Any] = WeakSet()
+# The async ORM runs on a thread of asgiref's, which all async handlers share.
+_opened_by_async_code: set[ref[Any]] = set()
+
+
+@contextmanager
+def as_around_a_request() -> Iterator[None]:
+    """It also finds connections that the server has closed, each of which would otherwise fail one function."""
+    opened = _local.opened
+    _close_unfit(opened)
+    opened.inside_function = True
+    try:
+        yield
+    finally:
+        opened.inside_function = False
+        for connection in opened:
+            connection.queries_log.clear()
+            connection.close_if_unusable_or_obsolete()
+
+
+async def check_async_orm(job: Job[Any], call_next: Callable[[], Awaitable[object]]) -> object:
+    if any((connection := weak()) and _may_be_dropped(connection) for weak in _opened_by_async_code.copy()):
+        await sync_to_async(_close_dropped)()
+    return await call_next()
+
+
+def track(connection: Any, **_: object) -> None:
+    """Receives `connection_created`."""
+    opened = _local.opened
+    if not opened.inside_function and running.get() is None:
+        return
+    _opened_by_jobs.add(connection)
+    if opened.inside_function:
+        if connection not in opened:
+            opened.append(connection)
+    elif threading.current_thread().name != TRANSACTION_THREAD:
+        _opened_by_async_code.add(ref(connection, _opened_by_async_code.discard))
+    if getattr(connection, "pool", None) and _is_dropped(connection):  # it died while it was idle in the pool
+        connection.close()
+        connection.connect()
+
+
+def close_all() -> None:
+    """For when no job is running."""
+    for connection in list(_opened_by_jobs):
+        _close(connection)
+
+
+def _close_unfit(opened: list[Any]) -> None:
+    for connection in opened:
+        connection.close_if_unusable_or_obsolete()
+        if _is_dropped(connection):
+            connection.close()
+
+
+def _close_dropped() -> None:
+    """On asgiref's thread. Connections of threads that a handler has started itself are forgotten."""
+    own = connections.all(initialized_only=True)
+    _opened_by_async_code.intersection_update(map(ref, own))
+    for connection in own:
+        if _is_dropped(connection):
+            connection.close()
+
+
+def _is_dropped(connection: Any) -> bool:
+    return _may_be_dropped(connection) and not connection.is_usable()
+
+
+def _may_be_dropped(connection: Any) -> bool:
+    """PostgreSQL sends nothing to an idle connection until it closes it. So this costs no round trip."""
+    if (driver := connection.connection) is None or connection.vendor != "postgresql":
+        return False
+    try:
+        with _Selector() as selector:
+            selector.register(driver.fileno(), selectors.EVENT_READ)
+            return bool(selector.select(0))
+    except connection.Database.Error:
+        return True
+
+
+def _close(connection: Any) -> None:
+    """From any thread."""
+    connection.inc_thread_sharing()
+    try:
+        with suppress(Error):
+            connection.close()
+    finally:
+        connection.dec_thread_sharing()

@@ -1,0 +1,1 @@
+"""No models. Django sends the signals of `migrate` only to apps that have this module."""

@@ -1,0 +1,48 @@
+import os
+import signal
+
+from django.db import connection, transaction
+
+from bikesched import Job, Retry
+from bikesched.contrib.django import bikesched
+from library.models import Book
+
+ONCE = Retry(attempts=1)
+
+
+def count_connections() -> int:
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_sleep(0.02)")
+        cursor.execute("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'django' AND datname = %s",
+                       [connection.settings_dict["NAME"]])  # fmt: skip
+        return cursor.fetchone()[0]
+
+
+@bikesched.handler("count-connections", retry=ONCE)
+async def count(job: Job[None]) -> int:
+    return await job.step("count", count_connections)
+
+
+@bikesched.handler("async-orm", retry=ONCE)
+async def async_orm(job: Job[None]) -> int:
+    return await Book.objects.acount()
+
+
+def die_once(marker: str) -> None:
+    if not os.path.exists(marker):
+        open(marker, "w").close()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def shelve(connection, folder: str, moment: str) -> None:
+    Book.objects.create(title=moment)
+    if moment == "before the commit":
+        die_once(f"{folder}/before")
+    else:
+        transaction.on_commit(lambda: die_once(f"{folder}/after"))
+
+
+@bikesched.handler("shelve-and-die", retry=ONCE)
+async def shelve_and_die(job: Job[str]) -> None:
+    for moment in ("before the commit", "after the commit"):
+        await job.transaction(moment, shelve, job.payload, moment, using="default")
