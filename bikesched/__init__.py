@@ -52,6 +52,7 @@ from bikesched._model.audit import AuditEntry, DeleteCount, ErrorCount, Selectio
 from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepInfo
 from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, MissedEvent, StepAttempt, Wait
 from bikesched._model.limits import Rate
+from bikesched._model.mailbox_info import MailboxInfo, MessageInfo
 from bikesched._model.mailboxes import Mailbox
 from bikesched._model.observations import (
     EventPublished,
@@ -137,6 +138,8 @@ __all__ = [
     "LogFilter",
     "Mailbox",
     "MailboxFull",
+    "MailboxInfo",
+    "MessageInfo",
     "MessageSent",
     "MissedEvent",
     "MissingExtra",

@@ -153,7 +153,7 @@ class Client(Sending):
     @cached_property
     def admin(self) -> Admin:
         """The operator's API: find jobs, inspect them, and retry, cancel or delete them in bulk."""
-        return Admin(self._node, self._schedule, self._publish)
+        return Admin(self._node, self._schedule, self._publish, self._send)
 
     async def health(self) -> Health:
         """Whether this node can do its work, and the reasons if not. It raises nothing, also before `start()`."""

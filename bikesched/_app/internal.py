@@ -20,6 +20,7 @@ from bikesched._model.admin import ACTS_ON, Action, short_id, without_envelope
 from bikesched._model.info import EXACT_UP_TO
 from bikesched._model.observations import Observer
 from bikesched._model.settings import Settings, schema_of
+from bikesched._model.typed import TypedJob
 from bikesched._node.node import Node
 from bikesched._run.node_context import Middleware
 from bikesched._store.connector import Connector
@@ -49,6 +50,7 @@ __all__ = [
     "settings_of",
     "short_id",
     "transaction",
+    "typed_job_of",
     "without_envelope",
     "without_passwords",
 ]
@@ -77,6 +79,11 @@ def payload_type_of(bikesched: Bikesched, name: str) -> object:
     """The type to parse a job's payload into when it is given as text. `Any` if the job has no handler here."""
     job = bikesched._typed_job(name)
     return Any if job is None else job.payload_type
+
+
+def typed_job_of(bikesched: Bikesched, name: str) -> TypedJob[Any, Any]:
+    """The job of its handler with that name or, if it has none, a job of that name with any payload."""
+    return bikesched._typed_job(name) or TypedJob(name, Any, Any)
 
 
 def override(bikesched: Bikesched, dsn: str | None, listen_dsn: str | None, settings: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from bikesched._cli.commands import (
     doctor,
     events,
     jobs,
+    mailboxes,
     migrate,
     nodes,
     overview,
@@ -27,8 +28,10 @@ from bikesched._cli.target import Dsn, Schema
 
 app = group("Durable jobs, steps and waits on PostgreSQL. Start with `bikesched demo`.")
 add_commands(app, demo.demo, worker.worker, ui.ui, migrate.migrate, doctor.doctor, check.check)
-add_commands(app, schedule.schedule, schedule.publish, events.events, nodes.nodes, overview.stats, overview.audit)
+add_commands(app, schedule.schedule, schedule.publish, mailboxes.send)
+add_commands(app, events.events, nodes.nodes, overview.stats, overview.audit)
 app.add_typer(jobs.app, name="jobs")
+app.add_typer(mailboxes.app, name="mailboxes")
 app.add_typer(queues.app, name="queues")
 app.add_typer(recurring.app, name="recurring")
 

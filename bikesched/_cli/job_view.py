@@ -23,11 +23,13 @@ _OBSTACLES = {
 def print_job(detail: JobDetail, history: Sequence[HistoryEntry]) -> None:
     print_fields(_facts(detail))
     steps = [
-        (s.name, s.kind, status(s.state), s.attempts or None, s.started_at, _note(s), detail.step_results.get(s.name))
+        (s.name, s.kind, _state(s), s.attempts or None, s.started_at, _note(s), detail.step_results.get(s.name))
         for s in detail.info.steps
         if s.kind != "defaults"
     ]
     _section(["Step", "Kind", "State", "Attempts", "Started", "Note", "Result"], steps)
+    mailboxes = [(m.name, m.key, m.unread, m.oldest_sent_at, m.holder or "no job") for m in detail.mailboxes]
+    _section(["Mailbox", "Key", "Unread", "Oldest", "Held by"], mailboxes)
     missed = [(e.name, e.key, e.published_at, e.why.replace("_", " ")) for e in detail.missed_events]
     _section(["Event not taken", "Key", "Published", "Why"], missed)
     changes = [
@@ -53,6 +55,7 @@ def _facts(detail: JobDetail) -> Mapping[str, object]:
         "Queue": job.queue,
         "Priority": job.priority or None,
         "Attempt": f"{job.attempt} of {detail.max_attempts}" if detail.max_attempts else job.attempt,
+        "Restarts": job.restarts or None,
         "Node": detail.node,
         "Progress": job.progress and _progress(job.progress),
         "Reference": job.reference,
@@ -75,10 +78,14 @@ def _progress(progress: Progress) -> str:
     return f"{progress.done:,.15g} of {total} {progress.message or ''}"
 
 
+def _state(step: StepInfo) -> Text:
+    return status("interrupted" if step.interrupted else step.state)
+
+
 def _note(step: StepInfo) -> str:
     parts = ["took the new code" if step.kind == "patch" else shortened(step.error)]
     if step.state == "waiting":
-        parts.append(" or ".join(f"for {name} with key {key}" for name, key in step.events))
+        parts.append(" or ".join(f"for {name} with key {key}" for name, key in step.events + step.mailboxes))
         parts.append(f"until {cell(step.wake_at)}" if step.wake_at else "")
     return ", ".join(filter(None, parts))
 

@@ -31,9 +31,11 @@ class Producer:
         self._verbatim = target.app is None
         self._type = Any if job is None else payload_type_of(self.bikesched, job)
 
-    def payload(self, text: str) -> object:
+    def payload(self, text: str, job: str | None = None) -> object:
+        """`job` names the job that it is for, if that is not the producer's own."""
         parse(text)
-        return text.strip() if self._verbatim else load_written(text, self._type)
+        annotation = self._type if job is None else payload_type_of(self.bikesched, job)
+        return text.strip() if self._verbatim else load_written(text, annotation)
 
 
 def parse(text: str) -> Any:

@@ -14,7 +14,7 @@ from bikesched._base.arguments import key_of
 from bikesched._model.admin import Action
 from bikesched._model.info import JobInfo, JobState
 
-AuditKind = Literal["jobs", "queue", "recurrence", "event"]
+AuditKind = Literal["jobs", "queue", "recurrence", "event", "mailbox"]
 
 
 class Call(NamedTuple):
@@ -99,7 +99,7 @@ class Selection:
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A job's or an event's id. `created` is False if its idempotency or unique key already had that one."""
+    """The id of a job, an event or a message. `created` is False if its idempotency or unique key already had that one."""
 
     id: UUID
     created: bool
@@ -110,9 +110,10 @@ class AuditEntry:
     """One action that `actor` took.
 
     Attributes:
-        subject: The queue's or event's name, or the recurrence's id. For jobs, their name if they share one.
+        subject: The name of the queue, event or mailbox, or the recurrence's id. For jobs, their name if they share one.
         detail: The filters of an action on jobs, the end of a pause, or the like. Never a payload.
-        count: How many jobs it changed, of which `job_ids` are the first hundred. 1 for the other kinds.
+        count: How many jobs it changed, of which `job_ids` are the first hundred, or how many messages it discarded.
+            Otherwise 1.
     """
 
     id: UUID

@@ -11,6 +11,7 @@ from uuid import UUID
 from bikesched._base.errors import ErrorInfo
 from bikesched._model.admin import Action, ValueText
 from bikesched._model.info import JobInfo, JobState, StepKind, StepState
+from bikesched._model.mailbox_info import MailboxInfo
 
 Obstacle = Literal["dead_node", "unhandled", "paused", "diverged", "map", "unique", "group", "concurrency", "rate"]
 
@@ -44,7 +45,7 @@ class Wait:
         step: The step that waits, if one does.
     """
 
-    kind: Literal["slot", "permit", "delay", "retry", "sleep", "event", "poll", "children"]
+    kind: Literal["slot", "permit", "delay", "retry", "sleep", "event", "message", "poll", "children"]
     since: datetime
     until: datetime | None
     step: str | None
@@ -81,6 +82,7 @@ class JobDetail:
         children: How many it has in each state.
         waits: What it waits for, and since when. Empty while it runs, and once it has ended.
         deleting: An operator has deleted it, and it goes when it, or its parent, has been undone.
+        mailboxes: Those that it holds or has held, up to 100.
     """
 
     info: JobInfo
@@ -97,6 +99,7 @@ class JobDetail:
     divergence: str | None
     waits: tuple[Wait, ...]
     deleting: bool
+    mailboxes: tuple[MailboxInfo, ...]
 
 
 @dataclass(frozen=True, slots=True)

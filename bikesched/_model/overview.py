@@ -8,6 +8,7 @@ from datetime import datetime
 from uuid import UUID
 
 from bikesched._model.info import JobState
+from bikesched._model.mailbox_info import MailboxInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +161,7 @@ class Attention:
         held: How many jobs of each name are held, because their handlers have changed.
         failing: The names whose jobs are failing, worst first.
         behind: Jobs that a live node would take, and that have been due for over five minutes.
+        unread: Up to 100 mailboxes that have messages which no job will take, since none holds them.
     """
 
     compensation_failed: int
@@ -170,6 +172,7 @@ class Attention:
     failing: tuple[NameStatistics, ...]
     behind: tuple[Backlog, ...]
     no_live_node: bool
+    unread: tuple[MailboxInfo, ...]
 
     def __bool__(self) -> bool:
         return any(getattr(self, field.name) for field in fields(self))

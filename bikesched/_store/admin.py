@@ -14,9 +14,10 @@ import asyncpg
 from pydantic import TypeAdapter
 
 from bikesched._model.admin import Counts, EventInfo
-from bikesched._model.audit import AuditEntry
+from bikesched._model.audit import AuditEntry, Call
 from bikesched._model.info import JobInfo, JobState
 from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, StepAttempt
+from bikesched._model.mailbox_info import MailboxInfo, MessageInfo
 from bikesched._model.overview import Activity, Backlog, FailureGroup, Known, NameStatistics, NodeInfo, QueueInfo
 from bikesched._store.jobs import JobStore, job_info
 
@@ -93,7 +94,8 @@ class AdminStore:
             return None
         [row] = rows
         children = {state: count for state, count in (await self.count_jobs({"parent": job_id})).items() if count}
-        return _record(JobDetail, {**json.loads(row["detail"]), "info": job_info(row["info"]), "children": children})
+        related = {"children": children, "mailboxes": await self.list_mailboxes(job_id=job_id)}
+        return _record(JobDetail, {**json.loads(row["detail"]), "info": job_info(row["info"]), **related})
 
     async def job_history(self, job_id: UUID) -> list[HistoryEntry]:
         rows = await self._call("job_history", job_id)
@@ -138,6 +140,20 @@ class AdminStore:
         self, name: str | None, key: str | None, reference: str | None, with_values: bool, part: Slice
     ) -> list[EventInfo]:
         return await self._records(EventInfo, "list_events", name, key, reference, with_values, *part.arguments())
+
+    async def list_mailboxes(
+        self, job_id: UUID | None = None, only_unheld: bool = False, limit: int = 100
+    ) -> list[MailboxInfo]:
+        return await self._records(MailboxInfo, "list_mailboxes", job_id, only_unheld, limit)
+
+    async def list_messages(self, mailbox: str, key: str, with_values: bool, limit: int) -> list[MessageInfo]:
+        return await self._records(MessageInfo, "list_messages", mailbox, key, with_values, limit)
+
+    async def discard_messages(self, call: Call, mailbox: str, key: str, message_id: UUID | None) -> int:
+        count: int = await self._store.write_when_free(
+            lambda session: session.giving_way().value("discard_messages", *call, mailbox, key, message_id), "a message"
+        )
+        return count
 
     async def list_audit(
         self, kind: str | None, subject: str | None, actor: str | None, job_id: UUID | None, part: Slice

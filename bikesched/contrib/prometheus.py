@@ -16,6 +16,7 @@ from bikesched import (
     EventPublished,
     ItemsEmitted,
     JobScheduled,
+    MessageSent,
     MissingExtra,
     Observation,
     QueueInfo,
@@ -84,6 +85,7 @@ class _ProcessMetrics(Collector):
 
         self._scheduled = counter("scheduled", "Jobs scheduled by this process", "name")
         self._events = counter("events", "Events published by this process", "name")
+        self._messages = counter("messages", "Messages sent by this process", "mailbox")
         self._claims = counter("claims", "Runs started", "name", "queue")
         self._attempts = counter("attempts", "Runs ended, by outcome", "name", "queue", "outcome")
         self._steps = counter("steps", "Attempts of steps, by their job's name", "name", "outcome")
@@ -125,6 +127,8 @@ class _ProcessMetrics(Collector):
                 others[self._scheduled[record.name,]] += 1
             elif type(record) is EventPublished:
                 others[self._events[record.name,]] += 1
+            elif type(record) is MessageSent:
+                others[self._messages[record.mailbox,]] += 1
         for (name, queue), seconds in delays.items():
             self._claims[name, queue].inc(len(seconds))
             _observe_all(self._queue_delay[name, queue], seconds)

@@ -11,6 +11,7 @@ from bikesched import Bikesched
 from bikesched._base import arguments as check
 from bikesched.web import _controls as controls
 from bikesched.web import _job_actions as job_actions
+from bikesched.web import _mailboxes as mailboxes
 from bikesched.web import _new_work as new_work
 from bikesched.web import _pages as pages
 from bikesched.web._auth import Auth
@@ -49,6 +50,8 @@ def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) 
             page("/jobs/{id}", pages.job),
             page("/failures", pages.failures),
             page("/events", pages.events),
+            page("/mailboxes", mailboxes.mailboxes),
+            page("/mailbox", mailboxes.mailbox),
             page("/queues", pages.queues),
             page("/recurring", pages.recurring),
             page("/nodes", pages.nodes),
@@ -59,6 +62,7 @@ def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) 
             page("/queues/pause", controls.pause_form, for_operators=True),
             page("/schedule", new_work.schedule_form, for_operators=True),
             page("/publish", new_work.publish_form, for_operators=True),
+            page("/send", mailboxes.send_form, for_operators=True),
             change("/jobs/{action}", job_actions.on_jobs),
             change("/jobs/{id}/resolve", job_actions.resolve),
             change("/queues/pause", controls.pause_queue),
@@ -66,6 +70,8 @@ def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) 
             change("/recurring/{action}", controls.on_recurrence),
             change("/schedule", new_work.schedule),
             change("/publish", new_work.publish),
+            change("/send", mailboxes.send),
+            change("/mailbox/discard", mailboxes.discard),
             Mount("/static", StaticFiles(packages=[("bikesched.web", "static")])),
             page("/{anything:path}", pages.not_found),
         ],

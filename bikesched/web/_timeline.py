@@ -15,7 +15,7 @@ from bikesched import HistoryEntry, JobDetail, JobState, StepAttempt, StepInfo
 MAX_ROWS = 200
 MAX_ATTEMPTS = 20  # in one row
 
-_WAITS = {"sleep", "event", "any_event", "poll", "call", "map", "children"}
+_WAITS = {"sleep", "event", "any_event", "receive", "poll", "call", "map", "children"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +80,8 @@ def _row(step: StepInfo | None, attempts: list[StepAttempt], last: datetime, end
 
 
 def _tone(attempt: StepAttempt, job_ended: bool) -> str:
+    if attempt.error and attempt.error.type == "CutShort":
+        return "cancelled"
     if attempt.ended_at is None:
         return "cancelled" if job_ended else "retrying" if attempt.error else "waiting"
     if attempt.state in ("failed", "timed_out") or (attempt.error and attempt.state != "succeeded"):

@@ -30,6 +30,7 @@ class Order(BaseModel):
 async def write_one_of_each(caller, key):
     face = caller.face
     await caller.join(face.publish, "event", key)
+    await caller.join(face.send, "mailbox", key)
     await caller.join(face.recurring(key).set, "tick", FixedRate(3600))
     return await caller.join(face.schedule, "echo", key)
 
@@ -50,6 +51,7 @@ async def share_the_fate_of_transactions(node, dsn, db):
             assert tuple(await db.fetchrow(COUNTS)) == (done,) * 3, kind
             await caller.run(caller.connection.commit)
         assert tuple(await db.fetchrow(COUNTS)) == (done + 1,) * 3, kind
+        assert [mailbox.key for mailbox in await node.admin.mailboxes()] == list(KINDS)[: done + 1]
         assert await node.job(handle.id).result(20) == kind
 
 

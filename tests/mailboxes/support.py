@@ -1,6 +1,10 @@
+from itertools import count
+
 from bikesched import Mailbox, WaitTimeout
 
 INBOX = Mailbox("inbox", int)
+
+_numbers = count()
 
 
 def reader(node, name="read", **options):
@@ -26,9 +30,8 @@ async def drain(job, key="k"):
 async def unread(node, key="k"):
     """What a new job finds in the mailbox."""
 
-    @node.handler(f"drain-{id(marker := object())}")
+    @node.handler(f"drain-{next(_numbers)}")
     async def drains(job) -> list[int]:
-        assert marker
         return await drain(job, key)
 
     return await (await node.schedule(drains)).result(20)

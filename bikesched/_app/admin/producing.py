@@ -1,15 +1,18 @@
-"""Scheduling and publishing by hand: as the application does, but trimmed, audited and safe to submit twice."""
+"""Scheduling, publishing and sending by hand: as the application does, but trimmed, audited and safe to submit twice."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Unpack
+from uuid import UUID
 
 from bikesched._app.admin.filters import name_of, trimmed
 from bikesched._app.admin.reading import AdminReads
 from bikesched._app.handle import JobHandle
-from bikesched._base.arguments import Duration, Key
+from bikesched._base.arguments import Duration, Key, flag, job_id_of, key_of
+from bikesched._base.errors import InvalidArgument
 from bikesched._model.audit import Call, Stored
+from bikesched._model.mailboxes import Mailbox, NewMessage, Start, mailbox_of, new_message
 from bikesched._model.new_jobs import EVENT_TTL, NewEvent
 from bikesched._model.typed import ScheduleOptions, TypedEvent, TypedJob
 from bikesched._node.node import Node
@@ -17,15 +20,17 @@ from bikesched._store.audit import is_recorded, record_action
 
 Schedule = Callable[[object, Iterable[object], object, Mapping[str, Any]], Awaitable[list[JobHandle[Any]]]]
 Publish = Callable[[NewEvent, object], Awaitable[Stored]]
+Send = Callable[[NewMessage, object], Awaitable[tuple[Stored, Stored | None]]]
 
 
 class AdminProducing(AdminReads):
-    """The calls of `Admin` that store a job or an event."""
+    """The calls of `Admin` that store a job, an event or a message, or discard messages."""
 
-    def __init__(self, node: Callable[[], Node], schedule: Schedule, publish: Publish) -> None:
+    def __init__(self, node: Callable[[], Node], schedule: Schedule, publish: Publish, send: Send) -> None:
         super().__init__(node)
         self._schedule = schedule
         self._publish = publish
+        self._send = send
 
     async def schedule(
         self,
@@ -75,3 +80,43 @@ class AdminProducing(AdminReads):
         if created := stored.created or by_token or await is_recorded(node.store, call):
             await record_action(node.store, call, "publish", "event", new.name, {"key": new.key, "id": stored.id})
         return Stored(stored.id, created)
+
+    async def send(
+        self,
+        mailbox: str | Mailbox[Any],
+        key: Key,
+        message: object = None,
+        *,
+        actor: str | None = None,
+        token: Key | None = None,
+        idempotency_key: Key | None = None,
+        ttl: Duration | None = None,
+        start: Start | None = None,
+    ) -> Stored:
+        """As `Bikesched.send`, but it always returns the message. Calls with the same `token` and message send one."""
+        node, mailbox, key = self._node(), trimmed(mailbox) or mailbox, trimmed(key) or key
+        new = new_message(node.context.builder, mailbox, key, message, trimmed(idempotency_key), ttl, start)
+        what = new.mailbox, new.key, new.payload, new.idempotency_key
+        call = Call.of(actor, node.context.node_name, token, "send", *what)
+        if by_token := new.idempotency_key is None and token is not None:
+            new = new._replace(idempotency_key=str(call.id))
+        stored, _ = await self._send(new, None)
+        if created := stored.created or by_token or await is_recorded(node.store, call):
+            await record_action(node.store, call, "send", "mailbox", new.mailbox, {"key": new.key, "id": stored.id})
+        return Stored(stored.id, created)
+
+    async def discard(
+        self,
+        mailbox: str | Mailbox[Any],
+        key: Key,
+        *,
+        id: UUID | str | None = None,
+        all: bool = False,
+        actor: str | None = None,
+    ) -> int:
+        """Discard the unread message with that `id`, or `all` of that mailbox and key. Returns how many."""
+        if flag(all, "all") == (id is not None):
+            raise InvalidArgument("give either a message's id or all=True")
+        name, key = mailbox_of(trimmed(mailbox) or mailbox).name, key_of(trimmed(key) or key, "key")
+        call = Call.of(actor, self._node().context.node_name)
+        return await self._store.discard_messages(call, name, key, None if id is None else job_id_of(id, "id"))

@@ -10,7 +10,7 @@ from typing import Any, Unpack, get_args
 from uuid import UUID
 
 from bikesched._app import streams
-from bikesched._app.admin.filters import FurtherFilters, JobFilter, checked, name_of, optional
+from bikesched._app.admin.filters import FurtherFilters, JobFilter, checked, name_of, optional, trimmed
 from bikesched._app.admin.paging import MAX_PAGE, page_of
 from bikesched._app.admin.searching import search_terms
 from bikesched._base import arguments as check
@@ -20,6 +20,8 @@ from bikesched._model.admin import Counts, EventInfo, Page
 from bikesched._model.audit import AuditEntry, AuditKind
 from bikesched._model.info import JobInfo, JobState
 from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, StepAttempt
+from bikesched._model.mailbox_info import MailboxInfo, MessageInfo
+from bikesched._model.mailboxes import Mailbox, mailbox_of
 from bikesched._model.overview import (
     Activity,
     Attention,
@@ -197,6 +199,18 @@ class AdminReads:
             fits=lambda event: event.payload is not None or not values,
         )
 
+    async def mailboxes(self, *, limit: int = 50) -> list[MailboxInfo]:
+        """The mailboxes and keys that have unread messages, oldest message first. It looks at up to 10,000."""
+        return await self._store.list_mailboxes(limit=check.integer(limit, "limit", 1, MAX_PAGE))
+
+    async def messages(
+        self, mailbox: str | Mailbox[Any], key: Key, *, limit: int = 50, values: bool = True
+    ) -> list[MessageInfo]:
+        """The unread messages of a mailbox and key, in the order in which they will be taken."""
+        name, limit = mailbox_of(trimmed(mailbox) or mailbox).name, check.integer(limit, "limit", 1, MAX_PAGE)
+        key = check.key_of(trimmed(key) or key, "key")
+        return await self._store.list_messages(name, key, check.flag(values, "values"), limit)
+
     async def audit(
         self,
         *,
@@ -240,7 +254,7 @@ class AdminReads:
         )
 
     async def attention(self) -> Attention:
-        """What needs an operator: jobs that fail, could not be undone or do not start, pauses, and dead nodes."""
+        """What needs an operator: jobs that fail, are not undone or do not start, unread messages, pauses, dead nodes."""
         store = self._store
         nodes, pauses, backlog = await store.list_nodes(), await store.list_pauses(), await store.backlog()
         unhandled = await store.unhandled_backlog()
@@ -261,6 +275,7 @@ class AdminReads:
                 and (part.name, part.queue) not in stuck
             ),
             no_live_node=not any(node.alive for node in nodes),
+            unread=tuple(await store.list_mailboxes(only_unheld=True)),
         )
 
     @property
