@@ -62,6 +62,16 @@ class CompletionOrder:
         if step.state in ("new", "due") and (self._unreached or (self._held and self._held[0].order < UNNUMBERED)):
             await self._hold(step, UNNUMBERED)
 
+    async def let_branches_start(self, step: Step) -> None:
+        """After a crash, an outcome may lack its number although a branch ran beside it.
+
+        That branch must come to its own steps first, or the handler could cancel it before it has.
+        """
+        if step.order is None:
+            with self._branches.kept_awake():
+                for _ in range(LOOP_TURNS):
+                    await asyncio.sleep(0)
+
     async def after(self, step: Step) -> None:
         """Returns when the handler may have the step's outcome."""
         index = self._commit_indexes.get(step.name, -1)

@@ -218,6 +218,8 @@ class Journal:
     async def deliver(self, step: Step) -> None:
         """The step is settled. Returns when the handler may have its outcome."""
         if self._order is not None:
+            if self.mark is not None and self.mark.interrupted and step.sequence <= self._loaded_sequence:
+                await self._order.let_branches_start(step)
             await self._order.after(step)
         if step.before_delivery is not None:
             step.before_delivery(step)

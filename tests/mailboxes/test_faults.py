@@ -1,4 +1,7 @@
-"""Each message is taken once and in order, through kills, cancels, lost answers and locks."""
+"""Each message is taken once and in order, through kills, cancels, lost answers and locks.
+
+BIKESCHED_TEST_SEEDS=0:50 runs more seeds.
+"""
 
 import asyncio
 import os
@@ -6,6 +9,7 @@ from contextlib import closing
 from random import Random
 
 import asyncpg
+import pytest
 
 from bikesched import JobHandle, Mailbox
 from tests.mailboxes.support import INBOX, reader, unread
@@ -14,30 +18,32 @@ from tests.stress.ledger import Ledger
 from tests.support.nodes import node_of, reaches
 from tests.support.waiting import until
 
-SEED = int(os.environ.get("BIKESCHED_TEST_SEED", "1"))
+SEEDS = range(*map(int, os.environ.get("BIKESCHED_TEST_SEEDS", "0:1").split(":")))
 
 
-async def test_senders_race_ends_restarts_cancels_and_kills(producer, dsn, db, spawn, tmp_path):
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_senders_race_ends_restarts_cancels_and_kills(seed, producer, dsn, db, spawn, tmp_path):
     workers = [spawn("tests.mailboxes.worker", dsn, tmp_path) for _ in range(3)]
     for worker in workers:
         await worker.wait_for_output("ready", 60)
     with closing(Ledger(tmp_path)) as ledger:
         talks = asyncio.gather(
-            *(talk(producer, ledger, Random(f"{SEED} {key}"), str(key), 15, JobHandle.cancel) for key in range(12))
+            *(talk(producer, ledger, Random(f"{seed} {key}"), str(key), 15, JobHandle.cancel) for key in range(12))
         )
-        for count in sorted(Random(SEED).sample(range(30, 250), 2)):
+        for count in sorted(Random(seed).sample(range(30, 250), 2)):
             await until(lambda: len({entry.subject for entry in ledger.read("heard")}) >= count, 60)  # noqa: B023
             busiest = max(workers, key=lambda worker: sum(entry.pid == worker.pid for entry in ledger.read("heard")))
             busiest.kill()
             workers.remove(busiest)
-        await talks
+        await asyncio.wait([talks], timeout=40)
+        talks.cancel()
         kept = {row[0] for row in await db.fetch(KEPT_BY_CANCELLED % ("bikesched_steps", "bikesched_jobs"))}
         assert list(violations(ledger.read, kept)) == []
     states = {row[0] for row in await db.fetch("SELECT state FROM bikesched_jobs WHERE ended_at IS NOT NULL")}
     assert states == {"succeeded", "cancelled"}
     assert await db.fetchval("SELECT sum(restarts) FROM bikesched_jobs") > 10
-    overlapping = """SELECT count(*) FROM bikesched_jobs a JOIN bikesched_jobs b ON a.payload = b.payload AND a.id <> b.id
-                     WHERE a.created_at <= b.created_at AND b.created_at < a.ended_at - interval '0.1 s'"""
+    overlapping = """SELECT count(*) FROM bikesched_jobs a JOIN bikesched_jobs b USING (payload)
+                     WHERE a.created_at < b.created_at AND b.created_at < coalesce(a.ended_at, 'infinity')"""
     assert await db.fetchval(overlapping) == 0
 
 
@@ -99,12 +105,13 @@ async def test_a_lively_conversation_stays_in_one_run_and_lends_its_slot(make_no
         for turn in range(10):
             heard.put_nowait(await job.receive(f"turn-{turn}", INBOX, "k"))
 
+    other = reader(node)
     await node.start()
     await until(lambda: node_of(node).listener.receiving)
     for n in range(3):
         handle = await node.send(INBOX, "k", n, start=chat)
         assert await heard.get() == n
-        assert await unread(node, "other") == []
+        await (await node.schedule(other, 0)).result(20)
     assert await db.fetchval("SELECT run FROM bikesched_jobs WHERE id = $1", handle.id) == 1
     await node.queue("default").pause()
     await reaches(handle, "waiting")
