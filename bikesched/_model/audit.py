@@ -99,7 +99,7 @@ class Selection:
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """The id of a job, an event or a message. `created` is False if its idempotency or unique key already had that one."""
+    """A job's, event's or message's id. `created` is False if its idempotency or unique key already had that one."""
 
     id: UUID
     created: bool
@@ -110,7 +110,7 @@ class AuditEntry:
     """One action that `actor` took.
 
     Attributes:
-        subject: The name of the queue, event or mailbox, or the recurrence's id. For jobs, their name if they share one.
+        subject: The queue's, event's or mailbox's name, or the recurrence's id. For jobs, the name they share.
         detail: The filters of an action on jobs, the end of a pause, or the like. Never a payload.
         count: How many jobs it changed, of which `job_ids` are the first hundred, or how many messages it discarded.
             Otherwise 1.

@@ -1,4 +1,4 @@
-"""Scheduling, publishing and sending by hand: as the application does, but trimmed, audited and safe to submit twice."""
+"""Scheduling, publishing and sending by hand: trimmed, audited and safe to submit twice."""
 
 from __future__ import annotations
 

@@ -254,7 +254,7 @@ class AdminReads:
         )
 
     async def attention(self) -> Attention:
-        """What needs an operator: jobs that fail, are not undone or do not start, unread messages, pauses, dead nodes."""
+        """What needs an operator: jobs that fail or are stuck, unread messages, pauses, and dead nodes."""
         store = self._store
         nodes, pauses, backlog = await store.list_nodes(), await store.list_pauses(), await store.backlog()
         unhandled = await store.unhandled_backlog()

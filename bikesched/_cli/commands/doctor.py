@@ -121,7 +121,8 @@ async def _jobs(bikesched: Bikesched) -> list[Finding]:
         message = f"{backlog.name!r} in queue {backlog.queue!r} is {age} behind"
         findings.append(Finding("queues", "warning", message, "Add nodes or slots, or raise its limits."))
     for mailbox in attention.unread[:10]:
-        message = f"no job holds {mailbox.name!r} for the key {mailbox.key!r}: {plural(mailbox.unread, 'message')} unread"
+        unread = plural(mailbox.unread, "message")
+        message = f"no job holds {mailbox.name!r} for the key {mailbox.key!r}: {unread} unread"
         advice = "Retry the job that held it, or start one. Or see `bikesched mailboxes discard`."
         findings.append(Finding("mailboxes", "warning", message, advice))
     for queue in attention.paused_queues:
