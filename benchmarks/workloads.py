@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from benchmarks import systems
+from benchmarks.conversations import converse, message_latency
 from benchmarks.process import Send, started
 from benchmarks.results import Sample
 from benchmarks.server import settle
@@ -189,6 +190,21 @@ WORKLOADS = {
         unit="children/s",
         size=1_000,
         short_runs={"dbos": 0.2},
+    ),
+    "messages": Workload(
+        "1,000 conversations",
+        converse,
+        goal=20,
+        kind=Kind.CONVERSATION,
+        unit="messages/s",
+        size=50_000,
+        short_runs={"dbos": 0.04},
+    ),
+    "message-latency": Workload(
+        "Message latency, lively job", partial(message_latency, idle=False), goal=1, kind=Kind.CONVERSATION, unit="ms"
+    ),
+    "idle-message-latency": Workload(
+        "Message latency, idle job", partial(message_latency, idle=True), goal=1, kind=Kind.CONVERSATION, unit="ms"
     ),
     "stream": Workload(
         "200 jobs streaming",

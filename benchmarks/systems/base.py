@@ -27,6 +27,7 @@ class Kind(StrEnum):
     WAITING = "waiting"  # waits for an event whose key is its number
     PARENT = "parent"  # starts as many children as its number says, and collects the numbers that they return
     STREAMING = "streaming"  # emits as many of `Probe.items` as its number says, in one step
+    CONVERSATION = "conversation"  # takes the messages that are sent to its number, for ever
     GROUPED = "grouped"  # runs alone in its group
     FAIR = "fair"  # does nothing, for one of several tenants who share the slots
 
@@ -55,6 +56,7 @@ class Probe:
 
     def __init__(self) -> None:
         self.on_plain: Callable[[float], object] | None = None
+        self.on_message: Callable[[int, int], object] = lambda number, turn: None
         self.first_started_at = 0.0
         self.finished = 0
         self.item_pause = 0.0
@@ -154,6 +156,10 @@ class System(ABC):
 
     async def publish(self, number: int) -> None:
         """Commit the event that job `number` waits for, if the system has `Kind.WAITING`."""
+        raise NotImplementedError
+
+    async def send(self, number: int, turn: int) -> None:
+        """Commit a message for job `number`, if the system has `Kind.CONVERSATION`."""
         raise NotImplementedError
 
     async def schedule_streaming(self, items: int) -> str:

@@ -1,11 +1,12 @@
 """bikesched."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 
 from pydantic import BaseModel
 
 from benchmarks.systems.base import SLOTS, STEPS, STREAMING_JOBS, TEXT, Kind, System, group_of, increment, tenant_of
-from bikesched import Bikesched, Item, Job, Stream, TypedEvent, TypedJob, current_step
+from bikesched import Bikesched, Item, Job, Mailbox, Stream, TypedEvent, TypedJob, current_step
 
 
 class Payload(BaseModel):
@@ -21,6 +22,8 @@ JOB = TypedJob("job", Payload, type(None))
 CHILD = TypedJob("child", Payload, int)
 ITEMS = Stream("items", float)
 EVENT = TypedEvent("event", Payload)
+INBOX = Mailbox("inbox", Payload)
+TURNS = 100  # between the restarts of a conversation
 
 
 class Adapter(System):
@@ -37,6 +40,7 @@ class Adapter(System):
 
     async def connect(self) -> None:
         self.node = Bikesched(self.dsn, slots=STREAMING_JOBS if self.kind is Kind.STREAMING else SLOTS)
+        self._turns = Counter[int]()
         self._register()
         if self.kind is Kind.FAIR:  # as dbos registers its queue before the jobs come
             async with self.node:
@@ -59,6 +63,9 @@ class Adapter(System):
     async def publish(self, number: int) -> None:
         await self.node.publish(EVENT, number, payload(number))
 
+    async def send(self, number: int, turn: int) -> None:
+        await self.node.send(INBOX, number, payload(turn))
+
     async def schedule_streaming(self, items: int) -> str:
         return str((await self.node.schedule(JOB, payload(items))).id)
 
@@ -80,6 +87,8 @@ class Adapter(System):
                 self.node.handler(CHILD)(self._child)
             case Kind.STREAMING:
                 self.node.handler(JOB)(self._streaming)
+            case Kind.CONVERSATION:
+                self.node.handler(JOB)(self._conversation)
             case Kind.GROUPED:
                 self.node.handler(JOB, group_concurrency=1)(self._grouped)
             case Kind.FAIR:
@@ -98,6 +107,15 @@ class Adapter(System):
     async def _waiting(self, job: Job[Payload]) -> None:
         event = await job.wait_for_event("wait", EVENT, job.payload.number)
         self.probe.resumed(job.payload.number, event.number)
+
+    async def _conversation(self, job: Job[Payload]) -> None:
+        number = job.payload.number
+        for turn in range(TURNS):
+            message = await job.receive(f"turn-{turn}", INBOX, number)
+            if message.number >= self._turns[number]:  # otherwise this is a replay
+                self._turns[number] = message.number + 1
+                self.probe.on_message(number, message.number)
+        await job.restart(job.payload)
 
     async def _parent(self, job: Job[Payload]) -> None:
         count = job.payload.number

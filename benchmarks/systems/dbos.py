@@ -25,6 +25,7 @@ QUEUES: dict[str, Fields] = {
     Kind.PLAIN: {"worker_concurrency": SLOTS},
     Kind.STEPS: {"worker_concurrency": SLOTS},
     Kind.WAITING: {},
+    Kind.CONVERSATION: {},
     Kind.PARENT: {},
     Kind.STREAMING: {"worker_concurrency": STREAMING_JOBS},
     Kind.GROUPED: {"worker_concurrency": SLOTS, "partition_concurrency": 1},
@@ -73,7 +74,7 @@ class Adapter(System):
             await DBOS.start_workflow_async(self.workflow, fields(number))
             return
         options: EnqueueOptions = {"queue_name": str(self.kind), "workflow_name": "job"}
-        if self.kind is Kind.WAITING:
+        if self.kind in (Kind.WAITING, Kind.CONVERSATION):
             options["workflow_id"] = f"job-{number}"
         elif self.kind is Kind.GROUPED:
             options["queue_partition_key"] = group_of(number)
@@ -83,6 +84,9 @@ class Adapter(System):
 
     async def publish(self, number: int) -> None:
         await self.client.send_async(f"job-{number}", fields(number))
+
+    async def send(self, number: int, turn: int) -> None:
+        await self.client.send_async(f"job-{number}", fields(turn))
 
     async def schedule_streaming(self, items: int) -> str:
         options: EnqueueOptions = {"queue_name": str(self.kind), "workflow_name": "job"}
@@ -119,6 +123,11 @@ class Adapter(System):
             event = await DBOS.recv_async(timeout_seconds=3600)
             self.probe.resumed(payload["number"], event["number"])
 
+        async def conversation(payload: Fields) -> None:
+            while True:
+                message = await DBOS.recv_async(timeout_seconds=3600)
+                self.probe.on_message(payload["number"], message["number"])
+
         @DBOS.workflow()
         async def child(payload: Fields) -> object:
             return payload["number"]
@@ -144,6 +153,7 @@ class Adapter(System):
             Kind.PLAIN: plain,
             Kind.STEPS: steps,
             Kind.WAITING: waiting,
+            Kind.CONVERSATION: conversation,
             Kind.PARENT: parent,
             Kind.GROUPED: grouped,
             Kind.FAIR: plain,
