@@ -19,8 +19,14 @@ class ExpiredBucket(TypedDict):
     retention: float
 
 
-async def expired_buckets(session: Session) -> list[ExpiredBucket]:
-    return cast(list[ExpiredBucket], await session.fetch("expired_buckets"))
+async def expired_buckets(session: Session) -> tuple[list[ExpiredBucket], int]:
+    """Also returns how many index entries it read that vacuum cannot remove yet."""
+    *buckets, last = await session.call("expired_buckets")
+    return cast(list[ExpiredBucket], buckets), last["dead_entries"]
+
+
+async def vacuum_is_held_back(session: Session) -> bool:
+    return bool(await session.value("vacuum_is_held_back"))
 
 
 async def expire_jobs(session: Session, bucket: ExpiredBucket, since: datetime) -> datetime | None:

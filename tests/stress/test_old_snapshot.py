@@ -8,7 +8,7 @@ import pytest
 from bikesched import Bikesched
 from bikesched._store.release import function_definitions
 from tests.stress.job_kinds import KINDS, open_snapshot, reads_per_job
-from tests.support.nodes import reaches
+from tests.support.nodes import node_of, reaches
 from tests.support.waiting import until
 
 BOOKMARKS = "SELECT count(*) FROM bikesched_bookmarks"
@@ -96,3 +96,24 @@ def test_every_statement_that_gives_a_job_a_timer_or_revives_it_tells_the_bookma
     relevant = [update for update in updates if re.search(r"wake_at\)? = (?!NULL)|ended_at = NULL", update)]
     assert len(relevant) >= 4
     assert [update for update in relevant if "changed_in = pg_current_xact_id()" not in update] == []
+
+
+async def test_retention_rests_while_its_rounds_only_grow_longer(dsn, make_node, db, monkeypatch):
+    monkeypatch.setattr("bikesched._node.services.retention.READS_PER_SECOND", 0.01)
+    node, count = make_node(retention=0), "SELECT count(*) FROM bikesched_jobs"
+
+    @node.handler("job")
+    async def nothing(job):
+        pass
+
+    await node.start()
+    async with open_snapshot(dsn):
+        for _ in range(101):
+            await db.execute("SELECT pg_current_xact_id()")
+        await node.schedule("job")
+        await until(lambda: db.fetchval(f"SELECT ({count}) = 0"))
+        await node_of(node).delete_expired()
+        await reaches(await node.schedule("job"), "succeeded")
+        await node_of(node).delete_expired()
+        assert await db.fetchval(count) == 1
+    await until(lambda: db.fetchval(f"SELECT ({count}) = 0"))

@@ -10,9 +10,9 @@ from functools import partial
 from typing import TypeVar
 
 from bikesched._model.settings import Settings
-from bikesched._node.services.service import Service
+from bikesched._node.services.service import READS_PER_SECOND, Service
 from bikesched._store.pool import Pool
-from bikesched._store.retention import expire_jobs, expire_rest, expired_buckets
+from bikesched._store.retention import expire_jobs, expire_rest, expired_buckets, vacuum_is_held_back
 from bikesched._store.session import Session
 
 T = TypeVar("T")
@@ -29,9 +29,14 @@ class Retention(Service):
         # With a short retention, rounds come sooner and each has less to do.
         halves = [seconds / 2 for seconds in (settings.retention, settings.failed_retention) if seconds is not None]
         self._interval = max(min([INTERVAL, *halves]), 1)
+        self._rest_until = 0.0  # while vacuum is held back, deleting frees no space and makes each round longer
 
     async def work(self) -> float:
-        for bucket in await self._pool.run(expired_buckets):
+        if time.monotonic() < self._rest_until and await self._pool.run(vacuum_is_held_back):
+            return self._interval
+        buckets, dead_entries = await self._pool.run(expired_buckets)
+        self._rest_until = time.monotonic() + dead_entries / READS_PER_SECOND - self._interval
+        for bucket in buckets:
             since: datetime | None = datetime.min.replace(tzinfo=UTC)
             while since is not None:
                 since = await self._batch(partial(expire_jobs, bucket=bucket, since=since))
