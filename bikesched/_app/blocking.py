@@ -197,6 +197,7 @@ class BlockingAdmin(_BlockingWrapper[Admin]):
     held = _blocking(Admin.held)
     nodes = _blocking(Admin.nodes)
     queues = _blocking(Admin.queues)
+    groups = _blocking(Admin.groups)
     recurring = _blocking(Admin.recurring)
     events = _blocking(Admin.events)
     mailboxes = _blocking(Admin.mailboxes)

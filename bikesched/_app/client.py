@@ -79,9 +79,10 @@ class Client(Sending):
             queue: Overrides the `TypedJob`'s, as do `priority`, `attempts` and `run_timeout`.
             idempotency_key: While a job of this name and key is kept, return that one instead.
             reference: Your own id for what the job is about, to find it by.
-            group: Whose `group_concurrency` and `group_rate` it counts against.
+            group: Whose `group_concurrency` and `group_rate` it counts against, and whose turn it takes under `fair`.
             unique_key: Coalesce with the job of this name and key that has not started, or follow the one that has.
             debounce: With `unique_key`: a delay that each call starts anew.
+            debounce_limit: The longest that `debounce` may put the job off, from the call that made it.
             start_within: Cancel the job if it has not started this long after it was due.
             metadata: JSON values that the handler finds in `job.metadata`.
             connection: An async connection of asyncpg, psycopg or SQLAlchemy, or an `AsyncSession`. `bikesched.sync`

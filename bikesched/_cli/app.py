@@ -11,6 +11,7 @@ from bikesched._cli.commands import (
     demo,
     doctor,
     events,
+    groups,
     jobs,
     mailboxes,
     migrate,
@@ -30,6 +31,7 @@ app = group("Durable jobs, steps and waits on PostgreSQL. Start with `bikesched 
 add_commands(app, demo.demo, worker.worker, ui.ui, migrate.migrate, doctor.doctor, check.check)
 add_commands(app, schedule.schedule, schedule.publish, mailboxes.send)
 add_commands(app, events.events, nodes.nodes, overview.stats, overview.audit)
+add_commands(app, groups.groups)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(mailboxes.app, name="mailboxes")
 app.add_typer(queues.app, name="queues")

@@ -113,6 +113,22 @@ class Backlog:
 
 
 @dataclass(frozen=True, slots=True)
+class GroupBacklog:
+    """The due jobs of one group of one job name, also those that wait for the group's permit.
+
+    Attributes:
+        estimated: The backlog was too large to read, so `due` and `oldest_due_age` come from a sample.
+        oldest_due_age: For how many seconds the oldest of them has been due.
+    """
+
+    name: str
+    group: str
+    due: int
+    estimated: bool
+    oldest_due_age: float
+
+
+@dataclass(frozen=True, slots=True)
 class NameStatistics:
     """How the jobs of one name are doing.
 

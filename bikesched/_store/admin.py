@@ -18,7 +18,16 @@ from bikesched._model.audit import AuditEntry, Call
 from bikesched._model.info import JobInfo, JobState
 from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, StepAttempt
 from bikesched._model.mailbox_info import MailboxInfo, MessageInfo
-from bikesched._model.overview import Activity, Backlog, FailureGroup, Known, NameStatistics, NodeInfo, QueueInfo
+from bikesched._model.overview import (
+    Activity,
+    Backlog,
+    FailureGroup,
+    GroupBacklog,
+    Known,
+    NameStatistics,
+    NodeInfo,
+    QueueInfo,
+)
 from bikesched._store.jobs import JobStore, job_info
 
 T = TypeVar("T")
@@ -171,6 +180,9 @@ class AdminStore:
 
     async def backlog(self) -> list[Backlog]:
         return await self._records(Backlog, "backlog", False)
+
+    async def largest_groups(self, filters: Filters, limit: int) -> list[GroupBacklog]:
+        return await self._records(GroupBacklog, "largest_groups", filter_json(filters), limit)
 
     async def unhandled_backlog(self) -> list[Backlog]:
         """The due jobs that no live node has a handler for."""

@@ -8,12 +8,13 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from bikesched import (
     Bikesched,
     BikeschedError,
     EventPublished,
+    GroupBacklog,
     ItemsEmitted,
     JobScheduled,
     MessageSent,
@@ -44,6 +45,7 @@ BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 MAX_SERIES = 1000  # For each metric. Job and queue names may come from data, and so be unbounded.
 OTHER = "(other)"
 LARGEST_BATCH = 1000
+LARGEST_GROUPS = 10
 SCRAPE_TIMEOUT = 2.0
 ON_LOOP_TIMEOUT = 0.25  # Shorter, because a scrape on an event loop blocks that loop.
 
@@ -144,8 +146,17 @@ def _observe_all(histogram: Histogram, values: list[float]) -> None:
         histogram.observe(value)
 
 
+class _Reading(NamedTuple):
+    queues: Sequence[QueueInfo] = ()
+    groups: Sequence[GroupBacklog] = ()
+
+
+async def _read_backlog(bikesched: Bikesched) -> _Reading:
+    return _Reading(await bikesched.admin.queues(), await bikesched.admin.groups(limit=LARGEST_GROUPS))
+
+
 class QueueCollector(Collector):
-    """Depth and age per queue, read from the database at each scrape. While it cannot be read, they are left out.
+    """Depth and age of each queue and of the largest groups, read at each scrape. Left out while that fails.
 
     A scrape on an event loop uses a separate connection, and waits a quarter of a second at most.
     If the query takes longer, the scrape reports the previous values.
@@ -153,14 +164,14 @@ class QueueCollector(Collector):
 
     def __init__(self, bikesched: Bikesched) -> None:
         self._bikesched = bikesched
-        self._queues: Sequence[QueueInfo] = ()
+        self._reading = _Reading()
         self._reader: threading.Thread | None = None
         self._read_began = 0.0
         self._lock = threading.Lock()
 
     def describe(self) -> Iterator[GaugeMetricFamily]:
         """Name the gauges. Without this, the registry would scrape at once to learn their names."""
-        return _gauges(())
+        return _gauges(_Reading())
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """Read the queues. The registry calls this at each scrape."""
@@ -173,18 +184,29 @@ class QueueCollector(Collector):
         # The timeout runs from the start of the query, so that a hung database delays only the first scrape.
         reader.join(self._read_began + (ON_LOOP_TIMEOUT if on_a_loop else SCRAPE_TIMEOUT) - time.monotonic())
         hangs = reader.is_alive() and time.monotonic() - self._read_began >= SCRAPE_TIMEOUT
-        return _gauges(() if hangs else self._queues)
+        return _gauges(_Reading() if hangs else self._reading)
 
     def _read(self, on_a_loop: bool) -> None:
         call = bridge.call_off_node_loop if on_a_loop else bridge.call
         try:
-            self._queues = call(self._bikesched, lambda started: started.admin.queues())
+            self._reading = call(self._bikesched, _read_backlog)
         except BikeschedError as error:
-            self._queues = ()
+            self._reading = _Reading()
             logger.warning("cannot read the queues for Prometheus: %s", error_text(error))
 
 
-def _gauges(queues: Sequence[QueueInfo]) -> Iterator[GaugeMetricFamily]:
+def _gauges(reading: _Reading) -> Iterator[GaugeMetricFamily]:
+    yield from _queue_gauges(reading.queues)
+    labels = ["name", "group"]
+    depth = GaugeMetricFamily("bikesched_group_depth", "Due jobs of the largest groups", labels=labels)
+    age = GaugeMetricFamily("bikesched_group_age_seconds", "For how long their oldest has been due", labels=labels)
+    for part in reading.groups:
+        depth.add_metric([part.name, part.group], part.due)
+        age.add_metric([part.name, part.group], part.oldest_due_age)
+    yield from (depth, age)
+
+
+def _queue_gauges(queues: Sequence[QueueInfo]) -> Iterator[GaugeMetricFamily]:
     readings: dict[tuple[str, str], Callable[[QueueInfo], float]] = {
         ("depth", "Jobs that are due and have not started"): lambda queue: queue.due,
         ("age_seconds", "For how long the oldest of them has been due"): lambda queue: queue.oldest_due_age or 0,

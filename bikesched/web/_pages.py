@@ -41,6 +41,7 @@ async def name(context: RequestContext) -> Response:
         counts=await admin.counts(name=name),
         names=await admin.statistics(name=name),
         charts=await Charts.read(admin, context.query, name),
+        largest_groups=await admin.groups(name=name),
         held=await admin.held(name=name, limit=EXCERPT_SIZE),
         groups=(await admin.failures(name=name))[:EXCERPT_SIZE],
         # Errors are matched as "Type: message", so a colon finds them all.
@@ -120,7 +121,8 @@ async def audit(context: RequestContext) -> Response:
 
 
 async def queues(context: RequestContext) -> Response:
-    return await context.page("queues", queues=await context.bikesched.admin.queues())
+    admin = context.bikesched.admin
+    return await context.page("queues", queues=await admin.queues(), largest_groups=await admin.groups())
 
 
 async def recurring(context: RequestContext) -> Response:

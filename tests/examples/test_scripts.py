@@ -16,6 +16,7 @@ PRINTS = {
     "fan_out": "'small/5.jpg'] skipped=[]",
     "nightly_report": "Asia/Tokyo is due at",
     "rate_limit": "sent 'code 0' on attempt 1",
+    "shared_workers": "corner-shop is done while megacorp still waits",
     "subscription": "the subscription is cancelled",
     "taxi_booking": "driven by TX-42",
     "tenant_sync": "tenant-2 is synced up to version 3",

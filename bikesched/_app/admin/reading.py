@@ -27,6 +27,7 @@ from bikesched._model.overview import (
     Attention,
     Backlog,
     FailureGroup,
+    GroupBacklog,
     Known,
     NameStatistics,
     NodeInfo,
@@ -150,6 +151,13 @@ class AdminReads:
     async def queues(self) -> list[QueueInfo]:
         """Each queue's depth, age and pause, by name."""
         return await self._store.list_queues()
+
+    async def groups(
+        self, *, name: str | TypedJob[Any, Any] | None = None, queue: str | None = None, limit: int = 10
+    ) -> list[GroupBacklog]:
+        """The groups that have the most due jobs, largest first. Past 20,000 scheduled jobs, it reads a sample."""
+        chosen = checked({"name": name, "queue": queue, "state": JobState.SCHEDULED})
+        return await self._store.largest_groups(chosen, check.integer(limit, "limit", 1, MAX_PAGE))
 
     async def recurring(
         self,
