@@ -9,7 +9,7 @@ from bikesched._base.arguments import Duration, flag, integer, optional_integer,
 
 @dataclass(frozen=True, slots=True)
 class Rate:
-    """At most `count` first starts in any window of length `per`, across all nodes."""
+    """At most `count` in any window of length `per`, across all nodes: attempts of jobs, or costs of steps."""
 
     count: int
     per: Duration = 1

@@ -11,6 +11,7 @@ from bikesched._base.arguments import MAX_INT, Duration, Key, integer, name_of, 
 from bikesched._base.errors import UsageError, WrongType
 from bikesched._model.limits import Rate
 from bikesched._model.retry import Retry, policy_of
+from bikesched._model.shared_limits import StepLimits
 from bikesched._recurrence.rules import Recurrence
 from bikesched._recurrence.ticks import Missed
 
@@ -103,6 +104,7 @@ class MapOptions(CallOptions, total=False):
 class StepOptions(CatchUpOption, total=False):
     retry: Retry | None
     timeout: Duration | None
+    limits: StepLimits | None
 
 
 class FunctionStepOptions(StepOptions, total=False):

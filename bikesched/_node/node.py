@@ -22,6 +22,7 @@ from bikesched._node.services.results import Results
 from bikesched._node.worker import CLEANUP_TIMEOUT, Worker, poll_interval
 from bikesched._run.execution import Executor
 from bikesched._run.handler import FailureHandler, Handler
+from bikesched._run.limits.reserves import Reserves
 from bikesched._run.node_context import Middleware, NodeContext
 from bikesched._run.process_checks import check_process_handlers
 from bikesched._run.run import Run
@@ -30,6 +31,7 @@ from bikesched._store.connector import Connector
 from bikesched._store.database import Database
 from bikesched._store.jobs import JobStore
 from bikesched._store.lanes import LaneKey
+from bikesched._store.limits import LimitStore
 from bikesched._store.listener import Listener
 from bikesched._store.notifications import JobsEnded, Notification, StreamsChanged
 from bikesched._store.steps import StepStore
@@ -65,6 +67,7 @@ class Node:
             StepStore(database.for_engine, self.id, settings.history, settings.slots), application.builder,
             application.handlers, application.failure_handlers, application.middleware, application.observers,
             Executor(settings.threads, settings.processes, application.worker_hooks),
+            Reserves(LimitStore(database.for_engine, self.id, settings.node_timeout), settings.slots),
         )  # fmt: skip
         self.feeds = Feeds(database.for_engine, lambda: settings.poll_interval if self.listener.receiving else None)
         self.context.steps.on_emitted = self.feeds.check
@@ -93,7 +96,7 @@ class Node:
             stack.push_async_callback(self.context.steps.close)
             stack.push_async_callback(self.store.close, CLEANUP_TIMEOUT)
             if (worker := self.worker) is not None:
-                stack.push_async_callback(self.context.executor.processes.close)
+                stack.push_async_callback(self.context.executor.close)
                 await check_process_handlers(self.context)
                 if self._resources is not None:
                     resources = AsyncExitStack()
@@ -163,6 +166,7 @@ class Node:
     def wake(self) -> None:
         """Store any new handlers, and poll for jobs, timers and recurrences. Safe to call from any thread."""
         if self.worker is not None:
+            self.loop.call_soon_threadsafe(self.context.limits.close_all)
             self.loop.call_soon_threadsafe(self.worker.wake)
 
     async def delete_expired(self) -> None:

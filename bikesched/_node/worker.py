@@ -12,11 +12,13 @@ from bikesched._base.errors import BikeschedError
 from bikesched._base.retries import Retries
 from bikesched._model.new_jobs import NewJobs
 from bikesched._model.settings import Settings
+from bikesched._model.shared_limits import declarations
 from bikesched._node.busy_callers import BusyCallers
 from bikesched._node.dispatch.dispatcher import Dispatcher
 from bikesched._node.heartbeat import Heartbeat, Watchdog
 from bikesched._node.lease import Lease
 from bikesched._node.services.clock_watch import ClockWatch
+from bikesched._node.services.limit_lines import LimitLines
 from bikesched._node.services.matcher import Matcher
 from bikesched._node.services.recovery import Recovery
 from bikesched._node.services.recurrences import Recurrences
@@ -27,6 +29,7 @@ from bikesched._run.node_context import NodeContext
 from bikesched._run.renames import literal_digests
 from bikesched._run.run import Run
 from bikesched._store.inserts import Holders
+from bikesched._store.limits import declare_limits
 from bikesched._store.listener import Listener
 from bikesched._store.nodes import HandlerDeclaration, Peer, declare_handlers, leave, poll
 from bikesched._store.notifications import (
@@ -37,6 +40,7 @@ from bikesched._store.notifications import (
     InboxFilled,
     JobsDue,
     LimitFreed,
+    LimitTimerSet,
     MessagesSent,
     Notification,
     RecurrenceSet,
@@ -99,6 +103,7 @@ class Worker(Service):
         self.matcher = Matcher(pool, self.after_write)
         self.timers = Timers(pool, self.after_write)
         self.recovery = Recovery(pool, node_id, lease, self.dispatcher, self.after_write)
+        self.limit_lines = LimitLines(pool, self.after_write)
         self.retention = Retention(pool, settings)
         self.recurrences = Recurrences(context, node_id, settings.history, self.after_write)
         self.clock_watch = ClockWatch(pool, self._on_clock_step)
@@ -106,6 +111,7 @@ class Worker(Service):
             self,
             self.matcher,
             self.timers,
+            self.limit_lines,
             self.recovery,
             self.retention,
             self.recurrences,
@@ -120,6 +126,8 @@ class Worker(Service):
         await self._catch_up()
         deadline = time.monotonic() + self._settings.statement_timeout
         await self.heartbeat.start()
+        if limits := declarations():
+            await self._pool.run(lambda session: declare_limits(session, self._node_id, limits), deadline)
         await self.recurrences.declare(deadline, DECLARE_TIMEOUT)
         await self._poll(deadline)
         self.wake()
@@ -152,6 +160,8 @@ class Worker(Service):
     async def leave(self) -> None:
         self._context.stopping = True
         self.dispatcher.close()
+        self._context.limits.close_all()
+        await self._context.limits.store.close(CLEANUP_TIMEOUT)
         await self.heartbeat.stop()
         self.recovery.stop_watching()
         try:
@@ -191,6 +201,8 @@ class Worker(Service):
                 self.timers.wake(notification.due_in)
             case RecurrenceSet():
                 self.recurrences.wake(notification.due_in)
+            case LimitTimerSet():
+                self.limit_lines.wake(notification.due_in)
             case LimitFreed():
                 dispatcher.lanes.release(notification.names)
                 dispatcher.wake()
@@ -202,6 +214,7 @@ class Worker(Service):
             case ClockStepped():
                 self.clock_watch.wake()
             case RulesChanged():
+                self._context.limits.close_all()
                 self._context.receivers.end_lingering()
                 dispatcher.slots.hand_back_waiting()
                 self.wake()
@@ -237,6 +250,8 @@ class Worker(Service):
             self.matcher.wake()
         if found["next_timer"] is not None:
             self.timers.wake(found["next_timer"])
+        if found["next_limit"] is not None:
+            self.limit_lines.polled(found["next_limit"])
         if found["next_tick"] is not None:
             recurrences.wake(found["next_tick"])
         self.wake(self._busy_callers.next_poll(found))

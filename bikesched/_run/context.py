@@ -9,10 +9,12 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 from uuid import UUID, uuid5
 
-from bikesched._base.errors import UsageError
+from bikesched._base.errors import InvalidArgument, UsageError
+from bikesched._model.shared_limits import Limit, cost_of, limit_of
 from bikesched._model.streams import Stream, stream_of
 from bikesched._run.arguments import checked
 from bikesched._run.job_calls import call_job
+from bikesched._run.limits.permit import Permit, charge
 from bikesched._run.output import HANDLER_STEP, Output, OutputOwner, item_text
 from bikesched._store.dispatch import ClaimedJob
 
@@ -38,7 +40,7 @@ class CurrentStep:
         attempt: Counts from 1.
     """
 
-    __slots__ = ("_ended", "_generation", "_job_id", "_postponed", "_run", "attempt", "name")
+    __slots__ = ("_ended", "_generation", "_job_id", "_permit", "_postponed", "_run", "attempt", "name")
 
     def __init__(self, job_id: UUID, name: str, attempt: int, generation: int) -> None:
         self.name = name
@@ -46,6 +48,7 @@ class CurrentStep:
         self._job_id = job_id
         self._generation = generation
         self._postponed = self._ended = False
+        self._permit: Permit | None = None
         self._run: RunIdentity | None = None  # set by `current_step`, so that any thread can emit
 
     @property
@@ -71,6 +74,20 @@ class CurrentStep:
     def progress(self, done: float, total: float | None, message: str | None = None) -> None:
         """The blocking form of `job.progress`, for a function that runs in a thread or a process."""
         call_job(self._own_run(), "progress", done, total, message)
+
+    def spend(self, limit: Limit, cost: float) -> None:
+        """Say what this attempt has really cost a limit's rate. Any thread may call this, and it waits for no commit.
+
+        The calls add up, and their sum replaces the cost in `limits=`. It may overdraw the rate, so that others wait.
+        """
+        with checked(None):
+            cost = cost_of(cost, limit_of(limit, "spend's limit"))
+            if limit._declaration.rate_count is None:
+                raise InvalidArgument(f"{limit} has no rate to spend from")
+        if self._permit is not None:
+            self._permit.spend(limit, cost)
+        elif cost:
+            charge(self._own_run(), limit, cost)
 
     def _emit_text(self, stream: Stream[Any], text: str) -> None:
         Output.of(self._own_run()).add(self, stream, text)

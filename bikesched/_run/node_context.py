@@ -15,6 +15,7 @@ from bikesched._model.observations import Observers
 from bikesched._model.tallies import Tallies
 from bikesched._run.execution import Executor
 from bikesched._run.handler import FailureHandler, Handler
+from bikesched._run.limits.reserves import Reserves
 from bikesched._run.receivers import Receivers
 from bikesched._store.database import Database
 from bikesched._store.steps import StepStore
@@ -34,6 +35,7 @@ class NodeContext:
     middleware: Sequence[Middleware]
     observers: Observers
     executor: Executor
+    limits: Reserves
     resources: object = None
     stopping: bool = False
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)  # each handler gets a copy

@@ -24,6 +24,7 @@ from bikesched._run.countdown import Countdown
 from bikesched._run.handler import Handler
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal
+from bikesched._run.limits.retry_after import heed_retry_after, retry_afters
 from bikesched._run.mark import Mark
 from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import Outcome, judge, permanent
@@ -148,10 +149,15 @@ class Run:
         if timeout := self.run_timeout:
             self.countdown = Countdown(timeout, self._time_out)
         job = self.job = Job(self, self.load_payload())
-        if node.middleware:
-            value = await self.through_middleware(job, self.call_handler)
-        else:
-            value = await self.call_handler(job)
+        try:
+            if node.middleware:
+                value = await self.through_middleware(job, self.call_handler)
+            else:
+                value = await self.call_handler(job)
+        except Exception as error:
+            if self.outcome is not None or not self.writes or not retry_afters(error):
+                raise
+            return await heed_retry_after(self, self.failure(error))
         if self.output is not None:
             await self.output.flush()
         try:

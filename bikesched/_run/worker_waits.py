@@ -34,6 +34,8 @@ async def wait_for_worker(
     """
     if capacity is not None:
         capacity.note_wanted_by(run.handler.job.name)
+    if permit := current_step()._permit:
+        permit.used = False
     run.awaiting_workers += 1
     try:
         while not ready.done():
@@ -43,6 +45,8 @@ async def wait_for_worker(
                 run.branches.leaving = run.branches.leaving or Outcome("released")
                 current_step()._postponed = True
                 raise Suspended
+        if permit:
+            permit.begin()
     finally:
         run.awaiting_workers -= 1
         _pause_if_idle(run)

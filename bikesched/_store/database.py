@@ -40,6 +40,7 @@ class Database:
             return Pool(connector, schema, size, settings.node_timeout / 2, settings.statement_timeout, for_engine)
 
         pools = pool(6), pool(3), pool(settings.transaction_connections, for_engine=False)
+        pools[1].clock = pools[0].clock  # a caller's statement may claim jobs, and so come to a rate
         pools[0 if settings.work else 1].adopt(connection)
         callers = Callers(schema, installation, settings.transaction_connections)
         return cls(connector, schema, channel, callers, *pools)

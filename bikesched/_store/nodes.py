@@ -59,6 +59,7 @@ class Poll(TypedDict):
     silent_callers: bool  # a transaction is open that will send no notification
     next_timer: float | None  # seconds from now
     next_tick: float | None  # likewise
+    next_limit: float | None  # likewise
     reads: int  # how many index entries it read to find the lanes
 
 
@@ -80,6 +81,7 @@ class Recovered:
 async def declare_handlers(session: Session, node_id: UUID, handlers: Sequence[HandlerDeclaration]) -> None:
     if literals := {handler.name: handler.literals for handler in handlers if handler.literals}:
         await session.call("store_literals", node_id, json.dumps(literals, ensure_ascii=False))
+    await session.call("add_handlers", node_id, [handler.name for handler in handlers])
     await session.call("try_held_jobs", [handler.name for handler in handlers])
     await session.call("declare_handlers", json.dumps(list(map(_handler_row, handlers)), ensure_ascii=False))
 

@@ -62,6 +62,13 @@ class RecurrenceSet:
 
 
 @dataclass(slots=True)
+class LimitTimerSet:
+    """A limit will have room for a step that waits for it."""
+
+    due_in: float
+
+
+@dataclass(slots=True)
 class LimitFreed:
     """The limits of these names may let more jobs start."""
 
@@ -94,6 +101,7 @@ Notification = (
     | TimerSet
     | RecurrenceSet
     | LimitFreed
+    | LimitTimerSet
     | RulesChanged
     | CallersOverlap
     | ClockStepped
@@ -119,6 +127,8 @@ def parse_notification(message: str) -> Notification | None:
             return TimerSet(float(due_in))
         case ["recurrence", due_in]:
             return RecurrenceSet(float(due_in))
+        case ["limits", due_in]:
+            return LimitTimerSet(float(due_in))
         case ["room", *names]:
             return LimitFreed(names)
         case ["cancel", job_id]:

@@ -26,6 +26,7 @@ SHORTEST_TIMEOUT = 1.0  # of a last try that begins just before the deadline
 # Lost connection, lack of resources, shutdown or timeout, I/O error, read-only, idle for too long.
 _OUTAGE_STATES = ("08", "53", "57", "58", "25006", "25P03")
 _LOCK_TIMEOUT = "55P03"
+_CLOCK_UNCHECKED = "BK001"  # see bikesched_rate_time
 
 
 class KeyBusy(DatabaseError):
@@ -54,6 +55,7 @@ class Pool:
         self._permits = asyncio.Semaphore(size)
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
+        self._needing_clock: set[str] = set()
         self._closed = False
 
     async def run(self, operation: Callable[[Session], Awaitable[T]], deadline: float = FOREVER) -> T:
@@ -93,10 +95,12 @@ class Pool:
                     return result
 
     async def _try(self, operation: Callable[[Session], Awaitable[T]], session: Session) -> T:
-        session.expected_clock = self.clock.expected
+        session.expected_clock, session.needing_clock = self.clock.expected, self._needing_clock
         try:
             result = await operation(session)
         except BaseException as error:
+            if isinstance(error, asyncpg.PostgresError) and error.sqlstate == _CLOCK_UNCHECKED:
+                session.remember_to_check_clock()
             explained = _explain(error, session)
             if isinstance(explained, DatabaseUnavailable) and not is_passing(error):
                 session.connection.terminate()
@@ -186,7 +190,8 @@ def is_passing(error: BaseException) -> bool:
     replaced = (state == "XX000" and message.startswith("cache lookup failed")) or (
         state == "42883" and " OID " in message
     )  # an upgrade has just replaced a function that the statement uses
-    return replaced or state.startswith(("40", "57014", _LOCK_TIMEOUT))  # also a deadlock, or statement_timeout
+    # 40 is a deadlock, and 57014 is statement_timeout.
+    return replaced or state.startswith(("40", "57014", _LOCK_TIMEOUT, _CLOCK_UNCHECKED))
 
 
 def _explain(error: BaseException, session: Session) -> BaseException:

@@ -68,10 +68,20 @@ class Session:
         went_silent: The timeout has passed, and the connection was closed for it.
         gives_way: The operation sets a short lock timeout of its own, and its caller handles `KeyBusy`.
         expected_clock: What the database's clock should read, on a connection of a pool.
+        needing_clock: The statements that the database has refused without a check of its clock.
     """
 
     __slots__ = (
-        "_checks_clock", "connection", "expected_clock", "gives_way", "resent", "schema", "timeout", "timeouts",
+        "_checks_clock",
+        "_statement",
+        "connection",
+        "expected_clock",
+        "gives_way",
+        "needing_clock",
+        "resent",
+        "schema",
+        "timeout",
+        "timeouts",
         "went_silent",
     )  # fmt: skip
 
@@ -84,7 +94,9 @@ class Session:
         self.went_silent = False
         self.gives_way = False
         self.expected_clock: Callable[[], tuple[object, ...]] | None = None
+        self.needing_clock: set[str] | None = None
         self._checks_clock = False
+        self._statement = ""
 
     @property
     def shared(self) -> bool:
@@ -101,9 +113,16 @@ class Session:
         return self
 
     def checking_clock(self) -> Session:
-        """Use this for a statement that reads steady time, which the node's monotonic clock then vouches for."""
+        """Use this for a statement that reads steady time, which the node's monotonic clock then vouches for.
+
+        It only saves a try. A statement that comes to a rate without it is refused, and is sent with it from then on.
+        """
         self._checks_clock = True
         return self
+
+    def remember_to_check_clock(self) -> None:
+        if self.needing_clock is not None:
+            self.needing_clock.add(self._statement)
 
     def call(self, function: str, *arguments: object) -> Awaitable[list[asyncpg.Record]]:
         """The rows of the SQL function `bikesched_<function>`."""
@@ -119,7 +138,8 @@ class Session:
         return self._rows(_query(self.schema, query), arguments)
 
     def _rows(self, sql: str, arguments: tuple[object, ...]) -> Awaitable[list[asyncpg.Record]]:
-        if self._checks_clock and self.expected_clock is not None:
+        self._statement = sql
+        if (self._checks_clock or sql in (self.needing_clock or ())) and self.expected_clock is not None:
             expected = self.expected_clock()
             sql, arguments = _after_clock_check(self.schema, sql, len(arguments), len(expected)), arguments + expected
         return self.guard(self.connection.fetch(sql, *arguments))

@@ -10,6 +10,7 @@ from bikesched._base.errors import ErrorInfo, InvalidArgument, WrongType
 from bikesched._codec.annotations import result_annotation
 from bikesched._model.info import StepKind
 from bikesched._model.retry import policy_of
+from bikesched._model.shared_limits import needs_of
 from bikesched._model.typed import FunctionStepOptions, PollOptions, StepOptions
 from bikesched._run.arguments import blame, checked, function
 from bikesched._run.context import StepWrapper
@@ -85,7 +86,8 @@ class JobSteps(JobBasics):
         Keyword Args:
             returns: The result's type, if `fn` has no annotation that says it.
             retry: The policy for this step. The default is the job's.
-            timeout: The limit for one attempt.
+            timeout: The limit for one attempt, from when it has its `limits`.
+            limits: A `Limit`, or a dict from each to this step's cost. Every attempt waits until all have room.
             compensate: `compensate(result)` undoes the step if the job later fails for good or is cancelled.
             abort: `abort(key)` undoes the step in that case if it began and has no result. `key` is the step's.
             fallback: `fallback(error)` gives the result once the step has failed for good.
@@ -238,5 +240,6 @@ _OPTIONS: dict[str, Callable[[Any, str], object]] = {
     "compensate": function,
     "abort": function,
     "fallback": function,
+    "limits": needs_of,
     "process": flag,
 }

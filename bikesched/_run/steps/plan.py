@@ -17,11 +17,14 @@ from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.observations import StepEnded
 from bikesched._model.retry import Retry
+from bikesched._model.shared_limits import Need
 from bikesched._run.branches import this_task
 from bikesched._run.context import CurrentStep, current_step, stepping
 from bikesched._run.context_variables import restore
 from bikesched._run.execution import Mode
 from bikesched._run.in_process import process_call
+from bikesched._run.limits.admission import admit, leave_line, refuse_impossible, release
+from bikesched._run.limits.retry_after import heed_retry_after
 from bikesched._run.outcome import Outcome, judge
 from bikesched._run.output import close_attempt
 from bikesched._run.protocols import StepContext
@@ -51,6 +54,7 @@ class Plan:
     fallback: Callable[[Any], Any] | None = None
     abort: Callable[[str], Any] | None = None
     process: bool = False  # `fn` runs in a worker process; the step's other functions do not
+    limits: list[Need] | None = None
     started: float = 0
     timed: TimedCall | None = None  # the latest call, if the step has a timeout
 
@@ -61,7 +65,7 @@ class Plan:
         branches, value = run.branches, NOTHING
         while step.state in ("new", "due", "waiting"):
             if step.state == "waiting":
-                await branches.park(step.name)
+                await (branches.park(step.name) if self.limits is None else self._park_in_line(step))
             elif run.node.stopping or branches.leaving:
                 await branches.leave(Outcome("released"))
             else:
@@ -153,6 +157,8 @@ class Plan:
         mode: Mode | None = None
         if process:
             fn, args, mode = process_call(fn, args), (), "process"
+        if self.limits is not None and (permit := current_step()._permit) is not None:
+            permit.begin()
         wait = partial(wait_for_worker, self.run, may_release)
         executor, caller = self.run.node.executor, (self.run.id, current_step().name, call)
         if self.timeout is None:
@@ -174,7 +180,7 @@ class Plan:
                 return NOTHING
             if self._interrupts(exception):
                 raise
-            verdict = judge(exception, Retry(), 1, 1)
+            verdict = await heed_retry_after(self.run, judge(exception, Retry(), 1, 1), step)
         else:
             await self.succeed(step, value)
             return NOTHING
@@ -199,16 +205,41 @@ class Plan:
         emitted = close_attempt(self.run, name, kept=True)
         await journal.write(record, journal.next_revision(record, "succeeded"), emitted)
 
+    async def _park_in_line(self, step: Step) -> None:
+        try:
+            await self.run.branches.park(step.name)
+        except asyncio.CancelledError:
+            leave_line(self.run, step.name)
+            raise
+
+    async def _call_within_limits(self, step: Step, current: CurrentStep) -> Any:
+        assert self.limits is not None and current._permit is not None
+        interrupted = False
+        try:
+            refuse_impossible(self.limits)
+            return await self._call_wrapped(step, current)
+        except asyncio.CancelledError:
+            interrupted = True
+            raise
+        finally:
+            release(self.run, current._permit, (self.run.id, current.name, "function"), self.timed, interrupted)
+
     async def _attempt(self, step: Step) -> Any:
-        run = self.run
+        run, permit = self.run, None
+        if self.limits is not None and (permit := await admit(run, step, self.limits, self.next_revision)) is None:
+            return NOTHING
         self.started = time.monotonic()
         step.attempts += 1
         current = self.current(step)
+        current._permit = permit
         variables, exception = copy_context(), None
         token = stepping.set(current)
         try:
             try:
-                value = await (self._call_wrapped(step, current) if run.step_wrappers else self.call(step))
+                if permit is not None:
+                    value = await self._call_within_limits(step, current)
+                else:
+                    value = await (self._call_wrapped(step, current) if run.step_wrappers else self.call(step))
             except BaseException as error:
                 interrupted = self._interrupts(error) and not current_step()._postponed
                 if self.kind == "step" and self.compensate is None and self.abort is None:
@@ -257,6 +288,7 @@ class Plan:
         run = self.run
         retry = self.retry or run.handler.job.retry
         verdict = judge(exception, retry, step.attempts, retry.attempts if self.retry else run.max_attempts)
+        verdict = await heed_retry_after(run, verdict, step)
         fails_the_job = run.outcome is not None and run.outcome.exception is exception
         if verdict.kind == "failed" and self.fallback is not None and not fails_the_job:
             assert verdict.error is not None
@@ -265,7 +297,8 @@ class Plan:
 
     async def _record_failure(self, step: Step, verdict: Outcome) -> Any:
         state: StepState = "failed" if verdict.kind == "failed" else "waiting"
-        self.run.log_failure(verdict, f"step {step.name!r}, attempt {step.attempts}")
+        if verdict.kind != "postponed":
+            self.run.log_failure(verdict, f"step {step.name!r}, attempt {step.attempts}")
         # Version 1 left `compensable` NULL on every failure. False tells bikesched_unknown_calls not to guess.
         write = self.next_revision(step, state, error=verdict.error, pause=verdict.delay, compensable=False)
         await self.run.journal.write(step, write, self.emitted(kept=False))

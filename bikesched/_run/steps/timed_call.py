@@ -35,7 +35,7 @@ class TimedCall:
 
     async def result(self, fn: Callable[..., Any], args: tuple[Any, ...], mode: Mode | None, wait: Wait) -> Any:
         own = this_task()
-        self._task = delegates[own] = task = spawn(self._call(fn, args, mode, wait))
+        self.task = delegates[own] = task = spawn(self._call(fn, args, mode, wait))
         task.add_done_callback(lambda _: self._over.set())
         self._after(self._timeout, self._time_out)
         try:
@@ -72,7 +72,7 @@ class TimedCall:
             try:
                 await self._over.wait()
             except asyncio.CancelledError as error:
-                if not self._task.cancel():
+                if not self.task.cancel():
                     raise
                 if cancellation is None:
                     self._after(GRACE, self._abandon)
@@ -86,13 +86,13 @@ class TimedCall:
             self._expire()
 
     def _expire(self) -> None:
-        self.expired = self._task.cancel()
+        self.expired = self.task.cancel()
         self._after(GRACE, self._abandon)
 
     def _abandon(self) -> None:
-        if not self._task.done():
+        if not self.task.done():
             self.abandoned = True
-            abandon_task(self._task, f"step {self._caller[1]!r} of job {self._caller[0]}")
+            abandon_task(self.task, f"step {self._caller[1]!r} of job {self._caller[0]}")
             self._over.set()
 
     def _after(self, seconds: float, callback: Callable[[], None]) -> None:

@@ -116,6 +116,7 @@ class Undoing:
                 timeout=plan.timeout or run.run_timeout,
                 compensate=plan.compensate,
                 process=plan.process and call == "function",
+                limits=plan.limits if call == "function" else None,
                 subject=step,
                 unknown_call=call,
                 undo_name=self._undo(call).name,

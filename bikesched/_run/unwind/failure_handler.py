@@ -12,6 +12,7 @@ from bikesched._run.blocking_handlers import call_blocking_failure_handler
 from bikesched._run.execution import handler_mode
 from bikesched._run.job import Job
 from bikesched._run.job.steps import PlanT
+from bikesched._run.limits.retry_after import heed_retry_after
 from bikesched._run.outcome import judge
 from bikesched._run.output import close_attempt
 from bikesched._run.protocols import JobContext
@@ -61,8 +62,9 @@ async def call_failure_handler(run: JobContext, job: Job[Any], error: ErrorInfo)
         except BaseException as exception:
             if run.outcome is not None:
                 raise
-            verdict = judge(exception, retry, step.attempts, retry.attempts)
-            run.log_failure(verdict, f"the failure handler, attempt {step.attempts}")
+            verdict = await heed_retry_after(run, judge(exception, retry, step.attempts, retry.attempts), step)
+            if verdict.kind != "postponed":
+                run.log_failure(verdict, f"the failure handler, attempt {step.attempts}")
             state: StepState = "failed" if verdict.kind == "failed" else "waiting"
             detail: dict[str, object] = {"error": verdict.error, "pause": verdict.delay}
             write = journal.next_revision(step, state, None, time.monotonic() - started, detail)

@@ -33,7 +33,7 @@ CREATE TABLE bikesched_jobs (
     -- What a job that is not running waits for.
     lane            text COLLATE "C",            -- a free slot: set exactly while the job can be claimed
     wake_at         timestamptz,                 -- a timer
-    gate            text COLLATE "C",            -- a permit from its 'map', its 'unique' key or its 'group'
+    gate            text COLLATE "C",            -- a permit from its 'map', its 'unique' key or its 'group'; or its group's 'rate'
     awaiting        text[],                      -- these steps: set exactly while it is waiting
 
     -- A job that has failed or been cancelled is first unwound (its steps are compensated), and then ends.
@@ -86,6 +86,7 @@ CREATE TABLE bikesched_jobs (
     after_failure   text[],                      -- the steps that it came to because of those in `ended_by`
     holds_mailbox   boolean,                     -- it has rows in bikesched_mailbox_holders
     restarts        integer,                     -- NULL: none
+    new_attempt     boolean,                     -- its next run is not its first, but rates count it: see limits.sql
     debounce_limit  double precision,            -- the seconds from `created_at` by which a debounce must end
     serial          bigint,                      -- see bikesched_serials
     at_risk         text                         -- JSON: see _run/renames.py
@@ -353,7 +354,7 @@ CREATE INDEX bikesched_handlers_fair ON bikesched_handlers (name) WHERE fair;
 CREATE INDEX bikesched_handlers_limited ON bikesched_handlers (name)
     WHERE coalesce(concurrency, rate_count, group_rate_count) IS NOT NULL;
 
--- The first starts of rate-limited jobs. With a running total, counting a window of any length takes two lookups.
+-- What has been taken from each rate: attempts of jobs, or costs of steps. See functions/rates.sql.
 -- Times are steady: see bikesched_clock_offset.
 CREATE TABLE bikesched_starts (
     digest     bytea NOT NULL,
@@ -365,6 +366,103 @@ CREATE TABLE bikesched_starts (
 );
 
 CREATE INDEX bikesched_starts_expiry ON bikesched_starts (expires_at);
+
+-- The limits that steps share, as the node that started last declares them. See functions/limit_room.sql.
+CREATE TABLE bikesched_limits (
+    name        text COLLATE "C" PRIMARY KEY,
+    rate_count  integer,
+    rate_per    double precision,
+    concurrency integer,
+    declared_by uuid
+);
+
+-- A limit, or one key's copy of it, for as long as it is in use.
+CREATE TABLE bikesched_budgets (
+    digest       bytea PRIMARY KEY,
+    name         text COLLATE "C" NOT NULL,
+    key          text,
+    paused_until timestamptz,          -- in steady time
+    ready_at     timestamptz,          -- when its lines may move, in steady time; NULL if none is blocked on it
+    expires_at   timestamptz NOT NULL  -- when retention next looks whether it is still in use
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX bikesched_budgets_names ON bikesched_budgets (name);
+CREATE INDEX bikesched_budgets_ready ON bikesched_budgets (ready_at) WHERE ready_at IS NOT NULL;
+CREATE INDEX bikesched_budgets_expiry ON bikesched_budgets (expires_at);
+
+-- The places of a budget's concurrency that are taken. They belong to a node, and are free when it is dead.
+CREATE TABLE bikesched_limit_holders (
+    digest  bytea NOT NULL,
+    node_id uuid NOT NULL,
+    number  bigint NOT NULL,  -- given by the node
+    places  integer NOT NULL,
+    PRIMARY KEY (node_id, number, digest)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+
+CREATE INDEX bikesched_limit_holders_budgets ON bikesched_limit_holders (digest);
+
+-- The steps that wait for the same budgets. See functions/limit_lines.sql.
+CREATE TABLE bikesched_limit_lines (
+    id            bytea PRIMARY KEY,
+    blocked_on    bytea NOT NULL,
+    fair          boolean NOT NULL,
+    costly        boolean NOT NULL,            -- some step of it has needed more than one of a budget
+    turn          bigint GENERATED ALWAYS AS IDENTITY,
+    first_arrival bigint NOT NULL,
+    moves         integer NOT NULL DEFAULT 0,  -- how often its first step has gone to another budget
+    budgets       bytea[] NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+
+CREATE INDEX bikesched_limit_lines_turns ON bikesched_limit_lines (blocked_on, turn);
+CREATE INDEX bikesched_limit_lines_arrivals ON bikesched_limit_lines (blocked_on, first_arrival) WHERE NOT fair;
+CREATE INDEX bikesched_limit_lines_costly ON bikesched_limit_lines (turn) WHERE costly;
+
+-- Finds the lines that need a budget, whichever they are blocked on.
+CREATE TABLE bikesched_limit_line_budgets (
+    digest bytea NOT NULL,
+    line   bytea NOT NULL,
+    PRIMARY KEY (digest, line)
+);
+
+-- The steps in those lines, with what each needs of its budgets.
+CREATE TABLE bikesched_limit_queue (
+    job_id  uuid NOT NULL,
+    step    text COLLATE "C" NOT NULL,
+    line    bytea NOT NULL,
+    arrival bigint GENERATED BY DEFAULT AS IDENTITY,
+    since   timestamptz NOT NULL,
+    budgets bytea[] NOT NULL,
+    costs   integer[] NOT NULL,
+    places  integer[] NOT NULL,
+    PRIMARY KEY (job_id, step)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX bikesched_limit_queue_order ON bikesched_limit_queue (line, arrival);
+
+-- The shares of budgets that are set aside for steps which have been woken.
+CREATE TABLE bikesched_limit_promises (
+    job_id  uuid NOT NULL,
+    step    text COLLATE "C" NOT NULL,
+    digest  bytea NOT NULL,
+    arrival bigint NOT NULL,
+    at      timestamptz NOT NULL,
+    cost    integer NOT NULL,
+    places  integer NOT NULL,
+    kept    boolean NOT NULL,  -- the step is still in line, for another budget
+    PRIMARY KEY (job_id, step, digest)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+
+CREATE INDEX bikesched_limit_promises_budgets ON bikesched_limit_promises (digest);
+
+-- Since when a step, or with an empty name a handler, has raised nothing but RetryAfter.
+CREATE TABLE bikesched_retry_afters (
+    job_id   uuid NOT NULL,
+    step     text COLLATE "C" NOT NULL,
+    since    timestamptz NOT NULL,
+    attempt  integer NOT NULL,
+    progress integer NOT NULL,
+    PRIMARY KEY (job_id, step)
+);
 
 CREATE TABLE bikesched_paused_queues (
     queue     text COLLATE "C" PRIMARY KEY,

@@ -35,7 +35,7 @@ BEGIN
             CASE WHEN j.lane IS NOT NULL AND h.concurrency <= (
                 SELECT count(*) FROM bikesched_jobs r WHERE r.state = 'running' AND r.name = j.name
             ) THEN 'concurrency' END,
-            CASE WHEN j.lane IS NOT NULL AND j.begun = 0 AND h.rate_count IS NOT NULL THEN 'rate' END], NULL)
+            CASE WHEN j.lane IS NOT NULL AND (j.begun = 0 OR j.new_attempt) AND h.rate_count IS NOT NULL THEN 'rate' END], NULL)
         FROM bikesched_jobs j LEFT JOIN bikesched_handlers h ON h.name = j.name
         WHERE j.id = job AND j.ended_at IS NULL);
 END $$;

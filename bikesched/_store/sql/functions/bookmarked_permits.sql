@@ -56,10 +56,10 @@ CREATE OR REPLACE FUNCTION bikesched_permit_waiters(
     ORDER BY j.run_at, j.created_at, j.id
 $$;
 
--- A group's jobs that hold a permit. It is `unused` if the job has never started.
+-- A group's jobs that hold a permit. It is `unused` if the job has yet to start an attempt that rates count.
 CREATE OR REPLACE FUNCTION bikesched_permit_holders(saved bikesched_bookmarks)
 RETURNS TABLE (id uuid, unused boolean, run_at timestamptz) LANGUAGE sql STABLE AS $$
-    SELECT j.id, j.begun = 0 AND j.node_id IS NULL, j.run_at FROM (
+    SELECT j.id, j.begun = 0 AND j.node_id IS NULL OR j.new_attempt AND j.lane IS NOT NULL, j.run_at FROM (
         SELECT * FROM bikesched_jobs j WHERE j.group_digest = saved.subject AND saved.job_ids IS NULL
         UNION ALL SELECT * FROM bikesched_jobs_by_id(saved.job_ids) WHERE saved.job_ids IS NOT NULL) j
     WHERE j.ended_at IS NULL AND j.gate IS NULL

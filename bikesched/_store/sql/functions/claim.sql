@@ -87,7 +87,8 @@ BEGIN
             WHERE j.ctid = ANY (chosen)
             RETURNING j.id, j.run,
                       CASE WHEN cardinality(lanes) = 1 THEN 1 ELSE
-                          array_position(lanes, bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes))
+                          array_position(lanes, bikesched_next_lane(
+                              j.name, j.queue, j.priority, j.begun, j.crashes, j.new_attempt))
                       END AS n,
                       j.payload, j.attempt, j.max_attempts, j.run_timeout, j.reference, j.group_key, j.metadata,
                       j.occurrence, j.priority, j.run_at, j.created_at, j.crashes, j.cohort, j.blame, j.restarts,

@@ -31,7 +31,7 @@ CREATE OR REPLACE FUNCTION bikesched_digest(name text, key text) RETURNS bytea
 STABLE RETURN substr(sha256(convert_to(name || E'\t' || key, 'UTF8')), 1, 16);
 
 -- A job's lane: its name, queue, priority and kind, separated by tabs.
--- The kind is 'first' for a job that has never started, since only those count against a rate limit; 'suspect' for one
+-- The kind is 'first' for a job that has never started, or that rates count anew (see bikesched_next_lane); 'suspect' for one
 -- whose node has crashed twice, since those run one at a time; and otherwise 'again'.
 -- Each priority has its own lane, or every urgent job would move the cursor back over the dead index entries of the
 -- others. Priorities are clamped to 201 values, so that giving each job its own does not make a lane for each job.

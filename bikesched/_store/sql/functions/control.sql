@@ -34,7 +34,7 @@ BEGIN
     INTO idle, running FROM marked;
     -- A running job's node interrupts it, and whatever outcome the node then reports leads to the same abort.
     PERFORM bikesched_notify(E'cancel\n' || id) FROM unnest(running) id;
-    PERFORM bikesched_abort(idle);
+    PERFORM bikesched_abort(idle), bikesched_notify_lines(live);
     RETURN live;
 END $$;
 
@@ -91,6 +91,7 @@ BEGIN
     DELETE FROM bikesched_idempotency_keys k WHERE k.digest = ANY (removed.keys)
       AND (SELECT true FROM bikesched_jobs j WHERE j.id = k.job_id) IS NULL;
     DELETE FROM bikesched_step_attempts a WHERE a.job_id = ANY (removed.started);
+    DELETE FROM bikesched_retry_afters r WHERE r.job_id = ANY (removed.started);
     PERFORM bikesched_delete_streams(removed.started);
     DELETE FROM bikesched_idempotency_keys k WHERE k.merged AND k.job_id = ANY (removed.with_unique_key);
     DELETE FROM bikesched_actions a WHERE a.job_id = ANY (ARRAY(SELECT id FROM deleted));
@@ -100,7 +101,7 @@ BEGIN
     DELETE FROM bikesched_events_taken_earlier t WHERE t.job_id = ANY (removed.restarted);
     IF removed.live IS NOT NULL THEN
         PERFORM bikesched_wake_dependents(removed.live), bikesched_notify_capacity(removed.running_names),
-                bikesched_add_to_inbox('orphans', NULL, removed.interrupted);
+                bikesched_add_to_inbox('orphans', NULL, removed.interrupted), bikesched_notify_lines(removed.interrupted);
         PERFORM bikesched_notify(E'cancel\n' || id) FROM unnest(removed.running) id;
     END IF;
     RETURN NULL;

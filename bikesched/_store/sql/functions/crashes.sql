@@ -47,7 +47,7 @@ BEGIN
     ), counted AS (
         UPDATE bikesched_jobs j
         SET crashes = o.crashes, cohort = o.cohort, begun = j.begun + 1, start_by = NULL, cut_short = true,
-            interrupted = true, at_risk = bikesched_risk_after_crash(j.id, j.name, j.node_id, j.at_risk),
+            interrupted = true, new_attempt = true, at_risk = bikesched_risk_after_crash(j.id, j.name, j.node_id, j.at_risk),
             blame = CASE WHEN o.blame < guilty THEN o.blame END,  -- the run that unwinds it is judged afresh
             ending = coalesce(j.ending, CASE WHEN o.blame >= guilty THEN 'failed' END),
             error = CASE WHEN o.blame < guilty THEN j.error ELSE jsonb_build_object(
@@ -69,7 +69,7 @@ BEGIN
     -- Only a node knows whether a job has a failure handler, so assume that each aborted job has one.
     PERFORM bikesched_enqueue(batch.queued), bikesched_abort(batch.aborted, batch.aborted),
             bikesched_end(batch.compensation_failed, 'compensation_failed'), bikesched_end(batch.failed, 'failed'),
-            bikesched_notify_capacity(batch.names);
+            bikesched_notify_capacity(batch.names), bikesched_notify_lines(ids);
     RETURN batch.count;
 END $$;
 

@@ -1,7 +1,7 @@
 -- What becomes of a job when a run is over. Except for bikesched_finish, callers hold the jobs' locks.
 
 -- Enqueues jobs: into their lane if they are due and need no permit, otherwise on a timer or blocked on the permit.
--- `granted` names the kind of permit that they have just been given: 'map', 'unique' or 'group'.
+-- `granted` names the kind of permit that they have just been given: 'map', 'unique', 'group' or 'rate'.
 CREATE OR REPLACE FUNCTION bikesched_enqueue(ids uuid[], due timestamptz[] DEFAULT NULL, granted text DEFAULT NULL)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -15,18 +15,26 @@ BEGIN
         UPDATE bikesched_jobs j
         SET state = 'scheduled', node_id = NULL, awaiting = NULL, changed_in = pg_current_xact_id(),
             mark = coalesce(j.mark, j.awaiting),  -- version 1 suspended jobs without a mark
+            new_attempt = CASE WHEN j.ending IS NULL THEN j.new_attempt END,  -- no rate holds back unwinding
             (run_at, gate, lane, wake_at) = (
             SELECT at, next_gate,
                    CASE WHEN next_gate IS NULL AND at <= moment
                         THEN bikesched_lane_for(
-                            bikesched_lane(j.name, j.queue, j.priority, j.begun, j.crashes), j.priority, j.group_digest,
+                            bikesched_next_lane(j.name, j.queue, j.priority, j.begun, j.crashes,
+                                                j.new_attempt AND j.ending IS NULL),
+                            j.priority, j.group_digest,
                             j.name = ANY (ARRAY(SELECT h.name FROM bikesched_fair_handlers() h))) END,
                    least(CASE WHEN at > moment AND NOT stays_due THEN at END, j.start_by)
             -- A job that was due and waited for its group stays due, even if the clock has stepped back.
-            FROM (SELECT least(coalesce(given.at, j.run_at, moment), CASE WHEN granted = 'group' THEN moment END),
+            FROM (SELECT least(coalesce(given.at, j.run_at, moment), CASE WHEN granted IN ('group', 'rate') THEN moment END),
                          coalesce(j.gate = 'group' AND given.at IS NULL AND j.wake_at IS DISTINCT FROM j.run_at, false),
-                         CASE WHEN j.gate IS DISTINCT FROM granted THEN j.gate
-                              WHEN granted <> 'group' AND j.group_digest IS NOT NULL THEN 'group' END
+                         CASE WHEN j.gate = 'rate' AND j.ending IS NOT NULL THEN NULL
+                              WHEN j.gate IS DISTINCT FROM granted THEN j.gate
+                              WHEN granted IN ('map', 'unique') AND j.group_digest IS NOT NULL THEN 'group'
+                              WHEN granted IS NULL AND j.new_attempt AND j.group_digest IS NOT NULL AND j.ending IS NULL
+                                   AND coalesce(given.at, j.run_at, moment) <= moment
+                              THEN (SELECT 'rate' FROM bikesched_handlers h
+                                    WHERE h.name = j.name AND h.group_rate_count IS NOT NULL) END
             ) AS next (at, stays_due, next_gate))
         FROM unnest(ids, due) AS given (id, at)
         WHERE j.id = ANY (ARRAY[given.id])
@@ -34,7 +42,7 @@ BEGIN
     )
     SELECT count(notified) INTO notified_lanes FROM (
         SELECT bikesched_notify_enqueued(lane, max(priority), min(run_at), min(wake_at),
-                                         array_agg(group_digest) FILTER (WHERE gate = 'group'),
+                                         array_agg(group_digest) FILTER (WHERE gate IN ('group', 'rate')),
                                          min(id::text COLLATE "C")::uuid) AS notified
         FROM queued GROUP BY lane
     ) lanes;
@@ -137,7 +145,8 @@ DECLARE
 BEGIN
     WITH waits AS (
         SELECT j.id, min(s.wake_at) AS wake_at,
-               bool_or(s.state <> 'waiting' OR s.topics IS NOT NULL OR s.children IS NOT NULL) AS needs_match
+               bool_or(s.state <> 'waiting' OR s.topics IS NOT NULL OR s.children IS NOT NULL
+                       OR bikesched_waits_for_limit(s.state, s.kind, s.wake_at)) AS needs_match
         FROM bikesched_jobs j
         CROSS JOIN LATERAL (
             SELECT * FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = ANY (j.awaiting) OFFSET 0) s
@@ -213,6 +222,7 @@ BEGIN
                 divergence = CASE WHEN o.kind = 'released' THEN j.divergence ELSE o.divergence END,
                 changes_accepted = CASE WHEN o.mark IS NULL OR o.in_past THEN j.changes_accepted END,
                 begun = j.begun + (o.unstarted IS NOT TRUE)::integer,
+                new_attempt = bikesched_attempt_follows(j.id, o.kind, j.begun = 0 OR j.new_attempt, o.unstarted),
                 start_by = CASE WHEN o.unstarted THEN j.start_by END,
                 cancel_reason = CASE WHEN j.ending IS NULL THEN o.reason ELSE j.cancel_reason END,
                 ending = coalesce(j.ending, CASE WHEN o.kind IN ('failed', 'cancelled') THEN o.kind END)

@@ -1,6 +1,73 @@
 -- Groups: granting permits within a group's concurrency and rate, and storing the limits that handlers declare. All of
 -- this runs under the advisory lock 'turns', so that no permit is granted twice. A live job of a group holds a permit
--- exactly when its `gate` is NULL, also while it waits or is between attempts.
+-- exactly when its `gate` is NULL or 'rate', also while it waits or is between attempts.
+
+-- What a group's rate has room for beyond the jobs that are about to start, and the seconds until that is one more.
+CREATE OR REPLACE FUNCTION bikesched_group_room(
+    saved bikesched_bookmarks, allowed integer, per double precision, moment timestamptz
+) RETURNS TABLE (room bigint, free_in double precision) LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY
+    SELECT rate.room - unused.permits, rate.free_in
+    -- Count only up to the limit, and only jobs that are due, since a million jobs may hold permits.
+    FROM (SELECT count(*) AS permits FROM (
+        SELECT FROM bikesched_permit_holders(saved) j WHERE j.run_at <= moment AND j.unused LIMIT allowed) counted) unused
+    CROSS JOIN bikesched_rate_room(saved.subject, allowed, per, unused.permits + 1) rate;
+END $$;
+
+-- Sets timers on these blocked jobs, to look at their groups again when their rates have room. Returns the groups of
+-- those that are locked.
+CREATE OR REPLACE FUNCTION bikesched_time_groups(ids uuid[], seconds double precision[]) RETURNS bytea[]
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    moment timestamptz := bikesched_now();
+    skipped uuid[] := bikesched_skip_locked_jobs(ids);
+BEGIN
+    UPDATE bikesched_jobs j
+    SET wake_at = least(bikesched_after(moment, given.delay), j.start_by), changed_in = pg_current_xact_id()
+    FROM unnest(ids, seconds) AS given (id, delay)
+    WHERE j.id = ANY (ARRAY[given.id]) AND j.gate IS NOT NULL AND given.id <> ALL (skipped);
+    PERFORM bikesched_notify_timer('timer', bikesched_after(moment, min(delay))) FROM unnest(seconds) delay;
+    RETURN ARRAY(SELECT j.group_digest FROM bikesched_jobs j WHERE j.id = ANY (skipped));
+END $$;
+
+-- A group's jobs that are due for a new attempt, and wait for its rate with their permits.
+CREATE OR REPLACE FUNCTION bikesched_group_retries(digest bytea) RETURNS SETOF bikesched_jobs LANGUAGE sql STABLE AS $$
+    SELECT * FROM bikesched_jobs j WHERE j.group_digest = digest AND j.ended_at IS NULL AND j.gate = 'rate'
+    ORDER BY j.run_at, j.created_at, j.id
+$$;
+
+-- Lets those jobs go on as far as their groups' rates allow. Returns the groups in which one was locked.
+CREATE OR REPLACE FUNCTION bikesched_grant_retries(groups bytea[], moment timestamptz) RETURNS bytea[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    waiting record;
+    next uuid[];
+    skipped uuid[];
+    blocked bytea[];
+BEGIN
+    FOR waiting IN
+        SELECT digest, first.id AS first, rate.* FROM unnest(groups) digest
+        CROSS JOIN LATERAL (SELECT j.id, j.name FROM bikesched_group_retries(digest) j LIMIT 1) first
+        JOIN bikesched_handlers h ON h.name = ANY (ARRAY[first.name])
+        CROSS JOIN bikesched_group_room(bikesched_group_bookmark(digest), h.group_rate_count, h.group_rate_per, moment) rate
+    LOOP
+        IF waiting.room <= 0 THEN
+            IF waiting.free_in IS NOT NULL THEN  -- otherwise the claim of the jobs that are about to start looks again
+                blocked := blocked || bikesched_time_groups(ARRAY[waiting.first], ARRAY[waiting.free_in]);
+            END IF;
+            CONTINUE;
+        END IF;
+        next := ARRAY(SELECT j.id FROM bikesched_group_retries(waiting.digest) j LIMIT waiting.room);
+        skipped := bikesched_skip_locked_jobs(next);
+        IF skipped <> '{}' THEN
+            blocked := blocked || waiting.digest;
+        END IF;
+        PERFORM bikesched_enqueue(ARRAY(SELECT j.id FROM bikesched_jobs_by_id(bikesched_without(next, skipped)) j
+                                        WHERE j.gate = 'rate'), NULL, 'rate');
+    END LOOP;
+    RETURN blocked;
+END $$;
 
 -- Grants permits to the next due jobs of these groups. Returns the groups that may have more to grant than one batch,
 -- and those that are `blocked` because another transaction has locked the job that comes next.
@@ -10,31 +77,31 @@ DECLARE
     moment timestamptz := bikesched_now();
     batch integer := greatest(2000 / cardinality(groups), 1);
     granted uuid[];
-    skipped uuid[];
+    with_locked_retries bytea[];
     timed uuid[];
-    times timestamptz[];
+    delays double precision[];
     reads bigint := bikesched_group_reads();
 BEGIN
     IF bytea '' = ANY (groups) THEN
         PERFORM bikesched_regroup();
     END IF;
+    with_locked_retries := bikesched_grant_retries(groups, moment);
     -- A name with no row in bikesched_handlers gets no permits, as its limits are not known yet.
     WITH allowed AS MATERIALIZED (
-        SELECT digest, saved, ahead.latest, first_waiter.id AS first_waiter, rate.free_at,
-               h.group_concurrency - held.permits AS by_concurrency, rate.capacity - unused.permits AS by_rate
+        SELECT digest, saved, ahead.latest, first_waiter.id AS first_waiter, rate.free_in,
+               h.group_concurrency - held.permits AS by_concurrency, rate.room AS by_rate
         FROM bikesched_group_bookmarks(groups) saved
         CROSS JOIN LATERAL (SELECT saved.subject) AS given (digest)
         CROSS JOIN bikesched_due_in_future(digest, moment) ahead
         CROSS JOIN LATERAL (SELECT j.id, j.name FROM bikesched_permit_waiters(saved, moment, ahead.latest) j
                             LIMIT 1) first_waiter
         JOIN bikesched_handlers h ON h.name = ANY (ARRAY[first_waiter.name])
-        -- Count only up to the limit, and for a rate only jobs that are due, since a million jobs may hold permits.
+        -- Count only up to the limit, since a million jobs may hold permits.
         CROSS JOIN LATERAL (SELECT count(*) AS permits FROM (
-            SELECT FROM bikesched_permit_holders(saved) LIMIT coalesce(h.group_concurrency, 0)) counted) held
-        CROSS JOIN LATERAL (SELECT count(*) AS permits FROM (
-            SELECT FROM bikesched_permit_holders(saved) j WHERE j.run_at <= moment AND j.unused
-            LIMIT coalesce(h.group_rate_count, 0)) counted) unused
-        LEFT JOIN LATERAL (SELECT * FROM bikesched_rate_capacity(digest, h.group_rate_count, h.group_rate_per)
+            SELECT FROM bikesched_permit_holders(saved)
+            UNION ALL SELECT FROM bikesched_group_retries(digest) WHERE h.group_rate_count IS NOT NULL
+            LIMIT coalesce(h.group_concurrency, 0)) counted) held
+        LEFT JOIN LATERAL (SELECT * FROM bikesched_group_room(saved, h.group_rate_count, h.group_rate_per, moment)
                            WHERE h.group_rate_count IS NOT NULL OFFSET 0) rate ON true
     ), next AS (
         -- A locked job's permit is set aside for it, so that it keeps its place in the order.
@@ -48,21 +115,14 @@ BEGIN
     SELECT ARRAY(SELECT id FROM next WHERE free),
            ARRAY(SELECT digest FROM next WHERE free IS NULL),
            array_agg(digest) FILTER (WHERE coalesce(least(by_concurrency, by_rate) > batch, true)),
-           array_agg(first_waiter) FILTER (WHERE by_rate <= 0 AND free_at IS NOT NULL),
-           array_agg(free_at) FILTER (WHERE by_rate <= 0 AND free_at IS NOT NULL)
-    INTO granted, blocked, unfinished, timed, times FROM allowed;
+           array_agg(first_waiter) FILTER (WHERE by_rate <= 0 AND free_in IS NOT NULL),
+           array_agg(free_in) FILTER (WHERE by_rate <= 0 AND free_in IS NOT NULL)
+    INTO granted, blocked, unfinished, timed, delays FROM allowed;
     unfinished := nullif(bikesched_without(unfinished, blocked), '{}');
 
     PERFORM bikesched_enqueue(granted, bikesched_due_after_last_permit(granted), 'group');
     PERFORM bikesched_bookmark_groups(groups, bikesched_group_reads() - reads, cardinality(granted));
-    IF timed IS NOT NULL THEN  -- set a timer, to look at the group again when its rate allows
-        skipped := bikesched_skip_locked_jobs(timed);
-        blocked := blocked || ARRAY(SELECT j.group_digest FROM bikesched_jobs j WHERE j.id = ANY (skipped));
-        UPDATE bikesched_jobs j SET wake_at = least(given.at, j.start_by), changed_in = pg_current_xact_id()
-        FROM unnest(timed, times) AS given (id, at)
-        WHERE j.id = ANY (ARRAY[given.id]) AND j.gate IS NOT NULL AND given.id <> ALL (skipped);
-        PERFORM bikesched_notify_timer('timer', min(at)) FROM unnest(times) at;
-    END IF;
+    blocked := blocked || with_locked_retries || bikesched_time_groups(timed, delays);
 END $$;
 
 -- Passes the permits of jobs that a node has just ended to their groups' next jobs, so that the claim in the same
@@ -106,7 +166,7 @@ DECLARE
 BEGIN
     FOR task IN SELECT * FROM bikesched_regroupings r ORDER BY r.name LOOP
         SELECT count(*) AS count, array_agg(id) FILTER (WHERE unused_permit AND task.stricter) AS revoked,
-               array_agg(group_digest) FILTER (WHERE gate = 'group') AS groups,
+               array_agg(group_digest) FILTER (WHERE gate IN ('group', 'rate')) AS groups,
                array_agg(id) FILTER (WHERE misplaced AND NOT (unused_permit AND task.stricter)) AS misplaced,
                max(queue) AS queue, (array_agg(created_at ORDER BY queue DESC, created_at DESC))[1] AS created_at
         INTO found_jobs FROM (

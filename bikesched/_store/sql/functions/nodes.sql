@@ -15,6 +15,7 @@ BEGIN
     DELETE FROM bikesched_beats WHERE ctid = ANY (ARRAY(
         SELECT b.ctid FROM bikesched_beats b WHERE b.node_id = node AND b.number = previous FOR UPDATE SKIP LOCKED));
     INSERT INTO bikesched_beats VALUES (node, previous + 1, moment, pg_backend_pid(), dead);
+    PERFORM bikesched_notify_lines(NULL) WHERE dead;  -- the places that it held are free
 END $$;
 
 -- The nodes that have not been found dead, each with the time of its last heartbeat and its `node_timeout`.
@@ -148,6 +149,13 @@ BEGIN
     PERFORM bikesched_add_beat(node, clock_timestamp(), true);
     UPDATE bikesched_nodes n SET dead = true, stopped = true, expires_at = clock_timestamp()
     WHERE n.id = (SELECT id FROM bikesched_nodes WHERE id = node FOR UPDATE SKIP LOCKED);  -- or else it shows as dead
+END $$;
+
+-- Adds handlers to a running node's row ahead of its next heartbeat, so that their jobs do not look unhandled.
+CREATE OR REPLACE FUNCTION bikesched_add_handlers(node uuid, names text[]) RETURNS void LANGUAGE plpgsql :settings AS $$
+BEGIN
+    UPDATE bikesched_nodes n SET handlers = n.handlers || bikesched_without(names, n.handlers)
+    WHERE n.id = (SELECT id FROM bikesched_nodes WHERE id = node FOR UPDATE SKIP LOCKED);
 END $$;
 
 -- The poll, which makes up for lost notifications. Returns each lane's cursor (one for its jobs, and one for its

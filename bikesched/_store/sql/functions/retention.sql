@@ -126,7 +126,7 @@ BEGIN
             LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
     ), starts AS (
         DELETE FROM bikesched_starts WHERE ctid = ANY (ARRAY(
-            SELECT s.ctid FROM bikesched_starts s WHERE s.expires_at <= moment - bikesched_clock_offset()
+            SELECT s.ctid FROM bikesched_starts s WHERE s.expires_at <= (SELECT bikesched_steady_earliest())
             ORDER BY s.expires_at
             LIMIT batch FOR UPDATE SKIP LOCKED)) RETURNING 1
     ), activity AS (
@@ -156,5 +156,6 @@ BEGIN
     SELECT count(*) INTO deleted
     FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity
           UNION ALL TABLE name_activity UNION ALL TABLE audit) all_rows;
-    RETURN deleted + bikesched_tidy_turns(batch) + bikesched_expire_bookmarks(batch) >= batch OR undone > 0 OR more_messages;
+    RETURN deleted + bikesched_expire_budgets(batch)
+        + bikesched_tidy_turns(batch) + bikesched_expire_bookmarks(batch) >= batch OR undone > 0 OR more_messages;
 END $$;

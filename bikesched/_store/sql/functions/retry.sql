@@ -6,6 +6,7 @@ DECLARE
     blocked uuid[];
     notified_lanes integer;
 BEGIN
+    DELETE FROM bikesched_retry_afters r WHERE r.job_id = ANY (ARRAY(SELECT p.job_id FROM unnest(plan) p));
     -- A job that goes on is no longer to be deleted.
     DELETE FROM bikesched_deletions d
     WHERE d.job_id = ANY (ARRAY(SELECT p.job_id FROM unnest(plan) p WHERE p.action IN ('resume', 'rewind')));
@@ -21,7 +22,9 @@ BEGIN
             -- Jobs that need no permit go straight to their lane, as writing each row twice would nearly double the
             -- cost.
             state = 'scheduled', lane = CASE WHEN j.unique_digest IS NULL AND j.group_digest IS NULL
-                                             THEN bikesched_lane(j.name, j.queue, j.priority, j.begun, 0) END,
+                                             THEN bikesched_next_lane(j.name, j.queue, j.priority, j.begun, 0,
+                                                                      p.action = 'resume') END,
+            new_attempt = p.action = 'resume',
             ending = CASE WHEN p.action = 'resume' THEN NULL
                           WHEN bikesched_awaits_resolving(j.state, j.ending) AND NOT bikesched_is_given_up(j) THEN NULL
                           ELSE coalesce(j.ending, 'cancelled') END,

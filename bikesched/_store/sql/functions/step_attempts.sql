@@ -14,6 +14,7 @@ BEGIN
         SELECT * FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name OFFSET 0) s
     WHERE s.revision = given.revision AND s.attempts BETWEEN 1 AND 100 AND s.state <> 'due' AND s.children IS NULL
       AND (s.error IS NOT NULL OR s.attempts > 1 AND s.kind <> 'poll')
+      AND given.duration IS DISTINCT FROM 0  -- a step that waits for a limit has ended no attempt
     ON CONFLICT DO NOTHING;
 END $$;
 

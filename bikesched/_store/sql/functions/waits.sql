@@ -156,7 +156,7 @@ DECLARE
 BEGIN
     SELECT bool_or(s.topics IS NOT NULL AND s.kind <> 'receive') AS events,
            bool_or(bikesched_has_mailbox(s.events)) AS messages, bool_or(s.children IS NOT NULL) AS children,
-           bool_or(s.wake_at <= moment) AS clock
+           bool_or(s.wake_at <= moment) AS clock, bool_or(bikesched_waits_for_limit(s.state, s.kind, s.wake_at)) AS limits
     INTO needs FROM bikesched_waiting_steps(job_ids, names) s;
     IF needs.events THEN
         PERFORM bikesched_take_events(job_ids, names, moment);
@@ -167,6 +167,9 @@ BEGIN
     IF needs.children THEN
         PERFORM bikesched_settle_children(s, moment)
         FROM bikesched_waiting_steps(job_ids, names) s WHERE s.children IS NOT NULL;
+    END IF;
+    IF needs.limits THEN
+        PERFORM bikesched_settle_limit_waits(job_ids, names);
     END IF;
     IF needs.clock THEN
         WITH expired AS (

@@ -1,0 +1,1 @@
+"""Steps within limits: getting room, paying for it, and `RetryAfter`."""

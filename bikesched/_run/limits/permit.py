@@ -1,0 +1,135 @@
+"""What one attempt has of its limits, and what it says that it has really spent."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+from bikesched._model.shared_limits import Limit, Need
+from bikesched._run.branches import Branches
+from bikesched._run.limits.reserves import Reserve
+from bikesched._run.node_context import NodeContext
+from bikesched._store.limits import Charge, Grant, Places
+
+LATE = 0.02  # seconds between a grant and the call, from which the rate must be told of the later time
+
+_counting = threading.Lock()
+
+
+class PermitOwner(Protocol):
+    """`Run` documents the members."""
+
+    node: NodeContext
+    reported: bool
+
+    @property
+    def branches(self) -> Branches: ...
+
+
+class _Paid(NamedTuple):
+    charge: Charge
+    cost: int
+    reserve: Reserve | None  # which stores the charge when it closes
+
+
+class Permit:
+    __slots__ = ("_covered", "_granted", "_paid", "_places", "_run", "_spent", "used")
+
+    def __init__(self, run: PermitOwner) -> None:
+        self.used = False  # the function was called
+        self._run = run
+        self._granted = time.monotonic()
+        self._paid: dict[Limit, _Paid] = {}
+        self._places: list[tuple[Places, int, Reserve | None]] = []
+        self._spent: dict[Limit, int] = {}
+        self._covered: dict[Limit, int] = {}  # how much has been charged, where that is not the estimate
+
+    @classmethod
+    def granted(cls, run: PermitOwner, grant: Grant) -> Permit:
+        permit = cls(run)
+        permit._paid = {charge.limit: _Paid(charge, charge.amount, None) for charge in grant.charges}
+        if grant.places is not None:
+            permit._places.append((grant.places, grant.places.count, None))
+        return permit
+
+    @classmethod
+    def reserved(cls, run: PermitOwner, needs: list[Need], reserves: list[Reserve]) -> Permit:
+        permit = cls(run)
+        for need, reserve in zip(needs, reserves, strict=True):
+            if reserve.charge is not None:
+                permit._paid[need.limit] = _Paid(reserve.charge, need.cost, reserve)
+            if reserve.places is not None:
+                permit._places.append((reserve.places, need.places, reserve))
+        return permit
+
+    def begin(self) -> None:
+        """The function is about to be called. It may have had to wait for a thread, a connection or a write."""
+        self.used = True
+        if (now := time.monotonic()) - self._granted > LATE:
+            self._granted = now
+            for paid in self._paid.values():
+                paid.charge.late = True
+                self._amend(paid)
+
+    def spend(self, limit: Limit, cost: int) -> None:
+        """Any thread may call this. What goes beyond the estimate is charged at once."""
+        with _counting:
+            spent = self._spent[limit] = self._spent.get(limit, 0) + cost
+            paid = self._paid.get(limit)
+            if (beyond := spent - self._covered.get(limit, paid.cost if paid else 0)) <= 0:
+                return
+            self._covered[limit] = spent
+        charge(self._run, limit, beyond)
+
+    def settle(self, complete: bool) -> None:
+        """Give back what was estimated and not spent. A call that was cut short may not have reported all."""
+        if self.used and not (complete and self._spent):
+            return
+        for limit, paid in self._paid.items():
+            with _counting:
+                spent = self._spent.get(limit, paid.cost if self.used else 0)
+                if spent >= paid.cost:
+                    continue
+                self._covered[limit] = spent
+            paid.charge.amount -= paid.cost - spent
+            self._amend(paid)
+
+    def free_places(self) -> None:
+        for places, count, reserve in self._places:
+            places.count -= count
+            if reserve is None or not reserve.open:
+                keep_run_until(self._run, self._run.node.limits.store.free(places))
+
+    def _amend(self, paid: _Paid) -> None:
+        if paid.reserve is None or not paid.reserve.open:
+            keep_run_until(self._run, self._run.node.limits.store.amend(paid.charge))
+
+
+def charge(run: PermitOwner, limit: Limit, cost: int) -> None:
+    """Take from a rate whether or not it has room. Any thread may call this."""
+    limits = run.node.limits
+    _on_loop(limits.loop, lambda: keep_run_until(run, limits.overdraw(limit, cost)))
+
+
+def keep_run_until(run: PermitOwner, stored: asyncio.Future[None]) -> None:
+    """So that whoever sees the run's outcome also sees what it has done to its limits."""
+    if not run.reported:
+        branches = run.branches
+        branches.begin_write()
+        stored.add_done_callback(lambda _: branches.end_write())
+
+
+def _on_loop(loop: asyncio.AbstractEventLoop, call: Callable[[], None]) -> None:
+    try:
+        here = asyncio.get_running_loop() is loop
+    except RuntimeError:
+        here = False
+    if here:
+        call()
+    else:
+        with suppress(RuntimeError):  # a thread has outlived its node
+            loop.call_soon_threadsafe(call)

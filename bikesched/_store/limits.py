@@ -1,0 +1,286 @@
+"""What a node's steps take from limits and give back. One statement goes at a time, so all stays in order."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from itertools import count
+from typing import Literal, NamedTuple
+from uuid import UUID
+
+from pydantic_core import to_json
+
+from bikesched._base.arguments import MAX_INT
+from bikesched._base.retries import Retries
+from bikesched._base.tasks import spawn
+from bikesched._model.shared_limits import Declaration, Limit, Need
+from bikesched._store.pool import Pool
+from bikesched._store.session import Session
+
+MAX_REQUESTS = 200  # in one statement, which holds its limits' locks
+SERVED_AT_ONCE = 200
+
+
+@dataclass(slots=True, eq=False)
+class Charge:
+    """An entry in a rate's window. Change `amount` or set `late`, and have `LimitStore.amend` store that."""
+
+    limit: Limit
+    amount: int
+    stored: int
+    at: datetime | None
+    late: bool = False  # the calls were made after `at`, so the entry must move to the present
+
+
+@dataclass(slots=True, eq=False)
+class Places:
+    """What one request holds of its limits' concurrency. `count` only falls, and at 0 all are free."""
+
+    number: int
+    limits: list[Limit]
+    count: int
+
+
+@dataclass(slots=True)
+class Grant:
+    charges: list[Charge]
+    places: Places | None
+
+
+class Refusal(NamedTuple):
+    """See `bikesched_request_shares`."""
+
+    verdict: Literal["wait", "soon", "unfit"]
+    seconds: float
+
+
+class Asker(NamedTuple):
+    job: UUID
+    step: str
+    share: str | None = None  # the group of a fair handler, which takes turns with others
+
+
+class _Request(NamedTuple):
+    number: int
+    asker: Asker | None  # None for a reserve
+    needs: list[Need]
+    answer: asyncio.Future[Grant | Refusal]
+
+
+@dataclass(slots=True)
+class _Batch:
+    stored: asyncio.Future[None]
+    requests: list[_Request] = field(default_factory=list)
+    places: set[Places] = field(default_factory=set)
+    charges: set[Charge] = field(default_factory=set)
+    overdrafts: dict[Limit, int] = field(default_factory=dict)
+    pauses: list[tuple[Limit, float | datetime]] = field(default_factory=list)
+    audit: bool = False
+
+
+class LimitStore:
+    """Its calls have no deadline: in an outage, a run waits until it is stopped."""
+
+    def __init__(self, pool: Pool, node_id: UUID, node_timeout: float) -> None:
+        self._pool = pool
+        self._node_id = node_id
+        self._node_timeout = node_timeout
+        self._loop = asyncio.get_running_loop()
+        self._numbers = count(1)
+        self._held: set[int] = set()  # the numbers of the requests that hold places
+        self._next: _Batch | None = None
+        self._sender: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def request(self, asker: Asker | None, needs: list[Need]) -> asyncio.Future[Grant | Refusal]:
+        """All of the needs or none. If the future is cancelled, what it would have been given is given back."""
+        request = _Request(next(self._numbers), asker, needs, self._loop.create_future())
+        self._batch().requests.append(request)
+        return request.answer
+
+    def give_back(self, grant: Grant) -> None:
+        """Undo a grant that was not used."""
+        for charge in grant.charges:
+            charge.amount = 0
+            self.amend(charge)
+        if grant.places is not None:
+            grant.places.count = 0
+            self.free(grant.places)
+
+    def amend(self, charge: Charge) -> asyncio.Future[None]:
+        """Like the methods below, it returns a future that all of a batch share: it must not be cancelled."""
+        (batch := self._batch()).charges.add(charge)
+        return batch.stored
+
+    def free(self, places: Places) -> asyncio.Future[None]:
+        (batch := self._batch()).places.add(places)
+        return batch.stored
+
+    def overdraw(self, limit: Limit, amount: int) -> asyncio.Future[None]:
+        batch = self._batch()
+        batch.overdrafts[limit] = min(batch.overdrafts.get(limit, 0) + amount, MAX_INT)
+        return batch.stored
+
+    def pause(self, limit: Limit, until: float | datetime) -> asyncio.Future[None]:
+        (batch := self._batch()).pauses.append((limit, until))
+        return batch.stored
+
+    async def close(self, timeout: float) -> None:
+        """Send what is left, for at most that long."""
+        self._closed = True
+        if (sender := self._sender) is not None:
+            await asyncio.wait([sender], timeout=timeout)
+            sender.cancel()
+            await asyncio.wait([sender])
+
+    def _batch(self) -> _Batch:
+        if self._next is None:
+            self._next = _Batch(self._loop.create_future())
+            if self._sender is None and not self._closed:
+                self._sender = spawn(self._keep_sending(), contextvars.Context())
+        return self._next
+
+    async def _keep_sending(self) -> None:
+        try:
+            while (batch := self._next) is not None:
+                self._next = None
+                if later := batch.requests[MAX_REQUESTS:]:
+                    del batch.requests[MAX_REQUESTS:]
+                    self._batch().requests = later
+                await self._send(batch)
+                batch.stored.set_result(None)
+                await asyncio.sleep(0)  # so that what the woken steps do at once goes in the next batch
+        finally:
+            self._sender = None
+
+    async def _send(self, batch: _Batch) -> None:
+        statement = _Statement(batch, self._numbers)
+        resent = False
+
+        async def send(session: Session) -> dict[int, Refusal | list[datetime | None]]:
+            nonlocal resent
+            resent = resent or session.resent
+            if batch.audit:
+                newest, held = next(self._numbers), list(self._held)
+                await session.checking_clock().call("free_lost_places", self._node_id, newest, held)
+            rows = await session.checking_clock().call("use_limits", self._node_id, *statement.arguments(resent))
+            granted = {row["holder"]: row["times"] or [] for row in rows if row["verdict"] == "granted"}
+            return {row["holder"]: Refusal(row["verdict"], row["seconds"]) for row in rows} | granted
+
+        with Retries(self._pool.failing, "take from limits", 0.1, 2) as retries:
+            while True:
+                try:
+                    answers = await self._pool.run(send)
+                    break
+                except Exception as error:
+                    resent = True
+                    await retries.wait_after(error)
+        if resent:  # the try that got no answer may yet be carried out
+            self._loop.call_later(self._node_timeout, self._audit)
+        self._held -= statement.freed
+        for charge, amount, number in statement.amended:
+            charge.stored = amount
+            if number is not None:
+                [charge.at] = answers[number]
+        for request in statement.requests:
+            self._answer(request, answers[request.number])
+
+    def _audit(self) -> None:
+        self._batch().audit = True
+
+    def _answer(self, request: _Request, answer: Refusal | list[datetime | None]) -> None:
+        result = answer if isinstance(answer, Refusal) else self._grant(request, answer)
+        if not request.answer.done():
+            request.answer.set_result(result)
+        elif isinstance(result, Grant):
+            self.give_back(result)
+
+    def _grant(self, request: _Request, times: list[datetime | None]) -> Grant:
+        needs, places = request.needs, None
+        if holding := [need for need in needs if need.places]:
+            self._held.add(request.number)
+            places = Places(request.number, [need.limit for need in holding], holding[0].places)
+        charges = [Charge(need.limit, need.cost, need.cost, at) for need, at in zip(needs, times, strict=True) if at]
+        return Grant(charges, places)
+
+
+class _Statement:
+    """A batch as `bikesched_use_limits` takes it. It is fixed before the first try, since steps go on."""
+
+    def __init__(self, batch: _Batch, numbers: count[int]) -> None:
+        self._positions: dict[Limit, int] = {}
+        position = self._position
+        self.requests = [request for request in batch.requests if not request.answer.done()]
+        self.freed = {places.number for places in batch.places if not places.count}
+        self.amended: list[tuple[Charge, int, int | None]] = []  # with its new amount, and its number if it moves
+        self._holds = [{"holder": places.number, "places": places.count} for places in batch.places]
+        for limit in (limit for places in batch.places for limit in places.limits):
+            position(limit)
+        self._charges: list[object] = [
+            {"budget": position(limit), "amount": amount} for limit, amount in batch.overdrafts.items()
+        ]
+        self._refunds: list[object] = []
+        for charge in batch.charges:
+            budget, number = position(charge.limit), next(numbers) if charge.late else None
+            refund = charge.stored if charge.late else charge.stored - charge.amount
+            self._refunds.append({"budget": budget, "at": charge.at, "amount": refund})
+            if charge.late:
+                self._charges.append({"budget": budget, "amount": charge.amount, "holder": number})
+            self.amended.append((charge, charge.amount, number))
+            charge.late = False
+        self._pauses = [
+            {"budget": position(limit), "at" if isinstance(until, datetime) else "delay": until}
+            for limit, until in batch.pauses
+        ]
+        self._asked = [
+            {
+                "holder": request.number,
+                "budgets": [position(need.limit) for need in request.needs],
+                "costs": [need.cost for need in request.needs],
+                "places": [need.places for need in request.needs],
+                **(request.asker._asdict() if request.asker else {}),
+            }
+            for request in self.requests
+        ]
+
+    def arguments(self, resent: bool) -> list[str]:
+        """If an earlier try has committed, a second charge only wastes room, but a second refund would overfill."""
+        holds, refunds = self._holds, self._refunds
+        if resent:
+            holds, refunds = holds + [{"holder": request.number, "places": 0} for request in self.requests], []
+        used = [(limit.name, limit.key) for limit in self._positions]
+        declared = {limit._declaration for limit in self._positions}
+        parts = used, holds, refunds, self._charges, self._pauses, self._asked
+        return [_declared(declared), *(to_json(part).decode() for part in parts)]
+
+    def _position(self, limit: Limit) -> int:
+        return self._positions.setdefault(limit, len(self._positions) + 1)
+
+
+def _declared(declarations: Iterable[Declaration]) -> str:
+    return json.dumps([asdict(each) for each in declarations], ensure_ascii=False)
+
+
+async def declare_limits(session: Session, node_id: UUID, declarations: list[Declaration]) -> None:
+    """Apply what a starting node declares to the limits that are in use, whose steps may all be waiting."""
+    await session.call("declare_limits", node_id, _declared(declarations), False)
+
+
+async def serve_limits(session: Session, look_for_stuck: bool) -> float | None:
+    """Wake a batch of the steps that limits now have room for. Returns the seconds until there may be more."""
+    batch = session.batch_size(SERVED_AT_ONCE)
+    seconds: float | None = await session.checking_clock().value("serve_limits", batch, look_for_stuck)
+    return seconds
+
+
+async def count_retry_after(
+    session: Session, job_id: UUID, step: str, attempt: int, progress: int, first: bool, after: float | datetime
+) -> tuple[float, bool]:
+    """Returns the seconds to wait, and whether this uses an attempt. See `bikesched_count_retry_after`."""
+    until, delay = (after, None) if isinstance(after, datetime) else (None, after)
+    [row] = await session.call("count_retry_after", job_id, step, attempt, progress, first, until, delay)
+    return row["delay"], row["uses_attempt"]

@@ -1,0 +1,292 @@
+-- The steps that wait for limits. Those that need the same budgets form a *line*, in the order of their arrival, and
+-- each group of a fair handler has a line of its own. A line is blocked on one budget, which lacks room for its first
+-- step, and holds others up only there. So only first steps are ever looked at, however many wait.
+--
+-- When all its budgets have room, the first step is promised its share of each and is woken. It takes the shares when
+-- it runs, so that a rate counts the call when it is made. No step holds one limit while it waits for another, except
+-- that one which keeps losing its room keeps a promise. That gives way to earlier steps, so it cannot deadlock.
+
+-- The line that a budget serves next, and the one whose turn that uses. Lines take turns, but those that are not fair
+-- pass theirs to whichever of them has the earliest step.
+CREATE OR REPLACE FUNCTION bikesched_next_line(budget bytea, OUT next bikesched_limit_lines, OUT turn_of bytea)
+LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT * INTO next FROM bikesched_limit_lines l WHERE l.blocked_on = budget ORDER BY l.turn LIMIT 1;
+    turn_of := next.id;
+    IF NOT next.fair THEN
+        SELECT * INTO next FROM bikesched_limit_lines l WHERE l.blocked_on = budget AND NOT l.fair
+        ORDER BY l.first_arrival LIMIT 1;
+    END IF;
+END $$;
+
+-- Puts a step in line. One that was in line before keeps its `arrival`. `share` names a fair handler's group.
+CREATE OR REPLACE FUNCTION bikesched_join_line(
+    job uuid, step text, budgets bytea[], costs integer[], places integer[], share text, arrival bigint, lacking bytea
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    line bytea := bikesched_digest(
+        (SELECT string_agg(encode(budget, 'hex'), '' ORDER BY budget) FROM unnest(budgets) budget), coalesce(share, ''));
+    is_costly boolean := 1 < ANY (costs || places);
+BEGIN
+    IF arrival IS NULL THEN
+        INSERT INTO bikesched_limit_queue AS w VALUES (job, step, line, DEFAULT, bikesched_now(), budgets, costs, places)
+        RETURNING w.arrival INTO arrival;
+    ELSE
+        INSERT INTO bikesched_limit_queue VALUES (job, step, line, arrival, bikesched_now(), budgets, costs, places);
+    END IF;
+    IF EXISTS (SELECT FROM bikesched_limit_lines l WHERE l.id = line) THEN
+        UPDATE bikesched_limit_lines l SET first_arrival = least(l.first_arrival, arrival), costly = l.costly OR is_costly
+        WHERE l.id = line AND (l.first_arrival > arrival OR is_costly AND NOT l.costly);
+    ELSE
+        INSERT INTO bikesched_limit_lines (id, blocked_on, fair, costly, first_arrival, budgets)
+        VALUES (line, lacking, share IS NOT NULL, is_costly, arrival, budgets);
+        INSERT INTO bikesched_limit_line_budgets SELECT unnest(budgets), line;
+    END IF;
+END $$;
+
+-- Takes a step out of its line. The caller holds the locks of all its budgets.
+CREATE OR REPLACE FUNCTION bikesched_leave_line(waiter bikesched_limit_queue) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    next_arrival bigint;
+BEGIN
+    DELETE FROM bikesched_limit_queue w WHERE w.job_id = waiter.job_id AND w.step = waiter.step;
+    DELETE FROM bikesched_limit_promises p WHERE p.job_id = waiter.job_id AND p.step = waiter.step;
+    IF (SELECT l.first_arrival FROM bikesched_limit_lines l WHERE l.id = waiter.line) < waiter.arrival THEN
+        RETURN;
+    END IF;
+    next_arrival := (SELECT w.arrival FROM bikesched_limit_queue w
+                     WHERE w.line = waiter.line AND w.arrival > waiter.arrival ORDER BY w.arrival LIMIT 1);
+    IF next_arrival IS NULL THEN
+        DELETE FROM bikesched_limit_lines l WHERE l.id = waiter.line;
+        DELETE FROM bikesched_limit_line_budgets l WHERE l.digest = ANY (waiter.budgets)
+          AND l.line BETWEEN waiter.line AND waiter.line;
+    ELSE
+        UPDATE bikesched_limit_lines l SET first_arrival = next_arrival, moves = 0 WHERE l.id = waiter.line;
+    END IF;
+END $$;
+
+-- The first of a waiter's other budgets that lacks room for it, or where another line goes first. NULL if none does.
+CREATE OR REPLACE FUNCTION bikesched_other_obstacle(line bikesched_limit_lines, waiter bikesched_limit_queue)
+RETURNS bytea LANGUAGE plpgsql AS $$
+DECLARE
+    budget bytea;
+    rival bikesched_limit_lines;
+BEGIN
+    FOR n IN 1 .. cardinality(waiter.budgets) LOOP
+        budget := waiter.budgets[n];
+        CONTINUE WHEN budget = line.blocked_on;
+        rival := (bikesched_next_line(budget)).next;
+        IF (bikesched_budget_wait(budget, waiter.costs[n], waiter.places[n], waiter.arrival) <= bikesched_wake_ahead())
+               IS NOT TRUE
+           OR (CASE WHEN line.fair OR rival.fair THEN rival.turn < line.turn ELSE rival.first_arrival < waiter.arrival END)
+              AND NOT EXISTS (SELECT FROM bikesched_limit_promises p
+                              WHERE p.job_id = waiter.job_id AND p.step = waiter.step AND p.digest = budget)
+        THEN
+            RETURN budget;
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END $$;
+
+-- Blocks a line on another budget. Two busy limits might never have room for its first step at the same time, so from
+-- its second move on the step keeps its share of the budget that it leaves.
+CREATE OR REPLACE FUNCTION bikesched_move_line(line bikesched_limit_lines, waiter bikesched_limit_queue, obstacle bytea)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    n integer := array_position(waiter.budgets, line.blocked_on);
+BEGIN
+    UPDATE bikesched_limit_lines l SET blocked_on = obstacle, moves = least(l.moves + 1, 100) WHERE l.id = line.id;
+    IF line.moves > 0 AND (SELECT b.paused_until > (bikesched_rate_time()).earliest FROM bikesched_budgets b
+                           WHERE b.digest = obstacle) IS NOT TRUE THEN
+        INSERT INTO bikesched_limit_promises VALUES (
+            waiter.job_id, waiter.step, line.blocked_on, waiter.arrival, bikesched_now(), waiter.costs[n],
+            waiter.places[n], true)
+        ON CONFLICT DO NOTHING;
+    END IF;
+END $$;
+
+-- Serves the lines of these locked budgets for as far as there is room, and notes when to look at each again.
+CREATE OR REPLACE FUNCTION bikesched_serve_lines(pending bytea[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    ahead double precision := bikesched_wake_ahead();
+    rounds_left integer := 500;  -- so that the locks are not held for long
+    budget bytea;
+    chosen record;
+    line bikesched_limit_lines;
+    waiter bikesched_limit_queue;
+    n integer;
+    seconds double precision;
+    obstacle bytea;
+    soonest double precision;
+    job_ids uuid[];
+    steps text[];
+BEGIN
+    WHILE cardinality(pending) > 0 LOOP
+        budget := pending[1];
+        pending := array_remove(pending, budget);
+        DELETE FROM bikesched_limit_holders h WHERE h.digest = budget AND bikesched_node_is_gone(h.node_id);
+        DELETE FROM bikesched_limit_promises p WHERE p.digest = budget AND bikesched_promise_has_lapsed(p);
+        LOOP
+            chosen := bikesched_next_line(budget);
+            line := chosen.next;
+            seconds := CASE WHEN line.id IS NOT NULL THEN 0 END;
+            rounds_left := rounds_left - 1;
+            EXIT WHEN line.id IS NULL OR rounds_left < 0 OR NOT (
+                SELECT every(bikesched_try_lock(bikesched_budget_lock(other))) FROM unnest(line.budgets) other);
+            SELECT * INTO waiter FROM bikesched_limit_queue w WHERE w.line = line.id AND w.arrival = line.first_arrival;
+            n := array_position(waiter.budgets, budget);
+            -- A step that cannot run or can never fit is woken with no promise. It asks again if its job does run.
+            seconds := CASE WHEN bikesched_can_run_step(waiter.job_id, waiter.step)
+                            THEN bikesched_budget_wait(budget, waiter.costs[n], waiter.places[n], waiter.arrival) END;
+            IF seconds > ahead THEN
+                seconds := seconds - ahead;
+                EXIT;
+            END IF;
+            obstacle := CASE WHEN seconds IS NOT NULL THEN bikesched_other_obstacle(line, waiter) END;
+            IF obstacle IS NOT NULL THEN
+                PERFORM bikesched_move_line(line, waiter, obstacle);
+                pending := pending || obstacle;
+                CONTINUE;
+            END IF;
+            PERFORM bikesched_leave_line(waiter);
+            job_ids := job_ids || waiter.job_id;
+            steps := steps || waiter.step;
+            IF seconds IS NULL THEN
+                pending := pending || array_remove(waiter.budgets, budget);  -- it may have kept a share of these
+            ELSE
+                INSERT INTO bikesched_limit_promises
+                SELECT waiter.job_id, waiter.step, share.budget, waiter.arrival, bikesched_now(), cost, places, false
+                FROM unnest(waiter.budgets, waiter.costs, waiter.places) AS share (budget, cost, places);
+                UPDATE bikesched_limit_lines l SET turn = DEFAULT WHERE l.id = chosen.turn_of;
+            END IF;
+        END LOOP;
+        soonest := least(soonest, bikesched_look_again(budget, seconds));
+    END LOOP;
+    PERFORM bikesched_wake_from_line(job_ids, steps) WHERE job_ids IS NOT NULL;
+    PERFORM bikesched_notify_timer('limits', bikesched_after(bikesched_now(), soonest)) WHERE soonest < 60;
+END $$;
+
+-- Notes when a budget's lines may move: never if `seconds` is infinite, and NULL if it has none. Returns the seconds if
+-- the nodes need to hear of them.
+CREATE OR REPLACE FUNCTION bikesched_look_again(budget bytea, seconds double precision)
+RETURNS double precision LANGUAGE plpgsql AS $$
+DECLARE
+    steady timestamptz := (bikesched_rate_time()).earliest;
+    ready timestamptz;
+BEGIN
+    IF seconds > 2 AND (SELECT true FROM bikesched_limit_promises p WHERE p.digest = budget LIMIT 1) THEN
+        seconds := 2;  -- it may lapse
+    END IF;
+    ready := CASE WHEN seconds = 'Infinity' THEN 'infinity' WHEN seconds = 0 THEN '-infinity'
+                  ELSE bikesched_after(steady, seconds) END;
+    -- An earlier look does no harm. Each step that joins a long line would otherwise write a time again.
+    UPDATE bikesched_budgets b SET ready_at = ready WHERE b.digest = budget AND b.ready_at IS DISTINCT FROM ready
+      AND (b.ready_at > steady AND b.ready_at <= ready + interval '1 ms') IS NOT TRUE;
+    RETURN CASE WHEN FOUND THEN seconds END;
+END $$;
+
+-- Wakes steps that have left their lines. Each job is due from when its step began to wait, so that what is promised to
+-- it does not lie unused behind a backlog. A job that is locked, or still running, is left to the inbox.
+CREATE OR REPLACE FUNCTION bikesched_wake_from_line(job_ids uuid[], steps text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    suspended uuid[] := ARRAY(
+        SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (job_ids) AND j.awaiting IS NOT NULL AND j.divergence IS NULL
+        FOR NO KEY UPDATE SKIP LOCKED);
+    woken record;
+BEGIN
+    suspended := bikesched_without(suspended, bikesched_skip_locked_steps(job_ids, steps));
+    WITH due AS (
+        UPDATE bikesched_steps s SET state = 'due' FROM unnest(job_ids, steps) AS given (job_id, step)
+        WHERE given.job_id = ANY (suspended) AND s.job_id = ANY (ARRAY[given.job_id])
+          AND s.name BETWEEN given.step AND given.step AND bikesched_waits_for_limit(s.state, s.kind, s.wake_at)
+        RETURNING s.job_id, s.name, s.started_at
+    )
+    SELECT array_agg(job_id) AS ids, array_agg(least(since, bikesched_now())) AS due INTO woken FROM (
+        SELECT d.job_id, min(d.started_at) AS since FROM due d
+        WHERE (SELECT d.name = ANY (j.awaiting) FROM bikesched_jobs j WHERE j.id = d.job_id) GROUP BY d.job_id) job;
+    PERFORM bikesched_enqueue(woken.ids, woken.due),
+            bikesched_add_to_inbox('job', NULL, ARRAY(
+                SELECT j.id FROM bikesched_jobs j
+                WHERE j.id = ANY (bikesched_without(job_ids, suspended)) AND j.ended_at IS NULL));
+END $$;
+
+-- A step that calls a function waits either until its next attempt, or with no time for a limit.
+CREATE OR REPLACE FUNCTION bikesched_waits_for_limit(state text, kind text, wake_at timestamptz) RETURNS boolean
+IMMUTABLE RETURN state = 'waiting' AND wake_at IS NULL AND kind IN ('step', 'transaction', 'compensation');
+
+-- Makes those of these steps due that wait for a limit and are no longer in line. Callers hold the jobs' locks.
+CREATE OR REPLACE FUNCTION bikesched_settle_limit_waits(job_ids uuid[], names text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE bikesched_steps s SET state = 'due' FROM unnest(job_ids, names) AS given (job_id, name)
+    WHERE s.job_id = ANY (ARRAY[given.job_id]) AND s.name BETWEEN given.name AND given.name
+      AND bikesched_waits_for_limit(s.state, s.kind, s.wake_at)
+      AND (SELECT true FROM bikesched_limit_queue w WHERE w.job_id = s.job_id AND w.step = s.name) IS NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION bikesched_places_of_dead_nodes() RETURNS SETOF bikesched_limit_holders
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT h.* FROM bikesched_nodes n
+    CROSS JOIN LATERAL (SELECT * FROM bikesched_limit_holders h WHERE h.node_id = n.id OFFSET 0) h
+    WHERE bikesched_node_is_gone(n.id);
+END $$;
+
+-- The budgets whose lines are held up by something that is gone: a dead node's places, a promise that has lapsed, or a
+-- first step that cannot run. Where a step that costs one finds no room, no other would.
+CREATE OR REPLACE FUNCTION bikesched_stuck_budgets() RETURNS SETOF bytea LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY
+    SELECT gone.digest FROM (
+        SELECT h.digest FROM bikesched_places_of_dead_nodes() h
+        UNION SELECT p.digest FROM bikesched_limit_promises p WHERE bikesched_promise_has_lapsed(p)
+        UNION SELECT l.blocked_on FROM (
+            SELECT * FROM bikesched_limit_lines l WHERE l.costly ORDER BY l.turn LIMIT 200) l
+        CROSS JOIN LATERAL (SELECT * FROM bikesched_limit_queue w
+                            WHERE w.line = l.id AND w.arrival = l.first_arrival OFFSET 0) w
+        WHERE (bikesched_next_line(l.blocked_on)).next.id = l.id AND NOT bikesched_can_run_step(w.job_id, w.step)
+    ) gone
+    WHERE (SELECT b.ready_at IS NOT NULL FROM bikesched_budgets b WHERE b.digest = gone.digest);
+END $$;
+
+-- The seconds until some budget's lines may move, or NULL if time alone will move none.
+CREATE OR REPLACE FUNCTION bikesched_next_limit(steady timestamptz DEFAULT NULL, look_for_stuck boolean DEFAULT true)
+RETURNS double precision LANGUAGE plpgsql :settings AS $$
+DECLARE
+    ready timestamptz := (SELECT min(b.ready_at) FROM bikesched_budgets b);
+BEGIN
+    IF ready IS NULL THEN
+        RETURN NULL;
+    ELSIF look_for_stuck AND EXISTS (SELECT FROM bikesched_stuck_budgets()) THEN
+        RETURN 0;
+    END IF;
+    -- The poll does not check the clock. If this is wrong for that, the step is soon recorded, and the nodes poll again.
+    steady := coalesce(steady, bikesched_now() - bikesched_clock_offset());
+    RETURN nullif(greatest(bikesched_seconds(steady, ready), 0), 'Infinity');
+END $$;
+
+-- Serves a batch of the budgets whose lines may move now. Returns the seconds until the next.
+CREATE OR REPLACE FUNCTION bikesched_serve_limits(batch integer, look_for_stuck boolean)
+RETURNS double precision LANGUAGE plpgsql :settings SET lock_timeout = '2s' AS $$
+DECLARE
+    steady timestamptz := (bikesched_rate_time()).earliest;
+    due bytea[] := ARRAY(SELECT b.digest FROM bikesched_budgets b WHERE b.ready_at <= steady ORDER BY b.ready_at LIMIT batch);
+    stuck bytea[] := ARRAY(SELECT * FROM bikesched_stuck_budgets() WHERE look_for_stuck LIMIT batch);
+BEGIN
+    due := due || stuck;
+    PERFORM bikesched_lock_budgets(due || ARRAY(
+        SELECT unnest((bikesched_next_line(budget)).next.budgets) FROM unnest(due) budget));
+    PERFORM bikesched_serve_lines(due);
+    RETURN bikesched_next_limit((bikesched_rate_time()).earliest, cardinality(stuck) = batch);
+END $$;
+
+-- These jobs have been cancelled, deleted or recovered. If they may hold up a limit's lines, has the nodes look.
+CREATE OR REPLACE FUNCTION bikesched_notify_lines(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM bikesched_limit_queue w WHERE w.job_id = ANY (ids))
+       OR EXISTS (SELECT FROM bikesched_limit_promises p WHERE p.job_id = ANY (ids))
+       OR EXISTS (SELECT FROM bikesched_places_of_dead_nodes()) THEN
+        PERFORM bikesched_notify('poll');
+    END IF;
+END $$;

@@ -1,0 +1,1 @@
+ALTER TABLE bikesched_jobs ADD COLUMN IF NOT EXISTS new_attempt boolean;
