@@ -67,6 +67,10 @@ STABLE RETURN coalesce(current_setting('bikesched.silent', true) = bikesched_cha
 CREATE OR REPLACE FUNCTION bikesched_notify(message text) RETURNS void
 RETURN CASE WHEN NOT bikesched_is_silent() THEN pg_notify(bikesched_channel(), message) END;
 
+-- The same for what callers wait for: a job's end or its items. Nodes that run no jobs listen only to this.
+CREATE OR REPLACE FUNCTION bikesched_notify_watchers(message text) RETURNS void
+RETURN pg_notify(bikesched_channel() || '_ended', message);
+
 -- Tells the nodes that a lane has a new job, at that sort key or after it.
 CREATE OR REPLACE FUNCTION bikesched_notify_lane(lane text, sort_key bytea) RETURNS void
 RETURN bikesched_notify(E'lane\n' || lane || E'\n' || encode(sort_key, 'hex'));

@@ -104,7 +104,7 @@ BEGIN
         PERFORM bikesched_notify('inbox');
     END IF;
     -- A notification holds 8,000 bytes.
-    PERFORM pg_notify(bikesched_channel() || '_ended', concat_ws(E'\n', 'ended', string_agg(id::text, E'\n')))
+    PERFORM bikesched_notify_watchers(concat_ws(E'\n', 'ended', string_agg(id::text, E'\n')))
     FROM (SELECT j.id, row_number() OVER () / 200 AS page FROM unnest(jobs) j WHERE j.watched) watched GROUP BY page;
 END $$;
 

@@ -108,7 +108,7 @@ END $$;
 -- Tells readers that these jobs' streams have changed. Only a job that somebody watches is worth a notification.
 CREATE OR REPLACE FUNCTION bikesched_notify_readers(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_notify(bikesched_channel() || '_ended', concat_ws(E'\n', 'emitted', string_agg(id::text, E'\n')))
+    PERFORM bikesched_notify_watchers(concat_ws(E'\n', 'emitted', string_agg(id::text, E'\n')))
     FROM (SELECT j.id, row_number() OVER () / 200 AS page FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.watched) j
     GROUP BY page;
 END $$;
