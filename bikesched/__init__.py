@@ -78,6 +78,7 @@ from bikesched._model.overview import (
 from bikesched._model.recurring import RecurringInfo
 from bikesched._model.retry import Retry
 from bikesched._model.retry_plan import RetryCount, RetryPlan, RetryStep
+from bikesched._model.shared_limits import Limit, RetryAfter
 from bikesched._model.streams import Item, Retracted, Stream, StreamInfo
 from bikesched._model.typed import TypedEvent, TypedJob
 from bikesched._recurrence.rules import Cron, Daily, FixedDelay, FixedRate, Recurrence, Weekly
@@ -137,6 +138,7 @@ __all__ = [
     "JobState",
     "JsonSerializer",
     "Known",
+    "Limit",
     "LogFilter",
     "Mailbox",
     "MailboxFull",
@@ -161,6 +163,7 @@ __all__ = [
     "RecurringInfo",
     "Retracted",
     "Retry",
+    "RetryAfter",
     "RetryCount",
     "RetryPlan",
     "RetryRefused",

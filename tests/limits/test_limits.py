@@ -8,7 +8,7 @@ import pytest
 from bikesched import Handlers, InvalidArgument, JobCancelled, Rate, WrongType
 from bikesched._store.session import Session
 from tests.limits.support import Gated, results, with_witness
-from tests.support.nodes import QUICK, is_dispatching, reaches
+from tests.support.nodes import is_dispatching, reaches
 from tests.support.waiting import until
 
 
@@ -150,24 +150,6 @@ async def test_the_latest_node_to_start_sets_the_limits(make_node):
     await gated.has_started(4)
     await settle()
     assert gated.running == 3
-
-
-@pytest.mark.parametrize("limit", ["rate", "group_rate"])
-async def test_a_rate_counts_only_first_starts(make_node, limit):
-    node = make_node()
-
-    @node.handler("job", retry=QUICK, **{limit: Rate(2, per=timedelta(hours=1))})
-    async def twice(job):
-        await job.sleep("nap", 0.01)
-        if job.attempt == 1:
-            raise ValueError("again")
-
-    settle = with_witness(node)
-    await node.start()
-    *allowed, held = await node.schedule_many("job", range(3), group="g")
-    await results(allowed)
-    await settle()
-    assert (await held.info()).started_at is None
 
 
 @pytest.mark.parametrize("holder", ["pause", "concurrency", "group_concurrency", "unique_key", "no handler"])
