@@ -180,6 +180,41 @@ async def test_a_backlog_follows_when_fairness_is_switched(tenants, fair, order)
     assert rounds(await (await tenants(fair=fair)).order(6), 2) == order
 
 
+async def test_a_group_behind_a_large_backlog_is_in_line_before_that_has_been_moved(tenants, db):
+    before = await tenants(fair=False)
+    await before.add("a", 2500)
+    await before.add("b", 1)
+    await until(lambda: db.fetchval(SETTLED))
+    await before.node.stop()
+    await db.execute("""SELECT bikesched_declare_handlers(jsonb_build_array(to_jsonb(h) || '{"fair": true}')::text)
+                        FROM bikesched_handlers h WHERE name = 'job'""")
+    assert await db.fetchval("SELECT count(DISTINCT group_digest) FROM bikesched_turns") == 2
+    assert await db.fetchval("SELECT count(*) FROM bikesched_regroupings") == 1
+
+
+async def test_of_a_crowd_that_waits_for_permits_each_group_gets_one_before_any_gets_two(tenants, db):
+    await (await tenants()).node.stop()
+    await db.execute("SELECT bikesched_schedule('job', group_key => (n / 2)::text) FROM generate_series(0, 599) n")
+    await db.execute("SELECT bikesched_process_inbox(300)")
+    due = await db.fetchrow("SELECT count(*), count(DISTINCT group_key) FROM bikesched_jobs WHERE lane IS NOT NULL")
+    assert tuple(due) == (150, 150)
+
+
+async def test_a_concurrency_is_shared_with_a_queue_that_another_node_works(make_node):
+    nodes, started = [make_node(queues=[queue]) for queue in "xy"], []
+
+    async def note(job):
+        started.append(job.payload)
+        await asyncio.sleep(0.01)
+
+    for node in nodes:
+        node.handler("job", fair=True, concurrency=1)(note)
+        await node.start()
+    await nodes[0].schedule_many("job", ["x"] * 2000, group="x", queue="x")
+    await results(await nodes[0].schedule_many("job", ["y"] * 3, group="y", queue="y"))
+    assert len(started) < 1000
+
+
 async def test_a_node_whose_handler_is_not_fair_follows_one_that_started_later(tenants):
     old, new = await tenants(fair=False), await tenants()
     await new.node.stop()

@@ -581,7 +581,8 @@ CREATE TABLE bikesched_regroupings (
     name       text COLLATE "C" PRIMARY KEY,
     stricter   boolean NOT NULL,  -- unused permits are revoked, and no job of this name first starts until then
     queue      text COLLATE "C" NOT NULL DEFAULT '',
-    created_at timestamptz NOT NULL DEFAULT '-infinity'
+    created_at timestamptz NOT NULL DEFAULT '-infinity',
+    finding_groups boolean NOT NULL DEFAULT false  -- it is in the quick pass of functions/fair_backlogs.sql
 );
 
 CREATE TABLE bikesched_recurrences (

@@ -71,8 +71,11 @@ END $$;
 
 -- Grants permits to the next due jobs of these groups. Returns the groups that may have more to grant than one batch,
 -- and those that are `blocked` because another transaction has locked the job that comes next.
-CREATE OR REPLACE FUNCTION bikesched_grant_permits(groups bytea[], OUT unfinished bytea[], OUT blocked bytea[])
-LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_grant_permits(
+    groups bytea[],
+    crowded boolean DEFAULT false,  -- many more groups may wait in the inbox, so a fair one gets one permit for now
+    OUT unfinished bytea[], OUT blocked bytea[]
+) LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
     batch integer := greatest(2000 / cardinality(groups), 1);
@@ -89,6 +92,7 @@ BEGIN
     -- A name with no row in bikesched_handlers gets no permits, as its limits are not known yet.
     WITH allowed AS MATERIALIZED (
         SELECT digest, saved, ahead.latest, first_waiter.id AS first_waiter, rate.free_in,
+               CASE WHEN crowded AND h.fair THEN 1 ELSE batch END AS most,
                h.group_concurrency - held.permits AS by_concurrency, rate.room AS by_rate
         FROM bikesched_group_bookmarks(groups) saved
         CROSS JOIN LATERAL (SELECT saved.subject) AS given (digest)
@@ -109,12 +113,12 @@ BEGIN
                                 FOR NO KEY UPDATE SKIP LOCKED) AS free
         FROM allowed CROSS JOIN LATERAL (
             SELECT j.id FROM bikesched_permit_waiters(saved, moment, latest) j
-            LIMIT greatest(least(batch, by_concurrency, by_rate), 0)
+            LIMIT greatest(least(most, by_concurrency, by_rate), 0)
         ) job
     )
     SELECT ARRAY(SELECT id FROM next WHERE free),
            ARRAY(SELECT digest FROM next WHERE free IS NULL),
-           array_agg(digest) FILTER (WHERE coalesce(least(by_concurrency, by_rate) > batch, true)),
+           array_agg(digest) FILTER (WHERE coalesce(least(by_concurrency, by_rate) > most, true)),
            array_agg(first_waiter) FILTER (WHERE by_rate <= 0 AND free_in IS NOT NULL),
            array_agg(free_in) FILTER (WHERE by_rate <= 0 AND free_in IS NOT NULL)
     INTO granted, blocked, unfinished, timed, delays FROM allowed;
@@ -165,6 +169,13 @@ DECLARE
     found_jobs record;
 BEGIN
     FOR task IN SELECT * FROM bikesched_regroupings r ORDER BY r.name LOOP
+        IF task.finding_groups THEN
+            IF NOT bikesched_find_groups(task) THEN
+                PERFORM bikesched_add_to_inbox('group', ARRAY[bytea '']);
+                RETURN;
+            END IF;
+            SELECT * INTO task FROM bikesched_regroupings r WHERE r.name = task.name;
+        END IF;
         SELECT count(*) AS count, array_agg(id) FILTER (WHERE unused_permit AND task.stricter) AS revoked,
                array_agg(group_digest) FILTER (WHERE gate IN ('group', 'rate')) AS groups,
                array_agg(id) FILTER (WHERE misplaced AND NOT (unused_permit AND task.stricter)) AS misplaced,
@@ -180,10 +191,7 @@ BEGIN
             ORDER BY j.queue, j.created_at FETCH FIRST (budget) ROWS WITH TIES) batch;
         PERFORM bikesched_add_to_inbox('revoke', NULL, bikesched_revoke_permits(found_jobs.revoked));
         PERFORM bikesched_add_to_inbox('group', found_jobs.groups);
-        -- A job that is locked stays where it is, and is still claimed from there.
-        PERFORM bikesched_enqueue(ARRAY(SELECT j.id FROM bikesched_jobs j
-                                        WHERE j.id = ANY (found_jobs.misplaced) AND num_nonnulls(j.lane) = 1
-                                        FOR NO KEY UPDATE SKIP LOCKED));
+        PERFORM bikesched_move_to_own_lanes(found_jobs.misplaced);
         budget := budget - found_jobs.count;
         IF budget <= 0 THEN
             UPDATE bikesched_regroupings r SET queue = found_jobs.queue, created_at = found_jobs.created_at
@@ -215,13 +223,15 @@ BEGIN
         LEFT JOIN bikesched_handlers old ON old.name = new.name
         WHERE old IS DISTINCT FROM new
     ), regrouped AS (
-        INSERT INTO bikesched_regroupings AS r (name, stricter)
-        SELECT name, NOT unknown AND (rate_changed AND group_rate_count IS NOT NULL
+        INSERT INTO bikesched_regroupings AS r (name, finding_groups, stricter)
+        SELECT name, fair AND was_fair IS NOT TRUE,
+                     NOT unknown AND (rate_changed AND group_rate_count IS NOT NULL
                                       OR least(old_concurrency, group_concurrency) IS DISTINCT FROM old_concurrency)
         FROM changed WHERE unknown OR rate_changed OR old_concurrency IS DISTINCT FROM group_concurrency
                            OR fair <> was_fair
         ON CONFLICT (name) DO UPDATE
-        SET stricter = r.stricter OR excluded.stricter, queue = DEFAULT, created_at = DEFAULT
+        SET stricter = r.stricter OR excluded.stricter, finding_groups = excluded.finding_groups,
+            queue = DEFAULT, created_at = DEFAULT
     )
     INSERT INTO bikesched_handlers
     SELECT name, queue, priority, concurrency, rate_count, rate_per, group_concurrency, group_rate_count, group_rate_per,

@@ -113,7 +113,8 @@ BEGIN
         blocked := bikesched_return_to_inbox('revoke', NULL, bikesched_revoke_permits(by_kind.revoked)) OR blocked;
     END IF;
     IF by_kind.groups IS NOT NULL THEN
-        SELECT * INTO unfinished, skipped FROM bikesched_grant_permits(by_kind.groups);
+        SELECT * INTO unfinished, skipped
+        FROM bikesched_grant_permits(by_kind.groups, crowded => more AND cardinality(by_kind.groups) >= 100);
         blocked := bikesched_return_to_inbox('group', skipped) OR blocked;
         PERFORM bikesched_add_to_inbox('group', unfinished);
         more := more OR unfinished IS NOT NULL;

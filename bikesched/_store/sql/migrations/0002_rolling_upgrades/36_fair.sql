@@ -1,4 +1,5 @@
 ALTER TABLE bikesched_handlers ADD COLUMN IF NOT EXISTS fair boolean NOT NULL DEFAULT false;
+ALTER TABLE bikesched_regroupings ADD COLUMN IF NOT EXISTS finding_groups boolean NOT NULL DEFAULT false;
 CREATE INDEX IF NOT EXISTS bikesched_handlers_fair ON bikesched_handlers (name) WHERE fair;
 
 CREATE TABLE IF NOT EXISTS bikesched_turns (
