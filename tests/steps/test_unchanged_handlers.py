@@ -9,6 +9,7 @@ from bikesched import PermanentError, StepFailed, WaitTimeout
 from bikesched._run import outside_steps
 from tests.steps.deploys import Interruption, version
 from tests.steps.helpers import SIDE_BY_SIDE, error_of, refuse, result_of, start
+from tests.support.nodes import reaches
 
 
 async def io():
@@ -184,6 +185,25 @@ async def test_a_branch_may_do_io_outside_a_step_while_another_waits(node, side_
         return "heard"
 
     assert await result_of(node, handler) == "heard"
+
+
+async def test_a_task_that_waits_for_a_branch_inside_an_async_generator_lets_the_job_wait(node):
+    async def drain(queue):
+        yield await queue.get()
+
+    async def piped(job):
+        queue = asyncio.Queue()
+
+        async def produce():
+            queue.put_nowait(await job.wait_for_event("go", "go", job.id))
+
+        producer = asyncio.create_task(produce())
+        return [await anext(drain(queue), None), await producer]
+
+    handle = await start(node, piped)
+    await reaches(handle, "waiting")
+    await node.publish("go", handle.id, 1)
+    assert await handle.result() == [1, None]
 
 
 async def test_io_that_keeps_a_waiting_job_in_its_slot_fails_it_and_names_the_line(node, monkeypatch):
