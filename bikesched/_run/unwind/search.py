@@ -126,7 +126,11 @@ class _SearchRun(Run):
         """Ignored: the replay repeats the handler's own `job.cancel()`, and the other branches must go on."""
 
     def when_quiet(self, awaiting: list[str]) -> None:
-        if self.paused or not self.journal.release_next():
+        if self.paused or self.journal.release_next():
+            return
+        if self._may_yet_go_on(None):
+            self.branches.check_later()
+        else:
             self.pause()
 
     def _note_end(self, _: Run) -> None:
