@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TypeVar
 
-from bikesched._base.errors import BikeschedError, ErrorInfo, PermanentError, StepFailed, WaitTimeout
+from bikesched._base.errors import ErrorInfo, PermanentError, StepFailed, WaitTimeout
 from bikesched._base.odd_exceptions import attribute, is_a, leaves
 from bikesched._model.observations import RunOutcome
 from bikesched._model.retry import Retry
 
-E = TypeVar("E", bound=BikeschedError)
+E = TypeVar("E", bound=BaseException)
 
 
 @dataclass(slots=True)

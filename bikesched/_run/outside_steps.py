@@ -106,6 +106,7 @@ def _find(handler: Task, parked: Container[Task]) -> tuple[Await | None, bool]:
             todo += [(other, joined) for other in awaited]
             continue
         stragglers = True
+        todo += [(other, joined) for other in _feeders(frames, own)]
         if not _awaits_sibling(frames, own, future):
             found = Await(_line(own or frames), joined)
             if joined:
@@ -118,6 +119,12 @@ def _shielded_by(future: object) -> list[object]:
     callbacks = [callback for callback, _ in getattr(future, "_callbacks", None) or ()]
     of_shield = [callback for callback in callbacks if getattr(callback, "__qualname__", "").startswith("shield.")]
     return [value for callback in of_shield for value in inspect.getclosurevars(callback).nonlocals.values()]
+
+
+def _feeders(frames: list[FrameType], own: list[FrameType]) -> Iterator[Task]:
+    """A method that reads an anyio memory stream waits for its object's tasks, as in a run of pydantic-ai."""
+    if own and any(frame.f_globals.get("__name__") == "anyio.streams.memory" for frame in frames):
+        yield from _tasks_in(getattr(own[-1].f_locals.get("self"), "__dict__", {}).values())
 
 
 def _awaits_sibling(frames: list[FrameType], own: list[FrameType], future: object) -> bool:

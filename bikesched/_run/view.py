@@ -1,7 +1,8 @@
-"""A running job as replay checking sees it."""
+"""A running job as replay checking and integrations see it."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -20,6 +21,13 @@ class RunView:
         self._run = job._run
         self._steps = job._run.journal.steps
         self.unwinding = job._run.unwinding
+
+    @property
+    def handler_task(self) -> asyncio.Task[None]:
+        """A task that asks for this after the handler has ended is cancelled, as it would be at a step."""
+        if self._run.task is None:
+            raise asyncio.CancelledError
+        return self._run.task
 
     def follow(self, hook: StepHook) -> None:
         """Call the hook at each further step of this run."""
