@@ -7,7 +7,7 @@ from bikesched import MissingExtra
 
 LIBRARIES = {
     "aiohttp", "alembic", "cronsim", "django", "django_tasks", "fastapi", "jinja2", "opentelemetry", "platformdirs",
-    "prometheus_client", "psycopg", "pytest", "rattler", "rich", "sqlalchemy", "starlette", "typer",
+    "prometheus_client", "psycopg", "pydantic_ai", "pytest", "rattler", "rich", "sqlalchemy", "starlette", "typer",
     "uvicorn", "watchfiles",
 }  # fmt: skip
 
@@ -22,10 +22,15 @@ async def test_importing_bikesched_loads_no_extra(spawn):
 
 @pytest.mark.parametrize(
     ("extra", "library"),
-    [("alembic", "alembic"), ("opentelemetry", "opentelemetry"), ("prometheus", "prometheus_client")],
+    [
+        ("alembic", "alembic"),
+        ("opentelemetry", "opentelemetry"),
+        ("prometheus", "prometheus_client"),
+        ("pydantic-ai", "pydantic_ai"),
+    ],
 )
 def test_a_missing_extra_is_one_line_with_the_install_command(monkeypatch, extra, library):
-    module = f"bikesched.contrib.{extra}"
+    module = f"bikesched.contrib.{extra.replace('-', '_')}"
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, module, raising=False)
     with pytest.raises(MissingExtra) as raised:
