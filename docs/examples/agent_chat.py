@@ -7,6 +7,7 @@ one of pydantic-ai's. Whoever knows a chat's address can use it, so a real appli
 
 import asyncio
 import json
+import logging
 import os
 import tempfile
 from collections.abc import AsyncIterator
@@ -21,14 +22,13 @@ from fastapi.responses import FileResponse, StreamingResponse
 from pydantic import BaseModel, Field
 from pydantic_ai import (
     Agent,
-    AgentRunError,
     DeferredToolRequests,
     DeferredToolResults,
     ModelMessage,
-    RunCancelled,
     RunContext,
     ToolReturnPart,
     UserPromptPart,
+    capture_run_messages,
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls, FunctionModel
@@ -41,7 +41,6 @@ from bikesched import (
     JobHandle,
     Mailbox,
     Retracted,
-    StepFailed,
     Stream,
     TypedEvent,
     current_step,
@@ -131,11 +130,11 @@ async def refund(order: str, euros: int) -> str:
 
 @bikesched.handler("chat")
 async def chat(job: Job[Chat]) -> None:
-    history = job.payload.history
     question = await job.receive("question", QUESTIONS, job.payload.id)
     await job.emit("began", TRANSCRIPT, Notice(kind="question", id=question.id, text=question.text))
 
-    run = asyncio.create_task(agent.run(question.text, message_history=history))
+    with capture_run_messages() as history:  # also of a run that stops or fails, whose tools may have run
+        run = asyncio.create_task(agent.run(question.text, message_history=job.payload.history))
     stop = asyncio.create_task(job.wait_for_event("stop", STOP, f"{job.payload.id}/{question.id}"))
     try:
         await asyncio.wait([run, stop], return_when=asyncio.FIRST_COMPLETED)
@@ -144,15 +143,13 @@ async def chat(job: Job[Chat]) -> None:
         stop.cancel()
         await asyncio.wait([run, stop])
 
-    try:
-        ending, history = "answered", run.result().all_messages()
-    except asyncio.CancelledError as cancellation:
-        partial = RunCancelled.from_cancellation(cancellation)  # it has the tools that did run
-        ending, history = "stopped", partial.all_messages() if partial else history
-    except (StepFailed, AgentRunError):
-        ending = "failed"
+    ending = "stopped" if run.cancelled() else "failed" if run.exception() else "answered"
+    if ending == "failed":
+        logging.error("chat %s has no answer", job.payload.id, exc_info=run.exception())
     await job.emit("ended", TRANSCRIPT, Notice(kind=ending, id=question.id))
-    await job.restart(Chat(id=job.payload.id, history=recent(history)))  # so that a replay covers one question
+    await job.restart(
+        Chat(id=job.payload.id, history=recent(history or job.payload.history))
+    )  # so that a replay covers one question
 
 
 def recent(history: list[ModelMessage]) -> list[ModelMessage]:

@@ -171,4 +171,4 @@ async def test_repeats_stale_answers_and_a_failed_model_leave_the_chat_whole(loa
         *("question", "failed"),
         *("question", "answered"),
     ]
-    assert "".join(value for value in values if isinstance(value, str)).endswith("Question 3 was: Hello ")
+    assert "".join(value for value in values if isinstance(value, str)).endswith("Question 4 was: Hello ")
