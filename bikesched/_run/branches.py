@@ -60,6 +60,7 @@ class Branches:
         self._active: set[Task] = set()  # the branches that are neither parked nor done
         self.leaving: Outcome | None = None  # the outcome to seal once the steps in flight have ended
         self.skips_quiet_time = False  # count loop turns only, so that the search for compensations is quick
+        self.are_slow = False  # a few loop turns are not enough for a branch to act on an outcome
         self._quiet_timer: asyncio.Handle | None = None
         self._check_timer: asyncio.TimerHandle | None = None
         self._check_pause = FIRST_CHECK

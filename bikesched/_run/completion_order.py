@@ -3,6 +3,9 @@
 Another order could send the handler another way: another branch would win a race, or one that a failure once cancelled
 would get further. The order of commits cannot be used, since their replies can overtake each other. So the outcomes
 that are handed over together get a number, which is stored first (in the column `wave`). A replay follows the numbers.
+
+Between two numbers, the branches get a few loop turns. An agent needs more, and threads too. So in a job that runs one,
+the next number waits until every branch has come to a `job.*` call, in the first run as in a replay.
 """
 
 from __future__ import annotations
@@ -16,9 +19,11 @@ from typing import NamedTuple
 
 from bikesched._base.tasks import spawn
 from bikesched._run.branches import LOOP_TURNS, LOOP_TURNS_WITH_BRANCHES, Branches, BranchOwner, this_task
+from bikesched._run.outside_steps import until_quiet
 from bikesched._run.step import Step
 
 UNNUMBERED = math.inf  # sorts after every stored number
+SLOW_BRANCH_TIMEOUT = 5.0  # a branch that takes longer may be polling for another, and is not waited for again
 
 
 class _Held(NamedTuple):
@@ -106,7 +111,10 @@ class CompletionOrder:
                 await asyncio.sleep(0)
                 idle = idle + 1 if len(self._held) == waiting else 0
                 if idle >= (LOOP_TURNS if self._last_succeeded and self._is_next() else LOOP_TURNS_WITH_BRANCHES):
-                    await self._release()
+                    if self._branches.are_slow and self._run.task is not None:
+                        self._branches.are_slow = await until_quiet(self._run.task, SLOW_BRANCH_TIMEOUT)
+                    if self._run.outcome is None:
+                        await self._release()
                     idle = 0
         finally:
             self._releaser = None

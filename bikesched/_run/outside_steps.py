@@ -29,6 +29,7 @@ Task = asyncio.Task[Any]
 
 JOINED_TIMEOUT = 30.0  # seconds for a task that the handler awaits, after which the job fails
 BACKGROUND_TIMEOUT = 1.0  # seconds for any other, which may be a heartbeat that never ends
+QUIET_TURNS = 3  # a task that has ended wakes its waiter through callbacks, during which neither looks busy
 
 _TASK_GROUPS = (asyncio.TaskGroup, TaskGroup)
 _JOINS = ("TaskGroup.__aexit__", "_wait", "wait_for")  # functions of asyncio and anyio that await other tasks
@@ -77,6 +78,24 @@ class OutsideSteps:
             )
         _warn_once(found.line)
         return False
+
+
+async def until_quiet(handler: Task, timeout: float) -> bool:
+    """Wait until each task that the handler waits for is in a `job.*` call, or waits for another. False on timeout."""
+    deadline, quiet_turns = time.monotonic() + timeout, 0
+    while quiet_turns < QUIET_TURNS:
+        if time.monotonic() > deadline:
+            return False
+        found, _ = _find(handler, _InJobCalls())
+        quiet_turns = 0 if found is not None and found.joined else quiet_turns + 1
+        await asyncio.sleep(0 if quiet_turns else 0.001)
+    return True
+
+
+class _InJobCalls:
+    def __contains__(self, task: Any) -> bool:
+        modules = (frame.f_globals.get("__name__", "") for frame in awaiting_frames(task))
+        return any(module.startswith("bikesched._run.job.") for module in modules)
 
 
 @cache
@@ -129,6 +148,8 @@ def _feeders(frames: list[FrameType], own: list[FrameType]) -> Iterator[Task]:
 
 def _awaits_sibling(frames: list[FrameType], own: list[FrameType], future: object) -> bool:
     """A task at a lock, a queue or a future of the handler's own making is taken to wait for another branch."""
+    if isinstance(future, asyncio.Future) and future.done():  # it goes on at the next turn
+        return False
     innermost = frames[-1]
     if innermost.f_globals.get("__name__") in _LOCKS_AND_QUEUES:
         return True

@@ -29,6 +29,10 @@ class RunView:
             raise asyncio.CancelledError
         return self._run.task
 
+    def order_slow_branches(self) -> None:
+        """For a library that takes many loop turns, or threads, between two steps. See `completion_order.py`."""
+        self._run.branches.are_slow = True
+
     def follow(self, hook: StepHook) -> None:
         """Call the hook at each further step of this run."""
         self._run.journal.hook = hook

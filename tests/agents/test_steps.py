@@ -11,8 +11,13 @@ from bikesched.contrib.pydantic_ai import BikeschedDurability
 from bikesched.testing import Harness
 from tests.agents.scripts import Script, asking, call, durable_agent, steps_of
 from tests.steps.helpers import PATIENCE, declare, error_of, result_of, start
+from tests.support.nodes import reaches
 
 TOKENS = Stream("tokens", str)
+
+
+async def look() -> str:
+    return "seen"
 
 
 async def test_tools_side_by_side_and_several_runs_replay_after_every_step(make_node, dsn):
@@ -53,6 +58,33 @@ async def test_runs_in_branches_keep_their_answers_when_a_replay_starts_them_in_
 
     assert await result_of(node, in_branches) == {"a": "a", "b": "b"}
     assert (orders, model.requests) == ([], 2)
+
+
+@pytest.mark.parametrize("pause", [0, 0.1])
+async def test_a_race_between_an_agent_and_a_wait_has_the_same_winner_on_a_replay(node, pause):
+    agent, winners = durable_agent(Script([call("look")]), look), []
+
+    @agent.instructions
+    async def slowly() -> str:
+        await asyncio.sleep(pause)
+        return "Be brief."
+
+    async def racing(job):
+        async def bystander():
+            await job.wait_for_event("late", "late", job.id)
+            winners.append("wait")
+
+        late = asyncio.create_task(bystander())
+        await agent.run("go")
+        winners.append("agent")
+        await late
+        await job.sleep("pause", 0.3)
+
+    handle = await start(node, racing)
+    await reaches(handle, "waiting")
+    await node.publish("late", handle.id)
+    await handle.result(PATIENCE)
+    assert winners == ["agent", "agent", "wait", "agent", "wait"]
 
 
 @pytest.mark.parametrize(("run_id", "message"), [(None, "Give each a run_id="), ("same", "run_id 'same' at once")])
@@ -107,9 +139,6 @@ async def test_a_tool_keeps_its_key_over_retries_and_no_other_call_has_it(node):
 async def test_tokens_are_streamed_and_those_of_a_failed_request_are_retracted(node):
     seen = asyncio.Event()
 
-    async def look() -> str:
-        return "found it"
-
     class Breaks(Script):
         async def _stream(self, messages, info):
             if len(messages) > 1 and not seen.is_set():
@@ -124,7 +153,7 @@ async def test_tokens_are_streamed_and_those_of_a_failed_request_are_retracted(n
     async for item in handle.stream(TOKENS):
         read.append("retracted" if isinstance(item, Retracted) else item.value)
         seen.set()
-    assert read == ["wrong", "retracted", "go", " found", " it"]
+    assert read == ["wrong", "retracted", "go", " seen"]
     assert list(await steps_of(handle)) == ["bot#1/model", "bot#1/tool:look:look", "bot#1/model#2"]
 
 
@@ -135,9 +164,6 @@ async def test_an_event_handler_gets_each_event_once_beside_the_tokens(node):
         async for event in stream:
             if event.event_kind.startswith("function_tool"):
                 events.append((event.event_kind, event.tool_call_id))
-
-    async def look() -> str:
-        return "seen"
 
     model = Script([call("look", "a"), call("look", "b")])
     agent = durable_agent(model, look, tokens=TOKENS, event_stream_handler=listen)

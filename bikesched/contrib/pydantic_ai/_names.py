@@ -92,8 +92,10 @@ _by_handler: WeakKeyDictionary[asyncio.Task[None], AgentRuns] = WeakKeyDictionar
 
 
 def agent_runs() -> AgentRuns:
-    if (runs := _by_handler.get(task := RunView(current_job()).handler_task)) is None:
-        runs = _by_handler[task] = AgentRuns()
+    view = RunView(current_job())
+    if (runs := _by_handler.get(view.handler_task)) is None:
+        runs = _by_handler[view.handler_task] = AgentRuns()
+        view.order_slow_branches()
     return runs
 
 
