@@ -166,6 +166,7 @@ class Worker(Service):
         self.recovery.stop_watching()
         try:
             async with asyncio.timeout(CLEANUP_TIMEOUT):
+                await self._pool.run(self.dispatcher.park_skipped)
                 await self._pool.run(lambda session: leave(session, self._node_id))
         except (TimeoutError, BikeschedError):
             logger.warning("stopped out of the database's reach; others take this node's jobs after node_timeout")
@@ -271,7 +272,10 @@ class Worker(Service):
 
     def _on_clock_step(self) -> None:
         self.heartbeat.beat_now()  # or operators would see the node as overdue
-        self.wake()
+        self.timers.wake()
+        self.recurrences.wake()
+        self.dispatcher.lanes.release()  # a pause may have ended
+        self.dispatcher.wake()
 
     def _on_lost_answer(self) -> None:
         self.recovery.look_for_lost_claims()

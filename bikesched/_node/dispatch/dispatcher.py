@@ -24,9 +24,10 @@ from bikesched._node.lease import Lease
 from bikesched._run.node_context import NodeContext
 from bikesched._run.run import Run
 from bikesched._store.batcher import MAX_WEIGHT, pause_after_skips
-from bikesched._store.dispatch import Answer, Claim, ClaimedJob, finish_and_claim, insert_and_claim
+from bikesched._store.dispatch import Answer, Claim, ClaimedJob, finish_and_claim, insert_and_claim, park_outcome
 from bikesched._store.inserts import Holders
 from bikesched._store.lanes import PAST_ALL
+from bikesched._store.nodes import RunningJob
 from bikesched._store.session import Session
 
 
@@ -121,6 +122,12 @@ class Dispatcher:
         for pending in (*self.in_flight, *self._large.tasks, self._timer):
             if pending is not None:
                 pending.cancel()
+
+    async def park_skipped(self, session: Session) -> None:
+        """After `close`: leave the outcomes of locked jobs in the database, or those jobs would run again."""
+        for run in [] if self._lease.forfeited else list(self._skips):
+            job = RunningJob(run.id, run.number, run.handler.job.name)
+            await park_outcome(session, self._node_id, job, self._reports.describe([run]))
 
     def insert_and_claim(self, session: Session, jobs: NewJobs) -> Awaitable[Holders] | None:
         """On an idle node, claim new jobs in the commit that stores them. Returns None if that is not possible."""
