@@ -131,26 +131,20 @@ BEGIN
     RETURN due;
 END $$;
 
--- The live jobs of a unique key.
+-- The live jobs of a unique key. With a bookmark, they are those that it names and those that have changed since.
 CREATE OR REPLACE FUNCTION bikesched_jobs_with_key(digest bytea) RETURNS SETOF bikesched_jobs LANGUAGE sql STABLE AS $$
     SELECT j.* FROM bikesched_bookmark(digest || bytea 'unique') saved CROSS JOIN LATERAL (
         SELECT * FROM bikesched_jobs j WHERE j.unique_digest = digest AND j.ended_at IS NULL AND saved.version IS NULL
         UNION ALL
-        SELECT * FROM bikesched_jobs_by_id(bikesched_ids_with_key(digest, saved)) j
-        WHERE j.ended_at IS NULL AND saved.version IS NOT NULL) j
+        SELECT * FROM bikesched_jobs_by_id(saved.job_ids) j
+        WHERE j.ended_at IS NULL AND saved.version IS NOT NULL
+          AND (j.changed_in >= saved.unseen_from OR j.changed_in = ANY (saved.unseen)) IS NOT TRUE
+        UNION ALL
+        SELECT j.* FROM bikesched_unseen(saved) u CROSS JOIN LATERAL (
+            SELECT * FROM bikesched_jobs j
+            WHERE j.unique_digest = digest AND j.ended_at IS NULL AND j.changed_in BETWEEN u.low AND u.high OFFSET 0) j
+        WHERE saved.version IS NOT NULL) j
 $$;
-
--- The jobs that a unique key's bookmark names, and those that the key has gained since.
-CREATE OR REPLACE FUNCTION bikesched_ids_with_key(digest bytea, saved bikesched_bookmarks) RETURNS uuid[]
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT unnest(saved.job_ids)
-        UNION SELECT j.id FROM bikesched_unseen(saved) u CROSS JOIN LATERAL (
-            SELECT j.id FROM bikesched_jobs j
-            WHERE j.unique_digest = digest AND j.ended_at IS NULL
-              AND j.changed_in BETWEEN u.low AND u.high OFFSET 0) j);
-END $$;
 
 -- Saves new bookmarks for these unique keys, if merging that many jobs took too many index `reads`.
 CREATE OR REPLACE FUNCTION bikesched_bookmark_keys(digests bytea[], reads bigint, merged integer)
@@ -160,8 +154,8 @@ DECLARE
     digest bytea;
     saved bikesched_bookmarks;
 BEGIN
-    -- Locking the keys' jobs before the merge has read about as many again.
-    IF bikesched_is_wasteful(2 * (reads - 4 * merged) / greatest(cardinality(digests), 1), 0)
+    -- A key is scanned about four times for each job, and `reads` is mostly of one scan.
+    IF bikesched_is_wasteful(4 * (reads - 4 * merged) / greatest(cardinality(digests), 1), 0)
        AND bikesched_vacuum_is_held_back()
     THEN
         FOREACH digest IN ARRAY digests LOOP

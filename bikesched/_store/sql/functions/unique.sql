@@ -51,8 +51,10 @@ DECLARE
     batch record;
     reads bigint := bikesched_index_reads('bikesched_jobs_unique_changes');
 BEGIN
-    WITH unstarted AS MATERIALIZED (
-        SELECT job.* FROM unnest(keys) AS digest CROSS JOIN bikesched_jobs_with_key(digest) live CROSS JOIN LATERAL (
+    WITH live AS MATERIALIZED (
+        SELECT digest, j.id FROM unnest(keys) AS digest CROSS JOIN bikesched_jobs_with_key(digest) j
+    ), unstarted AS MATERIALIZED (
+        SELECT job.* FROM live CROSS JOIN LATERAL (
             SELECT j.id, j.unique_digest, j.gate, j.created_at, j.run_at, j.payload, j.debounced, j.stand_in,
                    j.debounce_limit
             FROM bikesched_jobs j
@@ -75,7 +77,7 @@ BEGIN
                   AND (j.run_at <= moment AND bikesched_after(j.created_at, j.debounce_limit) <= moment) IS NOT TRUE
                   AS debounced
     )
-    SELECT array_agg(id) AS merged, array_agg(survivor) AS survivors,
+    SELECT array_agg(id) AS merged, array_agg(survivor) AS survivors, ARRAY(SELECT DISTINCT digest FROM live) AS in_use,
            array_agg(id) FILTER (WHERE stand_in) AS to_delete,
            array_agg(id) FILTER (WHERE stand_in IS NOT TRUE) AS to_cancel,
            ARRAY(SELECT id FROM amended WHERE debounced ORDER BY id) AS delayed,
@@ -104,7 +106,7 @@ BEGIN
         PERFORM bikesched_cancel(batch.to_cancel, 'coalesced with another job of its unique_key', true);
     END IF;
     PERFORM bikesched_enqueue(ARRAY(
-        SELECT job.id FROM unnest(keys) AS digest
+        SELECT job.id FROM unnest(batch.in_use) AS digest
         CROSS JOIN LATERAL (
             SELECT j.id FROM bikesched_jobs_with_key(digest) j
             ORDER BY j.gate IS NOT DISTINCT FROM 'unique', j.created_at, j.id LIMIT 1) first
