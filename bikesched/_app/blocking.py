@@ -73,7 +73,7 @@ class _BlockingWrapper(Generic[Target]):
     def _iterate(self, method: Callable[[Target], AsyncIterator[R]]) -> Iterator[R]:
         """The async iterator, but blocking. One that is dropped half-way is closed by its event loop."""
 
-        async def begin(target: Target) -> AsyncIterator[R]:
+        async def begin(target: Any) -> AsyncIterator[R]:
             return method(target)
 
         def values(source: AsyncIterator[R]) -> Iterator[R]:
@@ -135,7 +135,8 @@ class BlockingHandle(_BlockingWrapper[JobHandle[Result]]):
 
     def latest(self, stream: Stream[T]) -> T | None:
         """The stream's last item, or None if it has none."""
-        return self._call(lambda handle: handle.latest(stream))
+        value: T | None = self._call(JobHandle.latest, stream)
+        return value
 
     info = _blocking(JobHandle[object].info)
     cancel = _blocking(JobHandle[object].cancel)

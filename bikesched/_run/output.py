@@ -17,7 +17,7 @@ from bikesched._run.handler import Handler
 from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import permanent
 from bikesched._run.step import RESERVED
-from bikesched._store.streams import Chunk, Emitted, SingleItem, Verdict, packed
+from bikesched._store.streams import Chunk, Emitted, Fate, SingleItem, Verdict, packed
 
 HANDLER_STEP = RESERVED + "handler"  # `current_step().name` in a handler; functions/streams.sql spells it too
 
@@ -141,16 +141,17 @@ class Output:
         else:
             self._loop.call_soon_threadsafe(self._begin)
 
-    def close(self, step: str, kept: bool) -> Emitted | None:
+    def close(self, step: str, fate: Fate) -> Emitted | None:
         """The effect for the record that ends the step's present attempt. Its earlier attempts never count."""
         run, verdicts = self._run, []
         with self._lock:
             emitters = [emitter for emitter in self._shares if emitter.name == step]
             for emitter in emitters:
-                stays, emitter._ended = kept and not emitter._ended, True
+                its_fate: Fate = "void" if emitter._ended else fate
+                emitter._ended = True
                 shares = self._shares.pop(emitter).items()
                 verdicts += [
-                    Verdict(run.id, name, run.number, share.attempt, stays)
+                    Verdict(run.id, name, run.number, share.attempt, its_fate)
                     for name, share in shares
                     if share.stream.keep is None
                 ]
@@ -245,9 +246,11 @@ class Output:
         self._write()
 
 
-def close_attempt(run: OutputOwner, step: str, kept: bool) -> Emitted | None:
+def close_attempt(run: OutputOwner, step: str, kept: bool, interrupted: bool = False) -> Emitted | None:
     """As `Output.close`, for a run that may have emitted nothing."""
-    return None if run.output is None else run.output.close(step, kept)
+    if run.output is None:
+        return None
+    return run.output.close(step, "void" if not kept else "interrupted" if interrupted else "kept")
 
 
 def _named(emitter: Emitter) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypedDict, cast
+from typing import Literal, NamedTuple, TypedDict, cast
 from uuid import UUID
 
 from pydantic_core import from_json, to_json
@@ -13,6 +13,9 @@ from pydantic_core import from_json, to_json
 from bikesched._base.errors import JobNotFound
 from bikesched._store.batcher import SKIPPED, Skipped
 from bikesched._store.session import Session
+
+# What becomes of an attempt's items. Those of an interrupted one stay until its step emits to that stream again.
+Fate = Literal["kept", "interrupted", "void"]
 
 
 class Chunk(NamedTuple):
@@ -36,7 +39,7 @@ class Verdict(NamedTuple):
     stream: str
     run: int
     attempt: int
-    kept: bool
+    fate: Fate
 
 
 class SingleItem(NamedTuple):

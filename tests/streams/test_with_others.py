@@ -1,8 +1,8 @@
-"""Streams in worker processes, and in other libraries' transactions."""
+"""Streams in worker processes, in other libraries' transactions, and under shared limits."""
 
 import os
 
-from bikesched import current_step
+from bikesched import Limit, RetryAfter, current_step
 from tests.integrations.test_blocking_transactions import using  # noqa: F401 (a fixture)
 from tests.steps.helpers import start
 from tests.streams.reading import TOKENS, read, shown, story
@@ -35,3 +35,18 @@ async def test_a_blocking_transaction_keeps_its_items(node, using):  # noqa: F81
 
     handle = await start(node, handler)
     assert shown(await read(handle)) == story(await read(handle)) == ["try 2"]
+
+
+async def test_an_attempt_that_is_told_to_try_later_is_retracted(node):
+    calls = []
+
+    async def ask():
+        calls.append(current_step().emit(TOKENS, f"call {len(calls)}"))
+        if len(calls) < 3:
+            raise RetryAfter(0.01)
+
+    async def handler(job):
+        await job.step("ask", ask, limits=Limit("model", concurrency=1))
+
+    handle = await start(node, handler)
+    assert shown(await read(handle)) == story(await read(handle)) == ["call 2"]

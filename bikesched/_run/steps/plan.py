@@ -109,11 +109,11 @@ class Plan:
         """What `current_step()` gives during that call of the attempt."""
         return self.current(step)
 
-    def emitted(self, kept: bool) -> Emitted | None:
+    def emitted(self, kept: bool, interrupted: bool = False) -> Emitted | None:
         """Ends the attempt's emitting. Store this with the attempt's record, which then decides if its items stay."""
         current = stepping.get()
         assert current is not None
-        effect = close_attempt(self.run, current.name, kept)
+        effect = close_attempt(self.run, current.name, kept, interrupted)
         current._ended = True
         return effect
 
@@ -245,7 +245,7 @@ class Plan:
                 if self.kind == "step" and self.compensate is None and self.abort is None:
                     run.cut_short |= interrupted or self.lost_outcome(error)
                 if interrupted:
-                    run.journal.record_cut_short(step, self.emitted(kept=run.outcome is None))
+                    self._record_interruption(step)
                     raise
                 exception = error
             if (stepping.get() or current)._postponed:  # another call may have followed
@@ -265,6 +265,16 @@ class Plan:
                 StepEnded(run.id, run.handler.job.name, step.name, step.kind, current.attempt, took, exception)
             )
         return value
+
+    def _record_interruption(self, step: Step) -> None:
+        """If the handler has cancelled the attempt, its items stay. For that, a later attempt needs a record too."""
+        journal, by_handler = self.run.journal, self.run.outcome is None
+        emitted = self.emitted(kept=by_handler, interrupted=True)
+        if by_handler and emitted is not None and step.state == "due":
+            write = self.next_revision(step, "due", error=step.error and step.error_info)
+            journal._write_late(step, write._replace(attempts=step.attempts - 1), emitted)
+        else:
+            journal.record_cut_short(step, emitted)
 
     async def _call_wrapped(self, step: Step, current: CurrentStep) -> Any:
         frozen = None

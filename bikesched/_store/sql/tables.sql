@@ -762,6 +762,7 @@ CREATE TABLE bikesched_streams (
     keep         integer,
     name         text COLLATE "C" NOT NULL,
     open         jsonb NOT NULL DEFAULT '{}', -- {step: [run, attempt, position before its first item]}
+    interrupted  jsonb NOT NULL DEFAULT '{}', -- {step: that position}, for items that stay until the step emits again
     PRIMARY KEY (job_id, name)
 ) WITH (fillfactor = 50);
 
@@ -783,7 +784,7 @@ CREATE TABLE bikesched_stream_verdicts (
     job_id  uuid NOT NULL,
     run     integer NOT NULL,
     attempt integer NOT NULL,
-    kept    boolean NOT NULL,
+    verdict text NOT NULL,  -- kept, interrupted or void
     stream  text COLLATE "C" NOT NULL,
     PRIMARY KEY (job_id, stream, run, attempt)
 );

@@ -34,7 +34,7 @@ BEGIN
         SELECT * INTO head FROM bikesched_streams s WHERE s.job_id = given.job_id AND s.name = given.stream;
         through := coalesce(head.last, 0);
         IF head.open <> '{}' THEN
-            IF EXISTS (SELECT FROM bikesched_ended_attempts(head) a WHERE NOT a.kept) THEN
+            IF EXISTS (SELECT FROM bikesched_ended_attempts(head) a WHERE a.verdict = 'void') THEN
                 IF NOT bikesched_try_close_attempts(head.job_id, head.name) THEN
                     blocked := true;
                     RETURN NEXT;
@@ -69,7 +69,7 @@ CREATE OR REPLACE FUNCTION bikesched_last_chunks(job uuid, stream_name text, wan
 RETURNS TABLE (last bigint, step text, items text) LANGUAGE plpgsql STABLE :settings AS $$
 DECLARE
     head bikesched_streams := (SELECT s FROM bikesched_streams s WHERE s.job_id = job AND s.name = stream_name);
-    void jsonb := (SELECT jsonb_object_agg(a.step, a.after) FROM bikesched_ended_attempts(head) a WHERE NOT a.kept);
+    void jsonb := (SELECT jsonb_object_agg(a.step, a.after) FROM bikesched_ended_attempts(head) a WHERE a.verdict = 'void');
     item_count integer;
     size bigint := 0;
 BEGIN
@@ -99,6 +99,6 @@ BEGIN
         SELECT coalesce(sum(void.count), 0)::bigint FROM bikesched_ended_attempts(s) a CROSS JOIN LATERAL (
             SELECT i.count FROM bikesched_stream_items i
             WHERE i.job_id = job AND i.stream = s.name AND i.position > a.after AND i.step = a.step OFFSET 0) void
-        WHERE NOT a.kept)
+        WHERE a.verdict = 'void')
     FROM bikesched_streams s WHERE s.job_id = job ORDER BY s.name LIMIT 100;
 END $$;

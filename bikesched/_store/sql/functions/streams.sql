@@ -6,17 +6,17 @@
 
 -- The open attempts of a stream that have ended. What a handler emits itself stays if its run succeeded.
 CREATE OR REPLACE FUNCTION bikesched_ended_attempts(head bikesched_streams)
-RETURNS TABLE (step text, run integer, attempt integer, after bigint, kept boolean) LANGUAGE plpgsql STABLE AS $$
+RETURNS TABLE (step text, run integer, attempt integer, after bigint, verdict text) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
-    SELECT o.key, a.run, a.attempt, (o.value->2)::bigint, coalesce(verdict.kept, false)
+    SELECT o.key, a.run, a.attempt, (o.value->2)::bigint, coalesce(given.verdict, 'void')
     FROM jsonb_each(head.open) o
     CROSS JOIN LATERAL (SELECT (o.value->0)::integer, (o.value->1)::integer) AS a (run, attempt)
     LEFT JOIN LATERAL (
-        SELECT v.kept FROM bikesched_stream_verdicts v
+        SELECT v.verdict FROM bikesched_stream_verdicts v
         WHERE v.job_id = head.job_id AND v.stream = head.name AND v.run = a.run AND v.attempt = a.attempt OFFSET 0
-    ) verdict ON true
-    WHERE verdict.kept IS NOT NULL OR (
+    ) given ON true
+    WHERE given.verdict IS NOT NULL OR (
         SELECT j.run = a.run AND (j.node_id IS NOT NULL OR o.key = 'bikesched:handler' AND j.state = 'succeeded')
         FROM bikesched_jobs j WHERE j.id = head.job_id) IS NOT TRUE;
 END $$;
@@ -44,6 +44,7 @@ BEGIN
         VALUES (head.job_id, head.name, head.last, bikesched_now(), step_name, 0, first);
     END IF;
     head.open := head.open - step_name;
+    head.interrupted := head.interrupted - step_name;
     RETURN head;
 END $$;
 
@@ -55,8 +56,10 @@ DECLARE
 BEGIN
     IF head.open <> '{}' THEN
         FOR ended IN SELECT * FROM bikesched_ended_attempts(head) a ORDER BY a.after LOOP
-            IF NOT ended.kept THEN
+            IF ended.verdict = 'void' THEN
                 head := bikesched_retract(head, ended.step, ended.after);
+            ELSIF ended.verdict = 'interrupted' THEN
+                head.interrupted := head.interrupted || jsonb_build_object(ended.step, ended.after);
             END IF;
             head.open := head.open - ended.step;
             DELETE FROM bikesched_stream_verdicts v
@@ -87,8 +90,8 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_save_stream(head bikesched_streams) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE bikesched_streams s
-    SET (last, count, expired, restarted_at, run, serial, keep, open) =
-        (head.last, head.count, head.expired, head.restarted_at, head.run, head.serial, head.keep, head.open)
+    SET (last, count, expired, restarted_at, run, serial, keep, open, interrupted) =
+        (head.last, head.count, head.expired, head.restarted_at, head.run, head.serial, head.keep, head.open, head.interrupted)
     WHERE s.job_id = head.job_id AND s.name = head.name;
 END $$;
 
@@ -124,6 +127,7 @@ DECLARE
     given record;
     head bikesched_streams;
     continues boolean;
+    replaced bigint;
 BEGIN
     skipped := '{}';
     lost := '{}';
@@ -161,8 +165,10 @@ BEGIN
             head := bikesched_close_attempts(head);
         END IF;
         IF NOT continues AND given.keep IS NULL THEN
-            IF head.open ? given.step THEN  -- a fallback follows its function with no record in between
-                head := bikesched_retract(head, given.step, (head.open->given.step->2)::bigint);
+            -- A fallback follows its function with no record in between, and an interrupted step may be run again.
+            replaced := coalesce(head.open->given.step->2, head.interrupted->given.step)::bigint;
+            IF replaced IS NOT NULL THEN
+                head := bikesched_retract(head, given.step, replaced);
             END IF;
             head.open := head.open || jsonb_build_object(given.step, ARRAY[given.run, given.attempt, head.last]);
         END IF;
@@ -191,14 +197,14 @@ END $$;
 -- Stores verdicts on attempts whose steps were recorded in this transaction. Without `apply` it only inserts, because a
 -- transaction step's snapshot may be older than the stream's row.
 CREATE OR REPLACE FUNCTION bikesched_judge_attempts(
-    job_ids uuid[], streams text[], runs integer[], attempts integer[], verdicts boolean[], apply boolean
+    job_ids uuid[], streams text[], runs integer[], attempts integer[], verdicts text[], apply boolean
 ) RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
-    INSERT INTO bikesched_stream_verdicts (job_id, stream, run, attempt, kept)
+    INSERT INTO bikesched_stream_verdicts (job_id, stream, run, attempt, verdict)
     SELECT * FROM unnest(job_ids, streams, runs, attempts, verdicts) ON CONFLICT DO NOTHING;
     IF apply THEN
         PERFORM bikesched_try_close_attempts(g.job_id, g.stream) FROM unnest(job_ids, streams) AS g (job_id, stream);
-        IF false = ANY (verdicts) THEN
+        IF 'void' = ANY (verdicts) THEN
             PERFORM bikesched_notify_readers(job_ids);
         END IF;
     END IF;
@@ -238,6 +244,7 @@ BEGIN
         END IF;
         head := bikesched_close_attempts(head);
         head.restarted_at := head.last;
+        head.interrupted := '{}';
         IF cutoff IS NOT NULL AND head.keep IS NULL THEN
             expired := coalesce((
                 SELECT i.position - greatest(i.count, 1) FROM bikesched_stream_items i

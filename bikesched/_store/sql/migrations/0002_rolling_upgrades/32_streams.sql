@@ -9,6 +9,7 @@ CREATE TABLE IF NOT EXISTS bikesched_streams (
     keep         integer,
     name         text COLLATE "C" NOT NULL,
     open         jsonb NOT NULL DEFAULT '{}',
+    interrupted  jsonb NOT NULL DEFAULT '{}',
     PRIMARY KEY (job_id, name)
 ) WITH (fillfactor = 50);
 
@@ -28,7 +29,7 @@ CREATE TABLE IF NOT EXISTS bikesched_stream_verdicts (
     job_id  uuid NOT NULL,
     run     integer NOT NULL,
     attempt integer NOT NULL,
-    kept    boolean NOT NULL,
+    verdict text NOT NULL,
     stream  text COLLATE "C" NOT NULL,
     PRIMARY KEY (job_id, stream, run, attempt)
 );

@@ -1,0 +1,102 @@
+"""Streams through restarts and interruptions, as in a conversation."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from bikesched import Mailbox, current_step
+from tests.steps.helpers import PATIENCE, start
+from tests.streams.reading import STATUS, TOKENS, read, say, shown, story, take
+from tests.support.nodes import reaches
+from tests.support.waiting import until
+
+STOP = Mailbox("stop", str)
+
+
+async def test_a_restart_keeps_cursors_and_deletes_only_old_items(make_node, db):
+    node = make_node()
+
+    @node.handler("chat")
+    async def handler(job):
+        if job.restarts == 0:
+            await job.emit("status", STATUS, 7)
+        await job.step("talk", say, f"round {job.restarts}")
+        if job.restarts == 1:
+            await job.wait_for_event("later", "later", "key")
+        if job.restarts < 2:
+            await job.restart(None)
+
+    await node.start()
+    handle = await node.schedule(handler)
+    old, young = await take(handle.stream(TOKENS), 2)
+    await reaches(handle, "waiting")
+    await db.execute("UPDATE bikesched_stream_items SET at = at - interval '8 days' WHERE position = 1")
+    await node.publish("later", "key")
+    assert story(await read(handle, after=young.cursor)) == ["round 2"]
+    assert story(await read(handle)) == story(await read(handle, after=old.cursor)) == ["round 1", "round 2"]
+    assert await handle.latest(STATUS) == 7
+    assert [stream.count for stream in await node.admin.streams(handle.id)] == [1, 2]
+
+    await handle.retry(from_step="talk")
+    assert story(await read(handle)) == ["round 1", "round 2"]
+
+
+async def test_what_a_handler_emits_before_it_restarts_stays(node):
+    async def handler(job):
+        await say(f"round {job.restarts}")
+        if job.restarts < 2:
+            await job.restart(None)
+
+    handle = await start(node, handler)
+    assert story(await read(handle)) == story(await read(handle)) == ["round 0", "round 1", "round 2"]
+
+
+@pytest.mark.parametrize("attempt", [1, 2])
+@pytest.mark.parametrize("then", ["replay", "restart"])
+async def test_a_step_that_a_message_interrupts_keeps_its_items_once(node, attempt, then):
+    async def answer():
+        await say(f"try {current_step().attempt}")
+        if current_step().attempt < attempt:
+            raise ConnectionError
+        await asyncio.Event().wait()
+
+    async def handler(job):
+        if job.restarts:
+            return
+        answering = asyncio.ensure_future(job.step("answer", answer))
+        await job.receive("stop", STOP, "key")
+        answering.cancel()
+        if then == "restart":
+            await job.restart(None)
+        with suppress(asyncio.CancelledError):
+            await answering
+        await job.sleep("replay", 0.01)
+        await job.sleep("again", 0.01)
+
+    handle = await start(node, handler)
+    reader, entries = handle.stream(TOKENS), []
+    while shown(entries) != [f"try {attempt}"]:
+        entries += await take(reader, 1)
+    await node.send(STOP, "key", "stop")
+    await handle.result(PATIENCE)
+    assert shown(entries + [entry async for entry in reader]) == story(await read(handle)) == [f"try {attempt}"]
+
+
+async def test_an_interrupted_step_that_runs_again_replaces_its_items(node):
+    async def answer(attempt):
+        await say(f"run {attempt}")
+        if attempt == 1:
+            await asyncio.Event().wait()
+
+    async def handler(job):
+        answering = asyncio.ensure_future(job.step("answer", answer, job.attempt))
+        if job.attempt == 1:
+            await until(lambda: node.job(job.id).latest(TOKENS))
+            answering.cancel()
+            await asyncio.wait([answering])
+            raise ConnectionError
+        await answering
+
+    handle = await start(node, handler)
+    assert shown(await read(handle)) == story(await read(handle)) == ["run 2"]
