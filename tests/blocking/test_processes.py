@@ -238,3 +238,20 @@ async def test_a_handler_in_a_process_can_postpone_and_fork_but_has_no_steps(nod
         await handle.result(60)
     info = await handle.info()
     assert (info.attempt, info.progress.done) == (1, 3)
+
+
+async def test_a_step_spends_from_a_limit_and_can_ask_for_a_retry(dsn):
+    app = Bikesched(processes=1)
+
+    @app.handler("ask", retry=ONCE)
+    async def ask(job):
+        await job.step("ask", work.overdraw, process=True, limits={work.TOKENS: 1})
+
+    async with Harness(app, dsn=dsn) as harness:
+        first = await app.schedule(ask, None)
+        await harness.advance(2)
+        second = await app.schedule(ask, None)
+        await harness.settle()
+        assert [(await handle.info()).state for handle in (first, second)] == ["succeeded", "waiting"]
+        await harness.advance(120)
+        assert (await second.info()).state == "succeeded"

@@ -14,9 +14,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from bikesched import Bikesched, BlockingJob, PermanentError, Stream, current_job, current_step
+from bikesched import Bikesched, BlockingJob, Limit, PermanentError, Rate, RetryAfter, Stream, current_job, current_step
 
 WORDS = Stream("words", str)
+TOKENS = Limit("tokens", rate=Rate(100, per=60))
 TRACE = []
 
 app = Bikesched()
@@ -107,6 +108,13 @@ def postpone_and_fork(job):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         job.progress(pool.apply(abs, (-3,)), None)
     job.step("never", print)
+
+
+def overdraw():
+    if not TRACE:
+        TRACE.append("refused")
+        raise RetryAfter(0)
+    current_step().spend(TOKENS, 100)
 
 
 def set_up():

@@ -109,7 +109,6 @@ def _import_script(script: Module) -> None:
         _load_file(SCRIPT, script.file, script.package)
     finally:
         ThisProcess.imports_script = False
-    sys.modules["__main__"] = sys.modules[SCRIPT]
 
 
 def _load_file(name: str, file: str, package: str | None) -> None:
@@ -120,6 +119,8 @@ def _load_file(name: str, file: str, package: str | None) -> None:
         sys.modules.setdefault(parent, module_from_spec(ModuleSpec(parent, None, is_package=True)))
     module = sys.modules[name] = module_from_spec(spec)
     module.__package__ = package
+    if name == SCRIPT:  # before it runs, since importing multiprocessing makes SCRIPT an alias of __main__
+        sys.modules["__main__"] = module
     try:
         loader.exec_module(module)
     except BaseException:
