@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Protocol
 
 from bikesched._run.branches import Branches
@@ -43,6 +44,7 @@ class JobContext(StepContext, Protocol):
     """Enough to give a `Job` to a handler or a failure handler."""
 
     queue: str
+    task: asyncio.Task[None] | None
 
     def extend_timeout(self, seconds: float) -> None: ...
     def cancel(self, reason: str | None = None) -> None: ...

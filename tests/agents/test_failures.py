@@ -8,7 +8,7 @@ from pydantic_ai import DeferredToolRequests, ModelRetry, RunContext, Tool, Usag
 from pydantic_ai.capabilities import AbstractCapability, ModelFallback, durable_operation
 from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
 
-from bikesched import ErrorInfo, JobCancelled, PermanentError, Retry, StepFailed, current_job
+from bikesched import ErrorInfo, JobCancelled, Limit, PermanentError, Retry, StepFailed, current_job
 from bikesched.contrib.pydantic_ai._errors import note_model_error, noted_model_error
 from tests.agents.scripts import WAYS, Script, asking, call, durable_agent, output_of, steps_of
 from tests.steps.helpers import PATIENCE, error_of, note, refuse, result_of, start
@@ -85,6 +85,32 @@ async def test_a_refused_request_spends_no_attempts_and_can_be_retried_by_hand(n
     assert (model.requests, (await handle.info()).attempt) == (2, 1)
     assert await handle.retry()
     assert await handle.result(PATIENCE) == "go"
+
+
+async def test_the_pause_that_a_provider_asks_for_uses_no_attempt(node):
+    model = Script()
+    model.errors = [ModelHTTPError(429, "m", retry_after=0.1) for _ in range(2)]
+    assert await result_of(node, asking(durable_agent(model)), retry=Retry(attempts=1)) == "go"
+    assert model.requests == 3
+
+
+async def test_model_requests_share_a_limit(node):
+    running, most = set(), []
+
+    class Counted(Script):
+        async def _respond(self, messages, info):
+            running.add(id(messages))
+            await asyncio.sleep(0.05)
+            most.append(len(running))
+            running.remove(id(messages))
+            return await super()._respond(messages, info)
+
+    agent = durable_agent(Counted(), model_steps={"limits": Limit("model", concurrency=1)})
+
+    async def three(job):
+        return [run.output for run in await asyncio.gather(*map(agent.run, "abc"))]
+
+    assert (await result_of(node, three), most) == (["a", "b", "c"], [1, 1, 1])
 
 
 async def test_a_fallback_model_does_not_wait_for_all_of_the_jobs_attempts(node):

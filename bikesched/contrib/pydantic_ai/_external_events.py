@@ -39,7 +39,8 @@ class Waiter(ExternalEventWaiter):
     ) -> JsonValue:
         job, step = current_job(), self._run().next_name(label("wait", name, tool_call_id.get()))
         token = await job.step(f"{step}:token", _new_token)  # recorded first, so that a repeated `ask` gets the same
-        if (payload := await job.step(f"{step}:ask", ask, token, returns=Any)) is not None:
+        payload: JsonValue = await job.step(f"{step}:ask", ask, token, returns=Any)
+        if payload is not None:
             return payload
         try:
             answer = await job.wait_for_event(step, ANSWER, token, timeout=timeout)
@@ -47,7 +48,7 @@ class Waiter(ExternalEventWaiter):
             raise permanent(ExternalEventError(f"there was no answer within {timeout}")) from expiry
         if answer.failure is not None:
             raise permanent(ExternalEventError(answer.failure))
-        return answer.payload  # type: ignore[no-any-return]
+        return answer.payload
 
 
 async def _new_token() -> str:

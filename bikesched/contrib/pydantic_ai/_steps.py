@@ -12,7 +12,7 @@ from pydantic_ai import durable_exec as durable
 from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.exceptions import ModelAPIError
 
-from bikesched import InvalidArgument, Retry, StepFailed, current_job, current_step
+from bikesched import InvalidArgument, Retry, RetryAfter, StepFailed, current_job, current_step
 from bikesched._base.arguments import wrong_type
 from bikesched._model.typed import StepOptions
 from bikesched._run.context import stepping
@@ -22,6 +22,7 @@ from bikesched.contrib.pydantic_ai._names import agent_runs, label_of
 
 METADATA_KEY = "bikesched"
 BEFORE_FALLBACK = Retry(attempts=2)  # the job's own policy could keep a fallback model waiting for hours
+LONGEST_RETRY_AFTER = 3600.0
 
 tool_call_id: ContextVar[str | None] = ContextVar("bikesched.tool_call_id", default=None)
 
@@ -90,7 +91,7 @@ class _Step(durable.BoundDurableOperation[Any, Any, Any]):
         async def attempt() -> Any:
             nonlocal executed
             executed = True
-            return await self._attempt(params)
+            return await self._attempt(params, obeys_retry_after="retry" not in options)
 
         ctx = getattr(params, "run_context", None) or params.ctx
         label = label_of(operation.operation_id, params, ctx.tool_call_id or tool_call_id.get())
@@ -106,7 +107,7 @@ class _Step(durable.BoundDurableOperation[Any, Any, Any]):
         errors.raise_control_flow(result)
         return operation.result_codec.load(result)
 
-    async def _attempt(self, params: Any) -> Any:
+    async def _attempt(self, params: Any, obeys_retry_after: bool) -> Any:
         operation = self._operation
         try:
             with durable.durable_unit_scope():
@@ -117,4 +118,6 @@ class _Step(durable.BoundDurableOperation[Any, Any, Any]):
             errors.spend_no_attempt_if_hopeless(error)
             if operation.config_role == "model" and isinstance(error, ModelAPIError):
                 errors.note_model_error(error)
+                if obeys_retry_after and error.retry_after and not errors.is_hopeless(error):
+                    raise RetryAfter(min(error.retry_after, LONGEST_RETRY_AFTER)) from error
             raise
