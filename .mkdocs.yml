@@ -39,6 +39,7 @@ nav:
       - retrying.md
       - children.md
       - streams.md
+      - agents.md
       - recurring.md
       - limits.md
       - changing-handlers.md
