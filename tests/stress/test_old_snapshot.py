@@ -1,12 +1,14 @@
 """While a snapshot stays open no dead index entry is removed. Jobs must not pay for those of earlier jobs."""
 
 import asyncio
+import math
 import re
 
 import pytest
 
 from bikesched import Bikesched
 from bikesched._store.release import function_definitions
+from tests.neighbours.locking import holding
 from tests.stress.job_kinds import KINDS, open_snapshot, reads_per_job
 from tests.support.nodes import node_of, reaches
 from tests.support.waiting import until
@@ -117,3 +119,28 @@ async def test_retention_rests_while_its_rounds_only_grow_longer(dsn, make_node,
         await node_of(node).delete_expired()
         assert await db.fetchval(count) == 1
     await until(lambda: db.fetchval(f"SELECT ({count}) = 0"))
+
+
+async def test_waiters_for_a_limit_read_no_dead_rows_and_wait_for_no_locked_one(snapshot, dsn, db):
+    async def claim(queue, hold):
+        return await db.fetchval(
+            """SELECT bikesched_yield_to_waiters(h, true, ARRAY[lane], ARRAY[key], ARRAY[$2::float8])
+               FROM bikesched_handlers h, bikesched_jobs j, bikesched_sort_key(j.priority, j.run_at, j.id) key
+               WHERE j.queue = $1""", queue, hold, timeout=20)  # fmt: skip
+
+    async def reads_to_take_turns():
+        async with db.transaction():
+            before = await db.fetchval("SELECT bikesched_index_reads('bikesched_rivals_pkey')")
+            await claim("first", math.inf)
+            assert [await claim("second", None), await claim("first", None)] == [[0.01], [None]]
+            await claim("second", None)
+            return await db.fetchval("SELECT bikesched_index_reads('bikesched_rivals_pkey')") - before
+
+    await db.execute("""SET enable_seqscan = off; SET enable_bitmapscan = off;
+        INSERT INTO bikesched_handlers (name, queue, priority, concurrency) VALUES ('job', 'default', 0, 1);
+        SELECT bikesched_schedule('job', queue => 'first'), bikesched_schedule('job', queue => 'second')""")
+    reads = [await reads_to_take_turns() for _ in range(30)]
+    assert 0 < min(reads[-5:]) <= max(reads[:5])
+    await claim("first", math.inf)
+    async with holding(dsn, "SELECT FROM bikesched_rivals FOR UPDATE"):
+        await reads_to_take_turns()

@@ -557,7 +557,10 @@ CREATE TABLE bikesched_rivals (
     lane       text COLLATE "C" NOT NULL,
     head       bytea NOT NULL,  -- the lane's cursor
     offered_at timestamptz,  -- when another node left capacity for it; this expires, as its nodes may be busy or dead
-    PRIMARY KEY (name, lane)
+    -- Each change writes all of a name's rows anew, so that neither a locked row nor a dead one is in a claim's way. A
+    -- row with an empty lane keeps the newest revision when nothing waits.
+    revision   bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (name, revision, lane)
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
 
 -- The line in which the groups of fair names wait for their turns. See functions/fair_turns.sql.
