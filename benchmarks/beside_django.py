@@ -42,7 +42,10 @@ class System:
 SYSTEMS = {
     OURS: System(
         12_000,
-        {"one process": (1, "bikesched worker"), "a process for each core": (CORES, "bikesched worker")},
+        {
+            f"{processes} x {threads} threads": (processes, f"bikesched worker --threads {threads}")
+            for processes, threads in ((1, 20), (CORES, 20), (CORES, 4))
+        },
         "SELECT FROM bikesched_jobs WHERE state IN ('scheduled', 'running')",
         "SELECT ended_at FROM bikesched_jobs WHERE state = 'succeeded'",
     ),
@@ -56,7 +59,7 @@ SYSTEMS = {
         2_000,
         {
             f"{processes} x {concurrency} at once": (processes, f"procrastinate worker --concurrency {concurrency}")
-            for processes, concurrency in ((1, 20), (CORES, 5), (CORES, 20))
+            for processes, concurrency in ((1, 20), (CORES, 20), (CORES, 4))
         },
         "SELECT FROM procrastinate_jobs WHERE status IN ('todo', 'doing')",
         "SELECT at FROM procrastinate_events WHERE type = 'succeeded'",

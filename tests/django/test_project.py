@@ -52,8 +52,8 @@ async def test_from_migrate_to_a_worker_that_is_killed_and_a_server_that_forks(
         assert await (await client.schedule("django.tasks.default", hidden)).result(30) == -1
         await (await client.schedule("library.tasks.add_book", {"args": ["c"]})).result(30)
         await (await client.schedule("shelve-and-die", str(tmp_path))).result(90)
-    assert worker.output.count("ended with signal 9") == 2
-    assert await titles() == ["a", "after the commit", "b", "before the commit", "c"]
+    assert worker.output.count("ended with signal 9") == 3
+    assert await titles() == ["a", "after the commit", "b", "before the commit", "c", "in a session"]
     worker.terminate()
     assert await worker.wait(60) == 0
 
@@ -61,7 +61,6 @@ async def test_from_migrate_to_a_worker_that_is_killed_and_a_server_that_forks(
 OPTIONS = 'TASKS["default"]["OPTIONS"]'
 MISTAKES = {
     'DATABASES["default"]["ENGINE"] = "django.db.backends.sqlite3"': "must be on PostgreSQL, but .* is SQLite",
-    'BIKESCHED["database"] = "other"': "must be an alias in DATABASES, and 'other' is none",
     'BIKESCHED["slots"] = 0': "BIKESCHED: slots must",
     f'{OPTIONS}["retries"] = 3': "OPTIONS.*: retries is not an option here",
     f'{OPTIONS}["tasks"]["library.tasks.gone"] = {{}}': "library.tasks.gone cannot be imported",

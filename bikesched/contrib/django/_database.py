@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from os import PathLike
 
+from django.core import mail
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
@@ -33,7 +34,8 @@ class DjangoDatabase(FrameworkDsn):
 
     @property
     def is_for_tests(self) -> bool:
-        return bool(connections.settings[self.alias]["NAME"] != self._configured_name)
+        """Django's test runner gives `mail` an outbox, and the database another name."""
+        return hasattr(mail, "outbox") and connections.settings[self.alias]["NAME"] != self._configured_name
 
     def test_database(self) -> str:
         if not self.is_for_tests or connections[self.alias].in_atomic_block:

@@ -33,17 +33,18 @@ _declaring = threading.Lock()
 
 def declare_all(backend: BaseTaskBackend, found: Iterable[Task[..., Any]]) -> None:
     """Declare those of the tasks that are the backend's, and those that its options name."""
+    # By their paths, as a worker finds them: a module may also hold the outcome of `using`.
+    paths = [task.module_path for task in found if task.backend == backend.alias]
     try:
-        listed = [task_at(path) for path in _own_options(backend)]
+        tasks = [task_at(path) for path in (*paths, *_own_options(backend))]
     except UnknownTask as error:
-        raise ImproperlyConfigured(f"{_setting(backend)}['tasks']: {error}") from error
-    if strays := [task.module_path for task in listed if task.backend != backend.alias]:
-        raise ImproperlyConfigured(f"{_setting(backend)}['tasks'] has {strays[0]}, a task of another backend")
+        raise ImproperlyConfigured(f"TASKS[{backend.alias!r}]: {error}") from error
     _declare(backend, None, {})
-    for task in (*found, *listed):
+    for task in tasks:
         if task.backend == backend.alias:
-            declared = task_at(task.module_path)  # `task` may be the outcome of `using`
-            _declare(backend, task.module_path, {"queue": declared.queue_name, "priority": int(declared.priority)})
+            _declare(backend, task.module_path, {"queue": task.queue_name, "priority": int(task.priority)})
+        elif task.module_path in _own_options(backend):
+            raise ImproperlyConfigured(f"{_setting(backend)} names {task.module_path}, a task of another backend")
 
 
 def job_for(backend: BaseTaskBackend, path: str) -> TaskJob:
@@ -51,7 +52,7 @@ def job_for(backend: BaseTaskBackend, path: str) -> TaskJob:
 
 
 def is_task(name: str) -> bool:
-    return any(declared.job.name == name for declared in _declared.values())
+    return any(declared.job.name == name for declared in _declared.copy().values())
 
 
 def _declare(backend: BaseTaskBackend, path: str | None, defaults: dict[str, Any]) -> TaskJob:

@@ -60,7 +60,9 @@ def as_around_a_request() -> Iterator[None]:
 
 
 async def check_async_orm(job: Job[Any], call_next: Callable[[], Awaitable[object]]) -> object:
-    if any((connection := weak()) and _may_be_dropped(connection) for weak in _opened_by_async_code.copy()):
+    if _opened_by_async_code and any(
+        (connection := weak()) and _may_be_dropped(connection) for weak in _opened_by_async_code.copy()
+    ):
         await sync_to_async(_close_dropped)()
     return await call_next()
 
@@ -104,16 +106,24 @@ def _close_dropped() -> None:
 
 
 def _is_dropped(connection: Any) -> bool:
-    return _may_be_dropped(connection) and not connection.is_usable()
+    """On the connection's own thread. It costs no round trip, and unlike a poll it keeps the GIL."""
+    if (pgconn := getattr(connection.connection, "pgconn", None)) is None:
+        return False
+    try:
+        pgconn.consume_input()  # the server's last message
+        pgconn.consume_input()  # the end of the stream
+    except connection.Database.Error:
+        return True
+    return False
 
 
 def _may_be_dropped(connection: Any) -> bool:
-    """PostgreSQL sends nothing to an idle connection until it closes it. So this costs no round trip."""
-    if (driver := connection.connection) is None or connection.vendor != "postgresql":
+    """From any thread. PostgreSQL sends nothing to an idle connection until it closes it."""
+    if (pgconn := getattr(connection.connection, "pgconn", None)) is None:
         return False
     try:
         with _Selector() as selector:
-            selector.register(driver.fileno(), selectors.EVENT_READ)
+            selector.register(pgconn.socket, selectors.EVENT_READ)
             return bool(selector.select(0))
     except connection.Database.Error:
         return True

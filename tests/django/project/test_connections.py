@@ -10,7 +10,7 @@ from django.db import connection, transaction
 from library import jobs, tasks
 from library.models import Book
 
-from bikesched import FixedRate, UsageError
+from bikesched import FixedRate, Mailbox, UsageError
 from bikesched.contrib.django import _orm, bikesched
 
 
@@ -19,7 +19,8 @@ def write_one_of_each(title):
     bikesched.sync.schedule("plain", reference=title)
     bikesched.sync.schedule_many("plain", [1], reference=title)
     bikesched.sync.publish("event", title)
-    bikesched.sync.recurring(title).set("plain", FixedRate(3600), first_at=None)
+    bikesched.sync.send(Mailbox("mailbox", str), title, title)
+    bikesched.sync.recurring(title).set("plain", FixedRate(3600))
 
 
 def test_blocking_calls_join_atomic_and_its_savepoints_unasked(harness):
@@ -37,6 +38,9 @@ def test_blocking_calls_join_atomic_and_its_savepoints_unasked(harness):
     assert [book.title for book in Book.objects.all()] == [event.key for event in admin.events()] == ["kept"]
     assert [job.reference for job in admin.jobs(name="plain") if job.reference] == ["kept", "kept"]
     assert [recurrence.id for recurrence in admin.recurring(name="plain")] == ["kept"]
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT count(*) FROM jobs.bikesched_messages")
+        assert cursor.fetchone() == (1,)
 
 
 def test_waiting_for_a_result_before_the_commit_raises(harness):

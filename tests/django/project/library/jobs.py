@@ -42,7 +42,20 @@ def shelve(connection, folder: str, moment: str) -> None:
         transaction.on_commit(lambda: die_once(f"{folder}/after"))
 
 
+def sessions():
+    from sqlalchemy import NullPool, create_engine, orm
+
+    return orm.sessionmaker(create_engine("postgresql+psycopg://", poolclass=NullPool))
+
+
+def shelve_in_session(session, folder: str) -> None:
+    session.connection().exec_driver_sql("INSERT INTO library_book (title) VALUES ('in a session')")
+    session.commit()
+    die_once(f"{folder}/session")
+
+
 @bikesched.handler("shelve-and-die", retry=ONCE)
 async def shelve_and_die(job: Job[str]) -> None:
     for moment in ("before the commit", "after the commit"):
         await job.transaction(moment, shelve, job.payload, moment, using="default")
+    await job.transaction("with SQLAlchemy", shelve_in_session, job.payload, using=sessions())

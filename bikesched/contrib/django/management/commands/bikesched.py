@@ -11,7 +11,9 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandError, CommandParser
 
+from bikesched._app.internal import lifecycle_of
 from bikesched._cli import main
+from bikesched.contrib.django._instance import bikesched
 
 APPLICATION = "bikesched.contrib.django._application:bikesched"
 
@@ -32,11 +34,15 @@ class Command(BaseCommand):
 
     def handle(self, *args: str, **options: object) -> None:
         """For `call_command`."""
+        lifecycle = lifecycle_of(bikesched)
+        config = lifecycle.config
         try:
             _run(list(args))
         except SystemExit as end:
             if end.code:
                 raise CommandError(f"bikesched {' '.join(args[:1])} ended with exit code {end.code}") from None
+        finally:
+            lifecycle.config = config  # a command changes it to suit its options
 
 
 def _run(arguments: list[str]) -> None:
