@@ -46,6 +46,7 @@ nav:
       - patterns.md
   - In an application:
       - applications.md
+      - django.md
       - transactions.md
       - testing.md
       - observability.md

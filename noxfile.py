@@ -31,6 +31,15 @@ def old_pytest(session: nox.Session) -> None:
     session.run("pytest", "tests/testing/test_plugin.py", "-k", "strict")
 
 
+@nox.session(python="3.12")  # Django 6 needs it
+def django6(session: nox.Session) -> None:
+    """Run the tests of Django on version 6. On Python 3.11, `tests` runs them on 5.2 with the backport of its tasks."""
+    install(session, "test")
+    session.install("django>=6")
+    connections = "tests/integrations/test_psycopg.py", "tests/integrations/test_blocking_transactions.py"
+    session.run("pytest", "tests/django", *connections, *session.posargs)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, formatting and the layers."""
@@ -59,6 +68,13 @@ def celery(session: nox.Session) -> None:
     """Race plain `def` jobs against Celery. It needs redis-server."""
     install(session, "bench")
     session.run("python", "-m", "benchmarks.beside_celery", *session.posargs)
+
+
+@nox.session(python="3.12")  # Django 6 needs it
+def beside_django(session: nox.Session) -> None:
+    """Race Django's tasks against django-tasks-db and procrastinate."""
+    install(session, "bench")
+    session.run("python", "-m", "benchmarks.beside_django", *session.posargs)
 
 
 @nox.session

@@ -24,6 +24,7 @@ async def test_importing_bikesched_loads_no_extra(spawn):
     ("extra", "library"),
     [
         ("alembic", "alembic"),
+        ("django", "django"),
         ("opentelemetry", "opentelemetry"),
         ("prometheus", "prometheus_client"),
         ("pydantic-ai", "pydantic_ai"),
