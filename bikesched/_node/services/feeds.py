@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from uuid import UUID
 
 from bikesched._base.errors import BikeschedError, JobNotFound, UsageError
-from bikesched._node.services.results import QUERY_TIMEOUT
-from bikesched._node.services.service import Service
+from bikesched._node.services.answering import AnsweringService
 from bikesched._store.pool import Pool
 from bikesched._store.streams import StreamPage, read_streams
 
@@ -48,7 +47,7 @@ class Feed:
     timer: asyncio.TimerHandle | None = None
 
 
-class Feeds(Service):
+class Feeds(AnsweringService):
     purpose = "read streams"
 
     def __init__(self, pool: Pool, poll_interval: Callable[[], float | None]) -> None:
@@ -108,29 +107,20 @@ class Feeds(Service):
             for feed in self.by_job.get(job_id, {}).values():
                 self._changed(feed)
 
-    @asynccontextmanager
-    async def serving(self) -> AsyncIterator[None]:
-        task = self._loop.create_task(self.run(), name="bikesched Feeds")
-        try:
-            yield
-            task.cancel()
-            self.check(self.by_job)  # once more, for the jobs that have finished while the node stopped
-            with suppress(TimeoutError, BikeschedError):
-                async with asyncio.timeout(QUERY_TIMEOUT):
-                    await self.work()
-        finally:
-            task.cancel()
-            self._closed = UsageError("bikesched was stopped while this read a stream")
-            for feeds in self.by_job.values():
-                for feed in feeds.values():
-                    for after in list(feed.waiters):
-                        _answer(feed, after, self._closed)
-            await asyncio.wait([task])
+    def check_all(self) -> None:
+        self.check(self.by_job)
+
+    def close(self) -> None:
+        self._closed = UsageError("bikesched was stopped while this read a stream")
+        for feeds in self.by_job.values():
+            for feed in feeds.values():
+                for after in list(feed.waiters):
+                    _answer(feed, after, self._closed)
 
     async def work(self) -> float | None:
         began = self._loop.time()
         if polls := began >= self._next_poll():
-            self.check(self.by_job)
+            self.check_all()
         stale, self._stale = self._stale, {}
         wanted = [(feed, after) for feed in stale for after in feed.waiters if after != feed.last]
         try:

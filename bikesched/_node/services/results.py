@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from uuid import UUID
 
 from bikesched._base.errors import BikeschedError, JobNotFound, UsageError
 from bikesched._model.info import JobState
-from bikesched._node.services.service import Service
+from bikesched._node.services.answering import QUERY_TIMEOUT, AnsweringService
 from bikesched._store.pool import Pool
 from bikesched._store.watch import WatchedJob, watch_jobs
 
 BATCH = 1000
-# Seconds allowed for one query, so that a job that has ended gives its result even with timeout=0, or at stop().
-QUERY_TIMEOUT = 2.0
 
 
 @dataclass(slots=True)
@@ -26,7 +24,7 @@ class _Watch:
     callers: int = 0
 
 
-class Results(Service):
+class Results(AnsweringService):
     purpose = "read the results of jobs"
 
     def __init__(self, pool: Pool, poll_interval: Callable[[], float]) -> None:
@@ -67,22 +65,13 @@ class Results(Service):
         if self._stale:
             self.wake()
 
-    @asynccontextmanager
-    async def serving(self) -> AsyncIterator[None]:
-        task = self._loop.create_task(self.run(), name="bikesched Results")
-        try:
-            yield
-            task.cancel()
-            self._next_poll = 0  # poll once more, for the jobs that have finished while the node stopped
-            with suppress(TimeoutError, BikeschedError):
-                async with asyncio.timeout(QUERY_TIMEOUT):
-                    await self.work()
-        finally:
-            task.cancel()
-            self._closed = UsageError("bikesched was stopped while this waited for a result")
-            for job_id in list(self.watches):
-                self._end(job_id, self._closed)
-            await asyncio.wait([task])
+    def check_all(self) -> None:
+        self.check(self.watches)
+
+    def close(self) -> None:
+        self._closed = UsageError("bikesched was stopped while this waited for a result")
+        for job_id in list(self.watches):
+            self._end(job_id, self._closed)
 
     async def work(self) -> float | None:
         if self._loop.time() >= self._next_poll:

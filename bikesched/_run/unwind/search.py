@@ -220,7 +220,7 @@ class _SearchJournal(Journal):
 
     def _returns_none(self, kind: StepKind, plan: Plan | None) -> bool:
         if plan is None:
-            return kind in ("sleep", "no_return")
+            return kind in ("sleep", "emit", "no_return")
         return any(plan.codec is self._run.node.builder.codecs.of(nothing) for nothing in (None, NoneType))
 
     def release_next(self) -> bool:
