@@ -38,6 +38,7 @@ nav:
       - sagas.md
       - retrying.md
       - children.md
+      - long-lived.md
       - streams.md
       - agents.md
       - recurring.md

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 from bikesched._base.errors import BikeschedError
@@ -55,14 +54,9 @@ class RunView:
             name for name, step in self._steps.items() if name not in reached and step.kind not in BOOKKEEPING
         )
 
-    @contextmanager
-    def kept_awake(self) -> Iterator[None]:
+    def kept_awake(self) -> AbstractContextManager[None]:
         """The run does not suspend inside the block."""
-        self._run.branches.begin_write()
-        try:
-            yield
-        finally:
-            self._run.branches.end_write()
+        return self._run.branches.kept_awake()
 
     async def restart(self) -> NoReturn:
         """Release the job, so that its handler runs again from the top."""

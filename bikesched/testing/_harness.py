@@ -196,6 +196,7 @@ class Harness:
             migrate=True,
             retention=None,
             failed_retention=None,
+            lingers=False,
             shutdown_timeout=SHUTDOWN_TIMEOUT,
         )
         return Config(parse_dsn(dsn, "dsn"), None, settings, self._resources or config.resources)

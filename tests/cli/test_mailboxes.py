@@ -1,4 +1,6 @@
-from tests.mailboxes.support import reader
+from bikesched import Bikesched, Mailbox
+from tests.cli.test_changed_handlers import check  # noqa: F401 (a fixture)
+from tests.mailboxes.support import INBOX, reader
 
 
 async def test_messages_are_sent_listed_and_discarded(cli, node):
@@ -22,3 +24,28 @@ async def test_messages_are_sent_listed_and_discarded(cli, node):
     [job] = await node.admin.jobs(name="read")
     assert await node.job(job.id).result(20) == [2, 3]
     assert "Mailbox" in (await cli("jobs", "show", job.id)).out
+
+
+async def test_check_replays_a_restarted_conversation_and_takes_no_message(check, bikesched_harness, dsn):  # noqa: F811
+    def release(turns=3, inbox=INBOX):
+        app = Bikesched()
+
+        @app.handler("chat")
+        async def chat(job):
+            for turn in range(turns):
+                await job.receive(f"turn-{job.restarts}-{turn}", inbox, "k")
+            await job.restart()
+
+        return app
+
+    harness = await bikesched_harness(app := release(), dsn=dsn)
+    await app.schedule("chat")
+    for n in range(5):
+        await app.send(INBOX, "k", n)
+    await harness.settle()
+    await app.queue("default").pause()
+    await app.send(INBOX, "k", 5)
+    assert (await check(release())).code == 0
+    assert "would be held" in (await check(release(turns=1))).out
+    assert "would fail" in (await check(release(inbox=Mailbox("inbox", str)))).out
+    assert [message.payload for message in await app.admin.messages(INBOX, "k")] == ["5"]

@@ -2,9 +2,9 @@
 
 from datetime import timedelta
 
-from bikesched import Bikesched, current_step
+from bikesched import Bikesched, Job, current_step
 from docs.examples import subscription as example
-from docs.examples.subscription import PERIOD, PLAN_CHANGED, PRICES, collect, plan_at_renewal
+from docs.examples.subscription import PERIOD, PLAN_CHANGES, Subscription, collect, plan_at_renewal
 
 DAY = timedelta(days=1)
 MONTHS = 122
@@ -14,11 +14,9 @@ def before_receipts():
     bikesched = Bikesched()
 
     @bikesched.handler("subscription")
-    async def subscription(job):
-        plan, month = "basic", 0
-        while plan != "cancelled" and await collect(job, month, PRICES[plan]):
-            month += 1
-            plan = await plan_at_renewal(job, month, plan, job.created_at + month * PERIOD)
+    async def subscription(job: Job[Subscription]):
+        if await collect(job) and (plan := await plan_at_renewal(job)) != "cancelled":
+            await job.restart(Subscription(customer=job.payload.customer, plan=plan))
 
     return bikesched
 
@@ -53,7 +51,7 @@ async def test_ten_years_with_dunning_a_plan_change_a_retry_and_a_deploy(bikesch
     async def go_to(month, days=0):
         await harness.advance(world.began + month * PERIOD + days * DAY, timeout=100)
 
-    handle = await old.schedule("subscription", "customer")
+    handle = await old.schedule("subscription", Subscription(customer="customer"))
     await go_to(5, -1)
     world.declining = True
     await go_to(5, 5)
@@ -64,14 +62,15 @@ async def test_ten_years_with_dunning_a_plan_change_a_retry_and_a_deploy(bikesch
     await go_to(12, 9)
     assert (await handle.info()).state == "failed"
     world.losing_answers = False
-    await old.publish(PLAN_CHANGED, "customer", "pro")  # while the job is failed
+    await old.send(PLAN_CHANGES, "customer", "pro")  # while the job is failed
     assert await handle.retry()
 
     await go_to(26, 15)
     await harness.deploy(example.bikesched)
     await go_to(MONTHS - 1, 1)
-    await old.publish(PLAN_CHANGED, "customer", "cancelled")
+    await old.send(PLAN_CHANGES, "customer", "cancelled")
     assert await handle.result(60) == "cancelled"
 
+    assert len((await handle.info()).steps) < 5
     assert world.charges == [(30 * n + 10 * (n == 5), 900 if n <= 12 else 2900) for n in range(MONTHS)]
     assert world.mails == ["your card was declined"] * 2 + [f"your receipt for month {n}" for n in range(27, MONTHS)]

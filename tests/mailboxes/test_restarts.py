@@ -4,7 +4,17 @@ import asyncio
 
 import pytest
 
-from bikesched import Bikesched, JobFailed, PermanentError, Retry, StepFailed, UsageError, WaitTimeout, current_step
+from bikesched import (
+    Bikesched,
+    JobFailed,
+    PermanentError,
+    Retry,
+    StepFailed,
+    Stream,
+    UsageError,
+    WaitTimeout,
+    current_step,
+)
 from tests.mailboxes.support import INBOX
 from tests.support.nodes import ONCE, QUICK, node_of, reaches
 from tests.support.waiting import until
@@ -57,6 +67,19 @@ async def test_untaken_events_and_messages_stay_and_no_taken_one_comes_back(node
         await node.publish("tick", "k", n)
         await node.send(INBOX, "k", 10 + n)
     assert await (await node.schedule(both, [])).result(20) == [0, 10, 1, 11, 2, 12]
+
+
+async def test_a_stream_keeps_the_items_of_each_life(node):
+    words = Stream("words", int)
+
+    @node.handler("count")
+    async def count(job):
+        await job.step("emit", lambda: current_step().emit(words, job.restarts))
+        if job.restarts < 2:
+            await job.restart()
+
+    handle = await node.schedule(count)
+    assert [item.value async for item in handle.stream(words)] == [0, 1, 2]
 
 
 async def test_a_job_keeps_its_turn_in_its_group(node):

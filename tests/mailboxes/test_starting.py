@@ -150,6 +150,16 @@ async def test_retry_refuses_once_the_mailbox_has_gone_to_a_later_job(app, harne
         await first.retry()
 
 
+async def test_a_retried_job_is_woken_by_the_next_message(app, harness):
+    handle = await app.send(INBOX, "k", 1, start=reader(app).with_options(2))
+    await harness.settle()
+    await handle.cancel()
+    assert await handle.retry()
+    await harness.settle()
+    await app.send(INBOX, "k", 2)
+    assert await handle.result(20) == [1, 2]
+
+
 async def test_an_idempotency_key_outlives_the_taking_by_the_retention(make_node, caller):
     node = make_node(retention=3600)
     start = reader(node).with_options(1)

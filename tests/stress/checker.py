@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from itertools import accumulate, pairwise
 
 from tests.streams.narration import fault_in
+from tests.stress import conversations
 from tests.stress.workload import CHILDREN, CONCURRENCY, FLOOD, RATE
 
 BALLAST = "ballast"  # the name of jobs that only make the table large, and never run
@@ -37,6 +38,7 @@ class Checker:
         self._check_steps(await connection.fetch("SELECT job_id::text, name, result FROM all_steps"))
         self._check_money(dict(await connection.fetch("SELECT id, balance FROM accounts")))
         self._check_events()
+        self._check_messages(await connection.fetch(conversations.KEPT_BY_CANCELLED % ("all_steps", "all_jobs")))
         self._check_children()
         self._check_streams()
         self._check_limits()
@@ -78,7 +80,7 @@ class Checker:
 
     def _check_accepted_once(self):
         for job_id in self._jobs.keys() - self._acknowledged():
-            if (job := self._jobs[job_id])["name"] not in ("tick", "child"):
+            if (job := self._jobs[job_id])["name"] not in ("tick", "conversation", "child"):
                 self._violation("doubly recorded", f"{job['name']} job {job_id} exists, and no caller was given it")
         holders = {}
         for entry in self._read("keyed"):
@@ -128,6 +130,10 @@ class Checker:
         for entry in self._read("published"):
             if received.get(entry.subject) != entry.details:
                 self._violation("missed event", f"job {entry.subject} got {received.get(entry.subject)}")
+
+    def _check_messages(self, kept):
+        for kind, detail in conversations.violations(self._read, {message for [message] in kept}):
+            self._violation(kind, detail)
 
     def _check_children(self):
         results = defaultdict(list)

@@ -9,6 +9,7 @@ from random import Random
 from bikesched import DatabaseError, JobFailed, JobNotFound, TypedJob
 from bikesched._store.dsn import parse_dsn
 from tests.streams.narration import Listener, plot
+from tests.stress.conversations import talk
 from tests.stress.servers import CONNECTION_ERRORS
 from tests.stress.workload import FLOOD
 
@@ -36,6 +37,7 @@ class Traffic:
                     kinds += [self.many("limited", 12), self.many("rated", 12)]
                     kinds.append(self.tenants())
                     side.create_task(self._approval(in_transaction=True))
+                    side.create_task(self._conversation())
                 side.create_task(self._awaited())
                 if number % 3 == 0:
                     side.create_task(self.narration(Random(self._random.random())))
@@ -92,6 +94,9 @@ class Traffic:
                     self._ledger.note("retried", handle.id)
                     await listener.listen(lambda: handle)
             self._ledger.note("listened", handle.id, *listener.values)
+
+    async def _conversation(self):
+        await talk(self.client, self._ledger, self._random, str(next(self._numbers)), 5, self.cancel)
 
     async def _keyed(self):
         key = next(self._numbers)

@@ -10,6 +10,7 @@ from bikesched import FixedRate, Handlers, PermanentError, Rate, Retry, current_
 from bikesched._run.context import running
 from bikesched._store.dsn import parse_dsn
 from tests.streams.narration import narrate
+from tests.stress.conversations import converse
 
 CONCURRENCY = 3
 RATE = Rate(5, per=0.25)
@@ -45,6 +46,7 @@ class Workload:
         for fn in (self.slow, self.transfer, self.pipeline, self.waiter, self.family, self.held, self.held_transaction):
             handlers.handler(fn.__name__, retry=PERSISTENT)(self._witnessed(fn))
         handlers.handler("narrator", retry=PERSISTENT)(self._witnessed(self.narrator))
+        handlers.handler("conversation", retry=PERSISTENT)(self._witnessed(self.conversation))
         for fn in (self.listener, self.crashing, self.wedged):
             handlers.handler(fn.__name__)(self._witnessed(fn))
         for name in ("plain", "child", *(["novel"] if self._version == 2 else [])):
@@ -121,6 +123,9 @@ class Workload:
 
     async def waiter(self, job):
         self._ledger.note("woken", job.id, await job.wait_for_event("approval", "approved", job.payload))
+
+    async def conversation(self, job):
+        await converse(job, self._ledger)
 
     async def listener(self, job):
         await job.wait_for_event("news", "news", job.payload)

@@ -70,7 +70,7 @@ async def _request(run: StepContext, asker: Asker, needs: list[Need]) -> Grant |
 
 def leave_line(run: StepContext, step: str) -> None:
     """Called when a step is cancelled while it waits. If its handler did that, it must hold up no others."""
-    if run.outcome is None:
+    if run.outcome is None or run.outcome.kind == "restarted":
         run.node.limits.store.request(Asker(run.id, step), [])
 
 

@@ -14,6 +14,7 @@ from bikesched._model.info import StepKind
 from bikesched._model.mailboxes import NewMessage, address_of, new_message
 from bikesched._run.arguments import checked
 from bikesched._run.mark import CUT_SHORT
+from bikesched._run.outcome import Outcome
 from bikesched._run.protocols import WaitContext
 from bikesched._run.receivers import LINGER, wake
 from bikesched._run.step import Step
@@ -78,6 +79,8 @@ class Receive:
                 await (self._linger() if self._may_linger() else branches.park(step.name))
             elif branches.leaving is not None or self._run.outcome is not None:
                 await branches.park(None)
+            elif self._run.node.stopping:
+                await branches.leave(Outcome("released"))
             else:
                 await self._take(step)
                 if step.state == "due":  # a message is there, but is locked, too large for that batch or only just sent
@@ -91,6 +94,8 @@ class Receive:
         if self._lingering is not None or self._revision != 1 or not run.journal.took_message or run.branches.alive:
             return False
         if limits.concurrency or limits.slots or run.run_timeout or len(self._addresses) < len(self._detail["events"]):
+            return False
+        if run.claim["crashes"]:  # a suspect may have its node to itself
             return False
         until = self._detail.get("until")
         seconds = (
@@ -112,7 +117,7 @@ class Receive:
         write = journal.next_revision(step, "waiting", detail=self._detail)
         self._revision = write.revision
         await journal.write(step, write)
-        if step.state != "succeeded":
+        if step.result is None:
             self._end_turn()
 
     def _announce(self) -> None:

@@ -7,13 +7,20 @@ BEGIN
     RETURN (SELECT j.state <> 'succeeded' FROM bikesched_jobs j WHERE j.id = parent) IS TRUE;
 END $$;
 
+-- The same for the child of one step. A parent needs none from before its latest restart.
+CREATE OR REPLACE FUNCTION bikesched_needs_child(parent uuid, step text) RETURNS boolean
+LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN NOT bikesched_is_before_restart(step) AND bikesched_needs_children(parent);
+END $$;
+
 -- Those of these jobs that must stay even if the others go: their parents need them, and are not being deleted.
 CREATE OR REPLACE FUNCTION bikesched_needed_children(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
     RETURN ARRAY(
         WITH RECURSIVE child AS (
             SELECT j.id, j.parent_id FROM bikesched_jobs j
-            WHERE j.id = ANY (ids) AND bikesched_needs_children(j.parent_id)
+            WHERE j.id = ANY (ids) AND bikesched_needs_child(j.parent_id, j.parent_step)
               AND (SELECT true FROM bikesched_deletions d WHERE d.job_id = j.parent_id) IS NULL
         ), needed (generation) AS (
             SELECT ARRAY(SELECT c.id FROM child c
@@ -34,7 +41,8 @@ BEGIN
     LOOP
         WITH removed AS (
             DELETE FROM bikesched_jobs j
-            WHERE j.id = ANY (ids) AND j.ended_at IS NOT NULL AND bikesched_needs_children(j.parent_id) IS NOT TRUE
+            WHERE j.id = ANY (ids) AND j.ended_at IS NOT NULL
+              AND bikesched_needs_child(j.parent_id, j.parent_step) IS NOT TRUE
             RETURNING j.id
         )
         SELECT array_agg(id) INTO latest FROM removed;
@@ -77,7 +85,7 @@ BEGIN
         SELECT d.* FROM bikesched_deletions d CROSS JOIN LATERAL (
             SELECT FROM bikesched_jobs j
             WHERE j.id = d.job_id AND j.ended_at IS NOT NULL AND j.state <> 'compensation_failed'
-              AND bikesched_needs_children(j.parent_id) IS NOT TRUE
+              AND bikesched_needs_child(j.parent_id, j.parent_step) IS NOT TRUE
             FOR UPDATE SKIP LOCKED) job
         LIMIT batch) marked;
     -- Read the marks again, since a retry may have removed one before its job was locked.

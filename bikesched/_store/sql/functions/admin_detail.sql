@@ -57,7 +57,7 @@ BEGIN
             FROM bikesched_jobs j WHERE j.id = job AND num_nonnulls(j.ended_at, j.node_id, j.awaiting) = 0
             UNION ALL
             SELECT CASE WHEN s.children IS NOT NULL THEN 'children' WHEN s.kind IN ('event', 'any_event') THEN 'event'
-                        WHEN s.kind IN ('sleep', 'poll') THEN s.kind ELSE 'retry' END,
+                        WHEN s.kind = 'receive' THEN 'message' WHEN s.kind IN ('sleep', 'poll') THEN s.kind ELSE 'retry' END,
                    s.started_at, s.wake_at, s.name
             FROM bikesched_jobs j, bikesched_steps s
             WHERE j.id = job AND s.job_id = job AND s.name = ANY (j.awaiting) AND s.state = 'waiting') waits);

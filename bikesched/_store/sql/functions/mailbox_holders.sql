@@ -1,13 +1,20 @@
 -- The jobs that hold mailboxes. A job holds an address from when a message starts it, or from its first wait for one,
 -- until it ends. Its row stays for as long as it can be retried.
 
+-- A new holder counts from when the last one did, and so takes over the messages that were kept for that one.
+CREATE OR REPLACE FUNCTION bikesched_held_since(wanted bytea, moment timestamptz)
+RETURNS timestamptz LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN least(moment, (SELECT h.since FROM bikesched_last_holder(wanted) h));
+END $$;
+
 -- Makes the jobs of these waits holders of the mailboxes that they wait for.
 CREATE OR REPLACE FUNCTION bikesched_hold_mailboxes(job_ids uuid[], names text[], moment timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WITH added AS (
         INSERT INTO bikesched_mailbox_holders (job_id, since, started, address, mailbox, key)
-        SELECT s.job_id, moment, false, s.topics[n], choice->>1, choice->>2
+        SELECT s.job_id, bikesched_held_since(s.topics[n], moment), false, s.topics[n], choice->>1, choice->>2
         FROM bikesched_waiting_steps(job_ids, names) s, jsonb_array_elements(s.events) WITH ORDINALITY AS c (choice, n)
         WHERE choice->3 IS NOT NULL
         ON CONFLICT (job_id, address) DO NOTHING
@@ -25,9 +32,7 @@ DECLARE
 BEGIN
     WITH added AS (
         INSERT INTO bikesched_mailbox_holders (job_id, since, started, address, mailbox, key)
-        -- A successor takes over the messages that are older than their ttl.
-        SELECT given.id, least(bikesched_now(), (SELECT h.since FROM bikesched_last_holder(m.address) h)), true,
-               m.address, m.mailbox, m.key
+        SELECT given.id, bikesched_held_since(m.address, bikesched_now()), true, m.address, m.mailbox, m.key
         FROM unnest(message_ids, ids) AS given (message_id, id)
         JOIN bikesched_messages m ON m.id = ANY (ARRAY[given.message_id])
         ORDER BY m.address
@@ -95,7 +100,12 @@ BEGIN
         SET ended_at = bikesched_now(), left_unread = CASE WHEN NOT succeeded OR h.first_taken IS NULL THEN (
             SELECT max(m.position) FROM bikesched_unread(h.address, '-infinity') m) END
         WHERE h.job_id = ANY (ids) AND h.ended_at IS NULL
-        RETURNING h.address
+        RETURNING h.job_id, h.address
+    ), deleted_waits AS (  -- which every later send would read
+        DELETE FROM bikesched_waits w WHERE w.ctid = ANY (ARRAY(
+            SELECT own.ctid FROM released r CROSS JOIN LATERAL (
+                SELECT w.ctid FROM bikesched_waits w WHERE w.topic = r.address AND w.job_id = r.job_id
+                FOR UPDATE SKIP LOCKED) own))
     )
     SELECT array_agg(address) INTO addresses FROM released;
     PERFORM bikesched_add_to_inbox('successor', addresses);
@@ -162,6 +172,11 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_hold_again(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE bikesched_mailbox_holders h SET ended_at = NULL, left_unread = NULL WHERE h.job_id = ANY (ids);
+    IF FOUND THEN
+        INSERT INTO bikesched_waits SELECT unnest(s.topics), s.job_id, s.name FROM bikesched_steps s
+        WHERE s.job_id = ANY (ids) AND s.state = 'waiting' AND bikesched_has_mailbox(s.events)
+        ON CONFLICT DO NOTHING;
+    END IF;
 END $$;
 
 -- These jobs were deleted.

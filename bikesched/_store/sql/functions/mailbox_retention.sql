@@ -12,7 +12,7 @@ BEGIN
             WHEN m.taken_at IS NULL
                 THEN CASE WHEN NOT m.has_ttl AND bikesched_was_held_at(m.address, m.ttl_ends_at) THEN 'keep' END
             -- Until the job has come further, its handler may not have got the message, and may yet give it back.
-            WHEN (SELECT s.seen = ARRAY[m.id] AND s.wave IS NULL AND s.sequence > (
+            WHEN (SELECT s.seen = ARRAY[m.id] AND s.sequence > (
                       SELECT coalesce(j.mark_sequence, 0) FROM bikesched_jobs j
                       WHERE j.id = m.taken_by AND j.ended_at IS NULL)
                   FROM bikesched_steps s WHERE s.job_id = m.taken_by AND s.name = m.step) THEN 'keep'
