@@ -43,6 +43,7 @@ nav:
       - agents.md
       - recurring.md
       - limits.md
+      - fairness.md
       - changing-handlers.md
       - patterns.md
   - In an application:

@@ -26,7 +26,8 @@ DECLARE
     counted bigint := (SELECT count(*) FROM (
         SELECT FROM bikesched_jobs j WHERE j.lane = counted_lane
         UNION ALL  -- its group lanes
-        SELECT FROM bikesched_jobs j WHERE j.lane BETWEEN E'\t' || counted_lane || E'\t' AND E'\t' || counted_lane || E'\n'
+        SELECT FROM bikesched_jobs j
+        WHERE j.lane BETWEEN E'\t' || counted_lane || E'\t' AND E'\t' || counted_lane || E'\n'
         LIMIT bikesched_exact_up_to() + 1) some_jobs);
 BEGIN
     RETURN CASE WHEN counted > bikesched_exact_up_to() THEN bikesched_estimate_count(NULL, counted_lane)

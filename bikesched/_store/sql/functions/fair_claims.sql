@@ -140,7 +140,7 @@ BEGIN
         )
         SELECT array_agg(ctid), sum(size),
                ARRAY(SELECT unnest(merged) FROM (SELECT * FROM moved ORDER BY rounds, place) m),
-               ARRAY(SELECT unnest(turns) FROM waiting WHERE place NOT IN (  -- NOT IN is hashed, where a join may not be
+               ARRAY(SELECT unnest(turns) FROM waiting WHERE place NOT IN (  -- hashed, unlike some joins
                    SELECT place FROM waiting EXCEPT SELECT place FROM moved))
         INTO chosen, bytes, taken, used FROM picked;
         -- The jobs of the first groups may all be cancelled or locked. Then look further, before leaving slots idle.

@@ -136,7 +136,8 @@ BEGIN
            CASE WHEN num_nonnulls(gate, parent_id, start_within) > 0 OR due > moment THEN pg_current_xact_id() END,
            debounce_limit, this_serial
     FROM (
-        SELECT *, coalesce(at, bikesched_after(moment, coalesce(delay, least(debounce, debounce_limit))), moment) AS due,
+        SELECT *,
+               coalesce(at, bikesched_after(moment, coalesce(delay, least(debounce, debounce_limit))), moment) AS due,
                CASE WHEN child_mode = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'
                     WHEN group_digest IS NULL THEN NULL
                     WHEN name <> ALL (without_permits) OR num_nonnulls(at, delay, start_within, parent_id) > 0
