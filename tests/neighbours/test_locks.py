@@ -305,7 +305,7 @@ async def test_a_locked_inbox_entry_delays_no_other(producer, make_node, db):
 async def test_claims_do_not_read_again_all_that_was_claimed_behind_a_locked_job(make_node, producer, dsn, monkeypatch):
     node, cursors, go_on = make_node(slots=2), [], asyncio.Event()
     claim = Request.claim
-    monkeypatch.setattr("bikesched._node.dispatch.lanes.PASS_AFTER", 0)
+    monkeypatch.setattr("bikesched._node.dispatch.passed_jobs.PASS_AFTER", 0)
     monkeypatch.setattr(Request, "claim", lambda self, *rest: cursors.append(self.cursors[0]) or claim(self, *rest))
 
     @node.handler("job")
@@ -320,6 +320,29 @@ async def test_claims_do_not_read_again_all_that_was_claimed_behind_a_locked_job
     assert len(set(cursors)) > 3
     go_on.set()
     await first.result(20)
+
+
+@pytest.mark.parametrize("locked", [1, 20])
+async def test_a_passed_job_runs_once_it_is_free_while_its_lane_stays_busy(
+    make_node, producer, dsn, monkeypatch, locked
+):
+    node, claims, claim = make_node(slots=2), [], Request.claim
+    monkeypatch.setattr("bikesched._node.dispatch.passed_jobs.PASS_AFTER", 0)
+    monkeypatch.setattr("bikesched._node.dispatch.passed_jobs.REVISIT_AFTER", 0.5)
+    monkeypatch.setattr(Request, "claim", lambda self, *rest: claims.append(self) or claim(self, *rest))
+
+    @node.handler("job")
+    async def job(job):
+        await asyncio.sleep(0.01)
+
+    handles = await producer.schedule_many("job", range(5000))
+    async with locking(dsn, *handles[:locked]):
+        async with locking(dsn, handles[locked]):
+            await node.start()
+            await reaches(handles[100], "succeeded")
+        await handles[locked].result(20)
+        assert (await handles[-1].info()).state == "scheduled"
+    assert locked > 1 or any(request.revisit for request in claims)  # a few are tried without going back
 
 
 async def test_a_locked_row_of_the_waits_holds_up_only_its_job(node, dsn):

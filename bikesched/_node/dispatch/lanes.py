@@ -16,14 +16,13 @@ from uuid import UUID
 
 from bikesched._base.backoff import grown
 from bikesched._model.limits import NO_LIMITS, Limits
+from bikesched._node.dispatch.passed_jobs import PassedJobs
 from bikesched._node.dispatch.shares import Shares
 from bikesched._store.dispatch import Answer, Claim
 from bikesched._store.lanes import BEFORE_ALL, PAST_ALL, LaneKey, is_turn, priority_part
 
 MAX_SPAN = 500
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # for a lane whose first job another transaction has locked
-PASS_AFTER = 0.2  # seconds until a busy lane's cursor passes a locked job; other claims lock jobs for less
-REVISIT_AFTER = 1.0  # seconds until it goes back to that job
 
 
 @dataclass(slots=True, eq=False)
@@ -39,10 +38,7 @@ class Lane:
     limited: bool = False  # it has limits, or is suspect
     held_until: float = 0  # no claim asks for it before then
     times_locked: int = 0  # how many claims in a row have found its first job locked
-    stuck_at: bytes = PAST_ALL  # the sort key of a locked job that claims have had to skip, and since when
-    stuck_since: float = 0
-    passed: bytes = PAST_ALL  # the sort key of the first locked job that the cursor has passed
-    revisit_at: float = math.inf
+    passed: PassedJobs = field(default_factory=PassedJobs)
     plenty: bool = False  # the last claim left some jobs, so two claims at once will both get work
     asked: bool = False  # a claim in flight asks for it, and no new job has been announced since
     fair: bool = False  # its groups take turns, by this node's handler or by that of a node which started later
@@ -56,15 +52,6 @@ class Lane:
     def family(self) -> tuple[str, str, str]:
         """Lanes that differ only in priority are held by the same limits and pauses."""
         return self.name, self.queue, self.kind
-
-    def pass_locked_job(self, now: float) -> None:
-        """Go past the job at the cursor for a while, or each claim would read all that were claimed behind it."""
-        if self.passed is PAST_ALL and self.cursor != self.stuck_at:
-            self.stuck_at, self.stuck_since = self.cursor, now
-        if now - self.stuck_since < PASS_AFTER:
-            return
-        self.passed, self.revisit_at = min(self.passed, self.cursor), min(self.revisit_at, now + REVISIT_AFTER)
-        self.cursor += b"\0"
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +68,7 @@ class Request:
     rooms: dict[str, int] = field(default_factory=dict)  # the slots reserved for each name that has a `slots` limit
     worker_rooms: dict[str, int] = field(default_factory=dict)  # likewise the threads or processes, see `WorkerRoom`
     announced: dict[str, bytes] = field(default_factory=dict)  # the earliest cursor announced for each lane
+    revisit: bool = False  # it asks only for one locked job that its lane's cursor has passed
     holds_outdated: bool = False  # a limit or a pause may have lifted
 
     @property
@@ -161,6 +149,11 @@ class Lanes:
         wanted, prefetch = want(open_lanes, now)
         if wanted <= 0:
             return None
+        for lane in open_lanes:
+            if lane.passed.revisit_at and not lane.fair and (key := lane.passed.due(now)) is not None:
+                lane.passed.revisit_later(key, now)
+                self._requests.append(request := Request(1, [lane], [key], key, prefetch, revisit=True))
+                return request
         lanes, cutoff = open_lanes, PAST_ALL
         if any(lane.fair for lane in open_lanes):
             lanes, cutoff = self._shares.choose(open_lanes, wanted)
@@ -198,6 +191,10 @@ class Lanes:
             for lane in request.lanes:
                 lane.asked = False
             return
+        if request.revisit:
+            if answer.cursors != request.cursors:  # it has been claimed, by this node or another
+                request.lanes[0].passed.revisit_at.pop(request.cursors[0], None)
+            return
         served = {job["lane"] - 1 for job in answer.jobs}
         filled = len(answer.jobs) == request.wanted
         if not request.fair:
@@ -217,11 +214,10 @@ class Lanes:
             lane.cursor = min(cursor or PAST_ALL, announced or PAST_ALL)
             if request.fair and not (lane.limits.fair or answer.has_turns or announced):
                 lane.fair = False
-            if lane.passed is not PAST_ALL and (cursor is None or now >= lane.revisit_at):
-                self.announce(lane.key, lane.passed)
-                lane.passed, lane.revisit_at = PAST_ALL, math.inf
-            elif n in served and not request.fair and lane.cursor == cursor == request.cursors[n]:
-                lane.pass_locked_job(now)
+            if lane.passed.revisit_at and (cursor is None or lane.fair or lane.passed.too_many_are_due(now)):
+                self.announce(lane.key, lane.passed.forget_all())
+            elif n in served and not request.fair and lane.cursor == cursor:
+                lane.cursor = lane.passed.next_cursor(request.cursors[n], cursor, now)
             if lane.cursor is PAST_ALL:
                 del self._lanes[lane.key]
 

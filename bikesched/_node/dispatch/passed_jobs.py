@@ -1,0 +1,52 @@
+"""The locked jobs that a busy lane's cursor has passed. Otherwise each claim would read all that ran behind them."""
+
+from __future__ import annotations
+
+from bikesched._store.lanes import PAST_ALL
+
+PASS_AFTER = 0.2  # seconds until a cursor passes a locked job; other claims lock jobs for less
+REVISIT_AFTER = 1.0  # seconds between tries at that job
+MAX_REVISITS = 16  # with more jobs than this, the cursor goes back instead
+
+
+class PassedJobs:
+    def __init__(self) -> None:
+        self.revisit_at: dict[bytes, float] = {}  # when to try each sort key again, soonest first
+        self._stuck_at = PAST_ALL  # the sort key of a locked job that claims have had to skip, and since when
+        self._stuck_since = 0.0
+
+    def next_cursor(self, old: bytes, new: bytes, now: float) -> bytes:
+        """Where to go on after a claim from `old` that got jobs, and found that the first one left is at `new`."""
+        if new in self.revisit_at:
+            return new + b"\0"
+        if new != old:
+            if old[:-1] in self.revisit_at:  # if it is locked too, it has probably been so for as long
+                self._stuck_at = new
+            return new
+        if new != self._stuck_at:
+            self._stuck_at, self._stuck_since = new, now
+        if now - self._stuck_since < PASS_AFTER:
+            return new
+        self.revisit_later(new, now)
+        return new + b"\0"
+
+    def revisit_later(self, key: bytes, now: float) -> None:
+        self.revisit_at.pop(key, None)
+        self.revisit_at[key] = now + REVISIT_AFTER
+
+    def due(self, now: float) -> bytes | None:
+        """The sort key of a job to try again."""
+        return None if len(self.revisit_at) > MAX_REVISITS else self._first_due(now)
+
+    def too_many_are_due(self, now: float) -> bool:
+        return len(self.revisit_at) > MAX_REVISITS and self._first_due(now) is not None
+
+    def _first_due(self, now: float) -> bytes | None:
+        key, at = next(iter(self.revisit_at.items()))
+        return key if at <= now else None
+
+    def forget_all(self) -> bytes:
+        """Returns the cursor to go back to."""
+        self._stuck_at = min(self.revisit_at)
+        self.revisit_at.clear()
+        return self._stuck_at
