@@ -51,6 +51,7 @@ from bikesched._model.admin import Counts, EventInfo, Page
 from bikesched._model.audit import AuditEntry, DeleteCount, ErrorCount, Selection, Stored
 from bikesched._model.info import JobInfo, JobState, Occurrence, Progress, StepInfo
 from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, MissedEvent, StepAttempt, Wait
+from bikesched._model.limit_info import LimitInfo, LimitWaiter
 from bikesched._model.limits import Rate
 from bikesched._model.mailbox_info import MailboxInfo, MessageInfo
 from bikesched._model.mailboxes import Mailbox
@@ -139,6 +140,8 @@ __all__ = [
     "JsonSerializer",
     "Known",
     "Limit",
+    "LimitInfo",
+    "LimitWaiter",
     "LogFilter",
     "Mailbox",
     "MailboxFull",

@@ -12,6 +12,7 @@ from benchmarks.solo import (
     checking,
     faces,
     fairness,
+    limits,
     long_lived,
     operating,
     own_transactions,
@@ -38,6 +39,7 @@ MEASUREMENTS: dict[str, Measurement] = {
         processes,
         checking,
         readers,
+        limits,
     )
     for measure in module.MEASUREMENTS
 }

@@ -199,6 +199,8 @@ class BlockingAdmin(_BlockingWrapper[Admin]):
     nodes = _blocking(Admin.nodes)
     queues = _blocking(Admin.queues)
     groups = _blocking(Admin.groups)
+    limits = _blocking(Admin.limits)
+    resume_limit = _blocking(Admin.resume_limit)
     recurring = _blocking(Admin.recurring)
     events = _blocking(Admin.events)
     mailboxes = _blocking(Admin.mailboxes)

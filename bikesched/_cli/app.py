@@ -13,6 +13,7 @@ from bikesched._cli.commands import (
     events,
     groups,
     jobs,
+    limits,
     mailboxes,
     migrate,
     nodes,
@@ -33,6 +34,7 @@ add_commands(app, schedule.schedule, schedule.publish, mailboxes.send)
 add_commands(app, events.events, nodes.nodes, overview.stats, overview.audit)
 add_commands(app, groups.groups)
 app.add_typer(jobs.app, name="jobs")
+app.add_typer(limits.app, name="limits")
 app.add_typer(mailboxes.app, name="mailboxes")
 app.add_typer(queues.app, name="queues")
 app.add_typer(recurring.app, name="recurring")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
-from bikesched import ErrorInfo, HistoryEntry, JobDetail, Progress, StepInfo
+from bikesched import ErrorInfo, HistoryEntry, JobDetail, Progress, StepInfo, Wait
 from bikesched._cli.output import cell, console, print_fields, printable, shortened, status, table
 
 _OBSTACLES = {
@@ -16,7 +16,7 @@ _OBSTACLES = {
     "unique": "an earlier job holds its unique key",
     "group": "its group is at its limit, or has earlier jobs",
     "concurrency": "its name is at its concurrency limit",
-    "rate": "its name has a rate limit",
+    "rate": "its name or its group has a rate limit",
 }
 
 
@@ -41,6 +41,10 @@ def print_job(detail: JobDetail, history: Sequence[HistoryEntry]) -> None:
         _print_error(detail.info.error)
 
 
+def _awaited(wait: Wait) -> str:
+    return wait.kind if wait.limit is None else f"limit {wait.limit!r}"
+
+
 def _facts(detail: JobDetail) -> Mapping[str, object]:
     job = detail.info
     return {
@@ -49,7 +53,7 @@ def _facts(detail: JobDetail) -> Mapping[str, object]:
         "State": status(job.state) + (" (being undone)" if job.compensating else ""),
         "Blocked because": [_OBSTACLES.get(obstacle, obstacle) for obstacle in detail.obstacles],
         "Held because": detail.divergence,
-        "Waiting for": [f"{wait.kind} since {cell(wait.since)}" for wait in detail.waits[:10]],
+        "Waiting for": [f"{_awaited(wait)} since {cell(wait.since)}" for wait in detail.waits[:10]],
         "Deleted": "it goes once it, or its parent, has been undone" if detail.deleting else None,
         "Cancel reason": job.cancel_reason,
         "Queue": job.queue,

@@ -14,7 +14,7 @@ from bikesched._base.arguments import key_of
 from bikesched._model.admin import Action
 from bikesched._model.info import JobInfo, JobState
 
-AuditKind = Literal["jobs", "queue", "recurrence", "event", "mailbox"]
+AuditKind = Literal["jobs", "queue", "recurrence", "event", "mailbox", "limit"]
 
 
 class Call(NamedTuple):

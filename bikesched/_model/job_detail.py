@@ -43,12 +43,14 @@ class Wait:
             was scheduled for, and `retry` the pause after a failed attempt of the job or of a step.
         until: When it ends at the latest, if it has an end.
         step: The step that waits, if one does.
+        limit: The name of the `Limit` that lacks room for that step.
     """
 
-    kind: Literal["slot", "permit", "delay", "retry", "sleep", "event", "message", "poll", "children"]
+    kind: Literal["slot", "permit", "delay", "retry", "sleep", "event", "message", "poll", "children", "limit"]
     since: datetime
     until: datetime | None
     step: str | None
+    limit: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +78,8 @@ class JobDetail:
         step_results: The start of each, up to 4,000 characters, by step name.
         obstacles: What holds it up besides its own waits: its node is dead (`dead_node`), no live node handles it
             (`unhandled`), its queue is `paused`, it is blocked on the concurrency of a `map`, on its `unique` key or
-            on its `group`'s limit, its name's `concurrency` is used up, or its name has a `rate`. Or it
-            is held, because its handler has `diverged` from what the job has done.
+            on its `group`'s limit, its name's `concurrency` is used up, or its name or group has a `rate`.
+            Or it is held, because its handler has `diverged` from what the job has done.
         divergence: If it is held: the steps in question, and the ways out.
         children: How many it has in each state.
         waits: What it waits for, and since when. Empty while it runs, and once it has ended.

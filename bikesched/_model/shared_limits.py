@@ -28,8 +28,8 @@ class Declaration:
     concurrency: int | None
 
     def __str__(self) -> str:
-        rate = self.rate_count and f"rate=Rate({self.rate_count}, per={self.rate_per:g})"
-        return " and ".join(filter(None, [rate, self.concurrency and f"concurrency={self.concurrency}"]))
+        rate = [f"rate=Rate({self.rate_count}, per={self.rate_per:g})"] if self.rate_count else []
+        return " and ".join(rate + ([f"concurrency={self.concurrency}"] if self.concurrency else []))
 
 
 _declared: WeakValueDictionary[str, Declaration] = WeakValueDictionary()

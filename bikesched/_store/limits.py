@@ -184,8 +184,8 @@ class LimitStore:
         self._held -= statement.freed
         for charge, amount, number in statement.amended:
             charge.stored = amount
-            if number is not None:
-                [charge.at] = answers[number]
+            if number is not None and isinstance(times := answers[number], list):
+                [charge.at] = times
         for request in statement.requests:
             self._answer(request, answers[request.number])
 

@@ -17,6 +17,7 @@ from bikesched import (
     GroupBacklog,
     ItemsEmitted,
     JobScheduled,
+    LimitInfo,
     MessageSent,
     MissingExtra,
     Observation,
@@ -149,14 +150,16 @@ def _observe_all(histogram: Histogram, values: list[float]) -> None:
 class _Reading(NamedTuple):
     queues: Sequence[QueueInfo] = ()
     groups: Sequence[GroupBacklog] = ()
+    limits: Sequence[LimitInfo] = ()
 
 
 async def _read_backlog(bikesched: Bikesched) -> _Reading:
-    return _Reading(await bikesched.admin.queues(), await bikesched.admin.groups(limit=LARGEST_GROUPS))
+    admin = bikesched.admin
+    return _Reading(await admin.queues(), await admin.groups(limit=LARGEST_GROUPS), await admin.limits())
 
 
 class QueueCollector(Collector):
-    """Depth and age of each queue and of the largest groups, read at each scrape. Left out while that fails.
+    """The backlogs of queues and groups and the use of limits, read at each scrape. Left out while that fails.
 
     A scrape on an event loop uses a separate connection, and waits a quarter of a second at most.
     If the query takes longer, the scrape reports the previous values.
@@ -197,6 +200,7 @@ class QueueCollector(Collector):
 
 def _gauges(reading: _Reading) -> Iterator[GaugeMetricFamily]:
     yield from _queue_gauges(reading.queues)
+    yield from _limit_gauges(reading.limits)
     labels = ["name", "group"]
     depth = GaugeMetricFamily("bikesched_group_depth", "Due jobs of the largest groups", labels=labels)
     age = GaugeMetricFamily("bikesched_group_age_seconds", "For how long their oldest has been due", labels=labels)
@@ -204,6 +208,28 @@ def _gauges(reading: _Reading) -> Iterator[GaugeMetricFamily]:
         depth.add_metric([part.name, part.group], part.due)
         age.add_metric([part.name, part.group], part.oldest_due_age)
     yield from (depth, age)
+
+
+def _limit_gauges(limits: Sequence[LimitInfo]) -> Iterator[GaugeMetricFamily]:
+    """Keys are no labels. A limit with keys gives the value of its fullest copy, and the waiters of all."""
+    readings: dict[tuple[str, str], Callable[[LimitInfo], float | None]] = {
+        ("rate", "What the rate allows in a window"): lambda limit: limit.rate_count,
+        ("rate_used", "What the present window has taken"): lambda limit: limit.used,
+        ("concurrency", "How many places the limit has"): lambda limit: limit.concurrency,
+        ("running", "How many of them are taken"): lambda limit: limit.running,
+        ("waiting", "Steps, or a handler's due jobs, that wait"): lambda limit: limit.waiting,
+        ("wait_seconds", "For how long the first of them has"): lambda limit: limit.longest_wait or 0,
+        ("paused", "1 while a RetryAfter has paused the limit"): lambda limit: limit.paused_until is not None,
+    }
+    for (name, meaning), read in readings.items():
+        values: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+        for limit in limits:
+            if (value := read(limit)) is not None:
+                values[limit.kind, limit.name].append(value)
+        gauge = GaugeMetricFamily(f"bikesched_limit_{name}", meaning, labels=["kind", "name"])
+        for labels, of_copies in values.items():
+            gauge.add_metric(labels, sum(of_copies) if name == "waiting" else max(of_copies))
+        yield gauge
 
 
 def _queue_gauges(queues: Sequence[QueueInfo]) -> Iterator[GaugeMetricFamily]:

@@ -122,7 +122,8 @@ async def audit(context: RequestContext) -> Response:
 
 async def queues(context: RequestContext) -> Response:
     admin = context.bikesched.admin
-    return await context.page("queues", queues=await admin.queues(), largest_groups=await admin.groups())
+    found, limits = await admin.queues(), await admin.limits()
+    return await context.page("queues", queues=found, limits=limits, largest_groups=await admin.groups())
 
 
 async def recurring(context: RequestContext) -> Response:

@@ -20,6 +20,7 @@ PRINTS = {
     "subscription": "the subscription is cancelled",
     "taxi_booking": "driven by TX-42",
     "tenant_sync": "tenant-2 is synced up to version 3",
+    "token_budget": "a summary of report 0, on attempt 1",
     "two_nodes": "tick 4 ran on",
     "webhook_fallback": "the payment is paid",
 }

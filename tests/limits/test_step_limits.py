@@ -127,7 +127,7 @@ async def test_a_step_takes_all_or_none_and_holds_others_up_only_where_room_is_l
 
 
 async def test_a_step_that_wants_two_busy_limits_gets_both(node):
-    order, stop = [], asyncio.Event()
+    order = []
 
     async def brief() -> None:
         await asyncio.sleep(0.01)
@@ -137,8 +137,6 @@ async def test_a_step_that_wants_two_busy_limits_gets_both(node):
         for n in range(20_000):
             await job.step(str(n), brief, limits=[SINGLE, OTHER][job.payload % 2])
             order.append(job.payload)
-            if stop.is_set():
-                return
 
     @node.handler("both")
     async def both(job):
@@ -147,8 +145,7 @@ async def test_a_step_that_wants_two_busy_limits_gets_both(node):
     hogs = await node.schedule_many(hog, range(4))
     await until(lambda: len(set(order)) == 4)
     await results(await node.schedule_many(both, [1, -1, 1, -1]))
-    stop.set()
-    await results(hogs)
+    assert not any([(await hog.info()).state.ended for hog in hogs])
 
 
 @pytest.mark.parametrize("fate", ["cancelled", "deleted", "paused"])
@@ -269,11 +266,11 @@ async def test_a_deploy_changes_a_limit_for_the_steps_that_wait(make_node):
         await until(lambda: _has_step(raised, waiting.id, "go"))
     async with deploy(1) as lowered:  # steps that are done are not judged by it
         await lowered.publish("go", "all")
-        await results([lowered.handle(done.id), lowered.handle(waiting.id)])
+        await results([lowered.job(done.id), lowered.job(waiting.id)])
 
 
 async def _has_step(node, job_id, name):
-    return name in [step.name for step in (await node.handle(job_id).info()).steps]
+    return name in [step.name for step in (await node.job(job_id).info()).steps]
 
 
 async def test_keys_leave_no_rows_behind(calls):

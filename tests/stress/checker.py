@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from itertools import accumulate, pairwise
 
 from tests.streams.narration import fault_in
-from tests.stress import conversations
+from tests.stress import conversations, shared_limits
 from tests.stress.workload import CHILDREN, CONCURRENCY, FLOOD, RATE
 
 BALLAST = "ballast"  # the name of jobs that only make the table large, and never run
@@ -42,6 +42,7 @@ class Checker:
         self._check_children()
         self._check_streams()
         self._check_limits()
+        await self._check_shared_limits(connection)
         self._check_turns()
         self._check_recurrence()
         self._measure_takeovers()
@@ -191,6 +192,19 @@ class Checker:
             return job["started_at"]
         noted = begin.at + time.time() - time.monotonic()
         return max((at for offset in offsets if (at := job["started_at"] - offset) < noted + 0.1), default=noted)
+
+    async def _check_shared_limits(self, connection):
+        spent = self._read("spent")
+        for problem in shared_limits.overspent_windows(spent):
+            self._violation("limit", problem)
+        for problem in shared_limits.overtaken_steps(spent, self._jobs, self._begins, self._ends):
+            self._violation("starved", problem)
+        steps = await connection.fetch("SELECT job_id::text, name, result FROM all_steps WHERE name = 'hold'")
+        for limit, spans in shared_limits.occupied_spans(self._read("occupied"), steps).items():
+            if (peak := _most_at_once(spans)) > limit.concurrency:
+                self._violation("limit", f"{peak} steps ran at once under {limit!r}")
+        for [what] in await connection.fetch(shared_limits.LEFTOVERS):
+            self._violation("leak", f"{what} was left of a limit after all jobs had ended")
 
     def _check_recurrence(self):
         ticks = {entry.subject: entry.details for entry in self._read("tick")}

@@ -11,6 +11,7 @@ from bikesched._store.dsn import parse_dsn
 from tests.streams.narration import Listener, plot
 from tests.stress.conversations import talk
 from tests.stress.servers import CONNECTION_ERRORS
+from tests.stress.shared_limits import COSTS, PAIRS
 from tests.stress.workload import FLOOD
 
 ROUND = 0.1
@@ -35,6 +36,7 @@ class Traffic:
                 kinds += [self.schedule("pipeline"), self.schedule("family"), self.many("plain", 5)]
                 if number % 10 == 0:  # in bursts, so that the limits are reached
                     kinds += [self.many("limited", 12), self.many("rated", 12)]
+                    kinds += [self._metered(), self.many("paired", len(PAIRS))]
                     kinds.append(self.tenants())
                     side.create_task(self._approval(in_transaction=True))
                     side.create_task(self._conversation())
@@ -102,6 +104,12 @@ class Traffic:
         key = next(self._numbers)
         for handle in await asyncio.gather(*(self.schedule("plain", idempotency_key=key) for _ in range(2))):
             self._ledger.note("keyed", key, handle.id)
+
+    async def _metered(self):
+        """One by one, so that some cheap steps come when the costly one is in line."""
+        for number in range(len(COSTS)):
+            await self.schedule("metered", number)
+            await asyncio.sleep(0.01)
 
     async def _grouped(self, group):
         for _ in range(2):

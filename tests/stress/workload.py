@@ -11,6 +11,7 @@ from bikesched._run.context import running
 from bikesched._store.dsn import parse_dsn
 from tests.streams.narration import narrate
 from tests.stress.conversations import converse
+from tests.stress.shared_limits import SharedLimits
 
 CONCURRENCY = 3
 RATE = Rate(5, per=0.25)
@@ -58,6 +59,9 @@ class Workload:
             "rated": {"rate": RATE},
         }.items():
             handlers.handler(name, **options)(self._witnessed(self.brief))
+        shared = SharedLimits(self._ledger)
+        for fn in (shared.metered, shared.paired):
+            handlers.handler(fn.__name__, retry=PERSISTENT)(self._witnessed(fn))
         handlers.handler("tick", recurrence=FixedRate(0.5))(self._witnessed(self.tick))
         return handlers
 

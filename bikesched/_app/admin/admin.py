@@ -11,7 +11,7 @@ from typing import NamedTuple, Unpack
 from uuid import UUID, uuid4
 
 from bikesched._app import retrying
-from bikesched._app.admin.filters import JobFilter, checked, refuse_blanks
+from bikesched._app.admin.filters import JobFilter, checked, refuse_blanks, trimmed
 from bikesched._app.admin.paging import MAX_PAGE
 from bikesched._app.admin.producing import AdminProducing
 from bikesched._base import arguments as check
@@ -24,7 +24,10 @@ from bikesched._model.admin import (
 from bikesched._model.audit import Call, DeleteCount, Selection
 from bikesched._model.info import JobState
 from bikesched._model.retry_plan import Later, RetryCount, RetryPlan, retry_options
+from bikesched._model.shared_limits import Limit
 from bikesched._store.admin import Filters
+from bikesched._store.admin_limits import resume_limit
+from bikesched._store.audit import record_action
 from bikesched._store.bulk_actions import BulkAction
 from bikesched._store.selections import select_jobs, selected_ids, selection_head
 
@@ -142,6 +145,17 @@ class Admin(AdminProducing):
         undo = check.flag(compensate, "compensate")
         target = _Target(filters, all, selection, token)
         return (await self._act("cancel", target, actor, check.reason_of(reason), undo)).changed
+
+    async def resume_limit(self, name: Limit | str, *, key: Key | None = None, actor: str | None = None) -> bool:
+        """End the pause that a `RetryAfter` has put on a limit, or on that key's copy. Returns whether it had one."""
+        if isinstance(name, Limit):
+            key = name.key if key is None else key
+            name = name.name
+        node, name, key = self._node(), check.name_of(trimmed(name), "name"), check.optional_key(key, "key")
+        call = Call.of(actor, node.context.node_name, None, "limit", "resume", name)
+        if resumed := await resume_limit(node.store, name, key):
+            await record_action(node.store, call, "resume", "limit", name, {"key": key})
+        return resumed
 
     async def run_now(
         self,

@@ -20,6 +20,7 @@ from bikesched._model.admin import Counts, EventInfo, Page
 from bikesched._model.audit import AuditEntry, AuditKind
 from bikesched._model.info import JobInfo, JobState
 from bikesched._model.job_detail import HeldJob, HistoryEntry, JobDetail, StepAttempt
+from bikesched._model.limit_info import LimitInfo
 from bikesched._model.mailbox_info import MailboxInfo, MessageInfo
 from bikesched._model.mailboxes import Mailbox, mailbox_of
 from bikesched._model.overview import (
@@ -34,10 +35,12 @@ from bikesched._model.overview import (
     QueueInfo,
 )
 from bikesched._model.recurring import RecurringInfo
+from bikesched._model.shared_limits import Limit
 from bikesched._model.streams import Item, Retracted, Stream, StreamInfo, stream_of
 from bikesched._model.typed import TypedEvent, TypedJob
 from bikesched._node.node import Node
 from bikesched._store.admin import AdminStore, Cursor
+from bikesched._store.admin_limits import list_limits
 
 BEHIND_AFTER = 300  # seconds for which a job has been due
 FAILING_PERIOD = 900  # seconds over which `attention` counts failed attempts
@@ -151,6 +154,11 @@ class AdminReads:
     async def queues(self) -> list[QueueInfo]:
         """Each queue's depth, age and pause, by name."""
         return await self._store.list_queues()
+
+    async def limits(self, *, name: Limit | str | None = None, limit: int = 100) -> list[LimitInfo]:
+        """Each limit's use, its pause and who waits, those with most waiters first. Of many keys it reads a sample."""
+        chosen = optional(name.name if isinstance(name, Limit) else name, "name", name_of)
+        return await list_limits(self._node().store, chosen, check.integer(limit, "limit", 1, MAX_PAGE))
 
     async def groups(
         self, *, name: str | TypedJob[Any, Any] | None = None, queue: str | None = None, limit: int = 10

@@ -37,7 +37,7 @@ async def stats(
 async def audit(
     target: Target,
     kind: Annotated[
-        str | None, typer.Option("--kind", metavar="KIND", help="jobs, queue, recurrence, event or mailbox.")
+        str | None, typer.Option("--kind", metavar="KIND", help="jobs, queue, recurrence, event, mailbox or limit.")
     ] = None,
     subject: Annotated[str | None, typer.Option(metavar="NAME", help="Of this name or recurrence.")] = None,
     actor: Annotated[str | None, typer.Option(metavar="NAME", help="By this user or node.")] = None,

@@ -47,7 +47,10 @@ DECLARE
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(json_build_object(
-            'kind', kind, 'since', bikesched_utc(since), 'until', bikesched_utc(until), 'step', step)
+            'kind', kind, 'since', bikesched_utc(since), 'until', bikesched_utc(until), 'step', step,
+            'limit', (SELECT b.name FROM bikesched_limit_queue w, bikesched_limit_lines l, bikesched_budgets b
+                      WHERE w.job_id = job AND w.step = waits.step AND l.id = ANY (ARRAY[w.line])
+                        AND b.digest = ANY (ARRAY[l.blocked_on])))
               ORDER BY since), '[]')
         FROM (
             SELECT CASE WHEN j.run_at > moment THEN CASE WHEN j.error IS NULL THEN 'delay' ELSE 'retry' END
@@ -57,7 +60,8 @@ BEGIN
             FROM bikesched_jobs j WHERE j.id = job AND num_nonnulls(j.ended_at, j.node_id, j.awaiting) = 0
             UNION ALL
             SELECT CASE WHEN s.children IS NOT NULL THEN 'children' WHEN s.kind IN ('event', 'any_event') THEN 'event'
-                        WHEN s.kind = 'receive' THEN 'message' WHEN s.kind IN ('sleep', 'poll') THEN s.kind ELSE 'retry' END,
+                        WHEN s.kind = 'receive' THEN 'message' WHEN s.kind IN ('sleep', 'poll') THEN s.kind
+                        WHEN bikesched_waits_for_limit(s.state, s.kind, s.wake_at) THEN 'limit' ELSE 'retry' END,
                    s.started_at, s.wake_at, s.name
             FROM bikesched_jobs j, bikesched_steps s
             WHERE j.id = job AND s.job_id = job AND s.name = ANY (j.awaiting) AND s.state = 'waiting') waits);

@@ -99,8 +99,8 @@ BEGIN
     IF line.moves > 0 AND (SELECT b.paused_until > (bikesched_rate_time()).earliest FROM bikesched_budgets b
                            WHERE b.digest = obstacle) IS NOT TRUE THEN
         INSERT INTO bikesched_limit_promises VALUES (
-            waiter.job_id, waiter.step, line.blocked_on, waiter.arrival, bikesched_now(), waiter.costs[n],
-            waiter.places[n], true)
+            waiter.job_id, waiter.step, line.blocked_on, waiter.arrival, (bikesched_rate_time()).latest,
+            waiter.costs[n], waiter.places[n], true)
         ON CONFLICT DO NOTHING;
     END IF;
 END $$;
@@ -155,7 +155,8 @@ BEGIN
                 pending := pending || array_remove(waiter.budgets, budget);  -- it may have kept a share of these
             ELSE
                 INSERT INTO bikesched_limit_promises
-                SELECT waiter.job_id, waiter.step, share.budget, waiter.arrival, bikesched_now(), cost, places, false
+                SELECT waiter.job_id, waiter.step, share.budget, waiter.arrival, (bikesched_rate_time()).latest,
+                       share.cost, share.places, false
                 FROM unnest(waiter.budgets, waiter.costs, waiter.places) AS share (budget, cost, places);
                 UPDATE bikesched_limit_lines l SET turn = DEFAULT WHERE l.id = chosen.turn_of;
             END IF;

@@ -75,7 +75,7 @@ DECLARE
     answers jsonb := '{}';
 BEGIN
     PERFORM bikesched_declare_limits(node, declared, true);
-    SELECT array_agg(bikesched_digest(E'limit\n' || (entry->>0), coalesce(entry->>1, '')) ORDER BY n) AS digests,
+    SELECT array_agg(bikesched_budget_digest(entry->>0, entry->>1) ORDER BY n) AS digests,
            array_agg(entry->>0 ORDER BY n) AS names, array_agg(entry->>1 ORDER BY n) AS keys
     INTO given FROM jsonb_array_elements(used::jsonb) WITH ORDINALITY AS e (entry, n);
     digests := given.digests;

@@ -2,6 +2,10 @@
 -- what its rate's window and its holders leave, less what is promised to steps that have been woken to come for it.
 -- All of a budget's rows change only under its lock.
 
+-- No job's name has a newline, so this is never the digest of a handler's or a group's rate.
+CREATE OR REPLACE FUNCTION bikesched_budget_digest(name text, key text) RETURNS bytea
+STABLE RETURN bikesched_digest(E'limit\n' || name, coalesce(key, ''));
+
 -- Budgets share 256 locks, since one statement may use more of them than PostgreSQL's lock table holds.
 CREATE OR REPLACE FUNCTION bikesched_budget_lock(budget bytea) RETURNS text
 IMMUTABLE RETURN 'budget ' || get_byte(budget, 0)::text;
@@ -89,10 +93,12 @@ END $$;
 -- for another limit, and within five seconds once it runs.
 CREATE OR REPLACE FUNCTION bikesched_promise_has_lapsed(promise bikesched_limit_promises)
 RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    age double precision := bikesched_seconds(promise.at, bikesched_steady_earliest());
 BEGIN
     RETURN NOT bikesched_can_run_step(promise.job_id, promise.step) OR (
-        SELECT CASE WHEN promise.kept OR j.lane IS NOT NULL THEN abs(bikesched_seconds(promise.at, bikesched_now())) > 60
-                    ELSE abs(bikesched_seconds(greatest(promise.at, j.started_at), bikesched_now())) > 5 END
+        SELECT CASE WHEN promise.kept OR j.lane IS NOT NULL THEN age > 60
+                    ELSE age > 5 AND abs(bikesched_seconds(j.started_at, bikesched_now())) > 5 END
         FROM bikesched_jobs j WHERE j.id = promise.job_id);
 END $$;
 
