@@ -202,16 +202,16 @@ class Journal:
                 branches.end_write()
 
     def record_cut_short(self, step: Step, emitted: Emitted | None) -> None:
-        """The step's first attempt was cancelled. If the handler did that, a replay knows to wait for it again.
+        """The end of the run has cancelled the step's first attempt.
 
-        If the job's end did, a retry by hand must know that the step may have undone a result, or used an undone one.
+        If the job ends too, a retry by hand must know that the step may have undone a result, or used an undone one.
         """
         if step.state != "new":
             return
         outcome = self._run.outcome
         ends = outcome is not None and outcome.kind in ("cancelled", "failed")
         undoable = (each.compensable or each.kind in ("call", "spawn", "map") for each in self.steps.values())
-        if outcome is None or step.kind == "compensation" or (ends and any(undoable)):
+        if step.kind == "compensation" or (ends and any(undoable)):
             write = self.next_revision(step, "due", detail={"error": CUT_SHORT})._replace(attempts=0)
             self._write_late(step, write, emitted)
 

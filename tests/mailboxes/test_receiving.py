@@ -8,7 +8,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from bikesched import Bikesched, JobFailed, Mailbox, TypedEvent, WaitTimeout, current_step
+from bikesched import Bikesched, JobFailed, Mailbox, Stream, TypedEvent, WaitTimeout, current_step
 from bikesched.testing import Harness
 from tests.mailboxes.support import INBOX, drain, reader, unread
 from tests.support.nodes import ONCE, QUICK, reaches
@@ -125,6 +125,31 @@ async def test_a_running_step_is_interrupted_at_once_and_not_run_again(node, sou
     assert await handle.result(20) == 7
     assert attempts == [1]
     assert [step.name for step in (await handle.info()).steps if step.interrupted] == ["think"]
+
+
+@pytest.mark.parametrize("case", ["first attempt", "second attempt", "with abort"])
+async def test_a_step_that_is_cancelled_as_its_handler_returns_keeps_its_items(node, case):
+    words, aborted = Stream("words", int), []
+
+    async def talk():
+        step = current_step()
+        step.emit(words, step.attempt)
+        if case == "second attempt" and step.attempt == 1:
+            raise ConnectionError
+        await node.send(INBOX, "k", 0)
+        await asyncio.Event().wait()
+
+    @node.handler("talk", retry=QUICK)
+    async def talks(job):
+        step = asyncio.create_task(job.step("talk", talk, abort=aborted.append if case == "with abort" else None))
+        await job.receive("stop", INBOX, "k")
+        step.cancel()
+
+    handle = await node.schedule(talks)
+    await handle.result(20)
+    assert [item.value async for item in handle.stream(words)] == [1 + (case == "second attempt")]
+    assert [step.name for step in (await handle.info()).steps if step.interrupted] == ["talk"]
+    assert len(aborted) == (case == "with abort")
 
 
 @pytest.mark.parametrize("then", ["receives", "returns", "sleeps"])

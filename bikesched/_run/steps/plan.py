@@ -25,6 +25,7 @@ from bikesched._run.execution import Mode
 from bikesched._run.in_process import process_call
 from bikesched._run.limits.admission import admit, leave_line, refuse_impossible, release
 from bikesched._run.limits.retry_after import heed_retry_after
+from bikesched._run.mark import CUT_SHORT
 from bikesched._run.outcome import Outcome, judge
 from bikesched._run.output import close_attempt
 from bikesched._run.protocols import StepContext
@@ -267,11 +268,14 @@ class Plan:
         return value
 
     def _record_interruption(self, step: Step) -> None:
-        """If the handler has cancelled the attempt, its items stay. For that, a later attempt needs a record too."""
-        journal, by_handler = self.run.journal, self.run.outcome is None
+        """If the handler cancelled the attempt, or returned without waiting for it, what it has emitted stays."""
+        journal, outcome = self.run.journal, self.run.outcome
+        by_handler = outcome is None or outcome.kind == "succeeded"
         emitted = self.emitted(kept=by_handler, interrupted=True)
-        if by_handler and emitted is not None and step.state == "due":
-            write = self.next_revision(step, "due", error=step.error and step.error_info)
+        if by_handler:
+            # An unknown call of the fallback needs the function's error, to be made again.
+            error = step.error_info if step.error and "fallback" in step.unknown_calls else CUT_SHORT
+            write = self.next_revision(step, "due", error=error)
             journal._write_late(step, write._replace(attempts=step.attempts - 1), emitted)
         else:
             journal.record_cut_short(step, emitted)
