@@ -27,6 +27,7 @@ from bikesched import (
     StepEnded,
 )
 from bikesched._app import bridge
+from bikesched._app.client import Client
 from bikesched._base.retries import error_text
 
 try:
@@ -153,7 +154,7 @@ class _Reading(NamedTuple):
     limits: Sequence[LimitInfo] = ()
 
 
-async def _read_backlog(bikesched: Bikesched) -> _Reading:
+async def _read_backlog(bikesched: Client) -> _Reading:
     admin = bikesched.admin
     return _Reading(await admin.queues(), await admin.groups(limit=LARGEST_GROUPS), await admin.limits())
 
