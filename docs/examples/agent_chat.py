@@ -147,9 +147,8 @@ async def chat(job: Job[Chat]) -> None:
     if ending == "failed":
         logging.error("chat %s has no answer", job.payload.id, exc_info=run.exception())
     await job.emit("ended", TRANSCRIPT, Notice(kind=ending, id=question.id))
-    await job.restart(
-        Chat(id=job.payload.id, history=recent(history or job.payload.history))
-    )  # so that a replay covers one question
+    # A restart after each question keeps replays short, however long the chat gets.
+    await job.restart(Chat(id=job.payload.id, history=recent(history or job.payload.history)))
 
 
 def recent(history: list[ModelMessage]) -> list[ModelMessage]:

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, overload
+from typing import Any, cast, overload
 from uuid import UUID
 
 from pydantic import JsonValue
@@ -48,7 +48,7 @@ class Waiter(ExternalEventWaiter):
             raise permanent(ExternalEventError(f"there was no answer within {timeout}")) from expiry
         if answer.failure is not None:
             raise permanent(ExternalEventError(answer.failure))
-        return answer.payload
+        return cast(JsonValue, answer.payload)
 
 
 async def _new_token() -> str:
