@@ -22,7 +22,6 @@ from bikesched._node.services.results import Results
 from bikesched._node.worker import CLEANUP_TIMEOUT, Worker, poll_interval
 from bikesched._run.execution import Executor
 from bikesched._run.handler import FailureHandler, Handler
-from bikesched._run.limits.reserves import Reserves
 from bikesched._run.node_context import Middleware, NodeContext
 from bikesched._run.process_checks import check_process_handlers
 from bikesched._run.run import Run
@@ -31,6 +30,7 @@ from bikesched._store.connector import Connector
 from bikesched._store.database import Database
 from bikesched._store.jobs import JobStore
 from bikesched._store.lanes import LaneKey
+from bikesched._store.limit_reserves import Reserves
 from bikesched._store.limits import LimitStore
 from bikesched._store.listener import Listener
 from bikesched._store.notifications import JobsEnded, Notification, StreamsChanged

@@ -14,8 +14,8 @@ from bikesched._model.shared_limits import Limit, cost_of, limit_of
 from bikesched._model.streams import Stream, stream_of
 from bikesched._run.arguments import checked
 from bikesched._run.job_calls import call_job
-from bikesched._run.limits.permit import Permit, charge
 from bikesched._run.output import HANDLER_STEP, Output, OutputOwner, item_text
+from bikesched._run.permit import Permit, charge
 from bikesched._store.dispatch import ClaimedJob
 
 T = TypeVar("T")

@@ -15,9 +15,9 @@ from bikesched._model.observations import Observers
 from bikesched._model.tallies import Tallies
 from bikesched._run.execution import Executor
 from bikesched._run.handler import FailureHandler, Handler
-from bikesched._run.limits.reserves import Reserves
 from bikesched._run.receivers import Receivers
 from bikesched._store.database import Database
+from bikesched._store.limit_reserves import Reserves
 from bikesched._store.steps import StepStore
 
 Middleware = Callable[[Any, Callable[[], Awaitable[object]]], Awaitable[object]]

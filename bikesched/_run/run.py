@@ -24,12 +24,12 @@ from bikesched._run.countdown import Countdown
 from bikesched._run.handler import Handler
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal
-from bikesched._run.limits.retry_after import heed_retry_after, retry_afters
 from bikesched._run.mark import Mark
 from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import Outcome, judge, permanent
 from bikesched._run.output import Output
 from bikesched._run.outside_steps import JOINED_TIMEOUT, OutsideSteps
+from bikesched._run.retry_after import heed_retry_after, retry_afters
 from bikesched._store.dispatch import ClaimedJob
 
 logger = logging.getLogger("bikesched")

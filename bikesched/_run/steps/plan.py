@@ -23,13 +23,13 @@ from bikesched._run.context import CurrentStep, current_step, stepping
 from bikesched._run.context_variables import restore
 from bikesched._run.execution import Mode
 from bikesched._run.in_process import process_call
-from bikesched._run.limits.admission import admit, leave_line, refuse_impossible, release
-from bikesched._run.limits.retry_after import heed_retry_after
 from bikesched._run.mark import CUT_SHORT
 from bikesched._run.outcome import Outcome, judge
 from bikesched._run.output import close_attempt
 from bikesched._run.protocols import StepContext
+from bikesched._run.retry_after import heed_retry_after
 from bikesched._run.step import Call, Step
+from bikesched._run.steps.admission import admit, leave_line, refuse_impossible, release
 from bikesched._run.steps.timed_call import TimedCall
 from bikesched._run.worker_waits import wait_for_worker
 from bikesched._run.workers.crossing import is_outcome_lost

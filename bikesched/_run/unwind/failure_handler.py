@@ -12,10 +12,10 @@ from bikesched._run.blocking_handlers import call_blocking_failure_handler
 from bikesched._run.execution import handler_mode
 from bikesched._run.job import Job
 from bikesched._run.job.steps import PlanT
-from bikesched._run.limits.retry_after import heed_retry_after
 from bikesched._run.outcome import judge
 from bikesched._run.output import close_attempt
 from bikesched._run.protocols import JobContext
+from bikesched._run.retry_after import heed_retry_after
 from bikesched._run.step import UNWINDING
 from bikesched._run.unwind.retries import with_least_attempts
 

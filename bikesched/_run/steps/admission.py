@@ -10,8 +10,8 @@ from collections.abc import Callable
 from bikesched._base.errors import InvalidArgument
 from bikesched._base.tasks import spawn
 from bikesched._model.shared_limits import Need
-from bikesched._run.limits.permit import Permit
 from bikesched._run.outcome import permanent
+from bikesched._run.permit import Permit
 from bikesched._run.protocols import StepContext
 from bikesched._run.step import Step
 from bikesched._run.steps.timed_call import TimedCall

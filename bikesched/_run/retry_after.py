@@ -8,8 +8,8 @@ from dataclasses import replace
 from bikesched._base.errors import ErrorInfo
 from bikesched._base.odd_exceptions import is_a, leaves
 from bikesched._model.shared_limits import RetryAfter
-from bikesched._run.limits.permit import keep_run_until
 from bikesched._run.outcome import Outcome
+from bikesched._run.permit import keep_run_until
 from bikesched._run.protocols import WaitContext
 from bikesched._run.step import Step
 from bikesched._store.limits import count_retry_after

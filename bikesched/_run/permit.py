@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 
 from bikesched._model.shared_limits import Limit, Need
 from bikesched._run.branches import Branches
-from bikesched._run.limits.reserves import Reserve
 from bikesched._run.node_context import NodeContext
+from bikesched._store.limit_reserves import Reserve
 from bikesched._store.limits import Charge, Grant, Places
 
 LATE = 0.02  # seconds between a grant and the call, from which the rate must be told of the later time

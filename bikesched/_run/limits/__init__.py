@@ -1,1 +1,0 @@
-"""Steps within limits: getting room, paying for it, and `RetryAfter`."""
