@@ -121,7 +121,7 @@ class Workload:
 
     async def pipeline(self, job):
         first, last = ("fetch", "retired") if self._version == 1 else ("added", "fetch")
-        await self._step(job, first)
+        await self._step(job, first, catch_up=first == "added")
         await asyncio.gather(self._step(job, "left"), self._step(job, "flaky"), job.sleep("rest", 0.1))
         await self._step(job, last)
 
@@ -149,8 +149,8 @@ class Workload:
         results = [await job.call("eldest", "child", 0), *await job.map("rest", "child", range(1, CHILDREN))]
         self._ledger.note("children", job.id, *sorted(results))
 
-    async def _step(self, job, name):
-        self._ledger.note("saw", job.id, name, await job.step(name, self._work))
+    async def _step(self, job, name, **options):
+        self._ledger.note("saw", job.id, name, await job.step(name, self._work, **options))
 
     async def _work(self) -> str:
         token = self._token()
