@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -55,14 +55,15 @@ def transaction(alias: str) -> Iterator[tuple[object, BlockingAdapter]]:
 def _adapter(connection: Any) -> BlockingAdapter:
     from bikesched._store.psycopg_adapter import BlockingAdapter
 
-    connection.cursor().close()  # connects if need be, and makes Django's checks of the thread and the connection
-    with _as_a_query(connection):
-        connection.connection.fileno()  # raises Django's own error if it is closed, so that Django replaces it
+    connection.validate_thread_sharing()
+    connection.close_if_health_check_failed()
+    connection.ensure_connection()
+    if connection.connection.closed:
+        connection.cursor()  # raises Django's own error, which makes Django replace the connection
     return BlockingAdapter(connection.connection, partial(_as_a_query, connection))
 
 
-@contextmanager
-def _as_a_query(connection: Any) -> Iterator[None]:
+def _as_a_query(connection: Any) -> AbstractContextManager[object]:
     connection.validate_no_broken_transaction()
-    with connection.wrap_database_errors:
-        yield
+    translating: AbstractContextManager[object] = connection.wrap_database_errors
+    return translating

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
+from uuid import UUID
 
 import psycopg
 from psycopg.abc import Buffer
@@ -33,12 +34,18 @@ class _JsonbText(_Text):
         return str(data[1:], "utf-8")  # the first byte is the format's version
 
 
-def _stock_loader(name: str) -> type[Any] | None:
-    return psycopg.adapters.get_loader(psycopg.adapters.types[name].oid, Format.BINARY)
+class _Uuid(Loader):
+    format = Format.BINARY
+
+    def load(self, data: Buffer) -> UUID:
+        return UUID(bytes=bytes(data))
 
 
 # Results come as asyncpg gives them, whatever loaders the application has registered on its connection.
-_LOADERS = {"text": _Text, "json": _Text, "jsonb": _JsonbText, "uuid": _stock_loader("uuid")}
+_LOADERS = [
+    (psycopg.adapters.types[name].oid, loader)
+    for name, loader in {"text": _Text, "json": _Text, "jsonb": _JsonbText, "uuid": _Uuid}.items()
+]
 
 
 class _PsycopgAdapter(Adapter, Generic[Driver]):
@@ -119,9 +126,8 @@ def _statement(
     cursor: psycopg.Cursor[Any] | psycopg.AsyncCursor[Any], sql: str, arguments: Sequence[object]
 ) -> dict[str, Any]:
     """Nothing is prepared, so it works through any pooler. Binary results depend on no setting, such as DateStyle."""
-    for name, loader in _LOADERS.items():
-        if loader is not None:
-            cursor.adapters.register_loader(name, loader)
+    for oid, loader in _LOADERS:
+        cursor.adapters.register_loader(oid, loader)
     parameters = [None if argument is None else _as_text(argument) for argument in arguments]
     return {"query": sql, "params": parameters, "prepare": False, "binary": True}
 

@@ -10,7 +10,7 @@ from uuid import uuid4
 import django
 import psycopg
 from django.conf import settings
-from django.db import connections, transaction
+from django.db import connections
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import namedtuple_row
 from psycopg.types.string import TextBinaryLoader, TextLoader
@@ -75,8 +75,7 @@ class Caller:
     @asynccontextmanager
     async def savepoint_that_rolls_back(self):
         if self.kind == "Django":
-            savepoint = await self.run(transaction.savepoint, self.connection.alias)
-            undo = partial(transaction.savepoint_rollback, savepoint, self.connection.alias)
+            undo = partial(self.connection.savepoint_rollback, await self.run(self.connection.savepoint))
         elif self.kind.startswith("psycopg"):
             await self.run(self.connection.execute, "SAVEPOINT s")
             undo = partial(self.connection.execute, "ROLLBACK TO s")

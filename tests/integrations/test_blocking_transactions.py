@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from bikesched import JobFailed, current_step
 from tests.integrations.connections import django_alias, engine_on
+from tests.node.test_pooler import PGBOUNCER, pooled  # noqa: F401
 from tests.support.nodes import ONCE, QUICK
 from tests.support.waiting import until
 
@@ -137,6 +138,24 @@ async def test_djangos_on_commit_runs_after_the_commit_and_a_broken_block_is_no_
     with pytest.raises(JobFailed, match="TransactionManagementError"):
         await (await node.schedule("write", 2)).result(20)
     assert (committed, await numbers()) == ([1], [1])
+
+
+@pytest.mark.skipif(PGBOUNCER is None, reason="PgBouncer is not installed")
+async def test_behind_pgbouncer(make_node, pooled, numbers):  # noqa: F811
+    def insert(given, number: int) -> None:
+        execute(given, f"INSERT INTO numbers VALUES ({number})")
+        if current_step().attempt == 1:
+            raise RuntimeError("once")
+
+    async with make_node(pooled, poll_interval=0.05) as node:
+
+        @node.handler("write", retry=QUICK)
+        async def write(job):
+            await job.transaction("Django", insert, 1, using=django_alias(pooled))
+            await job.transaction("SQLAlchemy", insert, 2, using=sessionmaker(engine_on(pooled)))
+
+        await (await node.schedule("write")).result(20)
+    assert await numbers() == [1, 2]
 
 
 async def test_an_async_sessionmaker_on_psycopg(node, dsn, numbers):

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 from bikesched import Bikesched, FixedRate, InvalidArgument, JobScheduled, SerializationError, TypedJob, WrongType
 from bikesched._store.inserts import MAX_ROWS
 from tests.integrations.connections import KINDS, caller_on, django_alias, engine_on
-from tests.node.test_pooler import pooled  # noqa: F401
+from tests.node.test_pooler import PGBOUNCER, pooled  # noqa: F401
 from tests.support.waiting import until
 
 AWKWARD = "a \"b\" \\ {c,NULL} 'd' %s $1 é🚲\n"
@@ -59,6 +59,7 @@ async def test_writes_share_the_fate_of_the_transaction_and_of_a_savepoint(node,
     await share_the_fate_of_transactions(node, dsn, db)
 
 
+@pytest.mark.skipif(PGBOUNCER is None, reason="PgBouncer is not installed")
 async def test_the_same_behind_pgbouncer(make_node, pooled, db):  # noqa: F811
     async with make_node(pooled, poll_interval=0.05) as node:
         await share_the_fate_of_transactions(node, pooled, db)
