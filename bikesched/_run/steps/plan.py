@@ -13,6 +13,7 @@ from typing import Any
 
 from bikesched._base.errors import ErrorInfo, SerializationError, StepFailed, Suspended, UsageError, WaitTimeout
 from bikesched._base.odd_exceptions import is_a, is_frozen
+from bikesched._codec.annotations import is_async
 from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.observations import StepEnded
@@ -87,7 +88,7 @@ class Plan:
 
     def call(self, step: Step) -> Awaitable[Any]:
         """One call of the function. A plan that records the step itself returns NOTHING."""
-        return self.invoke(self.fn, self.args, may_release=self.kind != "compensation", process=self.process)
+        return self.invoke(self.fn, self.args, "function", self.kind != "compensation", self.process)
 
     def call_fallback(self, step: Step, error: ErrorInfo) -> Awaitable[Any]:
         assert self.fallback is not None
@@ -114,7 +115,7 @@ class Plan:
         """Ends the attempt's emitting. Store this with the attempt's record, which then decides if its items stay."""
         current = stepping.get()
         assert current is not None
-        effect = close_attempt(self.run, current.name, kept, interrupted)
+        effect = None if self.run.output is None else close_attempt(self.run, current.name, kept, interrupted)
         current._ended = True
         return effect
 
@@ -160,6 +161,8 @@ class Plan:
             fn, args, mode = process_call(fn, args), (), "process"
         if self.limits is not None and (permit := current_step()._permit) is not None:
             permit.begin()
+        if mode is None and self.timeout is None and is_async(fn):
+            return fn(*args)  # type: ignore[no-any-return]
         wait = partial(wait_for_worker, self.run, may_release)
         executor, caller = self.run.node.executor, (self.run.id, current_step().name, call)
         if self.timeout is None:
@@ -233,8 +236,8 @@ class Plan:
         step.attempts += 1
         current = self.current(step)
         current._permit = permit
-        variables, exception = copy_context(), None
         token = stepping.set(current)
+        variables, exception = copy_context(), None
         try:
             try:
                 if permit is not None:
@@ -258,8 +261,8 @@ class Plan:
             elif value is not NOTHING:
                 value = await self.succeed(step, value)
         finally:
-            stepping.reset(token)
             restore(variables)
+            stepping.reset(token)
         if run.node.observers:
             took = time.monotonic() - self.started
             run.node.observers.tell(
