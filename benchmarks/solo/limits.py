@@ -13,7 +13,8 @@ from bikesched import Bikesched, Job, Limit, Rate
 ROUNDS = 3
 STEPS = 5
 ROOMY = Limit("roomy", rate=Rate(100_000_000, per=60), concurrency=10_000)
-TIGHT = Limit("tight", rate=Rate(20_000, per=2))
+BUDGET, WINDOW = 50_000, 5
+TIGHT = Limit("tight", rate=Rate(BUDGET, per=WINDOW))
 CLOSED = Limit("closed", rate=Rate(1, per=86_400))
 KEYED = Limit("keyed", rate=Rate(10, per=1), concurrency=1)
 COMMITS = "SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint"  # only transactions that write have an id
@@ -73,7 +74,7 @@ async def limit_with_room(dsn: str, scale: float) -> list[Figure]:
 
 
 async def limit_overloaded(dsn: str, scale: float) -> list[Figure]:
-    windows, node = max(int(15 * scale), 3), Bikesched(dsn)
+    windows, node = max(int(8 * scale), 3), Bikesched(dsn)
     calls: list[tuple[float, int]] = []
 
     async def call(cost: int) -> None:
@@ -83,20 +84,21 @@ async def limit_overloaded(dsn: str, scale: float) -> list[Figure]:
     async def costly(job: Job[int]) -> None:
         await job.step("call", call, cost := 50 + job.payload * 37 % 101, limits={TIGHT: cost})
 
-    await _store(dsn, "costly", 400 * (windows + 2))  # twice what the budget lets through
+    await _store(dsn, "costly", BUDGET // 50 * (windows + 2))  # twice what the budget lets through
     async with node:
-        await asyncio.sleep(2.1 * (windows + 1) + 1)
+        await asyncio.sleep((WINDOW + 0.2) * (windows + 1))
     # From the call that fills one window to the call that fills a later one, so that no window is counted in part.
     spent, filled_at = 0, []
     for at, cost in calls:
         spent += cost
-        if spent > 20_000 * len(filled_at) + 10_000:
+        if spent > BUDGET * (len(filled_at) + 0.5):
             filled_at.append((at, spent))
     (first_at, first), (last_at, last) = filled_at[1], filled_at[-1]
-    fullest = max(sum(cost for at, cost in calls if start <= at < start + 2) for start, _ in calls)
+    used = (last - first) / (last_at - first_at) * WINDOW / BUDGET
+    fullest = max(sum(cost for at, cost in calls if start <= at < start + WINDOW) for start, _ in calls)
     return [
-        Figure("Of a budget, used under overload", (last - first) / (last_at - first_at) / 100, "%", at_least=95),
-        Figure("Its fullest window", fullest / 200, "%", at_most=100),
+        Figure("Of a budget, used under overload", used * 100, "%", at_least=95),
+        Figure("Its fullest window", fullest / BUDGET * 100, "%", at_most=100),
     ]
 
 

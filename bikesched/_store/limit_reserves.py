@@ -16,6 +16,7 @@ from bikesched._store.limits import Charge, Grant, LimitStore, Places, Refusal
 
 PERIOD = 0.25  # seconds that a reserve lasts at most, and over which demand is measured
 BUSY_FROM = 16  # attempts in a period
+HEADROOM = 8  # a reserve is this many times the recent demand, so that it outlasts a rise
 LARGEST_SHARE = 4  # a reserve is at most this fraction of its limit
 
 
@@ -56,6 +57,12 @@ class Reserves:
         self._demand: dict[Limit, _Demand] = {}
         self._earlier_demand: dict[Limit, _Demand] = {}
         self._period_ends = 0.0
+
+    def coming(self, needs: list[Need]) -> list[asyncio.Future[Grant | Refusal]]:
+        """The requests for reserves that are under way, if all the needs have one or a reserve."""
+        if all(need.limit in self._asked or need.limit in self._open for need in needs):
+            return [self._asked[need.limit] for need in needs if need.limit in self._asked]
+        return []
 
     def take(self, needs: list[Need]) -> list[Reserve] | None:
         """The reserve that each of the needs was taken from, or None if not all can be."""
@@ -105,7 +112,7 @@ class Reserves:
             self.close(need.limit)
         earlier = self._earlier_demand.get(need.limit, demand)
         if max(demand.attempts, earlier.attempts) >= BUSY_FROM and not (demand.refused or need.limit in self._asked):
-            self._ask(need, demand, 2 * max(demand.cost, earlier.cost), now)
+            self._ask(need, demand, HEADROOM * max(demand.cost, earlier.cost), now)
         return None
 
     def _ask(self, need: Need, demand: _Demand, cost: int, now: float) -> None:

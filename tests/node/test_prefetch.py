@@ -118,15 +118,14 @@ async def test_a_new_limit_holds_for_jobs_that_were_handed_back_unstarted(backlo
     # Slow jobs can overtake a batch of quick ones, which are in no group and so have no group's rate.
     overtaken = set(range(QUICK_JOBS)) - {number for number, _ in backlog.started}
     await asyncio.gather(*(backlog.handles[number].cancel() for number in overtaken))
-    successor, first_starts = make_node(), []
+    successor, starts = make_node(), []
 
     @successor.handler("job", **limit)
     async def job(job):
-        if job.payload not in backlog.inside:
-            first_starts.append(job.payload)
+        starts.append(job.payload)  # those that were interrupted start again, and count too
 
     await successor.start()
-    await until(lambda: len(first_starts) >= 5)
+    await until(lambda: len(starts) >= 5)
     await until(lambda: not is_dispatching(successor))
     await until(partial(has_running, db, 0))
-    assert len(first_starts) == 5
+    assert len(starts) == 5

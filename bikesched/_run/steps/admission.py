@@ -34,8 +34,14 @@ async def admit(
     if any(need.impossible for need in needs):
         return Permit(run)  # the attempt fails: see `refuse_impossible`
     # A step that has waited may have been promised room, which it must take.
-    if step.state == "new" and (reserves := limits.take(needs)) is not None:
-        return Permit.reserved(run, needs, reserves)
+    if step.state == "new":
+        if (reserves := limits.take(needs)) is None and (coming := limits.coming(needs)):
+            await asyncio.wait(coming)
+            if run.outcome is not None:
+                return None
+            reserves = limits.take(needs)
+        if reserves is not None:
+            return Permit.reserved(run, needs, reserves)
     share = f"{run.handler.job.name}\t{run.claim['group_key'] or ''}" if run.handler.limits.fair else None
     answer = await _request(run, Asker(run.id, step.name, share), needs)
     if isinstance(answer, Grant):

@@ -33,7 +33,7 @@ BEGIN
 
     seconds := 0;
     FOR n IN 1 .. cardinality(budgets) LOOP
-        wait := bikesched_budget_wait(budgets[n], costs[n], places[n], NULL, promised);
+        wait := bikesched_budget_wait(budgets[n], costs[n], places[n], CASE WHEN promised THEN arrival END, promised);
         IF wait IS NULL THEN
             verdict := 'unfit';
         ELSIF NOT promised AND EXISTS (SELECT FROM bikesched_limit_lines l WHERE l.blocked_on = budgets[n]) THEN

@@ -23,11 +23,11 @@ END $$;
 -- A woken step takes a moment to come, so it is woken that long before a rate has room for it. It then waits in its
 -- slot, which it could not do while the test harness keeps the clock still.
 CREATE OR REPLACE FUNCTION bikesched_wake_ahead() RETURNS double precision
-STABLE RETURN CASE WHEN to_regclass('bikesched_test_clock') IS NULL THEN 0.1 ELSE 0 END;
+STABLE RETURN CASE WHEN to_regclass('bikesched_test_clock') IS NULL THEN 0.2 ELSE 0 END;
 
 -- In how many seconds a budget has room for that cost and those places: 0 if now, infinite if time will not help, and
 -- NULL if they can never fit. `arrival` is that of a step in line, which goes before what is kept for later steps.
--- With `promised`, it asks for what a promise has set aside, so no promise counts.
+-- A step that has been `promised` its share leaves room only for the promises to earlier steps.
 CREATE OR REPLACE FUNCTION bikesched_budget_wait(
     budget bytea, cost bigint, places bigint, arrival bigint DEFAULT NULL, promised boolean DEFAULT false
 ) RETURNS double precision LANGUAGE plpgsql AS $$
@@ -41,7 +41,8 @@ BEGIN
     INTO b FROM bikesched_budgets own JOIN bikesched_limits l ON l.name = ANY (ARRAY[own.name])
     CROSS JOIN LATERAL (
         SELECT coalesce(sum(p.cost), 0) AS cost, coalesce(sum(p.places), 0) AS places FROM bikesched_limit_promises p
-        WHERE p.digest = budget AND NOT promised AND (p.kept AND p.arrival >= bikesched_budget_wait.arrival) IS NOT TRUE
+        WHERE p.digest = budget AND CASE WHEN promised THEN NOT p.kept AND p.arrival < bikesched_budget_wait.arrival
+                                         ELSE (p.kept AND p.arrival >= bikesched_budget_wait.arrival) IS NOT TRUE END
     ) aside
     WHERE own.digest = budget;
     IF cost > b.rate_count OR places > b.concurrency THEN
