@@ -41,7 +41,8 @@ async def heed_retry_after(run: WaitContext, verdict: Outcome, step: Step | None
     if step is None:
         counted = "", run.claim["attempt"], sum(each.settled for each in run.journal.steps.values()), False
     else:
-        counted = step.name, step.attempts, 0, step.error is None
+        # A poll's attempts start anew after each check that does not raise.
+        counted = step.name, step.attempts, 0, step.kind == "poll" and step.error is None
     delay, uses_attempt = 0.0, False
     for after in {each.after for each in raised}:
         seconds, uses_attempt = await node.database.for_engine.run(

@@ -27,9 +27,9 @@ async def elapsed(harness, unit):
     return int((await harness.now() - START).total_seconds() // unit)
 
 
-@pytest.mark.parametrize("where", ["step", "handler"])
+@pytest.mark.parametrize("where", ["step", "compensable step", "handler"])
 async def test_it_uses_no_attempt_until_they_have_come_for_a_day(app, harness, where):
-    tries = []
+    tries, undo = [], print if where == "compensable step" else None
 
     async def refused(attempt=None) -> None:
         tries.append((await elapsed(harness, 3600), attempt or current_step().attempt))
@@ -37,7 +37,7 @@ async def test_it_uses_no_attempt_until_they_have_come_for_a_day(app, harness, w
 
     @app.handler("job", retry=Retry(attempts=2))
     async def ask(job):
-        await (job.step("ask", refused) if where == "step" else refused(job.attempt))
+        await (refused(job.attempt) if where == "handler" else job.step("ask", refused, compensate=undo))
 
     handle = await app.schedule(ask)
     await harness.advance(timedelta(days=2))

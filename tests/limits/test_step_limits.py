@@ -9,6 +9,8 @@ import pytest
 
 from bikesched import Bikesched, InvalidArgument, JobFailed, Limit, Rate, Retry, WrongType, current_step
 from bikesched._model import shared_limits
+from bikesched import DatabaseUnavailable
+from bikesched._store.session import Session
 from tests.limits.support import results
 from tests.support.nodes import ONCE, node_of, reaches
 from tests.support.waiting import until
@@ -301,9 +303,58 @@ async def test_a_busy_node_serves_steps_from_a_reserve_and_gives_the_rest_back(n
     assert total == 4000 and entries < 1500
 
 
-@pytest.mark.parametrize(
-    ("limits", "then", "message"),
-    [
+async def test_a_step_that_its_handler_cancels_leaves_the_line(calls):
+    give_up = asyncio.Event()
+
+    async def until_told() -> None:
+        await give_up.wait()
+
+    @calls.app.handler("race")
+    async def race(job):
+        costly = asyncio.create_task(job.step("costly", int, limits={TOKENS: 100}))
+        await job.step("other", until_told)
+        costly.cancel()
+        await job.step("stay", asyncio.sleep, 3600)
+
+    await calls.make("first", {TOKENS: 50})
+    await calls.app.schedule(race)
+    await until(calls.leftovers)
+    await calls.make("cheap", {TOKENS: 1})
+    give_up.set()
+    await until(lambda: "cheap" in calls.labels)
+
+
+async def test_an_entry_dated_in_the_future_stalls_a_rate_for_one_window_only(calls):
+    await (await calls.make("first", {TOKENS: 100})).result()
+    await calls.db.execute("UPDATE bikesched_starts SET at = at + interval '1 day'")
+    await calls.make("second", {TOKENS: 1})
+    await calls.harness.advance(61)
+    assert calls == [("first", 0), ("second", 1)]
+
+
+async def test_a_place_that_a_lost_statement_took_is_freed(make_node, db, monkeypatch):
+    node, call, lost = make_node(node_timeout=2), Session.call, []
+
+    async def lose_an_answer(session, function, *arguments):
+        rows = await call(session, function, *arguments)
+        if function == "use_limits" and not lost:
+            lost.extend(await db.fetch("TABLE bikesched_limit_holders"))
+            raise DatabaseUnavailable("no answer")
+        return rows
+
+    @node.handler("job")
+    async def work(job):
+        await job.step("one", int, limits=SINGLE)
+
+    monkeypatch.setattr(Session, "call", lose_an_answer)
+    await node.start()
+    await (await node.schedule(work)).result(20)
+    await db.execute("INSERT INTO bikesched_limit_holders VALUES ($1, $2, $3, $4)", *lost[0])  # it arrives once more
+    await (await node.schedule(work)).result(20)
+
+
+async def test_a_bad_cost_fails_at_once(calls):
+    for limits, then, message in [
         ({TOKENS: 101}, None, "a cost of 101 can never fit limit 'tokens'"),
         ({SINGLE.of("k"): 2}, None, "a cost of 2 can never fit limit 'single' of 'k'"),
         ({TOKENS: -1}, None, "the cost for limit 'tokens' must be from 0"),
@@ -311,14 +362,12 @@ async def test_a_busy_node_serves_steps_from_a_reserve_and_gives_the_rest_back(n
         ("tokens", None, "limits must be a Limit"),
         (TOKENS, lambda: current_step().spend(TOKENS, float("nan")), "the cost for limit 'tokens' must be finite"),
         (SINGLE, lambda: current_step().spend(SINGLE, 1), "limit 'single' has no rate"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-async def test_a_bad_cost_fails_at_once(calls, limits, then, message):
-    handle = await calls.make("bad", limits, then, step={"retry": Retry(delay=3600)})
-    with pytest.raises(JobFailed, match=message):
-        await handle.result(20)
-    assert bool(calls) == bool(then) and await calls.leftovers() == {}
+    ]:
+        handle = await calls.make(message, limits, then, step={"retry": Retry(delay=3600)})
+        with pytest.raises(JobFailed, match=message):
+            await handle.result(20)
+        assert (message in calls.labels) == bool(then)
+    assert await calls.leftovers() == {}
 
 
 def test_a_limit_is_declared_one_way():

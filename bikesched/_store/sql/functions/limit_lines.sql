@@ -205,7 +205,7 @@ BEGIN
     SELECT array_agg(job_id) AS ids, array_agg(least(since, bikesched_now())) AS due INTO woken FROM (
         SELECT d.job_id, min(d.started_at) AS since FROM due d
         WHERE (SELECT d.name = ANY (j.awaiting) FROM bikesched_jobs j WHERE j.id = d.job_id) GROUP BY d.job_id) job;
-    PERFORM bikesched_enqueue(woken.ids, woken.due),
+    PERFORM bikesched_notify_running_waiters(job_ids), bikesched_enqueue(woken.ids, woken.due),
             bikesched_add_to_inbox('job', NULL, ARRAY(
                 SELECT j.id FROM bikesched_jobs j
                 WHERE j.id = ANY (bikesched_without(job_ids, suspended)) AND j.ended_at IS NULL));

@@ -121,6 +121,8 @@ BEGIN
             UPDATE bikesched_limits l
             SET rate_count = new.rate_count, rate_per = new.rate_per, concurrency = new.concurrency, declared_by = node
             WHERE l.name = new.name AND l.declared_by = old.declared_by;
+            -- Retention may have deleted it meanwhile.
+            INSERT INTO bikesched_limits SELECT new.* WHERE add AND NOT FOUND ON CONFLICT DO NOTHING;
             old.declared_by := node;
             IF old IS DISTINCT FROM new THEN  -- those in line may fit sooner now
                 UPDATE bikesched_budgets SET ready_at = '-infinity' WHERE ctid = ANY (ARRAY(

@@ -35,13 +35,12 @@ BEGIN
     RETURN false;
 END $$;
 
--- Tells the running jobs that wait for these topics to look at their waits. A notification holds 8,000 bytes.
-CREATE OR REPLACE FUNCTION bikesched_notify_running_waiters(topics bytea[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Tells those of these jobs that are running to look at their waits. A notification holds 8,000 bytes.
+CREATE OR REPLACE FUNCTION bikesched_notify_running_waiters(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM bikesched_notify(E'events\n' || string_agg(id::text, E'\n')) FROM (
         SELECT j.id, row_number() OVER () / 200 AS page FROM bikesched_jobs j
-        WHERE j.id = ANY (ARRAY(SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (topics)))
-          AND j.node_id IS NOT NULL) running
+        WHERE j.id = ANY (ids) AND j.node_id IS NOT NULL) running
     GROUP BY page;
 END $$;
 
@@ -138,7 +137,9 @@ BEGIN
             WHERE (SELECT j.awaiting IS NOT NULL FROM bikesched_jobs j WHERE j.id = left_over.id);
             more := more OR FOUND AND cardinality(candidates) > batch;
             blocked := blocked OR FOUND;
-            PERFORM bikesched_notify_running_waiters(by_kind.events) WHERE by_kind.events IS NOT NULL;
+            PERFORM bikesched_notify_running_waiters(
+                ARRAY(SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (by_kind.events)))
+            WHERE by_kind.events IS NOT NULL;
         END IF;
     END IF;
     RETURN CASE WHEN more THEN 'more' WHEN blocked THEN 'blocked' ELSE 'done' END;
