@@ -7,9 +7,18 @@ from datetime import UTC, datetime
 
 import pytest
 
-from bikesched import Bikesched, InvalidArgument, JobFailed, Limit, Rate, Retry, WrongType, current_step
+from bikesched import (
+    Bikesched,
+    DatabaseUnavailable,
+    InvalidArgument,
+    JobFailed,
+    Limit,
+    Rate,
+    Retry,
+    WrongType,
+    current_step,
+)
 from bikesched._model import shared_limits
-from bikesched import DatabaseUnavailable
 from bikesched._store.session import Session
 from tests.limits.support import results
 from tests.support.nodes import ONCE, node_of, reaches
