@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from bikesched import FixedRate, Rate
+from bikesched import FixedRate, Limit, Rate
 from bikesched._node.peers import Peers
 from bikesched._store.clock_steps import DatabaseClock
 from bikesched._store.nodes import recover
@@ -31,17 +31,21 @@ def dsn(server):
     return server.dsn()
 
 
-@pytest.mark.parametrize("limit", ["rate", "group_rate"])
+@pytest.mark.parametrize("limit", ["rate", "group_rate", "limits"])
 async def test_a_rate_neither_bursts_nor_stalls(server, make_node, limit):
-    starts = []
+    starts, rate = [], Rate(5, per=1)
+
+    async def call() -> None:
+        starts.append(time.monotonic())
+
     for node in (make_node(node_timeout=8), make_node(node_timeout=8)):
 
-        @node.handler("job", **{limit: Rate(5, per=1)})
+        @node.handler("job", **({} if limit == "limits" else {limit: rate}))
         async def note(job):
-            starts.append(time.monotonic())
+            await (job.step("call", call, limits=Limit("stepped", rate=rate)) if limit == "limits" else call())
 
         await node.start()
-    await node.schedule_many("job", range(1000), group="g")
+    await node.schedule_many("job", range(100), group="g")
     for windows, step in enumerate([3, -3, 3600, -7200], start=1):
         await until(lambda windows=windows: len(starts) >= 5 * windows)
         server.step_clock(step)

@@ -179,10 +179,12 @@ BEGIN
         SELECT count(*) AS count, array_agg(id) FILTER (WHERE unused_permit AND task.stricter) AS revoked,
                array_agg(group_digest) FILTER (WHERE gate IN ('group', 'rate')) AS groups,
                array_agg(id) FILTER (WHERE misplaced AND NOT (unused_permit AND task.stricter)) AS misplaced,
+               array_agg(id) FILTER (WHERE retrying AND task.stricter) AS retries,
                max(queue) AS queue, (array_agg(created_at ORDER BY queue DESC, created_at DESC))[1] AS created_at
         INTO found_jobs FROM (
             SELECT j.id, j.queue, j.created_at, j.gate, j.group_digest,
                    j.group_digest IS NOT NULL AND j.gate IS NULL AND j.begun = 0 AS unused_permit,
+                   j.group_digest IS NOT NULL AND j.lane IS NOT NULL AND j.new_attempt AS retrying,
                    j.group_digest IS NOT NULL AND bikesched_is_group_lane(j.lane)
                        <> (SELECT h.fair FROM bikesched_handlers h WHERE h.name = task.name) AS misplaced
             FROM bikesched_jobs j
@@ -192,6 +194,9 @@ BEGIN
         PERFORM bikesched_add_to_inbox('revoke', NULL, bikesched_revoke_permits(found_jobs.revoked));
         PERFORM bikesched_add_to_inbox('group', found_jobs.groups);
         PERFORM bikesched_move_to_own_lanes(found_jobs.misplaced);
+        -- Enqueued again, the new attempts that are due wait for their groups' rates.
+        PERFORM bikesched_enqueue(ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (found_jobs.retries)
+                                          AND num_nonnulls(j.node_id, j.awaiting, j.ended_at) = 0 FOR NO KEY UPDATE SKIP LOCKED));
         budget := budget - found_jobs.count;
         IF budget <= 0 THEN
             UPDATE bikesched_regroupings r SET queue = found_jobs.queue, created_at = found_jobs.created_at
