@@ -18,6 +18,7 @@ class WaitContext(RunIdentity, Protocol):
     outcome: Outcome | None
     unwinding: bool
     claimed: float
+    task: asyncio.Task[None] | None
 
     @property
     def run_timeout(self) -> float | None: ...
@@ -44,7 +45,6 @@ class JobContext(StepContext, Protocol):
     """Enough to give a `Job` to a handler or a failure handler."""
 
     queue: str
-    task: asyncio.Task[None] | None
 
     def extend_timeout(self, seconds: float) -> None: ...
     def cancel(self, reason: str | None = None) -> None: ...

@@ -11,6 +11,7 @@ from uuid import UUID
 LINGER = 1.0  # seconds
 LONGEST_LINGERING_RUN = 30.0  # seconds, after which a run suspends, so that its job can move to another node
 LINGERING_PER_SLOT = 20
+MOST_EMPTY = 50_000  # addresses that are remembered as empty
 
 Lend = Callable[[UUID], AbstractAsyncContextManager[object]]
 
@@ -24,6 +25,7 @@ class Receivers:
 
     def __init__(self) -> None:
         self._by_address: dict[str, dict[Callable[[], None], None]] = {}  # the inner dicts are sets that keep order
+        self._empty: set[str] = set()
         self._lend: Lend | None = None
         self._is_notified: Callable[[], bool] = bool
         self._most_lingering = 0
@@ -40,8 +42,18 @@ class Receivers:
             if not self._by_address[address]:
                 del self._by_address[address]
 
+    def note_empty(self, addresses: Iterable[str]) -> None:
+        """Remember that these have no message, until one is announced. If that is wrong, a run only lingers in vain."""
+        if len(self._empty) >= MOST_EMPTY:
+            self._empty.clear()
+        self._empty.update(addresses)
+
+    def are_empty(self, addresses: set[str]) -> bool:
+        return addresses <= self._empty
+
     def tell(self, addresses: Iterable[str]) -> None:
         for address in addresses:
+            self._empty.discard(address)
             for callback in self._by_address.get(address, ()):
                 callback()
 

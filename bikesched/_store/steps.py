@@ -79,6 +79,7 @@ class WrittenStep(_StepColumns):
     lost: bool  # the job no longer belongs to this run, and nothing was written
     repeated: bool  # this revision was stored already
     cancelled: bool  # the job has been asked to cancel
+    emptied: bool | None  # it is a receive, and has taken the last message of its mailbox
 
 
 WriteResult = WrittenStep | None  # None: the step was stored as it was sent

@@ -12,7 +12,7 @@ import asyncpg
 import pytest
 
 from bikesched import JobHandle, Mailbox
-from tests.mailboxes.support import INBOX, reader, unread
+from tests.mailboxes.support import INBOX, drain, reader, unread
 from tests.stress.conversations import KEPT_BY_CANCELLED, talk, violations
 from tests.stress.ledger import Ledger
 from tests.support.nodes import node_of, reaches
@@ -45,6 +45,35 @@ async def test_senders_race_ends_restarts_cancels_and_kills(seed, producer, dsn,
     overlapping = """SELECT count(*) FROM bikesched_jobs a JOIN bikesched_jobs b USING (payload)
                      WHERE a.created_at < b.created_at AND b.created_at < coalesce(a.ended_at, 'infinity')"""
     assert await db.fetchval(overlapping) == 0
+
+
+@pytest.mark.parametrize("numbered", [False, True], ids=["before the order is stored", "after"])
+async def test_a_replay_gives_back_what_a_crashed_run_took_and_did_not_use(make_node, producer, db, numbered):
+    node = make_node()
+
+    @node.handler("race")
+    async def race(job) -> list[int]:
+        loser = asyncio.create_task(job.receive("loser", INBOX, "k"))
+        await job.now("winner")
+        assert loser.cancel()
+        return await drain(job)
+
+    for n in range(3):
+        await producer.send(INBOX, "k", n)
+    handle = await producer.schedule("race")
+    # What a run leaves that dies once both steps are stored.
+    await db.execute("UPDATE bikesched_jobs SET run = 1, node_id = id")
+    await db.execute(
+        """SELECT bikesched_record_steps($1, ARRAY[$1, $1]::uuid[], '{1}', '{winner,loser}', '{now,receive}',
+           '{succeeded,waiting}', '{1}', '{1,2}', '{0}', NULL, '{0,0}', ARRAY[NULL, $2])""",
+        handle.id,
+        '{"events": [["", "inbox", "k", true]]}',
+    )
+    await db.execute("UPDATE bikesched_steps SET wave = 1 WHERE $1", numbered)
+    await db.execute("UPDATE bikesched_jobs SET node_id = NULL, crashes = 1")
+    assert len(await producer.admin.messages(INBOX, "k")) == 2
+    await node.start()
+    assert await handle.result(20) == [0, 1, 2]
 
 
 async def test_a_send_whose_answer_is_lost_is_taken_once(node, make_node, proxy):
@@ -94,6 +123,18 @@ async def test_large_messages_that_exceed_one_batch_all_arrive(node):
     for key in range(4):
         await node.send(large, key, "x" * 5_000_000)
     assert [await handle.result(20) for handle in await node.schedule_many(weigh, range(4))] == [5_000_000] * 4
+
+
+async def test_a_wait_that_lingered_keeps_its_deadline(node):
+    @node.handler("patient")
+    async def patient(job):
+        await job.receive("first", INBOX, "k")
+        await job.receive("second", INBOX, "k", timeout=3600)
+
+    await until(lambda: node_of(node).listener.receiving)
+    first, second = (await reaches(await node.send(INBOX, "k", 1, start=patient), "waiting")).steps
+    assert (second.wake_at - second.started_at).total_seconds() == pytest.approx(3600, abs=0.01)
+    assert (second.started_at - first.ended_at).total_seconds() < 1
 
 
 async def test_a_lively_conversation_stays_in_one_run_and_lends_its_slot(make_node, db, monkeypatch):

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import math
+import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
 from bikesched._base.errors import WaitTimeout
-from bikesched._model.info import StepKind
+from bikesched._model.info import StepKind, StepState
 from bikesched._model.mailboxes import NewMessage, address_of, new_message
 from bikesched._run.arguments import checked
+from bikesched._run.branches import this_task
 from bikesched._run.mark import CUT_SHORT
 from bikesched._run.outcome import Outcome
 from bikesched._run.protocols import WaitContext
@@ -20,6 +23,7 @@ from bikesched._run.receivers import LINGER, wake
 from bikesched._run.step import Step
 from bikesched._run.waits.record import record_once
 from bikesched._store.batcher import pause_after_skips
+from bikesched._store.steps import StepWrite, WriteResult
 
 Source = tuple[str, str, str] | tuple[str, str, str, bool]  # a label, a name and a key, and True for a mailbox
 
@@ -39,9 +43,12 @@ class Receive:
         self._detail: dict[str, Any] = {"events": sources, **limits}
         self._addresses = {address_of(source[1], source[2]) for source in sources if len(source) == 4}
         self._announced = False  # a message has come since the last write began
-        self._revision = 0  # of the last write that began in this run
+        self._is_new = False  # this run is the first to reach the wait
+        self._turn = ExitStack()  # what it holds during its turn
         self._has_turn = False
+        self._writing: asyncio.Future[WriteResult] | None = None
         self._lingering: asyncio.Future[None] | None = None
+        self._lingered = 0.0  # seconds
         self._handed_over = self._given_back = False
 
     async def wait(self, settled: str | None) -> Step:
@@ -49,7 +56,12 @@ class Receive:
         run = self._run
         run.node.receivers.add(self._addresses, self._announce)
         try:
+            if self._may_be_undelivered():
+                await self._begin_turn()
             step = await run.journal.reach(self._name, self._kind)
+            if self._has_turn:
+                self._turn.enter_context(run.branches.kept_awake())
+            self._is_new = step.state == "new"
             if settled is not None:
                 await run.journal.write(
                     step, run.journal.next_revision(step, "succeeded", settled, detail=self._detail)
@@ -74,6 +86,11 @@ class Receive:
 
     async def _settle(self, step: Step) -> None:
         branches, misses = self._run.branches, 0
+        # If the next message comes soon, a single write both records the wait and takes it.
+        if self._run.node.receivers.are_empty(self._addresses) and self._may_linger():
+            await asyncio.sleep(0)  # a branch that was just started makes its first call
+            if self._may_linger() and not self._announced:
+                await self._linger()
         while not step.settled:
             if step.state == "waiting" and not self._announced:
                 await (self._linger() if self._may_linger() else branches.park(step.name))
@@ -89,9 +106,9 @@ class Receive:
                     misses += 1
 
     def _may_linger(self) -> bool:
-        """Only once, and only where nothing but a message can happen meanwhile and no limit counts running jobs."""
+        """Only for a moment in all, where nothing but a message can come and no limit counts running jobs."""
         run, limits = self._run, self._run.handler.limits
-        if self._lingering is not None or self._revision != 1 or not run.journal.took_message or run.branches.alive:
+        if self._lingered >= LINGER / 2 or not self._is_new or not run.journal.took_message or run.branches.alive:
             return False
         if limits.concurrency or limits.slots or run.run_timeout or len(self._addresses) < len(self._detail["events"]):
             return False
@@ -101,24 +118,34 @@ class Receive:
         seconds = (
             self._detail.get("timeout", math.inf) if until is None else (until - datetime.now(UTC)).total_seconds()
         )
-        return seconds > LINGER and run.outcome is None and run.node.receivers.may_linger(run.claimed)
+        return seconds > LINGER + self._lingered and run.outcome is None and run.node.receivers.may_linger(run.claimed)
 
     async def _linger(self) -> None:
-        self._lingering = asyncio.get_running_loop().create_future()
-        with self._run.branches.kept_awake():
-            await self._run.node.receivers.linger(self._run.id, self._lingering)
+        self._lingering, began = asyncio.get_running_loop().create_future(), time.monotonic()
+        try:
+            with self._run.branches.kept_awake():
+                await self._run.node.receivers.linger(self._run.id, self._lingering)
+        finally:
+            self._lingered += time.monotonic() - began
 
     async def _take(self, step: Step) -> None:
         journal = self._run.journal
-        await journal.receiving.acquire()
-        self._run.branches.begin_write()  # so that the run does not end before a message is given back
-        self._has_turn, self._announced = True, False
+        await self._begin_turn()
+        self._turn.enter_context(self._run.branches.kept_awake())  # the run must not end before a give-back
+        self._announced = False
         step.state, step.order = "due", None  # so that the answer to an earlier check of the wait is ignored
-        write = journal.next_revision(step, "waiting", detail=self._detail)
-        self._revision = write.revision
-        await journal.write(step, write)
+        self._writing = journal._write_late(step, self._revision(step, "waiting"), None)
+        answer = await asyncio.shield(self._writing)
+        if answer is not None and answer["emptied"] and not self._announced:
+            self._run.node.receivers.note_empty(self._addresses)
         if step.result is None:
             self._end_turn()
+
+    def _revision(self, step: Step, state: StepState, **detail: object) -> StepWrite:
+        """The first write fixes the wait's start and deadline, so it allows for the time before it."""
+        if "timeout" in self._detail:
+            detail["timeout"] = self._detail["timeout"] - self._lingered
+        return self._run.journal.next_revision(step, state, None, self._lingered, self._detail | detail)
 
     def _announce(self) -> None:
         self._announced = True
@@ -128,19 +155,33 @@ class Receive:
             self._run.branches.resume({self._name})
 
     def _hand_over(self, step: Step) -> None:
-        step.before_delivery = None
-        if self._has_turn and self._run.branches.leaving is not None:  # the handler could start no step with it
+        """If the run is about to end, the handler could start no step with the message, and so does not get it."""
+        step.before_delivery, leaving = None, self._run.branches.leaving
+        if self._has_turn and leaving is not None and (self._writing is not None or leaving.kind == "restarted"):
             self._interrupt()
         else:
             self._handed_over = True
             self._run.journal.took_message |= self._has_turn
             self._end_turn()
 
+    def _may_be_undelivered(self) -> bool:
+        """Whether a branch made the job's last take, in a run that then crashed and so could not give it back."""
+        journal = self._run.journal
+        if journal.mark is None or not journal.mark.interrupted or not journal.writes or this_task() is self._run.task:
+            return False
+        if (step := journal.steps.get(self._name)) is None or step.state != "succeeded":
+            return False
+        later = (other for other in reversed(journal.steps.values()) if other.sequence > step.sequence)
+        return not any(other.kind == "receive" and other.state == "succeeded" for other in later)
+
+    async def _begin_turn(self) -> None:
+        await self._run.journal.receiving.acquire()
+        self._turn.callback(self._run.journal.receiving.release)
+        self._has_turn = True
+
     def _end_turn(self) -> None:
-        if self._has_turn:
-            self._has_turn = False
-            self._run.journal.receiving.release()
-            self._run.branches.end_write()
+        self._has_turn = False
+        self._turn.close()
 
     def _interrupt(self) -> None:
         """Record the wait as interrupted, which also gives back what it has taken."""
@@ -149,20 +190,26 @@ class Receive:
         if step is None or self._handed_over or self._given_back or not self._must_be_recorded(step):
             return
         self._given_back = True
-        # A write may still be under way. Whichever is stored first, the higher revision stays.
-        write = journal.next_revision(step, "due", detail={**self._detail, "error": CUT_SHORT})
-        stored = journal._write_late(step, write._replace(revision=max(step.revision, self._revision) + 1), None)
-        stored.add_done_callback(lambda _: self._end_turn())
+
+        def record(_: object = None) -> None:
+            stored = journal._write_late(step, self._revision(step, "due", error=CUT_SHORT), None)
+            stored.add_done_callback(lambda _: self._end_turn())
+
+        if self._has_turn and self._writing is not None:
+            self._writing.add_done_callback(record)  # so that it follows the write, which may still be under way
+        else:
+            record()
 
     def _must_be_recorded(self, step: Step) -> bool:
-        run, mark = self._run, self._run.journal.mark
+        run = self._run
         if self._has_turn:
-            return True
+            # In a replay, only the handler's own cancel shows that the earlier run did not get the message either.
+            by_handler = run.outcome is None or run.outcome.kind in ("succeeded", "restarted")
+            return self._writing is not None or by_handler
         if run.outcome is not None or not run.journal.writes:
             return False
-        if step.state == "succeeded":
-            # A run took it and then crashed. A branch gets no outcome without a number, so this one never got it.
-            return step.order is None and run.branches.current > 0 and mark is not None and mark.interrupted
+        if step.state == "new":
+            return self._lingering is not None
         return step.state in ("waiting", "due") and step.error is None and run.journal.past is None
 
 

@@ -28,6 +28,11 @@ RETURNS SETOF bikesched_messages LANGUAGE sql STABLE AS $$
                ELSE NOT m.has_ttl AND bikesched_was_held_at(m.address, m.ttl_ends_at) END
 $$;
 
+CREATE OR REPLACE FUNCTION bikesched_is_empty(wanted bytea) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM bikesched_unread(wanted, '-infinity'));
+END $$;
+
 -- The message that a wait would take, and the place of its mailbox among the wait's choices. One that was sent after
 -- the deadline is too late, unless the clock has stepped back since.
 CREATE OR REPLACE FUNCTION bikesched_next_message(addresses bytea[], deadline timestamptz, moment timestamptz)

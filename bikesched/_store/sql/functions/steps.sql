@@ -9,7 +9,7 @@ CREATE OR REPLACE FUNCTION bikesched_record_steps(
 ) RETURNS TABLE (
     n integer, skipped boolean, lost boolean, repeated boolean, cancelled boolean,
     state text, attempts integer, result text, error text, label text, overdue boolean, shared_event uuid,
-    shared_bytes bigint
+    shared_bytes bigint, emptied boolean
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
@@ -130,7 +130,8 @@ BEGIN
                i = ANY (fence.cancelled),
                s.state, s.attempts, s.result, s.error::text, s.label, s.deadline <= moment,
                bikesched_shared_event(s.state, s.result, s.event_id),
-               bikesched_shared_bytes(s.state, s.result, s.event_id, s.children)
+               bikesched_shared_bytes(s.state, s.result, s.event_id, s.children),
+               CASE WHEN s.kind = 'receive' AND s.state = 'succeeded' THEN bikesched_is_empty(s.topics[1]) END
         FROM unnest(batch.reported) i
         LEFT JOIN LATERAL (SELECT * FROM bikesched_steps s
                            WHERE s.job_id = job_ids[i] AND s.name = names[i] OFFSET 0) s ON true;
