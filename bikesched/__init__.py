@@ -33,6 +33,7 @@ from bikesched._base.errors import (
     JobNotFound,
     MailboxFull,
     MissingExtra,
+    MissingKey,
     PermanentError,
     ProcessDied,
     RetryRefused,
@@ -45,6 +46,7 @@ from bikesched._base.errors import (
     WaitTimeout,
     WrongType,
 )
+from bikesched._codec.encryption import Encrypted
 from bikesched._codec.serialization import JsonSerializer, Serializer
 from bikesched._embedded import Embedded
 from bikesched._model.admin import Counts, EventInfo, Page
@@ -77,6 +79,7 @@ from bikesched._model.overview import (
     QueueInfo,
 )
 from bikesched._model.recurring import RecurringInfo
+from bikesched._model.reencryption import Reencryption
 from bikesched._model.retry import Retry
 from bikesched._model.retry_plan import RetryCount, RetryPlan, RetryStep
 from bikesched._model.shared_limits import Limit, RetryAfter
@@ -112,6 +115,7 @@ __all__ = [
     "DatabaseUnavailable",
     "DeleteCount",
     "Embedded",
+    "Encrypted",
     "ErrorCount",
     "ErrorInfo",
     "EventInfo",
@@ -150,6 +154,7 @@ __all__ = [
     "MessageSent",
     "MissedEvent",
     "MissingExtra",
+    "MissingKey",
     "NameStatistics",
     "NodeInfo",
     "Observation",
@@ -164,6 +169,7 @@ __all__ = [
     "Recurrence",
     "Recurring",
     "RecurringInfo",
+    "Reencryption",
     "Retracted",
     "Retry",
     "RetryAfter",

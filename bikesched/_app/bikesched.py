@@ -57,7 +57,7 @@ class Bikesched(Client, Handlers):
         statement_timeout: How long a call waits for the database, including during an outage.
         migrate: False makes `start()` only verify the tables.
         listen_dsn: A DSN or a connection function for LISTEN, which goes direct where the database is behind a pooler.
-        serializer: Turns values into text and back. The default is `JsonSerializer`.
+        serializer: Turns values into text and back. The default is `JsonSerializer`; `Encrypted` encrypts.
         max_payload: The most bytes in a stored payload or result.
         resources: Returns an async context manager that is open while this node works; see `job.resources`.
         transaction_connections: How many `job.transaction` steps run at once on this node.
@@ -123,8 +123,9 @@ class Bikesched(Client, Handlers):
         codecs = Codecs(serializer, check.integer(max_payload, "max_payload", 1, MAX_PAYLOAD_CEILING))
         builder = JobBuilder(codecs, self._typed_job)
         self._middleware: list[Middleware] = []
+        observers = Observers(texts=codecs.texts)
         application = Application(
-            builder, self._handlers, self._failure_handlers, self._middleware, Observers(), resources, WorkerHooks()
+            builder, self._handlers, self._failure_handlers, self._middleware, observers, resources, WorkerHooks()
         )
         Client.__init__(self, Lifecycle(application, Config(source, listen_source, settings, resources)))
 

@@ -224,6 +224,7 @@ class BlockingAdmin(_BlockingWrapper[Admin]):
     run_now = _blocking(Admin.run_now)
     accept_changes = _blocking(Admin.accept_changes)
     delete = _blocking(Admin.delete)
+    reencrypt = _blocking(Admin.reencrypt)
 
 
 class Blocking(_BlockingWrapper[Client]):

@@ -51,7 +51,8 @@ def read_job(bikesched: Bikesched, job_id: UUID, connection: object) -> LoadedJo
     adapter = blocking_adapter(connection)
 
     async def read(client: Client) -> LoadedJob | None:
-        if (job := await job_with_values(await client._node().store.callers.session(adapter), job_id)) is None:
+        session = await client._node().store.callers.session(adapter)
+        if (job := await job_with_values(session, job_id, client._builder.codecs.texts)) is None:
             return None
         load = client._builder.codecs.of(Any).load
         result = None if job.result is None else load(job.result, "the job's result")

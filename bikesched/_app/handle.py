@@ -70,7 +70,8 @@ class JobHandle(Generic[R]):
         node.listen()
         row = await node.results.wait(self.id, seconds)
         if row["state"] != "succeeded":
-            raise unsuccessful(self.id, row["state"], json.loads(row["error"] or "null"), row["cancel_reason"])
+            error, texts = json.loads(row["error"] or "null"), node.context.builder.codecs.texts
+            raise unsuccessful(texts, self.id, row["state"], error, row["cancel_reason"])
         result: R = node.context.builder.codecs.of(self._result_type).load(row["result"], "the job's result")
         return result
 

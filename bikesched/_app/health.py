@@ -36,8 +36,9 @@ async def check_health(started_node: Callable[[], Node]) -> Health:
     except BikeschedError as error:
         return Health(False, (str(error),))
     reasons = tuple(filter(None, [await _database_problem(node), _worker_problem(node), *node.setbacks()]))
-    # A node that cannot listen still works, by polling, and so does one that has abandoned a thread.
-    return Health(not reasons, (*reasons, *filter(None, [node.listener.problem, _thread_problem(node)])))
+    # A node still works if it cannot listen, has abandoned a thread, or lacks the key to some jobs.
+    lesser = filter(None, [node.listener.problem, _thread_problem(node), node.key_problem])
+    return Health(not reasons, (*reasons, *lesser))
 
 
 async def _database_problem(node: Node) -> str | None:

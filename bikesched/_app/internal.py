@@ -38,6 +38,7 @@ __all__ = [
     "Action",
     "Connection",
     "WrittenResult",
+    "conceals",
     "has_handler",
     "lifecycle_of",
     "listen_connector",
@@ -68,6 +69,11 @@ def settings_of(bikesched: Bikesched) -> Settings:
 def node_of(bikesched: Bikesched) -> Node:
     """Its started node. Raises `UsageError` if it has none on this event loop."""
     return bikesched._lifecycle.node()
+
+
+def conceals(bikesched: Bikesched) -> bool:
+    """Whether it has a serializer of the user's own, so that the text of errors must stay out of logs and traces."""
+    return bikesched._builder.codecs.texts.conceals
 
 
 def has_handler(bikesched: Bikesched, name: str) -> bool:

@@ -82,7 +82,7 @@ async def resolve(
         raise WrongType("give either the step's result or no_effect=True")
     resolution: dict[str, object] = {"step": step}
     if not no_effect:
-        if (detail := await AdminStore(node.store).job_detail(job_id, True)) is None:
+        if (detail := await AdminStore(node.store).job_detail(job_id, True, as_stored=True)) is None:
             raise JobNotFound(job_id)
         what = f"the result of step {step!r}"
         plan = await find_step(node.context, detail, step)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from bikesched._base.errors import InvalidArgument, SerializationError
+from bikesched._base.errors import InvalidArgument, MissingKey, SerializationError
 from bikesched._model.streams import Cursors, Item, Retracted, Stream, StreamInfo
 from bikesched._node.node import Node
 from bikesched._store.streams import last_items, list_streams
@@ -48,6 +48,8 @@ class Reader:
                     for position in range(max(done, last - len(texts)) + 1, last + 1):
                         try:
                             value = load(texts[position - last - 1], what)
+                        except MissingKey:  # skipping it would be no way out
+                            raise
                         except SerializationError as error:
                             raise SerializationError(
                                 f"{error}. To skip it, read after={cursor_at(position)!r}"
@@ -71,16 +73,16 @@ async def latest(node: Node, job_id: UUID, stream: Stream[Any]) -> Any:
 
 
 def follow_stored(node: Node, job_id: UUID, name: str, after: object) -> AsyncGenerator[Item[str] | Retracted]:
-    return Reader(job_id, name, after, lambda text, _: text).follow(node)
+    return Reader(job_id, name, after, lambda text, _: node.context.builder.codecs.shown_as_json(text)).follow(node)
 
 
 async def describe(node: Node, job_id: UUID, recent: int) -> list[StreamInfo]:
-    described, size = [], 0
+    described, size, shown = [], 0, node.context.builder.codecs.shown_as_json
     for row in await node.store.run(partial(list_streams, job_id=job_id)):
         name, count = row["name"], min(recent, row["count"]) if size < MAX_RECENT else 0
         found = await node.store.run(partial(last_items, job_id=job_id, stream=name, count=count)) if count else []
         cursors = Cursors(job_id, name)
-        items = tuple(Item(cursors.at(position), step, text) for position, step, text in found)
+        items = tuple(Item(cursors.at(position), step, shown(text)) for position, step, text in found)
         size += sum(len(item.value) for item in items)
         described.append(StreamInfo(name, row["keep"], row["count"], cursors.at(row["last"]), items))
     return described

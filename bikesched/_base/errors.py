@@ -4,6 +4,7 @@ BikeschedError
 ├── InvalidArgument (ValueError)        a wrong argument; nothing was stored
 │   ├── WrongType (TypeError)
 │   └── SerializationError              a value that cannot be stored or read back
+│       └── MissingKey                  it is encrypted with a key that this process lacks
 ├── UsageError (RuntimeError)           a call at the wrong time or place
 ├── MissingExtra (ImportError)
 ├── DatabaseError                       the database refused
@@ -79,6 +80,17 @@ class WrongType(InvalidArgument, TypeError):
 
 class SerializationError(InvalidArgument):
     """A value would not arrive as sent, or a stored one does not fit its type."""
+
+
+class MissingKey(SerializationError):
+    """A stored value is encrypted with the key whose id is `key_id`, and this process lacks that key."""
+
+    def __init__(self, key_id: str, what: str = "the value") -> None:
+        super().__init__(key_id, what)
+        self.key_id = key_id
+
+    def __str__(self) -> str:
+        return f"{self.args[1]} is encrypted with the key {self.key_id}, which this process lacks"
 
 
 class MailboxFull(BikeschedError):

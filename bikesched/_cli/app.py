@@ -20,6 +20,7 @@ from bikesched._cli.commands import (
     overview,
     queues,
     recurring,
+    reencrypt,
     schedule,
     ui,
     worker,
@@ -29,7 +30,7 @@ from bikesched._cli.registration import add_commands, group
 from bikesched._cli.target import Dsn, Schema
 
 app = group("Durable jobs, steps and waits on PostgreSQL. Start with `bikesched demo`.")
-add_commands(app, demo.demo, worker.worker, ui.ui, migrate.migrate, doctor.doctor, check.check)
+add_commands(app, demo.demo, worker.worker, ui.ui, migrate.migrate, doctor.doctor, check.check, reencrypt.reencrypt)
 add_commands(app, schedule.schedule, schedule.publish, mailboxes.send)
 add_commands(app, events.events, nodes.nodes, overview.stats, overview.audit)
 add_commands(app, groups.groups)

@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from bikesched import Bikesched, InvalidArgument
+from bikesched import Bikesched, InvalidArgument, MissingKey
 from bikesched._app.internal import payload_type_of
 from bikesched._cli.target import Target
+from bikesched._codec.keyring import ENCRYPTED, key_id_of
 from bikesched._codec.written_json import load_written
 
 
@@ -20,6 +21,8 @@ class Verbatim:
         return value
 
     def load(self, text: str, annotation: Any) -> str:
+        if text.startswith(ENCRYPTED):
+            raise MissingKey(key_id_of(text))
         return text
 
 

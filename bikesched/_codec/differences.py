@@ -11,10 +11,10 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
-from pydantic import AliasChoices, AliasPath, BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic import AliasChoices, AliasPath, BaseModel, RootModel
 from pydantic_core import to_json
 
-from bikesched._codec.structure import SCALARS, SEQUENCES, Layout, is_array_scalar, layout_of, parts_of
+from bikesched._codec.structure import SCALARS, SECRETS, SEQUENCES, Layout, is_array_scalar, layout_of, parts_of
 
 MAX_DEPTH = 200  # pydantic's JSON parser reads no deeper
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself"
@@ -171,8 +171,8 @@ def _leaf(sent: Any, arrived: Any, exact: bool) -> Fault | None:
         # In the hour that a clock change repeats, `==` is False for any two times in different zones.
         if isinstance(sent, datetime) and isinstance(arrived, datetime) and sent.isoformat() == arrived.isoformat():
             return None
-    if isinstance(sent, SecretStr | SecretBytes | Secret):
-        return Fault("is a secret, which would arrive masked: send a reference to it, or its plain value")
+    if isinstance(sent, SECRETS):
+        return Fault("is a secret, which would arrive masked: send a reference to it, or annotate it and use Encrypted")
     if kind is not type(arrived):
         return _changed_type(sent, arrived)
     if not _defines_equality(kind) and getattr(sent, "__dict__", None):

@@ -6,14 +6,17 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from functools import partial
 from types import NoneType
 from typing import Any, Generic, Protocol, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaSerializer, from_json, to_json
 
+from bikesched._base.errors import MissingKey, SerializationError
 from bikesched._codec.differences import TOO_DEEP, Fault, difference, item_step, unwritable
 from bikesched._codec.envelope import KEY, MARK, restored, unwrap, wrap
+from bikesched._codec.secret_fields import with_secrets, writes_secret
 from bikesched._codec.sets import with_sorted_sets
 from bikesched._codec.structure import is_array_scalar, layout_of
 
@@ -63,7 +66,16 @@ class ByAnnotation(Generic[T]):
         return entry[1]
 
 
-class _Nothing:
+class JsonForm(Form):
+    has_secrets = False  # the annotation has a `SecretStr` or the like, which `round_trip` refuses
+
+    def round_trip_secrets(self, value: Any, limit: int) -> tuple[str, str, Any]:
+        """The JSON with the values of the secrets, the JSON with asterisks, and what loading the first gives."""
+        text, arrived = self.round_trip(value, limit)
+        return text, text, arrived
+
+
+class _Nothing(JsonForm):
     def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
         if value is not None:
             raise Fault(f"is of type {type(value).__name__}, but its annotation allows only None")
@@ -73,7 +85,7 @@ class _Nothing:
         return None if text == "null" else self.round_trip(from_json(text), sys.maxsize)[1]
 
 
-class _Untyped:
+class _Untyped(JsonForm):
     def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
         if value is None:
             return "null", None
@@ -92,7 +104,7 @@ class _Untyped:
         return from_json(unwrap(text)[0])
 
 
-class _Typed:
+class _Typed(JsonForm):
     def __init__(self, annotation: Any) -> None:
         adapter: TypeAdapter[Any] = TypeAdapter(annotation)
         adapter.rebuild()
@@ -102,6 +114,7 @@ class _Typed:
         parts = list(_subschemas(adapter.core_schema))
         self._may_need_hints = any(part["type"] in ("datetime", "time", "default") for part in parts)
         self._has_sets = any(part["type"] in ("set", "frozenset") for part in parts)
+        self.has_secrets = any(map(writes_secret, parts))
         self._has_decimals = any(part["type"] == "decimal" for part in parts)
         self._reorders_keys = not self._is_record and any(part["type"] == "typed-dict" for part in parts)
         # Some models read only their aliases: those with an __init__ or a validator that looks at the raw keys.
@@ -122,11 +135,7 @@ class _Typed:
             if type(value) is str or len(data) <= _MAX_INT_DIGITS:
                 return data.decode(), value  # JSON holds it exactly, so there is nothing to verify
         if not (type(value) is self._annotation and self._is_record):
-            given, value = value, self._validate(value, by_alias=True, by_name=True)
-            if fault := difference(given, value):
-                raise fault
-            if self._reorders_keys:
-                _order_keys(value, given)
+            value = self._validated(value)
         try:
             # pydantic's warnings quote values, and reading the text back finds the same problems.
             data = self._serializer.to_json(value, by_alias=False, round_trip=True, warnings=False, fallback=_item)
@@ -146,6 +155,22 @@ class _Typed:
                 continue
         raise failure
 
+    def round_trip_secrets(self, value: Any, limit: int) -> tuple[str, str, Any]:
+        if not (type(value) is self._annotation and self._is_record):
+            value = self._validated(value)
+        failures: list[Exception] = []
+        for options in self._fallbacks:
+            dump = partial(self._serializer.to_python, value, round_trip=True, warnings=False, **options)
+            dumps = dump(mode="json"), dump()
+            real, masked = (to_json(with_secrets(*dumps, mask), inf_nan_mode="constants") for mask in (False, True))
+            try:
+                text, arrived = self._verified(value, real, limit)
+            except (Fault, ValidationError) as error:
+                failures.append(error)
+            else:
+                return text, masked.decode(), arrived
+        raise failures[0]
+
     def load(self, text: str) -> Any:
         if text.startswith(MARK):
             text, hints = unwrap(text)
@@ -156,6 +181,14 @@ class _Typed:
         if self._reorders_keys:
             _order_keys(value, from_json(text))
         return with_sorted_sets(value) if self._has_sets else value
+
+    def _validated(self, given: Any) -> Any:
+        value = self._validate(given, by_alias=True, by_name=True)
+        if fault := difference(given, value):
+            raise fault
+        if self._reorders_keys:
+            _order_keys(value, given)
+        return value
 
     def _verified(self, value: Any, data: bytes, limit: int) -> tuple[str, Any]:
         if self._may_need_hints:
@@ -205,7 +238,7 @@ def _order_keys(value: object, like: object) -> None:
             _order_keys(ours, theirs)
 
 
-def _build(annotation: Any) -> Form:
+def _build(annotation: Any) -> JsonForm:
     if annotation is None or annotation is NoneType:
         return _Nothing()
     if annotation is Any or annotation is object:
@@ -226,6 +259,17 @@ def has_default_factories(annotation: object) -> bool:
         return isinstance(form := form_of(annotation), _Typed) and form.has_factories
     except Fault:  # a user's serializer may store types that pydantic does not know
         return False
+
+
+def refusal(error: Exception, what: str, value: object = None) -> SerializationError:
+    """Raise this `from None`: pydantic's own exceptions quote the value."""
+    # A refusal that passed through a user's serializer is worded again, now that `what` is known.
+    if isinstance(error, MissingKey):
+        return MissingKey(error.key_id, what)
+    fault = getattr(error, "_fault", None) or explain(error, value)
+    refused = SerializationError(fault.describe(what))
+    vars(refused)["_fault"] = Fault(fault.problem, fault.path)
+    return refused
 
 
 def explain(error: Exception, value: object = None) -> Fault:

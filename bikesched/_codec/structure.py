@@ -13,11 +13,12 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 from uuid import UUID
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
 JSON_SCALARS = frozenset({str, int, float, bool, NoneType})
 SCALARS = JSON_SCALARS | {bytes, Decimal, UUID, datetime, date, time, timedelta}
 SEQUENCES = (list, tuple, deque)
+SECRETS = (SecretStr, SecretBytes, Secret)
 
 _JSON_SCALAR_ANNOTATIONS = [form for kind in (str, int, float, bool) for form in (kind, kind | None)]
 

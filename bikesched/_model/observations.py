@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 from uuid import UUID
 
 from bikesched._base.arguments import wrong_type
 from bikesched._base.errors import ErrorInfo
+from bikesched._codec.concealing import Concealer
 from bikesched._model.info import StepKind
 
 logger = logging.getLogger("bikesched")
@@ -109,6 +110,10 @@ Observer = Callable[[Observation], object]
 class Observers(list[Observer]):
     """The registered observers. Callers check that there are any before they build a record."""
 
+    def __init__(self, observers: Iterable[Observer] = (), texts: Concealer | None = None) -> None:
+        super().__init__(observers)
+        self._texts = texts or Concealer(None)
+
     def add(self, observer: Observer) -> None:
         if not callable(observer) or inspect.iscoroutinefunction(observer):
             raise wrong_type("callback", "a plain function that returns quickly, with no async", observer)
@@ -120,4 +125,5 @@ class Observers(list[Observer]):
                 observer(record)
             except BaseException as error:  # an observer must never make a job fail
                 # As text, since logging would run the exception's own code, which may raise.
-                logger.error("observer %r failed\n%s", observer, ErrorInfo.of(error).traceback)
+                info, texts = ErrorInfo.of(error), self._texts
+                logger.error("observer %r failed with %s\n%s", observer, info.type, texts.logged_trace(info, error))

@@ -11,9 +11,10 @@ from uuid import UUID
 
 from bikesched._base.arguments import aware, optional_integer
 from bikesched._base.errors import MAX_MESSAGE, InvalidArgument, storable
+from bikesched._codec.serialization import Codec
 from bikesched._model.info import JobState
 from bikesched._model.new_jobs import JobBuilder, JobOptions
-from bikesched._model.typed import OccurrenceOptions
+from bikesched._model.typed import OccurrenceOptions, TypedJob
 from bikesched._recurrence.rules import FixedDelay, Recurrence
 from bikesched._recurrence.stored import dump_recurrence, load_recurrence
 from bikesched._recurrence.ticks import Missed, next_due
@@ -104,6 +105,7 @@ class NewRecurrence:
     timing: Timing
     payload: str
     options: JobOptions
+    codec: Codec | None  # of the payload, if a serializer of the user's own may write another text each time
     actor: str | None = None  # None for one that a handler declares
 
     @classmethod
@@ -111,10 +113,10 @@ class NewRecurrence:
         cls, builder: JobBuilder, id: str, timing: Timing, job: object, payload: object, options: Mapping[str, Any]
     ) -> NewRecurrence:
         # Skip the hooks: they add the current request's context, which does not apply to later occurrences.
-        jobs = JobBuilder(builder.codecs, lambda _: None).jobs(
-            builder.resolve(job), [payload], options, OccurrenceOptions
-        )
-        return cls(id, timing, jobs.payloads[0], jobs.options[0])
+        codecs, resolved = builder.codecs, builder.resolve(job)
+        jobs = JobBuilder(codecs, lambda _: None).jobs(resolved, [payload], options, OccurrenceOptions)
+        codec = codecs.of(resolved.payload_type if isinstance(resolved, TypedJob) else Any)
+        return cls(id, timing, jobs.payloads[0], jobs.options[0], codec if codecs.texts.conceals else None)
 
     def row(self, next_at: datetime | None) -> dict[str, object]:
         """A row of bikesched_recurrences, as it would be if it were new."""

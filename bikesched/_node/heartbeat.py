@@ -63,7 +63,7 @@ class Heartbeat:
         self._reported = Tally()
         self._reported_tallies = Tallies()
         self._loop = asyncio.get_running_loop()
-        self._stalls = StallWatch(settings.node_timeout, settings.stall_timeout)
+        self._stalls = StallWatch(settings.node_timeout, settings.stall_timeout, context.builder.codecs.texts.conceals)
         self._thread = threading.Thread(target=self._in_thread, name="bikesched-heartbeat", daemon=True)
         self._warned_of_fallback = False
         self._shortest_timeout = settings.node_timeout  # a beat also looks at the other nodes, so theirs count too

@@ -80,8 +80,9 @@ class Node:
             else None
         )
         self.store = JobStore(
-            database.for_callers, database.callers, settings.statement_timeout, settings.history, self.worker
-        )
+            database.for_callers, database.callers, settings.statement_timeout, settings.history, self.worker,
+            application.builder.codecs,
+        )  # fmt: skip
         self._resources = application.resources
         self._needs_listener = asyncio.Event()
 
@@ -143,6 +144,11 @@ class Node:
     def idle(self) -> bool:
         """Whether no job is running, being claimed, or waiting for its outcome to be stored."""
         return not (self.running_jobs() or self.dispatching)
+
+    @property
+    def key_problem(self) -> str | None:
+        """A sentence if it has lately left a job to others for lack of a key."""
+        return None if self.worker is None else self.worker.dispatcher.left_jobs.problem
 
     def setbacks(self) -> list[str]:
         """A sentence for each loop that keeps failing or makes no progress."""

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from uuid import UUID
 
 from bikesched._base.errors import MAX_MESSAGE, storable
+from bikesched._codec.concealing import places
 from bikesched._run.context import RunIdentity, running
 
 logger = logging.getLogger("bikesched")
@@ -33,7 +34,8 @@ class StallWatch:
         stall: Set from when the loop has been blocked for `stall_timeout` until it turns again.
     """
 
-    def __init__(self, node_timeout: float, stall_timeout: float | None) -> None:
+    def __init__(self, node_timeout: float, stall_timeout: float | None, conceals: bool) -> None:
+        self._conceals = conceals
         self.stall: Stall | None = None
         self._stall_after = stall_timeout or math.inf
         self._warn_after = min(1.0, node_timeout / 2)
@@ -75,7 +77,7 @@ class StallWatch:
                     # Many jobs that each block a little can fill one turn of the loop. None of those is the cause.
                     self._declare_stall(culprit if now - culprit_since >= self._stall_after / 2 else None)
                 elif not warned and now - asked >= self._warn_after - self._interval and self._loop.is_running():
-                    warned, stack = True, "".join(self._stack().format()).rstrip()
+                    warned, stack = True, self._format(self._stack())
                     logger.warning(
                         "the event loop has been blocked for %g s, and no job can go on:\n%s", self._warn_after, stack
                     )
@@ -94,11 +96,16 @@ class StallWatch:
             "%s has blocked the event loop for stall_timeout, %g s, so this node gives up its jobs:\n%s",
             f"job {run.id} ({run.handler.job.name})" if run else "something",
             self._stall_after,
-            "".join(stack.format()).rstrip(),
+            self._format(stack),
         )
         location = f"{stack[-1].filename}:{stack[-1].lineno} in {stack[-1].name}" if stack else "an unknown line"
         self._lost_time = math.inf
         self.stall = Stall(run.id if run else None, storable(location, MAX_MESSAGE))
+
+    def _format(self, stack: traceback.StackSummary) -> str:
+        if self._conceals:
+            return places((frame.filename, frame.lineno, frame.name) for frame in stack)
+        return "".join(stack.format()).rstrip()
 
     def _stack(self) -> traceback.StackSummary:
         frame = sys._current_frames().get(self._thread)

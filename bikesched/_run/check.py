@@ -67,6 +67,8 @@ class CheckRun(Run):
         assert self.outcome is not None
         if self.outcome.kind == "held":
             return f"would be held: {self.journal.divergence}"
+        if self.outcome.missing_key is not None:
+            return f"would be left to other nodes, for lack of the key {self.outcome.missing_key}"
         if self.outcome.kind == "cancelled":
             return "would be cancelled by its handler, before the step where it had got to"
         return None if self.outcome.error is None else f"would fail: {self.outcome.error}"

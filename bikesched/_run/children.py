@@ -9,7 +9,8 @@ from typing import Any, Generic, Literal, TypeVar
 from uuid import UUID
 
 from bikesched._base.arguments import flag
-from bikesched._base.errors import BikeschedError, ErrorInfo, InvalidArgument, JobCancelled, JobFailed, UsageError
+from bikesched._base.errors import BikeschedError, InvalidArgument, JobCancelled, JobFailed, UsageError
+from bikesched._codec.concealing import Concealer
 from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind
 from bikesched._model.new_jobs import JobBatch, many
@@ -105,7 +106,7 @@ class Children:
                 results[outcome[0]] = self._run.journal.recall(codec, outcome[1], what, f"{self._step}:{outcome[0]}")
                 continue
             position, job_id, state, error, reason = outcome
-            results[position] = unsuccessful(UUID(job_id), state, error, reason)
+            results[position] = unsuccessful(self._run.node.builder.codecs.texts, UUID(job_id), state, error, reason)
             if not return_exceptions:
                 raise self._to_raise(results[position])
         if not return_exceptions and (deleted := next((r for r in results if isinstance(r, JobCancelled)), None)):
@@ -125,12 +126,12 @@ def within_limit(payloads: object) -> list[object]:
 
 
 def unsuccessful(
-    job_id: UUID, state: str, error: dict[str, str] | None, reason: str | None
+    texts: Concealer, job_id: UUID, state: str, error: dict[str, str] | None, reason: str | None
 ) -> JobFailed | JobCancelled:
     """The exception that asking for the result of a failed or cancelled job raises."""
     if state == "cancelled" or error is None:
-        return JobCancelled(job_id, reason)
-    return JobFailed(job_id, ErrorInfo(**error))
+        return JobCancelled(job_id, texts.reveal_reason(reason))
+    return JobFailed(job_id, texts.reveal_error(error))
 
 
 class ChildJob(Generic[R]):

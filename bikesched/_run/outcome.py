@@ -27,6 +27,8 @@ class Outcome:
     awaiting: list[str] | None = None
     reason: str | None = None
     final_state: str | None = None
+    missing_key: str | None = None  # the id of the key for lack of which the job is released
+    unstarted: bool = False  # that was found before its handler was called
 
 
 def permanent(error: E) -> E:

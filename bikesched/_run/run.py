@@ -16,6 +16,7 @@ from typing import Any
 from uuid import UUID
 
 from bikesched._base.errors import SerializationError, Suspended, UsageError
+from bikesched._codec.keyring import ENCRYPTED
 from bikesched._run.abandon import GRACE, abandon_task
 from bikesched._run.blocking_handlers import call_blocking_handler, handler_caller
 from bikesched._run.branches import Branches
@@ -25,6 +26,7 @@ from bikesched._run.handler import Handler
 from bikesched._run.job import Job
 from bikesched._run.journal import Journal
 from bikesched._run.mark import Mark
+from bikesched._run.missing_keys import key_missing_for_claim
 from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import Outcome, judge, permanent
 from bikesched._run.output import Output
@@ -135,7 +137,10 @@ class Run:
         try:
             if self.number > 1:
                 await self.journal.load()
-            outcome = await self.execute()
+            if (self.number > 1 or self.claim["payload"].startswith(ENCRYPTED)) and (key := self._missing_key()):
+                outcome = Outcome("released", missing_key=key, unstarted=True)
+            else:
+                outcome = await self.execute()
         except BaseException as error:
             outcome = self.outcome or self.failure(error)
         self.task = None
@@ -296,10 +301,17 @@ class Run:
     def log_failure(self, verdict: Outcome, what: str) -> None:
         assert verdict.error is not None
         subject = f"job {self.id} ({self.handler.job.name}), {what},"
+        texts = self.node.builder.codecs.texts
+        error = texts.logged(verdict.error)
         if verdict.kind == "retrying":
-            logger.warning("%s failed and is retried in %.3g s: %s", subject, verdict.delay, verdict.error)
+            logger.warning("%s failed and is retried in %.3g s: %s", subject, verdict.delay, error)
         else:
-            logger.error("%s failed for good: %s\n%s", subject, verdict.error, verdict.error.traceback)
+            logger.error(
+                "%s failed for good: %s\n%s", subject, error, texts.logged_trace(verdict.error, verdict.exception)
+            )
+
+    def _missing_key(self) -> str | None:
+        return key_missing_for_claim(self.node.builder.codecs, self.claim)
 
     def _may_yet_go_on(self, mark: Mark | None) -> bool:
         """Whether a task awaits something other than a step, after which it may call `job.*`."""

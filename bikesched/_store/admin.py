@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -69,6 +70,8 @@ class SearchTerms(NamedTuple):
 class AdminStore:
     def __init__(self, store: JobStore) -> None:
         self._store = store
+        self._codecs = store.codecs
+        self._texts = store.codecs.texts
 
     async def now(self) -> datetime:
         [row] = await self._call("now")
@@ -81,13 +84,13 @@ class AdminStore:
         while True:
             batch = part._replace(limit=min(part.limit, JOBS_AT_ONCE))
             [row] = await self._call("list_jobs", filter_json(filters), *batch.arguments())
-            jobs += map(job_info, row["jobs"] if part.newest_first else reversed(row["jobs"]))
+            jobs += map(self._job_info, row["jobs"] if part.newest_first else reversed(row["jobs"]))
             part = Slice(part.newest_first, part.limit - len(row["jobs"]), _cursor(row))
             if part.limit == 0 or part.after is None:
                 return jobs
 
     async def search(self, filters: Filters, terms: SearchTerms, limit: int) -> list[JobInfo]:
-        return [job_info(row["info"]) for row in await self._call("search", filter_json(filters), *terms, limit)]
+        return [self._job_info(row["info"]) for row in await self._call("search", filter_json(filters), *terms, limit)]
 
     async def known(self) -> Known:
         [known] = await self._records(Known, "known")
@@ -98,21 +101,27 @@ class AdminStore:
         [row] = await self._call("find", filter_json(filters), False, limit, *(after or (None, None)))
         return row["ids"], _cursor(row)
 
-    async def job_detail(self, job_id: UUID, with_values: bool) -> JobDetail | None:
+    async def job_detail(self, job_id: UUID, with_values: bool, as_stored: bool = False) -> JobDetail | None:
+        """`as_stored` leaves its values encrypted, to be loaded and not shown."""
         if not (rows := await self._call("job_detail", job_id, with_values)):
             return None
         [row] = rows
         children = {state: count for state, count in (await self.count_jobs({"parent": job_id})).items() if count}
         related = {"children": children, "mailboxes": await self.list_mailboxes(job_id=job_id)}
-        return _record(JobDetail, {**json.loads(row["detail"]), "info": job_info(row["info"]), **related})
+        fields, shown = json.loads(row["detail"]), self._codecs.shown
+        fields["divergence"] = self._texts.reveal_reason(fields["divergence"])
+        if not as_stored:
+            fields |= {name: fields[name] and shown(fields[name]) for name in ("payload", "result")}
+            fields["step_results"] = {name: shown(text, preview=True) for name, text in fields["step_results"].items()}
+        return _record(JobDetail, {**fields, "info": self._job_info(row["info"]), **related})
 
     async def job_history(self, job_id: UUID) -> list[HistoryEntry]:
         rows = await self._call("job_history", job_id)
-        return [_record(HistoryEntry, {**row, "error": json.loads(row["error"] or "null")}) for row in rows]
+        return [_record(HistoryEntry, self._revealed(row)) for row in rows]
 
     async def list_attempts(self, job_id: UUID) -> list[StepAttempt]:
         rows = await self._call("list_attempts", job_id)
-        return [_record(StepAttempt, {**row, "error": json.loads(row["error"] or "null")}) for row in rows]
+        return [_record(StepAttempt, self._revealed(row)) for row in rows]
 
     async def count_jobs(self, filters: Filters) -> Counts:
         found = {row["state"]: row["count"] for row in await self._call("count_jobs", filter_json(filters))}
@@ -122,13 +131,15 @@ class AdminStore:
         return [row["key"] for row in await self._call("similar_keys", text)]
 
     async def list_failures(self, filters: Filters) -> list[FailureGroup]:
-        return await self._records(FailureGroup, "list_failures", filter_json(filters))
+        groups = await self._records(FailureGroup, "list_failures", filter_json(filters))
+        return [replace(group, example=self._texts.reveal_line(group.example)) for group in groups]
 
     async def count_held(self) -> dict[str, int]:
         return {row["name"]: row["count"] for row in await self._call("count_held")}
 
     async def list_held(self, name: str | None, limit: int) -> list[HeldJob]:
-        return await self._records(HeldJob, "list_held", name, limit)
+        jobs = await self._records(HeldJob, "list_held", name, limit)
+        return [replace(job, divergence=self._texts.reveal(job.divergence)) for job in jobs]
 
     async def list_nodes(self) -> list[NodeInfo]:
         return await self._records(NodeInfo, "list_nodes")
@@ -148,7 +159,8 @@ class AdminStore:
     async def list_events(
         self, name: str | None, key: str | None, reference: str | None, with_values: bool, part: Slice
     ) -> list[EventInfo]:
-        return await self._records(EventInfo, "list_events", name, key, reference, with_values, *part.arguments())
+        events = await self._records(EventInfo, "list_events", name, key, reference, with_values, *part.arguments())
+        return [replace(event, payload=event.payload and self._codecs.shown(event.payload)) for event in events]
 
     async def list_mailboxes(
         self, job_id: UUID | None = None, only_unheld: bool = False, limit: int = 100
@@ -156,7 +168,9 @@ class AdminStore:
         return await self._records(MailboxInfo, "list_mailboxes", job_id, only_unheld, limit)
 
     async def list_messages(self, mailbox: str, key: str, with_values: bool, limit: int) -> list[MessageInfo]:
-        return await self._records(MessageInfo, "list_messages", mailbox, key, with_values, limit)
+        messages = await self._records(MessageInfo, "list_messages", mailbox, key, with_values, limit)
+        shown = self._codecs.shown_as_json
+        return [replace(each, payload=each.payload and shown(each.payload, preview=True)) for each in messages]
 
     async def discard_messages(self, call: Call, mailbox: str, key: str, message_id: UUID | None) -> int:
         count: int = await self._store.write_when_free(
@@ -168,7 +182,7 @@ class AdminStore:
         self, kind: str | None, subject: str | None, actor: str | None, job_id: UUID | None, part: Slice
     ) -> list[AuditEntry]:
         rows = await self._call("list_audit", kind, subject, actor, job_id, *part.arguments())
-        return [_record(AuditEntry, {**row, "detail": json.loads(row["detail"])}) for row in rows]
+        return [_record(AuditEntry, {**self._revealed(row), "detail": json.loads(row["detail"])}) for row in rows]
 
     async def list_activity(self, period: float, points: int, name: str | None) -> list[Activity]:
         return await self._records(Activity, "list_activity", period, points, name)
@@ -187,6 +201,14 @@ class AdminStore:
     async def unhandled_backlog(self) -> list[Backlog]:
         """The due jobs that no live node has a handler for."""
         return await self._records(Backlog, "backlog", True)
+
+    def _job_info(self, text: str) -> JobInfo:
+        return job_info(text, self._texts)
+
+    def _revealed(self, row: asyncpg.Record) -> dict[str, object]:
+        """The row with its `error` and its `reason` readable, as far as it has those."""
+        error = self._texts.reveal_optional_error(json.loads(row.get("error") or "null"))
+        return {**row, "error": error, "reason": self._texts.reveal_reason(row.get("reason"))}
 
     async def _records(self, kind: type[T], function: str, *arguments: object) -> list[T]:
         return [_record(kind, dict(row)) for row in await self._call(function, *arguments)]

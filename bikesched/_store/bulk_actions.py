@@ -84,7 +84,8 @@ class BulkAction:
     async def _act_on_batch(self, ids: list[UUID]) -> _BatchResult:
         # A long list of ids is not sent with every batch.
         filters = filter_json({**self.filters, "id": None}), to_json({**self.given, "id": None})
-        how = *self.call, self.began, self.reason, self.compensate, to_json(self.retry_options)
+        reason = self.store.codecs.texts.conceal_reason(self.reason)
+        how = *self.call, self.began, reason, self.compensate, to_json(self.retry_options)
         [row] = await self.store.write(lambda session: session.call("act", self.action, *filters, ids, *how))
         return cast(_BatchResult, row)
 

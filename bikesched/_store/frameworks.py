@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 from uuid import UUID
 
+from bikesched._codec.concealing import Concealer
 from bikesched._model.info import JobInfo
 from bikesched._store.jobs import job_info
 from bikesched._store.release import read_sql
@@ -19,9 +20,9 @@ class StoredJob(NamedTuple):
     result: str | None
 
 
-async def job_with_values(session: Session, job_id: UUID) -> StoredJob | None:
+async def job_with_values(session: Session, job_id: UUID, texts: Concealer) -> StoredJob | None:
     for row in await session.fetch("job_with_values", job_id):
-        return StoredJob(job_info(row["info"]), row["node"], row["payload"], row["result"])
+        return StoredJob(job_info(row["info"], texts), row["node"], row["payload"], row["result"])
     return None
 
 

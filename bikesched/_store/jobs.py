@@ -13,6 +13,8 @@ from uuid import UUID
 
 from pydantic import TypeAdapter
 
+from bikesched._codec.concealing import Concealer
+from bikesched._codec.serialization import Codecs
 from bikesched._model.audit import Call
 from bikesched._model.info import JobInfo
 from bikesched._model.mailboxes import NewMessage
@@ -46,11 +48,13 @@ class LocalWorker(Protocol):
 
 class JobStore:
     def __init__(
-        self, pool: Pool, callers: Callers, timeout: float, history: float | None, worker: LocalWorker | None
-    ) -> None:
+        self, pool: Pool, callers: Callers, timeout: float, history: float | None, worker: LocalWorker | None,
+        codecs: Codecs,
+    ) -> None:  # fmt: skip
+        self.codecs = codecs
         self.callers = callers
         self.history = history
-        self.recurrences = RecurrenceStore(pool, callers, timeout, self.after_write)
+        self.recurrences = RecurrenceStore(pool, callers, timeout, self.after_write, codecs.texts)
         self._worker = worker
         self._pool = pool
         self._timeout = timeout
@@ -124,7 +128,7 @@ class JobStore:
 
     async def info(self, job_id: UUID) -> JobInfo | None:
         text = await self._infos.submit(job_id)
-        return None if text is None else job_info(text)
+        return None if text is None else job_info(text, self.codecs.texts)
 
     async def _wait_for_key(
         self, send: Callable[[Session, list[T]], Awaitable[Sequence[R]]], item: T, what: str = "the idempotency_key"
@@ -162,7 +166,7 @@ class JobStore:
         cancelled: set[UUID] = set()
         locked: set[UUID] = set()
         for (reason, compensate), ids in alike.items():
-            [row] = await session.call("try_cancel", ids, reason, compensate)
+            [row] = await session.call("try_cancel", ids, self.codecs.texts.conceal_reason(reason), compensate)
             cancelled.update(row["cancelled"])
             locked.update(row["skipped"])
         if session.resent:  # the try whose answer was lost may have ended them
@@ -176,10 +180,14 @@ class JobStore:
         return [found.get(job_id) for job_id in ids]
 
 
-def job_info(text: str) -> JobInfo:
+def job_info(text: str, texts: Concealer) -> JobInfo:
     """Parse the output of `bikesched_job_json`."""
     fields = json.loads(text)
     fields["metadata"] = json.loads(fields["metadata"])
+    fields["cancel_reason"] = texts.reveal_reason(fields["cancel_reason"])
+    fields["progress"] = texts.reveal_progress(fields["progress"])
+    for record in (fields, *fields["steps"]):
+        record["error"] = texts.reveal_optional_error(record["error"])
     return _info_adapter().validate_python(fields)
 
 

@@ -12,7 +12,7 @@ async def pause_queue(
     store: JobStore, call: Call, queue: str, until: datetime | None, seconds: float | None, reason: str | None
 ) -> None:
     """Pause it until a time, for some seconds, or, given neither, until it is resumed."""
-    await _control(store, *call, "pause", queue, until, seconds, reason)
+    await _control(store, *call, "pause", queue, until, seconds, store.codecs.texts.conceal_reason(reason))
 
 
 async def resume_queue(store: JobStore, call: Call, queue: str) -> None:

@@ -14,6 +14,7 @@ from uuid import UUID
 
 from pydantic import TypeAdapter
 
+from bikesched._codec.concealing import Concealer
 from bikesched._model.audit import Call
 from bikesched._model.recurring import NewRecurrence, RecurringInfo, upcoming
 from bikesched._recurrence.ticks import next_due
@@ -29,7 +30,10 @@ Action = Literal["pause", "resume", "run_now", "delete"]
 
 
 class RecurrenceStore:
-    def __init__(self, pool: Pool, callers: Callers, timeout: float, after_write: Callable[[], None]) -> None:
+    def __init__(
+        self, pool: Pool, callers: Callers, timeout: float, after_write: Callable[[], None], texts: Concealer
+    ) -> None:
+        self._texts = texts
         self._after_write = after_write
         self._loop = asyncio.get_running_loop()
         self._pool = pool
@@ -59,7 +63,7 @@ class RecurrenceStore:
 
     async def page(self, least_id: str, name: str | None, limit: int) -> list[RecurringInfo]:
         rows = await self._run(lambda session: session.call("describe_recurrences", least_id, name, limit))
-        return [_info(row["info"], row["rule"], row["remaining"]) for row in rows]
+        return [_info(row["info"], row["rule"], row["remaining"], self._texts) for row in rows]
 
     def _run(self, operation: Callable[[Session], Awaitable[T]]) -> Awaitable[T]:
         return self._pool.run(operation, time.monotonic() + self._timeout)
@@ -71,14 +75,19 @@ async def set_recurrences(session: Session, batch: Sequence[NewRecurrence], node
     rules = {new.timing.rule: new.timing.recurrence for new in batch}
     next_ats = {rule: next_due(recurrence, now) for rule, recurrence in rules.items()}
     rows = {new.id: new.row(next_ats[new.timing.rule]) for new in batch}
+    if codecs := {new.id: (new.codec, new.payload) for new in batch if new.codec is not None}:
+        for stored in await session.call("recurrence_payloads", list(codecs)):
+            codec, payload = codecs[stored["id"]]
+            if codec.is_up_to_date(stored["payload"], payload):
+                rows[stored["id"]]["payload"] = stored["payload"]
     definitions = json.dumps(list(rows.values()), default=datetime.isoformat, ensure_ascii=False)
     await session.giving_way().call("set_recurrences", session.shared, definitions, node_id)
     return [None] * len(batch)
 
 
-def _info(text: str, rule: str, remaining: int | None) -> RecurringInfo:
+def _info(text: str, rule: str, remaining: int | None, texts: Concealer) -> RecurringInfo:
     info = _info_adapter().validate_json(text)
-    return replace(info, upcoming=upcoming(info, rule, remaining))
+    return replace(info, upcoming=upcoming(info, rule, remaining), error=texts.reveal_reason(info.error))
 
 
 @cache

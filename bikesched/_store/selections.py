@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import TypedDict, cast
 from uuid import UUID
 
+from bikesched._codec.concealing import Concealer
 from bikesched._model.admin import Action
 from bikesched._model.audit import ErrorCount, Selection
 from bikesched._model.info import JobState
@@ -35,16 +36,21 @@ async def select_jobs(
     """If that id is stored already, its jobs stay as they are."""
     arguments = selection_id, action, filter_json(filters), to_json(given), compensate, to_json(retry)
     [row] = await store.run(lambda session: session.call("select", *arguments))
-    counts = json.loads(row["states"])
+    counts, texts = json.loads(row["states"]), store.codecs.texts
     return Selection(
         id=selection_id,
         action=action,
         states={state: counts[state] for state in JobState if state in counts},
         needed_by_parents=row["left_out"] if action == "delete" else 0,
         refused=row["left_out"] if action == "retry" else 0,
-        messages=tuple(ErrorCount(**cause) for cause in json.loads(row["messages"])),
-        examples=tuple(map(job_info, row["examples"])),
+        messages=tuple(_error_count(texts, **cause) for cause in json.loads(row["messages"])),
+        examples=tuple(job_info(text, texts) for text in row["examples"]),
     )
+
+
+def _error_count(texts: Concealer, message: str, count: int, other_message: str | None) -> ErrorCount:
+    message, other = texts.reveal_line(message), other_message and texts.reveal_line(other_message)
+    return ErrorCount(message, count, None if other == message else other)
 
 
 async def selection_head(store: JobStore, selection_id: UUID) -> SelectionPart | None:

@@ -8,6 +8,7 @@ from uuid import UUID
 from weakref import WeakSet
 
 from bikesched import Bikesched, CurrentStep, ErrorInfo, Job, MissingExtra, Observation, RunEnded, UsageError
+from bikesched._app.internal import conceals
 
 try:
     from opentelemetry import context, propagate, trace
@@ -29,14 +30,15 @@ def instrument(bikesched: Bikesched, tracer_provider: TracerProvider | None = No
     if bikesched in _instrumented:
         raise UsageError("this Bikesched is instrumented for OpenTelemetry already")
     _instrumented.add(bikesched)
-    tracing = _Tracing(trace.get_tracer("bikesched", tracer_provider=tracer_provider))
+    tracing = _Tracing(trace.get_tracer("bikesched", tracer_provider=tracer_provider), conceals(bikesched))
     bikesched.on_schedule(tracing.scheduling)
     bikesched.middleware(tracing.around_run)
     bikesched.observe(tracing.observe)
 
 
 class _Tracing:
-    def __init__(self, tracer: trace.Tracer) -> None:
+    def __init__(self, tracer: trace.Tracer, only_types: bool) -> None:
+        self._only_types = only_types
         self._tracer = tracer
         self._runs: dict[UUID, Span] = {}
 
@@ -76,7 +78,7 @@ class _Tracing:
         if isinstance(record, RunEnded) and (span := self._runs.pop(record.job_id, None)) is not None:
             span.set_attribute("bikesched.outcome", record.outcome)
             if record.exception is not None:
-                _mark_failed(span, record.exception)
+                _mark_failed(span, record.exception, self._only_types)
             span.end()
 
     @contextmanager
@@ -90,7 +92,7 @@ class _Tracing:
             try:
                 yield
             except Exception as error:  # Suspensions and cancellations are not Exceptions, and not failures.
-                _mark_failed(span, error)
+                _mark_failed(span, error, self._only_types)
                 raise
 
 
@@ -98,7 +100,16 @@ def _messaging(name: str, operation: str) -> dict[str, str | int]:
     return {"messaging.system": "bikesched", "messaging.destination.name": name, "messaging.operation.type": operation}
 
 
-def _mark_failed(span: Span, error: BaseException) -> None:
+def _mark_failed(span: Span, error: BaseException, only_type: bool) -> None:
+    if only_type:
+        span.add_event("exception", {"exception.type": type(error).__qualname__})
+    else:
+        _record_exception(span, error)
+    span.set_attribute("error.type", type(error).__qualname__)
+    span.set_status(StatusCode.ERROR, type(error).__qualname__)
+
+
+def _record_exception(span: Span, error: BaseException) -> None:
     try:
         span.record_exception(error)
     except BaseException:  # that runs the exception's own code, such as its __str__
@@ -107,5 +118,3 @@ def _mark_failed(span: Span, error: BaseException) -> None:
             "exception",
             {"exception.type": info.type, "exception.message": info.message, "exception.stacktrace": info.traceback},
         )
-    span.set_attribute("error.type", type(error).__qualname__)
-    span.set_status(StatusCode.ERROR, type(error).__qualname__)

@@ -14,6 +14,7 @@ from bikesched._app import retrying
 from bikesched._app.admin.filters import JobFilter, checked, refuse_blanks, trimmed
 from bikesched._app.admin.paging import MAX_PAGE
 from bikesched._app.admin.producing import AdminProducing
+from bikesched._app.admin.reencrypting import reencrypt
 from bikesched._base import arguments as check
 from bikesched._base.arguments import Key
 from bikesched._base.errors import InvalidArgument
@@ -23,6 +24,7 @@ from bikesched._model.admin import (
 )
 from bikesched._model.audit import Call, DeleteCount, Selection
 from bikesched._model.info import JobState
+from bikesched._model.reencryption import Reencryption
 from bikesched._model.retry_plan import Later, RetryCount, RetryPlan, retry_options
 from bikesched._model.shared_limits import Limit
 from bikesched._store.admin import Filters
@@ -198,6 +200,14 @@ class Admin(AdminProducing):
         """
         outcome = await self._act("delete", _Target(filters, all, selection, token), actor, "it is being deleted")
         return DeleteCount(outcome.changed, outcome.pending)
+
+    async def reencrypt(self) -> Reencryption:
+        """Encrypt all that is stored with the first key of `Encrypted`. Once the result is `done`, the others can go.
+
+        It works in short batches beside running jobs, and waits for no lock. If it is interrupted or leaves something,
+        call it again: what it has rewritten stays.
+        """
+        return await reencrypt(self._node())
 
     async def _act(
         self,

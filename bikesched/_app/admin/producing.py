@@ -73,7 +73,7 @@ class AdminProducing(AdminReads):
         node = self._node()
         keys = trimmed(idempotency_key), trimmed(reference)
         new = node.context.builder.event(trimmed(event) or event, trimmed(key) or key, payload, *keys, ttl)
-        call = Call.of(actor, node.context.node_name, token, "publish", new.name, new.key, new.payload, *keys)
+        call = Call.of(actor, node.context.node_name, token, "publish", new.name, new.key, payload, *keys)
         if by_token := new.idempotency_key is None and token is not None:
             new = new._replace(idempotency_key=str(call.id))
         stored = await self._publish(new, None)
@@ -96,7 +96,7 @@ class AdminProducing(AdminReads):
         """As `Bikesched.send`, but it always returns the message. Calls with the same `token` and message send one."""
         node, mailbox, key = self._node(), trimmed(mailbox) or mailbox, trimmed(key) or key
         new = new_message(node.context.builder, mailbox, key, message, trimmed(idempotency_key), ttl, start)
-        what = new.mailbox, new.key, new.payload, new.idempotency_key
+        what = new.mailbox, new.key, message, new.idempotency_key
         call = Call.of(actor, node.context.node_name, token, "send", *what)
         if by_token := new.idempotency_key is None and token is not None:
             new = new._replace(idempotency_key=str(call.id))

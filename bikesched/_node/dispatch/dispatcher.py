@@ -15,6 +15,7 @@ from bikesched._model.new_jobs import NewJobs
 from bikesched._model.settings import Settings
 from bikesched._node.dispatch.lanes import Lane, Lanes, Request
 from bikesched._node.dispatch.large_outcomes import LARGE_OUTCOME, LargeOutcomes
+from bikesched._node.dispatch.left_jobs import LeftJobs
 from bikesched._node.dispatch.reports import Reports
 from bikesched._node.dispatch.runner import Runner
 from bikesched._node.dispatch.shares import in_turn
@@ -55,6 +56,7 @@ class Dispatcher:
         workers = WorkerRoom(context, settings.slots, self.wake)
         self.slots = Slots(Runner(context), workers, settings.slots, self._collect, self.wake)
         self.runs = self.slots.runs
+        self.left_jobs = LeftJobs(self.wake)
         context.steps.while_locked(self.slots.lend)
         self.in_flight: set[asyncio.Future[None]] = set()
         self._on_outcomes = on_outcomes
@@ -192,6 +194,8 @@ class Dispatcher:
         return limits if name in self.declared or limits == NO_LIMITS else None
 
     def _collect(self, run: Run) -> None:
+        if (outcome := run.outcome) is not None and outcome.missing_key is not None and run not in self._skips:
+            outcome.delay = self.left_jobs.leave(run, outcome.missing_key)
         self._finished.append(run)
         self.wake()
 
@@ -225,10 +229,14 @@ class Dispatcher:
     def _request(self, now: float) -> Request | None:
         if self._piled_up or self._large.piled_up or self.slots.suspects.quarantined:
             return None
-        request = self.lanes.request(self.slots.want, now, self.slots.have_room_for) if self._may_claim() else None
+        has_room = self._has_room_while_standing_back if self.left_jobs.standing_back else self.slots.have_room_for
+        request = self.lanes.request(self.slots.want, now, has_room) if self._may_claim() else None
         if request is not None:
             self.slots.reserve(request)
         return request
+
+    def _has_room_while_standing_back(self, lane: Lane) -> bool:
+        return lane.name not in self.left_jobs.standing_back and self.slots.have_room_for(lane)
 
     def _wait_for_held_lanes(self, now: float) -> None:
         if self._timer is not None:

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Collection
 from uuid import UUID
 
+from bikesched._base.errors import ErrorInfo
+from bikesched._codec.concealing import MISUSES
 from bikesched._model.observations import RunEnded, RunOutcome, RunStarted
 from bikesched._run.ended_by import ended_by
 from bikesched._run.node_context import NodeContext
@@ -19,6 +21,7 @@ logger = logging.getLogger("bikesched")
 class Reports:
     def __init__(self, context: NodeContext) -> None:
         self._context = context
+        self._texts = context.builder.codecs.texts
 
     def describe(self, runs: list[Run]) -> Outcomes:
         outcomes = Outcomes()
@@ -35,10 +38,12 @@ class Reports:
         return outcomes
 
     def _describe_other(self, run: Run, outcome: Outcome) -> dict[str, object]:
-        fields = {
+        failures: list[str] = []
+        fields: dict[str, object] = {
             "id": str(run.id), "run": run.number, "kind": outcome.kind, "unwinding": run.claim["fate"] is not None,
-            "error": outcome.error, "delay": outcome.delay, "at": outcome.at, "awaiting": outcome.awaiting,
-            "reason": outcome.reason, "final_state": outcome.final_state, "unstarted": run.started is None,
+            "delay": outcome.delay, "at": outcome.at, "awaiting": outcome.awaiting,
+            "reason": self._texts.conceal_reason(outcome.reason), "final_state": outcome.final_state,
+            "unstarted": run.started is None or outcome.unstarted,
             "has_failure_handler": self._context.failure_handler(run.handler.job.name) is not None,
             "cut_short": run.cut_short or None,
         }  # fmt: skip
@@ -48,7 +53,14 @@ class Reports:
             steps, after = run.journal.steps, run.journal.after_failures
             fields["ended_by"] = failures = ended_by(outcome.exception, steps)
             fields["after_failure"] = after.steps_after(failures, steps) if after else []
-        return {key: value for key, value in (fields | run.next_mark()).items() if value is not None}
+        if (error := outcome.error) is not None:
+            fields["error"] = self._texts.conceal_error(
+                error, _misused(run, error) if error.type in MISUSES else failures
+            )
+        fields |= run.next_mark()
+        if isinstance(divergence := fields.get("divergence"), str):
+            fields["divergence"] = self._texts.conceal_divergence(divergence)
+        return {key: value for key, value in fields.items() if value is not None}
 
     def started(self, runs: list[Run]) -> None:
         tallies = self._context.tallies
@@ -82,7 +94,9 @@ class Reports:
                 run.log_failure(outcome, f"attempt {run.claim['attempt']}")
             elif kind == "held":
                 exception = outcome.exception
-                logger.warning("job %s (%s): %s", run.id, run.handler.job.name, exception)
+                logger.warning(
+                    "job %s (%s): %s", run.id, run.handler.job.name, self._texts.logged_divergence(str(exception))
+                )
             elif kind == "lost":
                 logger.warning(
                     "job %s (%s) is no longer this node's; its run does not count", run.id, run.handler.job.name
@@ -90,3 +104,11 @@ class Reports:
             if observers:
                 name, attempt = run.handler.job.name, run.claim["attempt"]
                 observers.tell(RunEnded(run.id, name, run.queue, attempt, kind, run.took, exception))
+
+
+def _misused(run: Run, error: ErrorInfo) -> list[str]:
+    """The steps that failed with this very error, which bikesched_is_same_misuse cannot tell from concealed texts."""
+    failed = (
+        (step.name, step.error_info) for step in run.journal.steps.values() if step.state == "failed" and step.error
+    )
+    return [name for name, own in failed if own.type == error.type and own.message in error.message]

@@ -11,6 +11,7 @@ from functools import cache
 from uuid import UUID
 
 from bikesched._base.errors import MAX_MESSAGE, storable
+from bikesched._codec.concealing import MARK
 from bikesched._model.ids import new_id
 from bikesched._model.observations import JobScheduled
 from bikesched._model.recurring import NewRecurrence
@@ -107,7 +108,10 @@ class Recurrences(Service):
         return bool(ticked)
 
     async def _report(self, failures: list[PlanningFailure]) -> None:
-        for recurrence_id, revision, error in failures:
+        texts = self._context.builder.codecs.texts
+        failures = [each._replace(error=texts.conceal(each.error, each.error.partition(": ")[0])) for each in failures]
+        for recurrence_id, revision, stored in failures:
+            error = stored.partition(MARK)[0]
             self.skipped[revision] = time.monotonic() + SKIP_FOR
             logger.error("this node cannot plan the recurrence %r, and leaves it to others: %s", recurrence_id, error)
         await self._pool.run(lambda session: report_recurrences(session, failures))

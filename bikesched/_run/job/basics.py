@@ -113,7 +113,9 @@ class JobBasics:
             report["total"] = None if total is None else check.number(total, "total")
         run = self._run
         if run.outcome is None:
-            await run.node.steps.report_progress(run.id, run.number, json.dumps(report))
+            await run.node.steps.report_progress(
+                run.id, run.number, run.node.builder.codecs.texts.conceal_progress(report)
+            )
 
     def _name(self, name: object, catch_up: object = False, **inputs: object) -> str:
         """The name that the step is stored under. It also shows the call's `inputs` to the journal's hook."""

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from bikesched._base.errors import SerializationError
+from bikesched._base.errors import MissingKey, SerializationError, Suspended
 from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepState
 from bikesched._run.children import MAX_CHILDREN
 from bikesched._run.context import CurrentStep, current_step, stepping
-from bikesched._run.outcome import judge, permanent
+from bikesched._run.outcome import Outcome, judge, permanent
 from bikesched._run.output import close_attempt
 from bikesched._run.step import UNWINDING, Step
 from bikesched._run.steps.plan import Plan
@@ -73,6 +73,11 @@ class ChildrenPlan(Plan):
         """Compensate one child, under a key of its own. Returns what that raised."""
         try:
             result = self.result_codec.load(text, f"the result of child {position}")
+        except MissingKey as error:
+            current_step()._postponed, branches = True, self.run.branches
+            branches.leaving = branches.leaving or Outcome("released", missing_key=error.key_id)
+            await self.record_due(step)
+            raise Suspended from None
         except SerializationError as error:
             return permanent(error)
         whole, current = current_step(), CurrentStep(self.run.id, name, step.attempts, step.generation)

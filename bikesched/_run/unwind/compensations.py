@@ -140,7 +140,9 @@ class Undoing:
         earlier = [self._source(each).result for each in self._effects[: self._effects.index(call)]]
         if plan.compensate is None and not self.step.unknown_calls:
             await self._refuse(call, "the handler no longer reaches it with compensate=")
-        elif plan.compensate is None or plan.codec is None or text in earlier:
+        elif (
+            plan.compensate is None or plan.codec is None or any(one and plan.codec.same(text, one) for one in earlier)
+        ):
             await _record(self._run, self._undo(call).name)
         else:
             try:

@@ -85,7 +85,7 @@ class UndoableRun(Run):
             await wait(self, UNWINDING + "children", "children", children={"count": 0})
         not_undone = await compensate(self, self._best_payload) if fate["compensate"] else []
         if fate["ending"] == "failed":
-            await call_failure_handler(self, job, ErrorInfo(**fate["error"]))
+            await call_failure_handler(self, job, self.node.builder.codecs.texts.reveal_error(fate["error"]))
         if not not_undone:
             return Outcome("unwound", final_state=fate["ending"])
         return self._not_undone("; ".join(not_undone[:5]), keeps_error=fate["ending"] == "failed")
@@ -98,9 +98,10 @@ class UndoableRun(Run):
         return self._not_undone(f"{problem}. The handler has returned, and its other steps stay done")
 
     def _not_undone(self, problem: str, keeps_error: bool = False) -> Outcome:
-        logger.error("job %s (%s) could not be undone: %s", self.id, self.handler.job.name, problem)
-        error = None if keeps_error else ErrorInfo("CompensationFailed", problem)
-        return Outcome("unwound", error=error, final_state="compensation_failed")
+        error, texts = ErrorInfo("CompensationFailed", problem), self.node.builder.codecs.texts
+        logged = texts.logged(error) if texts.conceals else problem
+        logger.error("job %s (%s) could not be undone: %s", self.id, self.handler.job.name, logged)
+        return Outcome("unwound", error=None if keeps_error else error, final_state="compensation_failed")
 
     def _best_payload(self) -> object:
         """The payload, untyped or as text if it does not fit its type: a failure handler may need to save it."""

@@ -17,15 +17,15 @@ FORGET_AFTER = 30.0  # seconds after the job was due again, since it may have go
 
 def count_setback(run: RunIdentity, error: BaseException) -> float:
     """Returns the seconds to wait. `health()` names the error until the job gets past it."""
-    info, setbacks = ErrorInfo.of(error), run.node.setbacks
+    info, setbacks, texts = ErrorInfo.of(error), run.node.setbacks, run.node.builder.codecs.texts
     job = f"job {run.id} ({run.handler.job.name})"
     if run.id in setbacks:
         retries, timer = setbacks[run.id]
         timer.cancel()
     else:
         retries = Retries(run.node.database.for_engine.failing, "go on undoing", FIRST_PAUSE, LONGEST_PAUSE)
-        logger.error("could not go on undoing %s: %s\n%s", job, info, info.traceback)
-    pause = retries.failed(BikeschedError(f"{job}: {info}"))
+        logger.error("could not go on undoing %s: %s\n%s", job, texts.logged(info), texts.logged_trace(info, error))
+    pause = retries.failed(BikeschedError(f"{job}: {texts.logged(info)}"))
     setbacks[run.id] = retries, asyncio.get_running_loop().call_later(pause + FORGET_AFTER, forget_setbacks, run)
     return pause
 

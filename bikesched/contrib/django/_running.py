@@ -47,10 +47,15 @@ def run_task(sender: type, retry: Retry, job: BlockingJob[Any]) -> Any:
     except Suspended:
         raise
     except BaseException as error:
-        if judge(error, retry, job.attempt, job.max_attempts).kind == "failed":
-            result.errors.append(task_error(error))
+        if judge(error, retry, job.attempt, job.max_attempts).kind != "failed":
+            raise
+        result.errors.append(task_error(failure := error))
+        if run is None or not run.node.builder.codecs.texts.conceals:
             finish(TaskResultStatus.FAILED)
-        raise
-    _set(result, "_return_value", value)
-    finish(TaskResultStatus.SUCCESSFUL)
-    return value
+            raise
+    else:
+        _set(result, "_return_value", value)
+        finish(TaskResultStatus.SUCCESSFUL)
+        return value
+    finish(TaskResultStatus.FAILED)  # outside the except block, where Django's receiver finds no exception to log
+    raise failure

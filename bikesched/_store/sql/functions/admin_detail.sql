@@ -98,7 +98,7 @@ BEGIN
         'node_id', j.node_id, 'waits', bikesched_current_waits(j.id),
         'deleting', EXISTS (SELECT FROM bikesched_deletions d WHERE d.job_id = j.id),
         'payload', CASE WHEN with_values THEN j.payload END, 'result', CASE WHEN with_values THEN j.result END,
-        'step_results', (SELECT coalesce(json_object_agg(s.name, bikesched_left(stored, 4000)), '{}')
+        'step_results', (SELECT coalesce(json_object_agg(s.name, bikesched_preview(stored)), '{}')
                          FROM bikesched_steps s, coalesce(s.result, bikesched_event_payload(
                              bikesched_shared_event(s.state, s.result, s.event_id))) AS stored
                          WHERE s.job_id = j.id AND with_values AND stored IS NOT NULL AND s.children IS NULL),

@@ -4,14 +4,18 @@
 CREATE OR REPLACE FUNCTION bikesched_states() RETURNS text[]
 IMMUTABLE RETURN :job_states::text[];
 
+-- The plain part of a concealed text, or all of any other. See secrets.sql.
+CREATE OR REPLACE FUNCTION bikesched_headline(text text) RETURNS text
+IMMUTABLE RETURN split_part(text, E'\n$concealed:', 1);
+
 CREATE OR REPLACE FUNCTION bikesched_error_line(error jsonb) RETURNS text
 IMMUTABLE RETURN (error->>'type') || coalesce(': ' || nullif(error->>'message', ''), '');
 
 -- Whether an error's line has that text, in any letter case. Folding only ASCII letters is several times faster.
 CREATE OR REPLACE FUNCTION bikesched_error_has(error jsonb, part text) RETURNS boolean
 STABLE RETURN CASE WHEN octet_length(part) = length(part)
-    THEN strpos(lower(bikesched_error_line(error) COLLATE "C"), lower(part COLLATE "C"))
-    ELSE strpos(lower(bikesched_error_line(error)), lower(part)) END > 0;
+    THEN strpos(lower(bikesched_headline(bikesched_error_line(error)) COLLATE "C"), lower(part COLLATE "C"))
+    ELSE strpos(lower(bikesched_headline(bikesched_error_line(error))), lower(part)) END > 0;
 
 -- Whether a step that is to be tried again last failed with that text.
 CREATE OR REPLACE FUNCTION bikesched_step_fails_with(job uuid, part text) RETURNS boolean

@@ -130,8 +130,8 @@ BEGIN
                     ELSE json_build_array(
                         c.position, c.id, c.state,
                         jsonb_set(c.error - 'traceback', '{message}',
-                                  to_jsonb(bikesched_left(c.error->>'message', max_error_length))),
-                        bikesched_left(c.cancel_reason, max_error_length)) END AS outcome
+                                  to_jsonb(bikesched_shortened(c.error->>'message', max_error_length))),
+                        bikesched_shortened(c.cancel_reason, max_error_length)) END AS outcome
                 FROM bikesched_jobs c
                 WHERE c.parent_id = wait.job_id AND c.parent_step = step
                   AND bikesched_child_status(c.state, c.gate, c.detached)

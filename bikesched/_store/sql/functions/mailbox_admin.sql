@@ -49,7 +49,7 @@ DECLARE
 BEGIN
     RETURN QUERY
     SELECT m.id, m.sent_at, CASE WHEN m.has_ttl THEN m.ttl_ends_at END, m.start->>'name',
-           CASE WHEN with_values THEN bikesched_left(m.payload, 4000) END
+           CASE WHEN with_values THEN bikesched_preview(m.payload) END
     FROM bikesched_unread(bikesched_address(bikesched_list_messages.mailbox, bikesched_list_messages.key), moment) m
     ORDER BY m.position LIMIT wanted;
 END $$;

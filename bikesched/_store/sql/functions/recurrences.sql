@@ -80,6 +80,13 @@ BEGIN
     PERFORM bikesched_notify_timer('recurrence', CASE WHEN FOUND OR NOT shared THEN bikesched_now() ELSE earliest END);
 END $$;
 
+-- A serializer that encrypts writes another text each time, so only the caller can tell whether a payload has changed.
+CREATE OR REPLACE FUNCTION bikesched_recurrence_payloads(ids text[]) RETURNS TABLE (id text, payload text)
+LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN QUERY SELECT r.id COLLATE "default", r.payload FROM bikesched_recurrences r WHERE r.id = ANY (ids);
+END $$;
+
 -- `action` is 'pause', 'resume', 'run_now' or 'delete'. Returns whether there is such a recurrence.
 CREATE OR REPLACE FUNCTION bikesched_control_recurrence(recurrence_id text, action text, request uuid, who text)
 RETURNS boolean LANGUAGE plpgsql :settings AS $$

@@ -105,8 +105,7 @@ BEGIN
     JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[j.id])
     -- These errors fail the job even if the handler catches them.
     CROSS JOIN LATERAL (SELECT (
-        s.state = 'failed' AND j.error->>'type' IN ('SerializationError', 'UsageError')
-        AND j.error->>'type' = s.error->>'type' AND strpos(j.error->>'message', s.error->>'message') > 0) IS TRUE
+        s.state = 'failed' AND bikesched_is_same_misuse(j.error, s.name, s.error)) IS TRUE
     ) AS misuse (ended_it)
     CROSS JOIN LATERAL (
         SELECT s.name = ANY (j.ended_by) OR misuse.ended_it, bikesched_was_undone(j.id, s.name),
