@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from bikesched._base import arguments as check
@@ -126,7 +125,8 @@ class Limit:
 StepLimits = Limit | Mapping[Limit, float] | list[Limit] | tuple[Limit, ...]
 
 
-class Need(NamedTuple):
+@dataclass(slots=True)
+class Need:
     """What one attempt takes of a limit: a `cost` of its rate, and `places` of its concurrency."""
 
     limit: Limit

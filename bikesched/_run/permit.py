@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from bikesched._model.shared_limits import Limit, Need
 from bikesched._run.branches import Branches
@@ -15,7 +16,8 @@ from bikesched._run.node_context import NodeContext
 from bikesched._store.limit_reserves import Reserve
 from bikesched._store.limits import Charge, Grant, Places
 
-LATE = 0.02  # seconds between a grant and the call, from which the rate must be told of the later time
+# A window allows for this much time between a grant and its call: see bikesched_rate_span.
+LATE_SHARE, LATEST = 1 / 25, 0.1
 
 _counting = threading.Lock()
 
@@ -30,7 +32,8 @@ class PermitOwner(Protocol):
     def branches(self) -> Branches: ...
 
 
-class _Paid(NamedTuple):
+@dataclass(slots=True)
+class _Paid:
     charge: Charge
     cost: int
     reserve: Reserve | None  # which stores the charge when it closes
@@ -51,6 +54,7 @@ class Permit:
     @classmethod
     def granted(cls, run: PermitOwner, grant: Grant) -> Permit:
         permit = cls(run)
+        permit._granted = grant.asked_at
         permit._paid = {charge.limit: _Paid(charge, charge.amount, None) for charge in grant.charges}
         if grant.places is not None:
             permit._places.append((grant.places, grant.places.count, None))
@@ -69,9 +73,9 @@ class Permit:
     def begin(self) -> None:
         """The function is about to be called. It may have had to wait for a thread, a connection or a write."""
         self.used = True
-        if (now := time.monotonic()) - self._granted > LATE:
-            self._granted = now
-            for paid in self._paid.values():
+        delay = time.monotonic() - self._granted
+        for paid in self._paid.values():
+            if delay > LATEST or delay > LATE_SHARE * (paid.charge.limit._declaration.rate_per or 0):
                 paid.charge.late = True
                 self._amend(paid)
 

@@ -69,7 +69,10 @@ class Reserves:
         if (now := time.monotonic()) > self._period_ends:
             self._earlier_demand = self._demand if now < self._period_ends + PERIOD else {}
             self._demand, self._period_ends = {}, now + PERIOD
-        reserves = [reserve for need in needs if (reserve := self._reserve_for(need, now))]
+        reserves = []
+        for need in needs:
+            if (reserve := self._reserve_for(need, now)) is not None:
+                reserves.append(reserve)
         if len(reserves) < len(needs):
             return None
         for need, reserve in zip(needs, reserves, strict=True):

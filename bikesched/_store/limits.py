@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import json
+import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -49,6 +50,7 @@ class Places:
 class Grant:
     charges: list[Charge]
     places: Places | None
+    asked_at: float  # on the monotonic clock; its charges are dated no earlier
 
 
 class Refusal(NamedTuple):
@@ -158,7 +160,7 @@ class LimitStore:
             self._sender = None
 
     async def _send(self, batch: _Batch) -> None:
-        statement = _Statement(batch, self._numbers)
+        statement, sent_at = _Statement(batch, self._numbers), time.monotonic()
         resent = False
 
         async def send(session: Session) -> dict[int, Refusal | list[datetime | None]]:
@@ -187,25 +189,25 @@ class LimitStore:
             if number is not None and isinstance(times := answers[number], list):
                 [charge.at] = times
         for request in statement.requests:
-            self._answer(request, answers[request.number])
+            self._answer(request, answers[request.number], sent_at)
 
     def _audit(self) -> None:
         self._batch().audit = True
 
-    def _answer(self, request: _Request, answer: Refusal | list[datetime | None]) -> None:
-        result = answer if isinstance(answer, Refusal) else self._grant(request, answer)
+    def _answer(self, request: _Request, answer: Refusal | list[datetime | None], sent_at: float) -> None:
+        result = answer if isinstance(answer, Refusal) else self._grant(request, answer, sent_at)
         if not request.answer.done():
             request.answer.set_result(result)
         elif isinstance(result, Grant):
             self.give_back(result)
 
-    def _grant(self, request: _Request, times: list[datetime | None]) -> Grant:
+    def _grant(self, request: _Request, times: list[datetime | None], sent_at: float) -> Grant:
         needs, places = request.needs, None
         if holding := [need for need in needs if need.places]:
             self._held.add(request.number)
             places = Places(request.number, [need.limit for need in holding], holding[0].places)
         charges = [Charge(need.limit, need.cost, need.cost, at) for need, at in zip(needs, times, strict=True) if at]
-        return Grant(charges, places)
+        return Grant(charges, places, sent_at)
 
 
 class _Statement:

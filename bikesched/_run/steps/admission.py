@@ -31,8 +31,9 @@ async def admit(
 ) -> Permit | None:
     """None if the attempt cannot begin now. The step is then recorded as waiting, unless the run is ending."""
     limits = run.node.limits
-    if any(need.impossible for need in needs):
-        return Permit(run)  # the attempt fails: see `refuse_impossible`
+    for need in needs:
+        if need.impossible:
+            return Permit(run)  # the attempt fails: see `refuse_impossible`
     # A step that has waited may have been promised room, which it must take.
     if step.state == "new":
         if (reserves := limits.take(needs)) is None and (coming := limits.coming(needs)):

@@ -221,7 +221,7 @@ class Plan:
         interrupted = False
         try:
             refuse_impossible(self.limits)
-            return await self._call_wrapped(step, current)
+            return await (self._call_wrapped(step, current) if self.run.step_wrappers else self.call(step))
         except asyncio.CancelledError:
             interrupted = True
             raise

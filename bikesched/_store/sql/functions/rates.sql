@@ -37,8 +37,8 @@ DECLARE
     newest bikesched_starts;
 BEGIN
     SELECT * INTO newest FROM bikesched_starts s WHERE s.digest = subject ORDER BY s.at DESC, s.total DESC LIMIT 1;
-    IF newest.at > steady.latest + interval '0.25 s' AND bikesched_lock_starts(subject, steady.latest) THEN
-        PERFORM bikesched_redate_starts(subject, steady.latest);
+    IF newest.at > steady.latest + interval '0.25 s' THEN
+        PERFORM bikesched_redate_starts(subject, steady.latest) WHERE bikesched_lock_starts(subject, steady.latest);
     END IF;
     room := allowed - CASE WHEN newest.at > since THEN bikesched_rate_used(subject, since) ELSE 0 END;
     IF room >= needed THEN
