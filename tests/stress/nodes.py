@@ -30,15 +30,16 @@ class Node:
         self._ledger = ledger
         self._process = None
 
-    async def start(self):
+    async def start(self, is_harmed=lambda: False):
+        """A job may kill or wedge the process before it says that it is ready. `is_harmed` allows for that."""
         self._process = processes.Process(
             target=_main, args=(self.name, self._ledger.folder, self.version, self.release, self.settings)
         )
         self._process.start()
         self.pid = self._process.pid
         ready = self._ledger.folder / f"{self.pid}.ready"
-        await until(lambda: ready.exists() or not self.alive, 60)
-        assert self.alive, f"{self.name} did not start:\n{self.log[-3000:]}"
+        await until(lambda: ready.exists() or not self.alive or is_harmed(), 60)
+        assert self.alive or is_harmed(), f"{self.name} did not start:\n{self.log[-3000:]}"
 
     @property
     def alive(self):

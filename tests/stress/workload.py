@@ -139,10 +139,11 @@ class Workload:
         self._ledger.note("narrated", job.id, run_number(), json.dumps(tokens, separators=(",", ":")))
 
     async def crashing(self, job):
+        self._ledger.note("harmful", job.id)
         os._exit(1)
 
     async def wedged(self, job):
-        self._ledger.note("wedged", job.id)
+        self._ledger.note("harmful", job.id)
         time.sleep(3600)
 
     async def family(self, job):

@@ -90,7 +90,7 @@ async def _bad_handlers(stage, deadline):
     node, ledger = stage.nodes[0], stage.ledger
 
     def is_down():
-        wedged = [entry.at for entry in ledger.read("wedged") if entry.pid == node.pid]
+        wedged = [entry.at for entry in ledger.read("harmful") if entry.pid == node.pid]
         return not node.alive or any(at < time.monotonic() - NODE_TIMEOUT / 2 for at in wedged)
 
     async with _cancelled_afterwards(stage) as handles:
@@ -119,7 +119,7 @@ async def _replace(stage, node):
     if not node.alive:
         stage.ledger.note("killed", node.pid)
     node.kill()
-    await node.start()
+    await node.start(lambda: any(entry.pid == node.pid for entry in stage.ledger.read("harmful")))
 
 
 async def _clock_steps(stage, deadline):
