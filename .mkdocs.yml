@@ -55,6 +55,7 @@ nav:
       - coming-from.md
   - Running it:
       - configuration.md
+      - secrets.md
       - admin.md
       - ui.md
       - cli.md

@@ -10,6 +10,7 @@ from benchmarks.server import describe_server, fresh_database, running_server
 from benchmarks.solo import (
     backlogs,
     checking,
+    encryption,
     faces,
     fairness,
     limits,
@@ -34,6 +35,7 @@ MEASUREMENTS: dict[str, Measurement] = {
         backlogs,
         fairness,
         faces,
+        encryption,
         long_lived,
         operating,
         processes,

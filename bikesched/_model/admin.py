@@ -74,7 +74,7 @@ class EventInfo:
 
     Attributes:
         taken_at: When a job first took it.
-        payload: As the serializer wrote it. None with `values=False`.
+        payload: As in `JobDetail`. None with `values=False`.
     """
 
     id: UUID

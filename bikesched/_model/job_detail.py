@@ -74,7 +74,8 @@ class JobDetail:
         as_of: The database's time when this was read.
         max_attempts: None if the handler's own setting applies.
         node: The name of the node that is running it.
-        payload: As the serializer wrote it, as is `result`. Both are None with `values=False`.
+        payload: As the serializer wrote it, as is `result`. `Encrypted` values are decrypted, with their secrets
+            masked. Both are None with `values=False`.
         step_results: The start of each, up to 4,000 characters, by step name.
         obstacles: What holds it up besides its own waits: its node is dead (`dead_node`), no live node handles it
             (`unhandled`), its queue is `paused`, it is blocked on the concurrency of a `map`, on its `unique` key or

@@ -32,7 +32,7 @@ class MessageInfo:
     Attributes:
         expires_at: The end of its `ttl`, if it was given one.
         starts: The name of the job that it can start.
-        payload: Its first 4,000 characters, as the serializer wrote them. None with `values=False`.
+        payload: The first 4,000 characters of its JSON, with secrets masked. None with `values=False`.
     """
 
     id: UUID

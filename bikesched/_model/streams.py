@@ -73,7 +73,7 @@ class StreamInfo:
     Attributes:
         count: How many items it holds.
         cursor: A reader who passes this as `after=` gets only what comes later.
-        recent: Its last items as stored text, oldest first, if they were asked for.
+        recent: Its last items as JSON text, oldest first, if they were asked for.
     """
 
     name: str

@@ -14,7 +14,7 @@ from uuid import UUID
 
 from pydantic_core import to_json
 
-from bikesched._base.errors import BikeschedError, SerializationError, UsageError
+from bikesched._base.errors import BikeschedError, ErrorInfo, SerializationError, UsageError
 from bikesched._codec.serialization import Codec
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.mailboxes import NewMessage
@@ -26,6 +26,7 @@ from bikesched._run.context import RunIdentity, stepping
 from bikesched._run.ended_by import AfterFailures
 from bikesched._run.fingerprint import fingerprint
 from bikesched._run.mark import CUT_SHORT, WAYS_OUT, Mark
+from bikesched._run.missing_keys import key_missing_for_step
 from bikesched._run.next_mark import next_mark, next_risks
 from bikesched._run.outcome import Outcome, permanent
 from bikesched._run.renames import Renames
@@ -84,6 +85,7 @@ class Journal:
         self.was_interrupted: bool | None = None  # whether an earlier run may have left a step unrecorded, once asked
         self.after_failures: AfterFailures | None = None  # from the first failure on
         self.took_message = False  # in this run
+        self.missing_key: str | None = None  # the id of a key that one of the steps needs, and this node lacks
         self._pinned = False
         self._defaults_stored: list[asyncio.Future[WriteResult]] = []
         self._sequence = self._loaded_sequence = 0
@@ -95,6 +97,7 @@ class Journal:
             self.mark = Mark.of(rows, self.fingerprint)
         for row in rows:
             step = Step.stored(row)
+            self._take_in(step)
             self.steps[step.name] = step
             self._sequence = max(self._sequence, step.sequence)
         self._loaded_sequence = self._sequence
@@ -217,6 +220,8 @@ class Journal:
 
     async def deliver(self, step: Step) -> None:
         """The step is settled. Returns when the handler may have its outcome."""
+        if self.missing_key is not None:
+            await self._run.branches.leave(Outcome("released", missing_key=self.missing_key))
         if self._order is not None:
             if self.mark is not None and self.mark.interrupted and step.sequence <= self._loaded_sequence:
                 await self._order.let_branches_start(step)
@@ -246,7 +251,7 @@ class Journal:
         `source` says which of the job's values this is.
         """
         while codec.loads_differently(text, value):
-            name = f"{RESERVED}defaults:{sha256(f'{source}:{text}'.encode()).hexdigest()[:16]}"
+            name = f"{RESERVED}defaults:{sha256(f'{source}:{codec.identity(text)}'.encode()).hexdigest()[:16]}"
             if name not in self.steps:
                 with suppress(SerializationError):  # a private attribute, which cannot be stored
                     self._record_defaults(name, codec.dump(value, source))
@@ -280,6 +285,8 @@ class Journal:
         self._sequence += 1
         run = self._run
         given = detail and {key: value for key, value in detail.items() if value is not None}
+        if given and isinstance(error := given.get("error"), ErrorInfo):
+            given["error"] = run.node.builder.codecs.texts.conceal_error(error, [step.name])
         return StepWrite(
             run.id,
             run.number,
@@ -318,9 +325,12 @@ class Journal:
         if answer is None:
             step.state, step.result = write.state, write.result
             step.error = json.dumps(json.loads(write.detail or "")["error"]) if write.state == "failed" else None
+            if step.error is not None:
+                self._take_in(step)
             return
         step.state, step.attempts, step.result = answer["state"], answer["attempts"], answer["result"]
         step.error, step.label, step.overdue = answer["error"], answer["label"], answer["overdue"]
+        self._take_in(step)
         if answer["cancelled"]:
             self._run.cancel()
 
@@ -334,6 +344,13 @@ class Journal:
         run.branches.begin_write()
         answers = asyncio.gather(*map(run.node.steps.write, writes), return_exceptions=True)
         answers.add_done_callback(partial(self._checked, asked, writes))
+
+    def _take_in(self, step: Step) -> None:
+        """The step's result and error are as stored. Note if they need a missing key, and make the error readable."""
+        codecs = self._run.node.builder.codecs
+        self.missing_key = self.missing_key or key_missing_for_step(codecs, step)
+        if step.error is not None:
+            step.error = to_json(codecs.texts.reveal_error(json.loads(step.error))).decode()
 
     def _new_order(self, settled: list[Step]) -> CompletionOrder:
         run = self._run

@@ -311,7 +311,8 @@ class Run:
             )
 
     def _missing_key(self) -> str | None:
-        return key_missing_for_claim(self.node.builder.codecs, self.claim)
+        key = key_missing_for_claim(self.node.builder.codecs, self.claim)
+        return key or (None if self._journal is None else self._journal.missing_key)
 
     def _may_yet_go_on(self, mark: Mark | None) -> bool:
         """Whether a task awaits something other than a step, after which it may call `job.*`."""

@@ -8,7 +8,7 @@ from bikesched import MissingExtra
 LIBRARIES = {
     "aiohttp", "alembic", "cronsim", "django", "django_tasks", "fastapi", "jinja2", "opentelemetry", "platformdirs",
     "prometheus_client", "psycopg", "pydantic_ai", "pytest", "rattler", "rich", "sqlalchemy", "starlette", "typer",
-    "uvicorn", "watchfiles",
+    "uvicorn", "watchfiles", "cryptography",
 }  # fmt: skip
 
 

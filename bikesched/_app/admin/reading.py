@@ -117,7 +117,7 @@ class AdminReads:
     def follow(
         self, job_id: UUID | str, stream: Stream[Any] | str, *, after: str | None = None
     ) -> AsyncGenerator[Item[str] | Retracted]:
-        """As `JobHandle.stream`, but each value is its stored text, so that no type is needed."""
+        """As `JobHandle.stream`, but each value is JSON text, so that no type is needed."""
         name = stream_of(stream.strip() if isinstance(stream, str) else stream).name
         return streams.follow_stored(self._node(), check.job_id_of(job_id), name, after)
 
