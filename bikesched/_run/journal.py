@@ -221,7 +221,7 @@ class Journal:
     async def deliver(self, step: Step) -> None:
         """The step is settled. Returns when the handler may have its outcome."""
         if self.missing_key is not None:
-            await self._run.branches.leave(Outcome("released", missing_key=self.missing_key))
+            await self._leave_undelivered(step)
         if self._order is not None:
             if self.mark is not None and self.mark.interrupted and step.sequence <= self._loaded_sequence:
                 await self._order.let_branches_start(step)
@@ -344,6 +344,13 @@ class Journal:
         run.branches.begin_write()
         answers = asyncio.gather(*map(run.node.steps.write, writes), return_exceptions=True)
         answers.add_done_callback(partial(self._checked, asked, writes))
+
+    async def _leave_undelivered(self, step: Step) -> None:
+        branches = self._run.branches
+        branches.leaving = branches.leaving or Outcome("released", missing_key=self.missing_key)
+        if step.before_delivery is not None:  # now that the run is leaving, this gives a message back
+            step.before_delivery(step)
+        await branches.leave(branches.leaving)
 
     def _take_in(self, step: Step) -> None:
         """The step's result and error are as stored. Note if they need a missing key, and make the error readable."""
