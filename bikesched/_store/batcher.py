@@ -75,13 +75,14 @@ class Batcher(Generic[T, R]):
         self._resenders: set[asyncio.Task[None]] = set()  # one for each skipped item
         self._under_way = 0  # items
         self._starting = False
+        self._filling: list[Entry[T, R]] | None = None  # a batch that has no connection yet, and can still grow
         self._delivering = asyncio.Lock()
 
     def submit(self, item: T, weight: int = 0) -> asyncio.Future[R]:
         """Resolves after the commit. `weight` is the item's size in bytes; cancelling withdraws it if not yet sent."""
         future = self._loop.create_future()
         self._queue.append((item, future, weight, time.monotonic() + self._give_up_after))
-        if not self._starting and len(self._senders) < self._width:
+        if not self._starting and self._filling is None and len(self._senders) < self._width:
             self._add_sender()
         return future
 
@@ -106,32 +107,42 @@ class Batcher(Generic[T, R]):
         self._starting = False
         try:
             while self._queue:
-                batch, resent = self._take(), False
-                self._under_way += (count := len(batch))
+                taken: list[Entry[T, R]] = []
+                self._fill(taken)
+                self._filling = batch = taken
+                resent = False
                 while batch := await self._flush(batch, resent):
                     resent = True
-                self._under_way -= count
+                self._under_way -= len(taken)
+                if self._filling is taken:  # it never got a connection
+                    self._filling = None
         finally:
             self._senders.discard(asyncio.current_task())
 
-    def _take(self) -> list[Entry[T, R]]:
-        count = len(self._queue)
+    def _fill(self, batch: list[Entry[T, R]]) -> None:
+        """Move items from the queue to the batch, up to its share."""
+        count = len(self._queue) + len(batch)
         if count >= self._split_from:
-            count = min(count, math.ceil((count + self._under_way) / self._width))
-        batch, total = [], 0
-        for _ in range(min(count, MAX_ITEMS)):
-            batch.append(entry := self._queue.popleft())
-            if (total := total + entry[2]) > MAX_WEIGHT:
+            count = min(count, math.ceil((len(self._queue) + self._under_way) / self._width))
+        before, total = len(batch), sum(entry[2] for entry in batch)
+        for _ in range(min(count, MAX_ITEMS) - before):
+            if total > MAX_WEIGHT:
                 break
+            batch.append(entry := self._queue.popleft())
+            total += entry[2]
+        self._under_way += len(batch) - before
         if self._queue and not self._starting and len(self._senders) < self._width:
             self._add_sender()
-        return batch
 
     async def _flush(self, batch: list[Entry[T, R]], resent: bool) -> list[Entry[T, R]]:
         """Send the batch. If its first entry's deadline passes in an outage, returns the entries with time left."""
 
         async def send(session: Session) -> Sequence[R | Skipped] | None:
             nonlocal batch, resent
+            if batch is self._filling:
+                self._filling = None
+                if self._queue:
+                    self._fill(batch)
             resent = session.resent = session.resent or resent
             batch = [entry for entry in batch if not entry[1].done()]
             if session.timeouts and len(batch) > 1:

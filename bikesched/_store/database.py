@@ -14,10 +14,20 @@ from bikesched._store.pool import Pool
 from bikesched._store.schema import settle_schema
 from bikesched._store.session import Connection, Session
 
+MOST_CONNECTIONS = 5  # of a node, beside those of its transaction steps
+
 
 @dataclass(slots=True)
 class Database:
-    """The pools are separate so that neither callers nor handlers can starve the engine."""
+    """All but transaction steps use one pool. Work that may be slow or plentiful gets only a share of it.
+
+    Attributes:
+        for_engine: The whole pool.
+        for_callers: All of it but one connection.
+        for_reports: All of the callers' share but one, for admin's queries, which may read any number of rows.
+        for_large_values: One connection.
+        for_transactions: A pool of its own, since a step's function may take any time.
+    """
 
     connector: Connector
     schema: str
@@ -25,6 +35,8 @@ class Database:
     callers: Callers
     for_engine: Pool
     for_callers: Pool
+    for_reports: Pool
+    for_large_values: Pool
     for_transactions: Pool
 
     @classmethod
@@ -39,19 +51,29 @@ class Database:
         def pool(size: int, for_engine: bool = True) -> Pool:
             return Pool(connector, schema, size, settings.node_timeout / 2, settings.statement_timeout, for_engine)
 
-        pools = pool(6), pool(3), pool(settings.transaction_connections, for_engine=False)
-        pools[1].clock = pools[0].clock  # a caller's statement may claim jobs, and so come to a rate
-        pools[0 if settings.work else 1].adopt(connection)
-        callers = Callers(schema, installation, settings.transaction_connections)
-        return cls(connector, schema, channel, callers, *pools)
+        size = MOST_CONNECTIONS - (2 if settings.work else 1)  # the listener and the heartbeat have their own
+        for_engine = pool(size)
+        for_engine.adopt(connection)
+        for_callers = for_engine.share(size - 1)
+        return cls(
+            connector,
+            schema,
+            channel,
+            Callers(schema, installation, settings.transaction_connections),
+            for_engine,
+            for_callers,
+            for_reports=for_callers.share(size - 2),
+            for_large_values=for_engine.share(1),
+            for_transactions=pool(settings.transaction_connections, for_engine=False),
+        )
 
     def drop_idle(self) -> None:
         """Call when one connection was found dead: each of the others would take as long to find out."""
-        for pool in (self.for_engine, self.for_callers, self.for_transactions):
+        for pool in (self.for_engine, self.for_transactions):
             pool.drop_idle()
 
     def close(self) -> None:
-        for pool in (self.for_engine, self.for_callers, self.for_transactions):
+        for pool in (self.for_engine, self.for_transactions):
             pool.close()
 
 

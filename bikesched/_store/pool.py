@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
+import copy
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -10,9 +12,11 @@ from typing import TypeVar
 
 import asyncpg
 
-from bikesched._base.errors import BikeschedError, DatabaseError, DatabaseUnavailable, SchemaError, UsageError
+from bikesched._base.errors import BikeschedError, DatabaseError, DatabaseUnavailable, SchemaError
 from bikesched._base.retries import FailingLoops, Retries, error_text
+from bikesched._base.tasks import spawn
 from bikesched._store.clock_steps import DatabaseClock
+from bikesched._store.connections import Connections
 from bikesched._store.connector import Connector
 from bikesched._store.session import Connection, Session
 
@@ -22,6 +26,7 @@ FOREVER = math.inf
 FIRST_PAUSE = 0.02
 LONGEST_PAUSE = 0.25  # between tries, so that work resumes soon after the database does
 SHORTEST_TIMEOUT = 1.0  # of a last try that begins just before the deadline
+RESET_TIMEOUT = 1.0  # seconds for the server to cancel an abandoned statement, and to roll back
 
 # Lost connection, lack of resources, shutdown or timeout, I/O error, read-only, idle for too long.
 _OUTAGE_STATES = ("08", "53", "57", "58", "25006", "25P03")
@@ -34,7 +39,10 @@ class KeyBusy(DatabaseError):
 
 
 class Pool:
-    """Connections are opened when needed. One that has raised anything unexpected is closed, never reused."""
+    """Lends up to `size` connections, first come first served.
+
+    An operation must never wait for a second connection, or a few of them would deadlock the pool.
+    """
 
     def __init__(
         self,
@@ -48,15 +56,18 @@ class Pool:
         self.schema = schema
         self.clock = DatabaseClock()
         self.failing = FailingLoops()  # the retry loops that work on this pool
-        self._connector = connector
+        self._connections = Connections(connector, for_engine)
         self._timeout = min(timeout, longest_timeout)
         self._longest_timeout = longest_timeout
-        self._for_engine = for_engine
-        self._permits = asyncio.Semaphore(size)
-        self._idle: list[Connection] = []
-        self._busy: set[Connection] = set()
+        self._permits = [asyncio.Semaphore(size)]  # a connection takes one of each, the narrowest share's first
         self._needing_clock: set[str] = set()
-        self._closed = False
+        self._resets: set[asyncio.Task[None]] = set()
+
+    def share(self, size: int) -> Pool:
+        """The same pool, for work that may hold only `size` of its connections at once."""
+        share = copy.copy(self)
+        share._permits = [asyncio.Semaphore(size), *self._permits]
+        return share
 
     async def run(self, operation: Callable[[Session], Awaitable[T]], deadline: float = FOREVER) -> T:
         """Try until it works, the database refuses it, or `deadline` on the monotonic clock has passed. 0: try once.
@@ -69,7 +80,7 @@ class Pool:
             while True:
                 session = None
                 try:
-                    await self._take_permit(deadline)
+                    await self._take_permits(deadline)
                     if deadline:
                         timeout = min(timeout, _time_left(deadline))
                     session = Session(await self._connection(timeout), self.schema, timeout, resent)
@@ -105,77 +116,85 @@ class Pool:
             if isinstance(explained, DatabaseUnavailable) and not is_passing(error):
                 session.connection.terminate()
                 self.drop_idle()  # what broke one has probably broken them all
-            elif not isinstance(error, asyncpg.PostgresError):
-                session.connection.terminate()
+            if isinstance(error, asyncpg.PostgresError) and not session.connection.is_in_transaction():
+                self.release(session.connection)
+            else:
+                self._release_after_reset(session.connection)
             if explained is error:
                 raise
             raise explained from error
-        finally:
-            self.release(session.connection)
+        self.release(session.connection)
         return result
 
     async def acquire(self) -> Connection:
-        await self._permits.acquire()
+        await self._take_permits(FOREVER)
         return await self._connection(self._timeout)
 
-    async def _take_permit(self, deadline: float) -> None:
-        if not (self._permits.locked() and 0 < deadline < FOREVER):
-            await self._permits.acquire()
-            return
-        try:
-            async with asyncio.timeout(_time_left(deadline)):
-                await self._permits.acquire()
-        except TimeoutError:
-            raise DatabaseUnavailable("the database has not answered the calls before this one in time") from None
+    async def _take_permits(self, deadline: float) -> None:
+        for taken, permits in enumerate(self._permits):
+            try:
+                await _take_permit(permits, deadline)
+            except BaseException:
+                self._return_permits(taken)
+                raise
+
+    def _return_permits(self, count: int | None = None) -> None:
+        for permits in self._permits[:count]:
+            permits.release()
 
     async def _connection(self, timeout: float) -> Connection:
-        """The caller holds a permit, which is given back if no connection can be had."""
+        """The caller holds the permits, which are given back if no connection can be had."""
         try:
-            while self._idle:
-                if not (connection := self._idle.pop()).is_closed():
-                    break
-            else:
-                connection = await self._open(timeout)
+            return await self._connections.take(timeout)
         except BaseException:
-            self._permits.release()
+            self._return_permits()
             raise
-        self._busy.add(connection)
-        return connection
 
     def release(self, connection: Connection) -> None:
-        self._busy.discard(connection)
-        self._permits.release()
-        if not connection.is_closed():
-            if self._closed or connection.is_in_transaction():
+        self._connections.put(connection)
+        self._return_permits()
+
+    def _release_after_reset(self, connection: Connection) -> None:
+        """Closing would not do: the backend would go on with its statement for a while, beside its replacement."""
+
+        def release(task: asyncio.Task[None]) -> None:
+            self._resets.discard(task)
+            if task.cancelled() or task.exception():
                 connection.terminate()
-            else:
-                self._idle.append(connection)
+            self.release(connection)
+
+        if connection.is_closed():
+            return self.release(connection)
+        self._resets.add(task := spawn(_reset(connection), contextvars.Context()))
+        task.add_done_callback(release)
 
     def adopt(self, connection: Connection) -> None:
-        self._idle.append(connection)
+        self._connections.put(connection)
 
     def drop_idle(self) -> None:
-        while self._idle:
-            self._idle.pop().terminate()
+        self._connections.drop_idle()
 
     def close(self) -> None:
-        self._closed = True
-        self.drop_idle()
-        for connection in self._busy:
-            connection.terminate()
+        self._connections.close()
+        for task in self._resets:
+            task.cancel()
 
-    async def _open(self, timeout: float) -> Connection:
-        if not self._closed:
-            try:
-                # A server that hangs is given up on early, because its standby may be next in the DSN.
-                connection = await self._connector.open(min(timeout, 10), for_engine=self._for_engine)
-            except DatabaseError as error:
-                # Connecting worked at start(), so even a refused password may be temporary, as during a rotation.
-                raise DatabaseUnavailable(str(error)) from None
-            if not self._closed:
-                return connection
-            connection.terminate()
-        raise UsageError("bikesched has been stopped")
+
+async def _take_permit(permits: asyncio.Semaphore, deadline: float) -> None:
+    if not (permits.locked() and 0 < deadline < FOREVER):
+        await permits.acquire()
+        return
+    try:
+        async with asyncio.timeout(_time_left(deadline)):
+            await permits.acquire()
+    except TimeoutError:
+        raise DatabaseUnavailable("the database has not answered the calls before this one in time") from None
+
+
+async def _reset(connection: Connection) -> None:
+    """asyncpg has asked the server to cancel any abandoned statement, and waits for that before it sends the next."""
+    async with asyncio.timeout(RESET_TIMEOUT):
+        await connection.execute("ROLLBACK" if connection.is_in_transaction() else "SELECT")
 
 
 def _time_left(deadline: float) -> float:

@@ -49,7 +49,7 @@ class LargeOutcomes:
         task.add_done_callback(self.tasks.discard)
 
     async def _store(self, run: Run, size: int) -> None:
-        pool, resent = self._context.database.for_engine, False
+        pool, resent = self._context.database.for_large_values, False
         what = f"store the outcome of job {run.id} ({run.handler.job.name}), which has {size / 2**20:.1f} MB"
         with Retries(pool.failing, what, 0.1, 10) as retries:
             while True:
