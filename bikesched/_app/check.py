@@ -87,7 +87,7 @@ async def _batches(node: Node, name: str, size: int) -> AsyncIterator[list[Repla
     while True:
         ids, cursor = await store.find_ids(filters, FOUND_AT_ONCE, cursor)
         for start in range(0, len(ids), size):
-            if jobs := await node.store.run(partial(replayable_jobs, ids=ids[start : start + size])):
+            if jobs := await node.store.report(partial(replayable_jobs, ids=ids[start : start + size])):
                 yield jobs
         if cursor is None:
             return
@@ -95,7 +95,7 @@ async def _batches(node: Node, name: str, size: int) -> AsyncIterator[list[Repla
 
 async def _replay(node: Node, resources: object, name: str, jobs: list[ReplayableJob]) -> list[CheckRun]:
     ids = [job["id"] for job in jobs]
-    steps = LoadedSteps(dict(zip(ids, await node.store.run(partial(load_steps, job_ids=ids)), strict=True)))
+    steps = LoadedSteps(dict(zip(ids, await node.store.report(partial(load_steps, job_ids=ids)), strict=True)))
     context = replace(node.context, steps=steps, resources=resources, observers=Observers())
     runs = [CheckRun(context, name, job) for job in jobs]
     await asyncio.gather(*(run.start() for run in runs))

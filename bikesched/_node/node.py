@@ -64,7 +64,7 @@ class Node:
         self.results = Results(database.for_engine, self._poll_interval)
         self.context = NodeContext(
             settings.node_name or socket.gethostname(), settings.node_timeout, database,
-            StepStore(database.for_engine, self.id, settings.history, settings.slots), application.builder,
+            StepStore(database, self.id, settings.history, settings.slots), application.builder,
             application.handlers, application.failure_handlers, application.middleware, application.observers,
             Executor(settings.threads, settings.processes, application.worker_hooks),
             Reserves(LimitStore(database.for_engine, self.id, settings.node_timeout), settings.slots),
@@ -80,9 +80,8 @@ class Node:
             else None
         )
         self.store = JobStore(
-            database.for_callers, database.callers, settings.statement_timeout, settings.history, self.worker,
-            application.builder.codecs,
-        )  # fmt: skip
+            database, settings.statement_timeout, settings.history, self.worker, application.builder.codecs
+        )
         self._resources = application.resources
         self._needs_listener = asyncio.Event()
 
@@ -152,7 +151,7 @@ class Node:
 
     def setbacks(self) -> list[str]:
         """A sentence for each loop that keeps failing or makes no progress."""
-        pools = self.database.for_engine, self.database.for_callers, self.database.for_transactions
+        pools = self.database.for_engine, self.database.for_transactions
         services = self.results, self.feeds, *(self.worker.services if self.worker is not None else ())
         failing = [reason for owners in (pools, services) for owner in owners for reason in owner.failing.reasons()]
         return failing + (self.worker.stuck() if self.worker is not None else [])

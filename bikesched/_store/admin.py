@@ -214,7 +214,7 @@ class AdminStore:
         return [_record(kind, dict(row)) for row in await self._call(function, *arguments)]
 
     async def _call(self, function: str, *arguments: object) -> list[asyncpg.Record]:
-        return await self._store.run(lambda session: session.call(function, *arguments))
+        return await self._store.report(lambda session: session.call(function, *arguments))
 
 
 def filter_json(filters: Filters) -> str:

@@ -9,7 +9,7 @@ from bikesched._store.jobs import JobStore
 
 
 async def list_limits(store: JobStore, name: str | None, limit: int) -> list[LimitInfo]:
-    rows = await store.run(lambda session: session.call("list_limits", name, limit))
+    rows = await store.report(lambda session: session.call("list_limits", name, limit))
     return TypeAdapter(list[LimitInfo]).validate_json(f"[{','.join(row['info'] for row in rows)}]")
 
 

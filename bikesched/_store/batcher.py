@@ -25,6 +25,7 @@ Entry = tuple[T, asyncio.Future[R], int, float]  # an item, its answer, its weig
 
 MAX_ITEMS = 1000
 MAX_WEIGHT = 8 * 2**20
+BRIEF_WEIGHT = 256 * 2**10
 # From this many, the connections get equal shares of the items. Python works on one share while PostgreSQL has the
 # other, and a larger share would keep each waiting in turn.
 SPLIT_FROM = 24
@@ -62,12 +63,15 @@ class Batcher(Generic[T, R]):
         give_up_after: float = FOREVER,
         width: int = 2,
         split_from: int = SPLIT_FROM,
+        brief: bool = False,
     ) -> None:
+        """`brief`: a light batch takes the database only a moment, and so may use the listener's connection."""
         self.while_blocked: Callable[[T], AbstractAsyncContextManager[object]] | None = None
         self._pool = pool
         self._send = send
         self._give_up_after = give_up_after
         self._width = width
+        self._brief = brief
         self._split_from = max(split_from, SPLIT_FROM)
         self._loop = asyncio.get_running_loop()
         self._queue: deque[Entry[T, R]] = deque()
@@ -149,8 +153,9 @@ class Batcher(Generic[T, R]):
                 return None
             return await self._send(session, [entry[0] for entry in batch]) if batch else ()
 
+        brief = self._brief and sum(entry[2] for entry in batch) <= BRIEF_WEIGHT
         try:
-            results = await self._pool.run(send, batch[0][3])
+            results = await self._pool.run(send, batch[0][3], brief=brief)
         except asyncio.CancelledError:
             error = DatabaseUnavailable("bikesched was stopped before the database answered; it may have committed")
             _fail(batch, error)

@@ -28,6 +28,10 @@ class Connections:
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
 
+    @property
+    def in_use(self) -> int:
+        return len(self._busy)
+
     async def take(self, timeout: float) -> Connection:
         while self._idle:
             if not (connection := self._idle.pop()[0]).is_closed():
@@ -42,7 +46,8 @@ class Connections:
         if connection.is_closed():
             return
         if self._closed or connection.is_in_transaction():
-            return connection.terminate()
+            connection.terminate()
+            return
         self._idle.append((connection, time.monotonic()))
         if self._timer is None:
             self._close_expired()

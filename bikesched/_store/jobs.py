@@ -20,11 +20,11 @@ from bikesched._model.info import JobInfo
 from bikesched._model.mailboxes import NewMessage
 from bikesched._model.new_jobs import JobBatch, NewEvent, NewJobs
 from bikesched._store.batcher import SKIPPED, Batcher, Skipped
-from bikesched._store.callers import Callers
+from bikesched._store.database import Database
 from bikesched._store.held import when_free
 from bikesched._store.inserts import Holders, insert_events, insert_jobs
 from bikesched._store.mailboxes import Sent, insert_messages
-from bikesched._store.pool import KeyBusy, Pool
+from bikesched._store.pool import KeyBusy
 from bikesched._store.recurrences import RecurrenceStore
 from bikesched._store.retries import RetryChange, retry_job
 from bikesched._store.session import Session
@@ -48,18 +48,19 @@ class LocalWorker(Protocol):
 
 class JobStore:
     def __init__(
-        self, pool: Pool, callers: Callers, timeout: float, history: float | None, worker: LocalWorker | None,
-        codecs: Codecs,
-    ) -> None:  # fmt: skip
+        self, database: Database, timeout: float, history: float | None, worker: LocalWorker | None, codecs: Codecs
+    ) -> None:
+        pool = database.for_callers
         self.codecs = codecs
-        self.callers = callers
+        self.callers = database.callers
         self.history = history
-        self.recurrences = RecurrenceStore(pool, callers, timeout, self.after_write, codecs.texts)
+        self.recurrences = RecurrenceStore(pool, self.callers, timeout, self.after_write, codecs.texts)
         self._worker = worker
         self._pool = pool
+        self._for_reports = database.for_reports
         self._timeout = timeout
-        self._new_jobs = Batcher(pool, self._insert_jobs, timeout)
-        self._new_events = Batcher(pool, self._insert_events, timeout)
+        self._new_jobs = Batcher(pool, self._insert_jobs, timeout, brief=True)
+        self._new_events = Batcher(pool, self._insert_events, timeout, brief=True)
         self._new_messages = Batcher(pool, self._insert_messages, timeout, width=1)  # one at a time keeps their order
         self._cancels: Batcher[tuple[UUID, str | None, bool], bool] = Batcher(pool, self._cancel, timeout, width=1)
         self._infos = Batcher(pool, self._describe, timeout)
@@ -77,6 +78,10 @@ class JobStore:
     async def run(self, operation: Callable[[Session], Awaitable[T]]) -> T:
         """Run an operation that is safe to repeat."""
         return await self._pool.run(operation, time.monotonic() + self._timeout)
+
+    async def report(self, query: Callable[[Session], Awaitable[T]]) -> T:
+        """As `run`, for a query that may be slow. Such queries leave a connection for the other calls."""
+        return await self._for_reports.run(query, time.monotonic() + self._timeout)
 
     async def write(self, operation: Callable[[Session], Awaitable[T]]) -> T:
         """Run an operation that is safe to repeat, and that may make work for the node."""

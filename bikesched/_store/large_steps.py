@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -23,26 +23,28 @@ PACE = 500e6  # bytes a second: a run that gets 15 MB to parse is followed by 30
 class SharedResults:
     """Fills in the results that a step only refers to: a large event, or the large results of its children."""
 
-    def __init__(self, run: RunOperation) -> None:
-        self._run = run
+    def __init__(self, run_by_size: Sequence[RunOperation]) -> None:
+        """`run_by_size` has a function for each size class."""
+        self._run_by_size = run_by_size
         self._events = EventPayloads()
         self._reading = [asyncio.Lock() for _ in SIZE_CLASSES]  # so that they take few connections
 
     async def filled(self, job_id: UUID, step: Row) -> Row:
         """Call this for a row that has `shared_bytes`."""
-        async with self._reading[size_class(step["shared_bytes"])]:
+        run = self._run_by_size[index := size_class(step["shared_bytes"])]
+        async with self._reading[index]:
             if (event_id := step["shared_event"]) is not None:
-                result = self._events.kept(event_id) or await self._run(partial(self._events.read, event_id))
+                result = self._events.kept(event_id) or await run(partial(self._events.read, event_id))
             else:
-                result = await self._with_results(job_id, json.loads(step["result"]))
+                result = await self._with_results(run, job_id, json.loads(step["result"]))
         return {**dict(step.items()), "result": result}
 
-    async def _with_results(self, parent: UUID, outcomes: list[list[Any]]) -> str:
+    async def _with_results(self, run: RunOperation, parent: UUID, outcomes: list[list[Any]]) -> str:
         """Replace each reference that `bikesched_settle_children` left, a few megabytes at a time."""
         references = [outcome for outcome in outcomes if len(outcome) == 3]
         texts, done = dict[int, str](), 0
         while some := references[done : done + 1000]:
-            for (position, _, _), text in zip(some, await self._run(partial(_results, parent, some)), strict=False):
+            for (position, _, _), text in zip(some, await run(partial(_results, parent, some)), strict=False):
                 if text is not None:  # otherwise the child counts as deleted
                     texts[position] = json.dumps([position, text], ensure_ascii=False)
                 done += 1

@@ -24,7 +24,7 @@ LONGEST_PAUSE = 2.0  # between tries to connect; the node polls meanwhile
 
 
 class Listener:
-    """Keeps a LISTEN connection open, and tests it with an echo.
+    """Keeps a LISTEN connection open, tests it with an echo, and lends it to the pool.
 
     Attributes:
         receiving: Whether notifications can be counted on right now.
@@ -43,7 +43,9 @@ class Listener:
         """A node that does not work is told only of ended jobs. `on_change` is called when `receiving` is set."""
         self.receiving = False
         self.asks_callers = False
-        self._in_use = asyncio.Lock()  # a connection takes one statement at a time
+        self._spare = database.for_engine.spare
+        self._in_use = self._spare.in_use
+        self._has_own_dsn = connector is not database.connector
         self._failing = FailingLoops()
         self._connector = connector
         self._database = database
@@ -60,7 +62,7 @@ class Listener:
     @property
     def problem(self) -> str | None:
         """Why the connection to `listen_dsn` cannot be opened. The database's own outage shows by itself."""
-        return None if self._connector is self._database.connector else next(iter(self._failing.reasons(0)), None)
+        return next(iter(self._failing.reasons(0)), None) if self._has_own_dsn else None
 
     async def connect(self) -> None:
         connection = await self._connector.open(min(max(self._interval, 1), 10))
@@ -75,12 +77,14 @@ class Listener:
         self._lost = lost = asyncio.Event()
         connection.add_termination_listener(lambda _: lost.set())
         self._connection = connection
+        if not (self._has_own_dsn or self._connector.pooled):  # `listen_dsn` may have a role without grants
+            self._spare.connection = connection
         self._set_receiving(not self._connector.pooled)
 
     def close(self) -> None:
         if self._connection is not None:
             self._connection.terminate()
-            self._connection, self.asks_callers = None, False
+            self._connection, self._spare.connection, self.asks_callers = None, None, False
 
     async def ask_callers_to_notify(self, wanted: bool) -> None:
         """Sets `asks_callers`, unless a caller is just testing the lock or the connection has failed."""
@@ -100,7 +104,8 @@ class Listener:
             assert self._connection is not None
             if await self._probe(self._connection):
                 if self._warned_of_silence and self._connector.pooled:
-                    return self.close()
+                    self.close()
+                    return self._database.for_engine.grow()  # into the listener's place
                 with anyio.move_on_after(self._interval):
                     await self._lost.wait()
             if self._connection.is_closed():

@@ -19,8 +19,10 @@ from bikesched._store.clock_steps import DatabaseClock
 from bikesched._store.connections import Connections
 from bikesched._store.connector import Connector
 from bikesched._store.session import Connection, Session
+from bikesched._store.spare import Spare
 
 T = TypeVar("T")
+_Release = Callable[[Connection], None]
 
 FOREVER = math.inf
 FIRST_PAUSE = 0.02
@@ -56,6 +58,8 @@ class Pool:
         self.schema = schema
         self.clock = DatabaseClock()
         self.failing = FailingLoops()  # the retry loops that work on this pool
+        self.spare = Spare()
+        self._size = size
         self._connections = Connections(connector, for_engine)
         self._timeout = min(timeout, longest_timeout)
         self._longest_timeout = longest_timeout
@@ -69,10 +73,17 @@ class Pool:
         share._permits = [asyncio.Semaphore(size), *self._permits]
         return share
 
-    async def run(self, operation: Callable[[Session], Awaitable[T]], deadline: float = FOREVER) -> T:
+    def grow(self) -> None:
+        """Lend one more connection at a time. The shares stay as they are."""
+        self._permits[-1].release()
+
+    async def run(
+        self, operation: Callable[[Session], Awaitable[T]], deadline: float = FOREVER, *, brief: bool = False
+    ) -> T:
         """Try until it works, the database refuses it, or `deadline` on the monotonic clock has passed. 0: try once.
 
-        The operation may run more than once, also after a commit whose answer was lost.
+        The operation may run more than once, also after a commit whose answer was lost. A `brief` one takes the
+        spare connection before it takes the last of the pool.
         """
         timeout, pause, retried, resent = self._timeout, 0.0, False, False
         timeouts = 0
@@ -80,12 +91,14 @@ class Pool:
             while True:
                 session = None
                 try:
-                    await self._take_permits(deadline)
+                    spare = await self.spare.take() if brief and not retried and self._is_nearly_full() else None
+                    if spare is None:
+                        await self._take_permits(deadline)
                     if deadline:
                         timeout = min(timeout, _time_left(deadline))
-                    session = Session(await self._connection(timeout), self.schema, timeout, resent)
+                    session = Session(spare or await self._connection(timeout), self.schema, timeout, resent)
                     session.timeouts = timeouts
-                    result = await self._try(operation, session)
+                    result = await self._try(operation, session, self.spare.release if spare else self.release)
                 except DatabaseUnavailable as error:
                     resent = resent or session is not None
                     if session and (session.went_silent or isinstance(error.__cause__, asyncpg.QueryCanceledError)):
@@ -105,7 +118,10 @@ class Pool:
                     retries.succeeded()
                     return result
 
-    async def _try(self, operation: Callable[[Session], Awaitable[T]], session: Session) -> T:
+    def _is_nearly_full(self) -> bool:
+        return self._connections.in_use >= self._size - 1 or self._permits[0].locked()
+
+    async def _try(self, operation: Callable[[Session], Awaitable[T]], session: Session, release: _Release) -> T:
         session.expected_clock, session.needing_clock = self.clock.expected, self._needing_clock
         try:
             result = await operation(session)
@@ -117,13 +133,13 @@ class Pool:
                 session.connection.terminate()
                 self.drop_idle()  # what broke one has probably broken them all
             if isinstance(error, asyncpg.PostgresError) and not session.connection.is_in_transaction():
-                self.release(session.connection)
+                release(session.connection)
             else:
-                self._release_after_reset(session.connection)
+                self._release_after_reset(session.connection, release)
             if explained is error:
                 raise
             raise explained from error
-        self.release(session.connection)
+        release(session.connection)
         return result
 
     async def acquire(self) -> Connection:
@@ -154,19 +170,20 @@ class Pool:
         self._connections.put(connection)
         self._return_permits()
 
-    def _release_after_reset(self, connection: Connection) -> None:
+    def _release_after_reset(self, connection: Connection, release: _Release) -> None:
         """Closing would not do: the backend would go on with its statement for a while, beside its replacement."""
 
-        def release(task: asyncio.Task[None]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
             self._resets.discard(task)
             if task.cancelled() or task.exception():
                 connection.terminate()
-            self.release(connection)
+            release(connection)
 
         if connection.is_closed():
-            return self.release(connection)
-        self._resets.add(task := spawn(_reset(connection), contextvars.Context()))
-        task.add_done_callback(release)
+            release(connection)
+        else:
+            self._resets.add(task := spawn(_reset(connection), contextvars.Context()))
+            task.add_done_callback(ended)
 
     def adopt(self, connection: Connection) -> None:
         self._connections.put(connection)

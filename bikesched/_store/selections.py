@@ -35,7 +35,7 @@ async def select_jobs(
 ) -> Selection:
     """If that id is stored already, its jobs stay as they are."""
     arguments = selection_id, action, filter_json(filters), to_json(given), compensate, to_json(retry)
-    [row] = await store.run(lambda session: session.call("select", *arguments))
+    [row] = await store.report(lambda session: session.call("select", *arguments))
     counts, texts = json.loads(row["states"]), store.codecs.texts
     return Selection(
         id=selection_id,

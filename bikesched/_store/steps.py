@@ -17,10 +17,10 @@ from bikesched._model.mailboxes import NewMessage
 from bikesched._model.new_jobs import JobBatch, NewEvent
 from bikesched._store.batcher import SKIPPED, Batcher, Skipped
 from bikesched._store.columns import columns, folded
+from bikesched._store.database import Database
 from bikesched._store.inserts import insert_events, insert_jobs
 from bikesched._store.large_steps import SharedResults, StepMemory
 from bikesched._store.mailboxes import insert_messages
-from bikesched._store.pool import Pool
 from bikesched._store.session import Session
 from bikesched._store.streams import Chunk, Emitted, store_chunks, store_emitted
 
@@ -106,7 +106,7 @@ class ChildNotUndone(TypedDict):
 
 async def load_steps(session: Session, job_ids: list[UUID]) -> list[list[StoredStep]]:
     """The steps of all of these jobs. Those of a job with large ones take statements of their own."""
-    shared, loaded = SharedResults(lambda operation: operation(session)), []
+    shared, loaded = SharedResults([lambda operation: operation(session)] * len(SIZE_CLASSES)), []
     for job_id, steps in zip(job_ids, await _load_small(session, job_ids), strict=True):
         rows = steps if isinstance(steps, list) else (await _load_large(session, [job_id]))[0]
         loaded.append(await _filled(shared, job_id, rows))
@@ -138,22 +138,25 @@ async def _filled(shared: SharedResults, job_id: UUID, steps: list[StoredStep]) 
 class StepStore:
     """Batches the calls of a node's runs. They have no deadline: in an outage, a run waits until it is stopped."""
 
-    def __init__(self, pool: Pool, node_id: UUID, history: float | None, slots: int) -> None:
-        self._pool = pool
+    def __init__(self, database: Database, node_id: UUID, history: float | None, slots: int) -> None:
+        self._pool = pool = database.for_engine
         self._node_id = node_id
         self._history = history
         self.loop = asyncio.get_running_loop()
         self.on_emitted: Callable[[Iterable[UUID]], None] = lambda _: None  # gets the jobs whose streams have changed
         self.memory = StepMemory()
-        self._shared = SharedResults(pool.run)
+        by_size = [*(pool for _ in SIZE_CLASSES[:-1]), database.for_large_values]
+        self._shared = SharedResults([share.run for share in by_size])
         # Jobs are claimed for half of the slots at a time. Keeping their writes in one batch lets them finish in one.
-        self._writes: Batcher[StepWrite, WriteResult] = Batcher(pool, self.record, split_from=slots * 3 // 5)
+        self._writes: Batcher[StepWrite, WriteResult] = Batcher(
+            pool, self.record, split_from=slots * 3 // 5, brief=True
+        )
         self._writes_with_effects: Batcher[tuple[StepWrite, Effect], WriteResult] = Batcher(
             pool, self._record_with_effects
         )
         self._loads: Batcher[UUID, list[StoredStep] | int] = Batcher(pool, _load_small, width=1)
         self._large_loads: list[Batcher[UUID, list[StoredStep]]] = [
-            Batcher(pool, _load_large, width=1) for _ in SIZE_CLASSES
+            Batcher(share, _load_large, width=1) for share in by_size
         ]
         self._orders: Batcher[tuple[UUID, int, int, list[str]], None] = Batcher(pool, self._record_orders)
         self._progress: Batcher[tuple[UUID, int, str], None] = Batcher(pool, self._report_progress, width=1)

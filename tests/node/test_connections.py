@@ -87,6 +87,16 @@ async def test_slow_callers_leave_room_for_jobs(node, producer, db):
         await order(producer, 2)
 
 
+async def test_a_stuck_engine_leaves_room_for_new_jobs_and_events(node, db):
+    async with slow_statements(node_of(node).database.for_engine):
+        await until(lambda: db.fetchval(f"SELECT ({SLEEPING}) = 3"))
+        await node.schedule("order", 2)
+        await node.publish("paid", 2)
+        assert await db.fetchval(SLEEPING) == 3
+    add_handlers(node)
+    await order(node, 3)
+
+
 async def test_an_abandoned_statement_leaves_no_backend_behind(producer, db):
     pool, seen = node_of(producer).database.for_reports, set()
     for _ in range(3):
