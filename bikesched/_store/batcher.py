@@ -132,6 +132,8 @@ class Batcher(Generic[T, R]):
         for _ in range(min(count, MAX_ITEMS) - before):
             if total > MAX_WEIGHT:
                 break
+            if batch and self._queue[0][2] > MAX_WEIGHT:  # it goes alone, so that small items do not wait for it
+                break
             batch.append(entry := self._queue.popleft())
             total += entry[2]
         self._under_way += len(batch) - before

@@ -47,6 +47,11 @@ async def test_a_large_event_is_stored_and_read_once_for_all_its_waiters(node, d
     assert sum(answers) < 4 * MB
 
 
+async def test_a_small_event_does_not_go_in_the_statement_of_a_large_one(producer, db):
+    await asyncio.gather(producer.publish("news", "small"), producer.publish("news", "large", "x" * 9 * MB))
+    assert await db.fetchval("SELECT count(DISTINCT serial) FROM bikesched_events") == 2
+
+
 async def test_a_step_keeps_a_large_event_for_as_long_as_its_job_is_kept(make_node, db):
     async def waits(job: Job[None]) -> int:
         text = await job.wait_for_event("event", "news", "large")

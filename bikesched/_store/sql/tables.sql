@@ -252,6 +252,9 @@ CREATE TABLE bikesched_event_payloads (
     payload  text NOT NULL
 );
 
+-- The inbox waits for the copy. It stays compressed if the event is, and otherwise trying again would only take time.
+ALTER TABLE bikesched_event_payloads ALTER payload SET STORAGE EXTERNAL;
+
 -- Finds the steps that wait for an event's topic.
 CREATE TABLE bikesched_waits (
     topic  bytea NOT NULL,
