@@ -4,12 +4,10 @@ Redis keeps nothing on disk and Celery stores no outcome, while bikesched commit
 several pools. As in the race, the jobs are stored first, and the clock starts with the first handler.
 """
 
-import argparse
 import asyncio
 import os
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,9 +16,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
+from benchmarks.beside import main, running
 from benchmarks.process import call_in_process
 from benchmarks.race import describe_machine
-from benchmarks.server import describe_server, fresh_database, running_server
+from benchmarks.server import describe_server, fresh_database
 from benchmarks.solo.figures import Figure, table
 from benchmarks.solo.load import PLAIN, TIMEOUT, settled, store, until_counted
 from benchmarks.systems.base import fields
@@ -39,15 +38,6 @@ POOLS = {
     "`prefork`": (1, f"--pool prefork --concurrency {CORES} --prefetch-multiplier 1000"),
     "20 `threads`": (1, "--pool threads --concurrency 20 --prefetch-multiplier 0"),
 }
-
-
-@contextmanager
-def running(command: list[str]) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 @contextmanager
@@ -117,16 +107,5 @@ async def compare(server: str, rounds: int, scale: float) -> str:
     return f"{describe_machine()}, {await describe_server(server)}\n\n{table('celery', figures)}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.beside_celery", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1 or arguments.scale <= 0:
-        parser.error("--rounds and --scale must be positive")
-    with running_server() as server:
-        print(asyncio.run(compare(server, arguments.rounds, arguments.scale)))
-
-
 if __name__ == "__main__":
-    main()
+    main("beside_celery", __doc__, compare)

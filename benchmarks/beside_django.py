@@ -4,7 +4,6 @@ Each system is given its best of several sets of workers, started with its own c
 rate is that of the middle 80% of them, by the database's own times, which leaves out the start of the processes.
 """
 
-import argparse
 import asyncio
 import os
 import statistics
@@ -15,10 +14,10 @@ from collections import defaultdict
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 
-from benchmarks.beside_celery import running
+from benchmarks.beside import main, running
 from benchmarks.process import call_in_process
 from benchmarks.race import describe_machine
-from benchmarks.server import connected, describe_server, fresh_database, running_server, settle
+from benchmarks.server import connected, describe_server, fresh_database, settle
 from benchmarks.solo.figures import Figure, table
 from benchmarks.systems import OURS
 from benchmarks.systems.base import fields
@@ -150,16 +149,5 @@ async def compare(server: str, rounds: int, scale: float) -> str:
     return f"{describe_machine()}, {await describe_server(server)}\n\n{table('django', figures)}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.beside_django", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1 or arguments.scale <= 0:
-        parser.error("--rounds and --scale must be positive")
-    with running_server() as server:
-        print(asyncio.run(compare(server, arguments.rounds, arguments.scale)))
-
-
 if __name__ == "__main__":
-    main()
+    main("beside_django", __doc__, compare)

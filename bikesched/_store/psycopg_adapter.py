@@ -42,7 +42,7 @@ class _Uuid(Loader):
 
 
 # Results come as asyncpg gives them, whatever loaders the application has registered on its connection.
-_LOADERS = [
+_LOADERS: list[tuple[int, Any]] = [
     (psycopg.adapters.types[name].oid, loader)
     for name, loader in {"text": _Text, "json": _Text, "jsonb": _JsonbText, "uuid": _Uuid}.items()
 ]
