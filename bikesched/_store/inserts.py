@@ -35,6 +35,8 @@ async def insert_jobs(session: Session, groups: Sequence[JobBatch], history: flo
     else:
         insert = _insert_overlapping if session.shared else _insert_in_turn
         async with session.atomic():
+            if session.shared and any(options.unique_key is not None for options in jobs.options):
+                await session.call("lock_all_permits")
             holders = await insert(session, _parts(session, jobs), history)
     if holders is None:
         return [None] * len(groups)

@@ -9,7 +9,7 @@ from bikesched._store.session import Session
 
 BATCH = 1000
 
-InboxState = Literal["more", "blocked", "done"]
+InboxState = Literal["more", "blocked", "shared", "done"]
 
 
 class PromotedTimers(TypedDict):
@@ -20,7 +20,11 @@ class PromotedTimers(TypedDict):
 
 
 async def process_inbox(session: Session) -> InboxState:
-    """Work off one batch. "blocked" means that entries are left whose jobs another transaction has locked."""
+    """Work off one batch.
+
+    "blocked" means that entries are left whose jobs another transaction has locked, and "shared" that another
+    transaction has taken the entries that are left.
+    """
     return cast(InboxState, await session.checking_clock().value("process_inbox", session.batch_size(BATCH)))
 
 

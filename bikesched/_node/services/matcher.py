@@ -8,6 +8,8 @@ from bikesched._node.services.service import Service
 from bikesched._store.pool import Pool
 from bikesched._store.waking import process_inbox
 
+RECHECK_AFTER = 0.5  # seconds. If another node fails at the entries that it took, no notification says so.
+
 
 class Matcher(Service):
     purpose = "deliver events, results and permits"
@@ -21,4 +23,7 @@ class Matcher(Service):
         state = await self._pool.run(process_inbox)
         if state != "blocked":
             self._after_write()
-        return 0 if state == "more" else self.pause(blocked=state == "blocked")
+        if state == "more":
+            return 0
+        pause = self.pause(blocked=state == "blocked")
+        return RECHECK_AFTER if state == "shared" else pause

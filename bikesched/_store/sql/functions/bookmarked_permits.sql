@@ -120,6 +120,9 @@ BEGIN
         FROM unnest(ids) WITH ORDINALITY AS given (id, n), bikesched_jobs_by_id(ARRAY[given.id]) j
         WHERE j.run_at <= moment GROUP BY j.name
     LOOP
+        -- Two grants that began at the same bookmark could put a later job before one that still has its permit.
+        PERFORM bikesched_lock('last permit')
+        WHERE NOT EXISTS (SELECT FROM bikesched_handlers h WHERE h.name = named.name AND h.group_concurrency = 1);
         saved := bikesched_bookmark(bikesched_digest(named.name, E'\tlast permit'));
         saved.due_at := greatest(saved.due_at, named.latest);
         FOREACH n IN ARRAY named.positions LOOP

@@ -1,6 +1,6 @@
--- Groups: granting permits within a group's concurrency and rate, and storing the limits that handlers declare. All of
--- this runs under the advisory lock 'turns', so that no permit is granted twice. A live job of a group holds a permit
--- exactly when its `gate` is NULL or 'rate', also while it waits or is between attempts.
+-- Groups: granting permits within a group's concurrency and rate, and storing the limits that handlers declare. A group's
+-- permits are granted under its lock: see permit_locks.sql. A live job of a group holds a permit exactly when its `gate`
+-- is NULL or 'rate', also while it waits or is between attempts.
 
 -- What a group's rate has room for beyond the jobs that are about to start, and the seconds until that is one more.
 CREATE OR REPLACE FUNCTION bikesched_group_room(
@@ -26,7 +26,8 @@ BEGIN
     UPDATE bikesched_jobs j
     SET wake_at = least(bikesched_after(moment, given.delay), j.start_by), changed_in = pg_current_xact_id()
     FROM unnest(ids, seconds) AS given (id, delay)
-    WHERE j.id = ANY (ARRAY[given.id]) AND j.gate IS NOT NULL AND given.id <> ALL (skipped);
+    WHERE j.id = ANY (ARRAY[given.id]) AND j.gate IS NOT NULL AND given.id <> ALL (skipped)
+      AND (j.run_at <= moment OR j.wake_at IS DISTINCT FROM j.run_at);  -- unless a debounce has just postponed it
     PERFORM bikesched_notify_timer('timer', bikesched_after(moment, min(delay))) FROM unnest(seconds) delay;
     RETURN ARRAY(SELECT j.group_digest FROM bikesched_jobs j WHERE j.id = ANY (skipped));
 END $$;
@@ -108,11 +109,12 @@ BEGIN
         LEFT JOIN LATERAL (SELECT * FROM bikesched_group_room(saved, h.group_rate_count, h.group_rate_per, moment)
                            WHERE h.group_rate_count IS NOT NULL OFFSET 0) rate ON true
     ), next AS (
-        -- A locked job's permit is set aside for it, so that it keeps its place in the order.
+        -- A locked job's permit is set aside for it, so that it keeps its place in the order. So is that of a job which a
+        -- debounce has postponed during this statement, until the group is looked at again.
         SELECT digest, job.id, (SELECT true FROM bikesched_jobs j WHERE j.id = job.id AND j.gate IS NOT NULL
-                                FOR NO KEY UPDATE SKIP LOCKED) AS free
+                                AND j.run_at IS NOT DISTINCT FROM job.run_at FOR NO KEY UPDATE SKIP LOCKED) AS free
         FROM allowed CROSS JOIN LATERAL (
-            SELECT j.id FROM bikesched_permit_waiters(saved, moment, latest) j
+            SELECT j.id, j.run_at FROM bikesched_permit_waiters(saved, moment, latest) j
             LIMIT greatest(least(most, by_concurrency, by_rate), 0)
         ) job
     )
@@ -135,7 +137,7 @@ CREATE OR REPLACE FUNCTION bikesched_pass_permits(ended uuid[]) RETURNS void LAN
 DECLARE
     groups bytea[] := ARRAY(SELECT DISTINCT j.group_digest FROM bikesched_jobs j WHERE j.id = ANY (ended));
 BEGIN
-    PERFORM bikesched_lock('turns');
+    PERFORM bikesched_lock_permits(groups);
     PERFORM bikesched_grant_permits(groups) WHERE cardinality(groups) > 0;  -- the inbox handles the rest
 END $$;
 
@@ -212,12 +214,12 @@ END $$;
 -- Stores what a starting node declares for its handlers: a JSON array of rows of bikesched_handlers.
 CREATE OR REPLACE FUNCTION bikesched_declare_handlers(declared text) RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
-    -- A node that changes nothing need not wait for the inbox's lock to start.
+    -- A node that changes nothing need not wait for grants in progress to start.
     IF NOT EXISTS (SELECT * FROM jsonb_populate_recordset(NULL::bikesched_handlers, declared::jsonb)
                    EXCEPT TABLE bikesched_handlers) THEN
         RETURN;
     END IF;
-    PERFORM bikesched_lock('turns');
+    PERFORM bikesched_lock_all_permits();
     -- If a handler's row is locked, give up the advisory lock at once. The node tries again.
     PERFORM set_config('lock_timeout', '5ms', true);
     WITH changed AS (

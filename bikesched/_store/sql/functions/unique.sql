@@ -1,5 +1,5 @@
 -- Unique keys. Only one live job of a key has the permit to run, and the jobs that have not started are merged into
--- one. This runs under the advisory lock 'turns', except for bikesched_join_unique in a caller's transaction.
+-- one. This runs under the keys' locks (permit_locks.sql), except for bikesched_join_unique in a caller's transaction.
 -- The column `stand_in` marks a duplicate whose id no caller was given. It only carries a newer payload to the job that
 -- it is merged into, and is then deleted.
 
@@ -142,7 +142,7 @@ DECLARE
     joined record;
 BEGIN
     IF shared THEN
-        PERFORM bikesched_lock('turns');
+        PERFORM bikesched_lock_permits(keys);
         deferred := bikesched_lock_unique(keys);
         UPDATE bikesched_jobs j SET stand_in = true
         WHERE j.id = ANY (ids) AND bikesched_is_joinable(j.run, j.start_by, moment)

@@ -110,6 +110,7 @@ BEGIN
             SELECT e.id, e.payload FROM bikesched_events e
             WHERE e.id = ANY (ARRAY(SELECT id FROM won WHERE small_payload IS NULL AND kind <> 'poll'))
               AND (SELECT true FROM bikesched_event_payloads p WHERE p.event_id = e.id) IS NULL
+            ORDER BY e.id  -- so that two nodes which deliver the same events cannot deadlock
             ON CONFLICT DO NOTHING
         ), woken AS (
             UPDATE bikesched_steps s

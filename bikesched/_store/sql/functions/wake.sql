@@ -45,11 +45,11 @@ BEGIN
 END $$;
 
 -- Works off a batch of the inbox. What cannot be done now goes back into it.
--- Returns 'more' if it should be called again at once, 'blocked' if after a pause, and otherwise 'done'.
+-- Returns 'more' if it should be called again at once, 'blocked' if after a pause, 'shared' if the rest is with another
+-- transaction, which may yet fail, and otherwise 'done'.
 CREATE OR REPLACE FUNCTION bikesched_process_inbox(batch integer DEFAULT 1000)
 RETURNS text LANGUAGE plpgsql :settings AS $$
 DECLARE
-    oldest tid[];
     entries bikesched_inbox[];
     by_kind record;
     candidates uuid[];
@@ -57,21 +57,13 @@ DECLARE
     unfinished bytea[];
     skipped bytea[];
     more boolean;
-    blocked boolean;
+    passed_over boolean;
+    blocked boolean := false;
 BEGIN
-    PERFORM bikesched_lock('turns');
-    oldest := bikesched_next_inbox_entries(batch);
-    WITH taken AS (
-        DELETE FROM bikesched_inbox i
-        WHERE i.ctid = ANY (ARRAY(SELECT ctid FROM bikesched_inbox WHERE ctid = ANY (oldest) FOR UPDATE SKIP LOCKED))
-        RETURNING i
-    )
-    SELECT array_agg(i) INTO entries FROM taken;
-    blocked := coalesce(cardinality(entries), 0) < cardinality(oldest);
+    SELECT * INTO entries, more, passed_over FROM bikesched_take_inbox_entries(batch);
     IF entries IS NULL THEN
-        RETURN CASE WHEN blocked THEN 'blocked' ELSE 'done' END;
+        RETURN CASE WHEN passed_over THEN 'shared' ELSE 'done' END;
     END IF;
-    more := cardinality(oldest) = batch;
     SELECT array_agg(DISTINCT digest) FILTER (WHERE kind IN ('event', 'message', 'unannounced')) AS topics,
            array_agg(DISTINCT digest) FILTER (WHERE kind = 'event') AS events,
            array_agg(digest) FILTER (WHERE kind = 'unannounced') AS unannounced,
@@ -142,7 +134,7 @@ BEGIN
             WHERE by_kind.events IS NOT NULL;
         END IF;
     END IF;
-    RETURN CASE WHEN more THEN 'more' WHEN blocked THEN 'blocked' ELSE 'done' END;
+    RETURN CASE WHEN more THEN 'more' WHEN blocked THEN 'blocked' WHEN passed_over THEN 'shared' ELSE 'done' END;
 END $$;
 
 -- The seconds until the next timer, or NULL if none is due within a minute.
