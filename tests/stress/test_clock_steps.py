@@ -287,6 +287,26 @@ async def test_a_step_back_hides_no_event_from_a_job_and_shows_none_that_was_use
     assert await newer.result(20) == "new"
 
 
+async def test_a_sleep_ends_although_its_timer_fired_under_a_lock_and_the_clock_stepped_back(
+    server, make_node, db, dsn
+):
+    node = make_node(node_timeout=2)
+
+    @node.handler("nap")
+    async def nap(job):
+        await job.sleep("nap", 1800)
+
+    await node.start()
+    await reaches(handle := await node.schedule("nap"), "waiting")
+    async with holding(dsn, "SELECT FROM bikesched_steps FOR UPDATE"):
+        server.step_clock(3600)
+        await until(lambda: db.fetchval("SELECT wake_at IS NULL FROM bikesched_jobs"))
+        server.step_clock(-3600)
+    await until(lambda: db.fetchval("SELECT count(*) = 0 FROM bikesched_inbox"))
+    server.step_clock(7200)
+    await handle.result(10)
+
+
 async def test_timers_follow_a_step_forward_and_a_step_back_repeats_no_tick(server, make_node):
     node, ticks = make_node(node_timeout=2), []
 

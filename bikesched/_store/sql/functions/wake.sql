@@ -1,5 +1,19 @@
 -- Waking jobs: because of something in the inbox, or because their time has come.
 
+-- Takes jobs whose timers fired while their steps were locked. If one still waits, the clock has stepped back since.
+CREATE OR REPLACE FUNCTION bikesched_restore_timers(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    earliest timestamptz;
+BEGIN
+    WITH restored AS (
+        UPDATE bikesched_jobs j SET changed_in = pg_current_xact_id(), wake_at = (
+            SELECT min(s.wake_at) FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = ANY (j.awaiting))
+        WHERE j.id = ANY (ids) AND j.awaiting IS NOT NULL RETURNING j.wake_at
+    )
+    SELECT min(wake_at) INTO earliest FROM restored;
+    PERFORM bikesched_notify_timer('timer', earliest);
+END $$;
+
 -- Settles the waits of these locked jobs, and enqueues those that now have something to do. A job whose step
 -- another transaction has locked is left to the inbox. Returns whether there was such a job. The lock timeout is for a
 -- lock that is taken between the look at a step and its change.
@@ -8,6 +22,7 @@ DECLARE
     job_ids uuid[];
     names text[];
     woken uuid[];
+    without_timer uuid[];
     may_be_locked boolean;
     skipped uuid[];
 BEGIN
@@ -16,8 +31,10 @@ BEGIN
         SELECT s.xmax <> 0 OR s.topics IS NOT NULL AND EXISTS (
             SELECT FROM bikesched_waits w
             WHERE w.topic = ANY (s.topics) AND w.job_id BETWEEN j.id AND j.id AND w.xmax <> 0)
-        FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = step))
-    INTO job_ids, names, may_be_locked FROM bikesched_jobs j, unnest(j.awaiting) step WHERE j.id = ANY (ids);
+        FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = step)),
+           array_agg(j.id) FILTER (WHERE j.wake_at IS NULL AND j.run_at IS NOT NULL)
+    INTO job_ids, names, may_be_locked, without_timer
+    FROM bikesched_jobs j, unnest(j.awaiting) step WHERE j.id = ANY (ids);
     IF job_ids IS NOT NULL THEN
         skipped := CASE WHEN may_be_locked THEN bikesched_skip_locked_steps(job_ids, names) END;
         IF bikesched_return_to_inbox('job', NULL, skipped) THEN
@@ -31,6 +48,9 @@ BEGIN
             SELECT unnest(job_ids) EXCEPT ALL SELECT s.job_id FROM bikesched_waiting_steps(job_ids, names) s
         ) AS settled (job_id));
         PERFORM bikesched_enqueue(woken, array_fill(bikesched_now(), ARRAY[cardinality(woken)]));
+        IF without_timer IS NOT NULL THEN
+            PERFORM bikesched_restore_timers(without_timer);
+        END IF;
     END IF;
     RETURN false;
 END $$;
