@@ -10,6 +10,7 @@ from benchmarks.server import describe_server, fresh_database, running_server
 from benchmarks.solo import (
     backlogs,
     checking,
+    connections,
     encryption,
     faces,
     fairness,
@@ -30,6 +31,7 @@ MEASUREMENTS: dict[str, Measurement] = {
     for module in (
         wide,
         own_transactions,
+        connections,
         sizes,
         timers,
         backlogs,
