@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import assert_type
 from uuid import UUID
 
-from bikesched import Bikesched, BlockingJob, ErrorInfo, Job, JobHandle, JobState, TypedEvent, TypedJob
+from bikesched import Bikesched, BlockingJob, ErrorInfo, Job, JobHandle, JobState, Mailbox, TypedEvent, TypedJob
 
 
 @dataclass
@@ -15,6 +15,7 @@ class Mail:
 bikesched = Bikesched()
 SEND = TypedJob("send", Mail, int)
 OPENED = TypedEvent("opened", Mail)
+REPLIES = Mailbox("replies", Mail | int)
 
 
 async def deliver(mail: Mail) -> int:
@@ -25,6 +26,8 @@ async def deliver(mail: Mail) -> int:
 async def send(job: Job[Mail]) -> int:
     assert_type(job.payload, Mail)
     assert_type(await job.wait_for_event("opened", OPENED, job.id), Mail)
+    assert_type(await job.receive("reply", REPLIES, job.id), Mail | int)
+    assert_type(await bikesched.send(REPLIES, job.id, job.payload), UUID)
     return assert_type(await job.step("deliver", deliver, job.payload), int)
 
 

@@ -39,8 +39,8 @@ CREATE OR REPLACE FUNCTION bikesched_next_message(addresses bytea[], deadline ti
 RETURNS TABLE (id uuid, sent_at timestamptz, size integer, choice integer) LANGUAGE sql STABLE AS $$
     SELECT m.id, m.sent_at, m.size, wanted.n::integer FROM unnest(addresses) WITH ORDINALITY AS wanted (address, n)
     CROSS JOIN LATERAL (
-        SELECT m.id, m.sent_at, m.position, octet_length(m.payload) AS size FROM bikesched_unread(wanted.address, moment) m
-        ORDER BY m.position LIMIT 1) m
+        SELECT m.id, m.sent_at, m.position, octet_length(m.payload) AS size
+        FROM bikesched_unread(wanted.address, moment) m ORDER BY m.position LIMIT 1) m
     WHERE (m.sent_at > deadline AND m.sent_at <= moment) IS NOT TRUE
     ORDER BY m.position LIMIT 1
 $$;
@@ -85,7 +85,8 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_notify_receivers(addresses bytea[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     PERFORM bikesched_notify(E'messages\n' || string_agg(encode(address, 'hex'), E'\n'))
-    FROM (SELECT address, row_number() OVER () / 200 AS page FROM (SELECT DISTINCT unnest(addresses)) AS a (address)) paged
+    FROM (SELECT address, row_number() OVER () / 200 AS page
+          FROM (SELECT DISTINCT unnest(addresses)) AS a (address)) paged
     GROUP BY page;
 END $$;
 

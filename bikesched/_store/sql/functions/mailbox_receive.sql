@@ -50,7 +50,8 @@ BEGIN
             WHERE w.topic = ANY (t.topics) AND w.job_id BETWEEN t.job_id AND t.job_id AND w.step = ANY (ARRAY[t.name])
         ), first_takes AS (
             UPDATE bikesched_mailbox_holders h SET first_taken = t.position FROM taken t
-            WHERE h.job_id = ANY (ARRAY[t.job_id]) AND h.address BETWEEN t.address AND t.address AND h.first_taken IS NULL
+            WHERE h.job_id = ANY (ARRAY[t.job_id]) AND h.address BETWEEN t.address AND t.address
+              AND h.first_taken IS NULL
             RETURNING h.address
         )
         SELECT (NOT bool_or(bikesched_is_large(t.size)) AND (SELECT bool_or(c.rank > 1) FROM candidate c)) IS TRUE

@@ -46,7 +46,8 @@ BEGIN
                    unnest(digests) AS digest, unnest(ttls) AS ttl, unnest(starts) AS start,
                    unnest(start_payloads) AS start_payload) given) g
         LEFT JOIN LATERAL (
-            SELECT u.ordinal FROM bikesched_unread(g.address, '-infinity') u ORDER BY u.position DESC LIMIT 1) last ON true
+            SELECT u.ordinal FROM bikesched_unread(g.address, '-infinity') u
+            ORDER BY u.position DESC LIMIT 1) last ON true
         WHERE CASE WHEN coalesce(last.ordinal, 0) + g.rank <= :max_unread THEN true
                    ELSE bikesched_mailbox_has_room(g.address, last.ordinal, g.rank, moment) END
         ORDER BY g.n
@@ -85,8 +86,9 @@ END $$;
 
 -- Whether an address has room for `added` more messages. It counts only if the ordinals say that there is none, since
 -- expired messages leave gaps in them.
-CREATE OR REPLACE FUNCTION bikesched_mailbox_has_room(address bytea, last_ordinal bigint, added bigint, moment timestamptz)
-RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION bikesched_mailbox_has_room(
+    address bytea, last_ordinal bigint, added bigint, moment timestamptz
+) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF last_ordinal + added - (SELECT m.ordinal FROM bikesched_unread(bikesched_mailbox_has_room.address, moment) m
                                ORDER BY m.position LIMIT 1) < :max_unread THEN
@@ -106,7 +108,7 @@ DECLARE
 BEGIN
     PERFORM bikesched_api_require(mailbox IS NOT NULL, 'mailbox must not be NULL'),
             bikesched_api_require(key IS NOT NULL, 'key must not be NULL'),
-            bikesched_api_require(start IS NOT NULL OR start_payload IS NULL, 'start_payload needs start, a job''s name');
+            bikesched_api_require(start IS NOT NULL OR start_payload IS NULL, 'start_payload needs start');
     SELECT * INTO sent FROM bikesched_insert_messages(
         shared => false, resent_for => NULL, keep_history => NULL, ids => ARRAY[message_id],
         mailboxes => ARRAY[bikesched_api_name('mailbox', mailbox)],
