@@ -20,7 +20,7 @@ SIZE = """SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class
 
 
 async def million_messages(dsn: str, scale: float) -> list[Figure]:
-    """The messages are timed in ten parts. The tables have reached their size after the first few."""
+    """The messages are timed in ten parts. The tables level off only after some minutes."""
     node, tally = Bikesched(dsn, statement_timeout=RESEND_TIMEOUT), Tally()
     bursts = max(int(1_000_000 * scale) // BURST // 10, 1)
 

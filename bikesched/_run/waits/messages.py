@@ -89,7 +89,7 @@ class Receive:
         # If the next message comes soon, a single write both records the wait and takes it.
         if self._run.node.receivers.are_empty(self._addresses) and self._may_linger():
             await asyncio.sleep(0)  # a branch that was just started makes its first call
-            if self._may_linger() and not self._announced:
+            if not (self._announced or branches.alive):
                 await self._linger()
         while not step.settled:
             if step.state == "waiting" and not self._announced:

@@ -56,8 +56,9 @@ END $$;
 
 -- Discards the unread messages of a mailbox and key, or one of them, and returns how many. They count as taken, so that
 -- a sender's repeat does not bring one back. A call that is sent again discards nothing more.
-CREATE OR REPLACE FUNCTION bikesched_discard_messages(call uuid, who text, mailbox_name text, mailbox_key text, message uuid)
-RETURNS bigint LANGUAGE plpgsql :settings AS $$
+CREATE OR REPLACE FUNCTION bikesched_discard_messages(
+    call uuid, who text, mailbox_name text, mailbox_key text, message uuid
+) RETURNS bigint LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
     wanted bytea := bikesched_address(mailbox_name, mailbox_key);
