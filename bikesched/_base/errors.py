@@ -13,6 +13,7 @@ BikeschedError
 ├── JobNotFound, JobFailed, JobCancelled
 ├── StreamFull                          the item was not added
 ├── ProcessDied                         a worker process ended in mid-call, which fails that attempt
+├── RetryAfter                          raised by a step or a handler; it is defined beside `Limit`
 ├── RetryRefused                        nothing was changed
 └── PermanentError, StepFailed, WaitTimeout     uncaught, these fail a job with no further attempt
 

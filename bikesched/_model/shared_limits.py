@@ -13,7 +13,8 @@ from weakref import WeakValueDictionary
 
 from bikesched._base import arguments as check
 from bikesched._base.arguments import MAX_INT, Duration, Key, wrong_type
-from bikesched._base.errors import InvalidArgument
+from bikesched._base.errors import BikeschedError, InvalidArgument
+from bikesched._base.odd_exceptions import is_a
 from bikesched._model.limits import Rate
 
 
@@ -173,7 +174,7 @@ def _need(limit: Limit, given: object) -> Need:
     return Need(limit, cost, 0 if declared.concurrency is None else 1)
 
 
-class RetryAfter(Exception):
+class RetryAfter(BikeschedError):
     """Raise this in a step or a handler to try again after a duration, or at a moment.
 
     It uses no attempt, until they have come in a row for a day.
@@ -193,3 +194,8 @@ class RetryAfter(Exception):
     def __str__(self) -> str:
         when = f"at {self.after.isoformat()}" if isinstance(self.after, datetime) else f"in {self.after:g} s"
         return f"try again {when}" + ("" if self.pause is None else f", and pause {self.pause} until then")
+
+
+def may_recur(error: BaseException) -> bool:
+    """Whether a replay may meet this error again. Most of bikesched's own come from a step's record."""
+    return is_a(error, BikeschedError) and not is_a(error, RetryAfter)

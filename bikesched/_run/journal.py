@@ -20,6 +20,7 @@ from bikesched._model.info import StepKind, StepState
 from bikesched._model.mailboxes import NewMessage
 from bikesched._model.new_jobs import NewEvent
 from bikesched._model.observations import EventPublished, ItemsEmitted, JobScheduled, MessageSent, Observation
+from bikesched._model.shared_limits import may_recur
 from bikesched._run.branches import Branches, BranchOwner
 from bikesched._run.completion_order import CompletionOrder
 from bikesched._run.context import RunIdentity, stepping
@@ -162,7 +163,7 @@ class Journal:
             )
         self.reached.add(name)
         if (handled := sys.exception()) is not None:
-            self.handling[name] = issubclass(type(handled), BikeschedError)
+            self.handling[name] = may_recur(handled)
         if (step := self.steps.get(name)) is None:
             step = self.add(name, kind)
         elif step.kind != kind:

@@ -22,9 +22,9 @@ from operator import itemgetter
 
 from pydantic_core import from_json
 
-from bikesched._base.errors import BikeschedError, ErrorInfo
-from bikesched._base.odd_exceptions import is_a
+from bikesched._base.errors import ErrorInfo
 from bikesched._model.info import BOOKKEEPING
+from bikesched._model.shared_limits import may_recur
 from bikesched._run.branches import LOOP_TURNS, Branches
 from bikesched._run.mark_detail import MarkDetail, UnfinishedRun
 from bikesched._run.step import RESERVED, UNWINDING, Step
@@ -142,7 +142,7 @@ class Mark:
         self._unreached.discard(step.name)
         if step.name in self._reopened:
             self._unreached.clear()
-        if (handled := sys.exception()) is not None and step.name in self.lasting and not is_a(handled, BikeschedError):
+        if (handled := sys.exception()) is not None and step.name in self.lasting and not may_recur(handled):
             self.lasting = []  # it waited while handling an error, which its next attempt may not meet
         self._unfinished.discard(step.name)
         if self.withholding and not (self._unreached or self._beside):

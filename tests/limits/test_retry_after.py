@@ -64,6 +64,22 @@ async def test_a_job_that_gets_on_between_them_never_uses_an_attempt(app, harnes
     assert (await handle.info()).state == "succeeded"
 
 
+async def test_a_wait_while_it_is_handled_does_not_hold_the_job(app, harness):
+    @app.handler("job")
+    async def careful(job):
+        try:
+            if await harness.now() < START + timedelta(seconds=30):
+                raise RetryAfter(10)
+        except RetryAfter:
+            await job.sleep("cool down", 25)
+            raise
+        await job.step("go on", int)
+
+    handle = await app.schedule(careful)
+    await harness.advance(60)
+    assert (await handle.info()).state == "succeeded"
+
+
 async def test_a_pause_holds_back_every_step_of_that_limit(app, harness):
     calls = []
 
