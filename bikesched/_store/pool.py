@@ -132,10 +132,11 @@ class Pool:
             if isinstance(explained, DatabaseUnavailable) and not is_passing(error):
                 session.connection.terminate()
                 self.drop_idle()  # what broke one has probably broken them all
-            if isinstance(error, asyncpg.PostgresError) and not session.connection.is_in_transaction():
-                release(session.connection)
+            connection, answered = session.connection, isinstance(error, asyncpg.PostgresError)
+            if connection.is_closed() or (answered and not connection.is_in_transaction()):
+                release(connection)
             else:
-                self._release_after_reset(session.connection, release)
+                self._release_after_reset(connection, release)
             if explained is error:
                 raise
             raise explained from error
@@ -179,11 +180,8 @@ class Pool:
                 connection.terminate()
             release(connection)
 
-        if connection.is_closed():
-            release(connection)
-        else:
-            self._resets.add(task := spawn(_reset(connection), contextvars.Context()))
-            task.add_done_callback(ended)
+        self._resets.add(task := spawn(_reset(connection), contextvars.Context()))
+        task.add_done_callback(ended)
 
     def adopt(self, connection: Connection) -> None:
         self._connections.put(connection)
