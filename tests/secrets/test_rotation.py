@@ -120,6 +120,29 @@ async def test_it_says_what_is_left(make_node, producer, db):
     assert await db.fetchval("SELECT count(*) FROM bikesched_jobs WHERE strpos(payload, $1) > 0", NEW_ID) == 600
 
 
+async def test_the_outcomes_that_a_stopped_node_has_parked_are_rewritten(make_node, db, dsn):
+    node, release = make_node(serializer=Encrypted(OLD), shutdown_timeout=0.3), asyncio.Event()
+
+    @node.handler("job", retry=ONCE)
+    async def handler(job: Job[bool]) -> str:
+        await release.wait()
+        if job.payload:
+            raise ValueError(CANARY)
+        return CANARY
+
+    await node.start()
+    ids = [(await reaches(handle, "running")).id for handle in await node.schedule_many("job", [False, True])]
+    async with db.transaction():
+        await db.execute("SELECT FROM bikesched_jobs FOR UPDATE")
+        release.set()
+        await node.stop()
+    assert await db.fetchval("SELECT count(*) FROM bikesched_parked_outcomes") == 2
+    assert (await rotate(make_node)).done
+    assert tables_with(OLD_ID, await dump_of(db, dsn)) == set()
+    await (last := make_node(serializer=Encrypted(NEW))).start()
+    assert await last.job(ids[0]).result(30) == (await reaches(last.job(ids[1]), "failed")).error.message == CANARY
+
+
 class Order(BaseModel):
     id: UUID = Field(default_factory=uuid4)
 
