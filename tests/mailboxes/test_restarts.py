@@ -138,6 +138,22 @@ async def test_it_refuses_with_a_live_child_and_a_replay_sees_the_same(app, harn
     assert "step 'attached' has a child" in await handle.result(20)
 
 
+async def test_a_live_job_no_longer_needs_the_children_from_before_its_restart(app, harness):
+    @app.handler("child")
+    async def child(job):
+        pass
+
+    @app.handler("parent")
+    async def parent(job):
+        await job.call("child", child, reference=job.restarts)
+        await (job.receive("wait", INBOX, "k") if job.restarts else job.restart())
+
+    await app.schedule(parent)
+    await harness.settle()
+    assert await app.admin.delete(name="child") == 1
+    assert [job.reference for job in await app.admin.jobs(name="child")] == ["1"]
+
+
 async def test_it_refuses_with_a_running_step_and_in_a_failure_handler(node):
     errors = []
 
