@@ -85,8 +85,9 @@ async def limit_overloaded(dsn: str, scale: float) -> list[Figure]:
         await job.step("call", call, cost := 50 + job.payload * 37 % 101, limits={TIGHT: cost})
 
     await _store(dsn, "costly", BUDGET // 50 * (windows + 2))  # twice what the budget lets through
-    async with node:
-        await asyncio.sleep((WINDOW + 0.2) * (windows + 1))
+    async with node, asyncio.timeout(TIMEOUT):
+        while sum(cost for _, cost in calls) < BUDGET * (windows + 1):
+            await asyncio.sleep(0.5)
     # From the call that fills one window to the call that fills a later one, so that no window is counted in part.
     spent, filled_at = 0, []
     for at, cost in calls:

@@ -87,6 +87,20 @@ async def test_a_costly_step_is_served_in_order_and_its_job_is_released_meanwhil
     assert await calls.leftovers() == {}
 
 
+async def test_a_woken_step_goes_before_the_backlog_that_was_scheduled_with_it(make_node):
+    node, order, quick = make_node(slots=1), [], Limit("quick", rate=Rate(1, per=0.5))
+
+    @node.handler("job")
+    async def work(job):
+        await (job.step("call", int, limits=quick) if job.payload < 2 else asyncio.sleep(0.06))
+        order.append(job.payload)
+
+    await node.start()
+    handles = await node.schedule_many(work, range(200))
+    await handles[1].result(30)
+    assert len(order) < 150
+
+
 async def test_each_key_has_its_own_budget_and_every_attempt_counts(calls):
     def fail_once():
         if current_step().attempt == 1:

@@ -186,7 +186,7 @@ BEGIN
     RETURN CASE WHEN FOUND THEN seconds END;
 END $$;
 
--- Wakes steps that have left their lines. Each job is due from when its step began to wait, so that what is promised to
+-- Wakes steps that have left their lines. Each job is due from when it was created, so that what is promised to
 -- it does not lie unused behind a backlog. A job that is locked, or still running, is left to the inbox.
 CREATE OR REPLACE FUNCTION bikesched_wake_from_line(job_ids uuid[], steps text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -200,11 +200,11 @@ BEGIN
         UPDATE bikesched_steps s SET state = 'due' FROM unnest(job_ids, steps) AS given (job_id, step)
         WHERE given.job_id = ANY (suspended) AND s.job_id = ANY (ARRAY[given.job_id])
           AND s.name BETWEEN given.step AND given.step AND bikesched_waits_for_limit(s.state, s.kind, s.wake_at)
-        RETURNING s.job_id, s.name, s.started_at
+        RETURNING s.job_id, s.name
     )
-    SELECT array_agg(job_id) AS ids, array_agg(least(since, bikesched_now())) AS due INTO woken FROM (
-        SELECT d.job_id, min(d.started_at) AS since FROM due d
-        WHERE (SELECT d.name = ANY (j.awaiting) FROM bikesched_jobs j WHERE j.id = d.job_id) GROUP BY d.job_id) job;
+    SELECT array_agg(id) AS ids, array_agg(least(created_at, bikesched_now())) AS due INTO woken FROM (
+        SELECT DISTINCT j.id, j.created_at FROM due d, bikesched_jobs_by_id(ARRAY[d.job_id]) j
+        WHERE d.name = ANY (j.awaiting)) job;
     PERFORM bikesched_notify_running_waiters(job_ids), bikesched_enqueue(woken.ids, woken.due),
             bikesched_add_to_inbox('job', NULL, ARRAY(
                 SELECT j.id FROM bikesched_jobs j
