@@ -4,75 +4,102 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import math
 import time
+from contextlib import suppress
 
 from bikesched._base.errors import DatabaseError, DatabaseUnavailable, UsageError
 from bikesched._store.connector import Connector
 from bikesched._store.session import Connection
 
 IDLE_TIMEOUT = 30.0  # seconds
+GRACE = 0.02  # seconds; about what it takes to connect, and to compile and plan our functions
+BURST_GAP = 1.0  # seconds without a shortage of connections, after which the next one gets the grace again
 
 
 class Connections:
-    """The connection that was used last is used first, so that the others stay idle and can be closed.
+    """The oldest connection is used first, so that it stays warm while the others stay idle and can be closed.
 
-    The engine keeps one however long it is idle, since a new one must first compile and plan our functions.
+    The engine keeps that one however long it is idle.
     """
 
     def __init__(self, connector: Connector, for_engine: bool) -> None:
+        self.in_use = 0
         self._connector = connector
-        self._keep = 1 if for_engine else 0
         self._for_engine = for_engine
-        self._idle: list[tuple[Connection, float]] = []  # each with the time since when, the oldest first
-        self._busy: set[Connection] = set()
+        self._idle_since: dict[Connection, float] = {}  # all of them, the oldest first; infinite while one is in use
+        self._returned = asyncio.Event()
+        self._last_shortage = self._grace_ends = -math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
 
-    @property
-    def in_use(self) -> int:
-        return len(self._busy)
-
     async def take(self, timeout: float) -> Connection:
-        while self._idle:
-            if not (connection := self._idle.pop()[0]).is_closed():
-                break
-        else:
+        connection = self._first_idle()
+        if connection is None and self._for_engine and self.in_use == 1:
+            connection = await self._wait_for_the_only_one()
+        if connection is None:
             connection = await self._open(timeout)
-        self._busy.add(connection)
+        self._idle_since[connection] = math.inf
+        self.in_use += 1
         return connection
 
     def put(self, connection: Connection) -> None:
-        self._busy.discard(connection)
-        if connection.is_closed():
-            return
-        if self._closed or connection.is_in_transaction():
-            connection.terminate()
-            return
-        self._idle.append((connection, time.monotonic()))
-        if self._timer is None:
+        """Take a connection back, or adopt a new one."""
+        self.in_use -= connection in self._idle_since
+        self._idle_since[connection] = time.monotonic()
+        self._returned.set()
+        if self._closed or connection.is_closed() or connection.is_in_transaction():
+            self._drop(connection)
+        elif self._timer is None:
             self._close_expired()
 
     def drop_idle(self) -> None:
-        while self._idle:
-            self._idle.pop()[0].terminate()
+        while (connection := self._first_idle()) is not None:
+            self._drop(connection)
 
     def close(self) -> None:
         self._closed = True
-        self.drop_idle()
-        for connection in self._busy:
+        for connection in self._idle_since:
             connection.terminate()
         if self._timer is not None:
             self._timer.cancel()
 
+    def _first_idle(self) -> Connection | None:
+        for connection, since in list(self._idle_since.items()):
+            if since < math.inf:
+                if not connection.is_closed():
+                    return connection
+                self._drop(connection)
+        return None
+
+    async def _wait_for_the_only_one(self) -> Connection | None:
+        """An idle node's periodic statements meet now and then. That is no reason to open a second connection."""
+        now = time.monotonic()
+        if now > self._last_shortage + BURST_GAP:
+            self._grace_ends = now + GRACE
+        self._last_shortage = now
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._grace_ends - now):
+                while self.in_use and self._first_idle() is None:
+                    self._returned.clear()
+                    await self._returned.wait()
+        return self._first_idle()
+
+    def _drop(self, connection: Connection) -> None:
+        del self._idle_since[connection]
+        connection.terminate()
+
     def _close_expired(self) -> None:
+        now, next_expiry = time.monotonic(), math.inf
+        for connection, since in list(self._idle_since.items())[1 if self._for_engine else 0 :]:
+            if since + IDLE_TIMEOUT <= now:
+                self._drop(connection)
+            else:
+                next_expiry = min(next_expiry, min(since, now) + IDLE_TIMEOUT)
         self._timer = None
-        while self._idle and len(self._idle) + len(self._busy) > self._keep:
-            if (left := self._idle[0][1] + IDLE_TIMEOUT - time.monotonic()) > 0:
-                # An empty context, so that the timer keeps no job's context variables alive.
-                loop, context = asyncio.get_running_loop(), contextvars.Context()
-                self._timer = loop.call_later(left, self._close_expired, context=context)
-                return
-            self._idle.pop(0)[0].terminate()
+        if next_expiry < math.inf:  # an empty context, so that the timer keeps no job's context variables alive
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(next_expiry - now, self._close_expired, context=contextvars.Context())
 
     async def _open(self, timeout: float) -> Connection:
         if not self._closed:

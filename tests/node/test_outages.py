@@ -16,7 +16,8 @@ async def test_a_killed_listener_is_replaced_and_misses_nothing(proxy, make_node
         await round_trip(worker)
         proxy.freeze(existing_only=True)  # so that it is notified neither of its end nor of the next job
         killed = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE datname = current_database()"
-        assert await db.fetchval(killed + " AND query LIKE 'LISTEN%'") == 1
+        listeners = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND objid = hashtext('listeners')::oid"
+        assert await db.fetchval(f"{killed} AND pid IN ({listeners})") == 1
         in_the_gap = await producer.schedule("echo", 1)
         proxy.restore()
         assert await in_the_gap.result(20) == 1
