@@ -10,7 +10,7 @@ from benchmarks.solo.load import rate_of, transactions_per_second
 from bikesched import Bikesched, Job
 
 CALLERS = 64
-IDLE = 35.0  # seconds; a node closes a connection after 30
+IDLE = 45.0  # seconds; a node closes a connection after 20, and its upkeep may use one more meanwhile
 BACKENDS = """SELECT count(*) FROM pg_stat_activity
               WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
 

@@ -12,7 +12,7 @@ from bikesched._base.errors import DatabaseError, DatabaseUnavailable, UsageErro
 from bikesched._store.connector import Connector
 from bikesched._store.session import Connection
 
-IDLE_TIMEOUT = 30.0  # seconds
+IDLE_TIMEOUT = 20.0  # seconds; less than the interval of recovery and retention, which would keep a second one in use
 GRACE = 0.02  # seconds; about what it takes to connect, and to compile and plan our functions
 BURST_GAP = 1.0  # seconds without a shortage of connections, after which the next one gets the grace again
 
