@@ -7,6 +7,7 @@ nox.options.sessions = ["tests", "old_pytest", "lint", "types"]
 nox.options.default_venv_backend = "uv|virtualenv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+RESTATE_SERVER = "@restatedev/restate-server@1.8"
 
 
 def install(session: nox.Session, group: str) -> None:
@@ -56,25 +57,15 @@ def types(session: nox.Session) -> None:
     session.run("mypy", "--strict", "--package", "bikesched")
 
 
-@nox.session(python="3.12")  # oban needs it
+@nox.session(python="3.12")  # oban and Django 6 need it
 def bench(session: nox.Session) -> None:
-    """Race bikesched against its peers. Arguments after -- go to the benchmarks."""
+    """Race bikesched against its peers. It needs npm and redis-server. Arguments after -- go to the benchmarks."""
     install(session, "bench")
-    session.run("python", "-m", "benchmarks", *session.posargs)
-
-
-@nox.session(python="3.12")
-def celery(session: nox.Session) -> None:
-    """Race plain `def` jobs against Celery. It needs redis-server."""
-    install(session, "bench")
-    session.run("python", "-m", "benchmarks.beside_celery", *session.posargs)
-
-
-@nox.session(python="3.12")  # Django 6 needs it
-def beside_django(session: nox.Session) -> None:
-    """Race Django's tasks against django-tasks-db and procrastinate."""
-    install(session, "bench")
-    session.run("python", "-m", "benchmarks.beside_django", *session.posargs)
+    folder = session.cache_dir / "restate"
+    # Its only install script reports the installation to its makers.
+    options = "--no-save", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"
+    session.run_install("npm", "install", "--prefix", str(folder), *options, RESTATE_SERVER, external=True)
+    session.run("python", "-m", "benchmarks", *session.posargs, env={"BIKESCHED_BENCH_RESTATE": str(folder.resolve())})
 
 
 @nox.session

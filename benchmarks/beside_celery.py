@@ -7,29 +7,26 @@ several pools. As in the race, the jobs are stored first, and the clock starts w
 import asyncio
 import os
 import socket
-import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.beside import main, running
-from benchmarks.process import call_in_process
-from benchmarks.race import describe_machine
-from benchmarks.server import describe_server, fresh_database
-from benchmarks.solo.figures import Figure, table
-from benchmarks.solo.load import PLAIN, TIMEOUT, settled, store, until_counted
-from benchmarks.systems.base import fields
-from benchmarks.systems.bikesched import Payload
-from benchmarks.trial import WrongResult
-from bikesched import Bikesched, BlockingJob
+from benchmarks.contest import Contest, Entry, Setup
+from benchmarks.process import CORES, call_in_process, running
+from benchmarks.results import Sample
+from benchmarks.server import connected
+from benchmarks.systems import OURS
+from benchmarks.systems.base import Kind, Probe, fields
+from benchmarks.trial import TIMEOUT, Trial, WrongResult
+from benchmarks.workloads import work_off
 
-GOAL = 2
+CELERY = "celery"
 JOBS, CELERY_JOBS = 40_000, 10_000
-CORES = os.cpu_count() or 1
 QUIET = "--without-gossip --without-mingle --without-heartbeat --loglevel ERROR"
 # How many workers, and their options.
 POOLS = {
@@ -52,7 +49,7 @@ def redis_server(folder: str) -> Iterator[str]:
         yield f"redis://{address[0]}:{address[1]}"
 
 
-async def celery_rate(pool: str, jobs: int) -> float:
+async def celery_rate(pool: str, jobs: int, unused_dsn: str) -> Sample:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         stamps = Path(folder, "stamps")
@@ -70,42 +67,34 @@ async def celery_rate(pool: str, jobs: int) -> float:
                     raise WrongResult("a Celery worker has exited")
                 await asyncio.sleep(0.05)
         times = [stamp for (stamp,) in celery.STAMP.iter_unpack(stamps.read_bytes())]
-        return jobs / float(max(times) - min(times))
+        return Sample(jobs / float(max(times) - min(times)), jobs)
 
 
-async def our_rate(dsn: str, threads: int | None, jobs: int) -> float:
-    node, times = Bikesched(dsn, threads=threads), []
+async def our_rate(threads: int | None, jobs: int, dsn: str) -> Sample:
+    from benchmarks.systems.bikesched import BlockingAdapter  # here, so that a peer's process never loads bikesched
 
-    @node.handler(PLAIN)
-    def stamp(job: BlockingJob[Payload]) -> None:
-        times.append(time.monotonic())
-
-    await node.start(work=False)
-    await store(node, PLAIN, jobs)
-    await node.stop()
-    await settled(dsn)
-    async with node, asyncio.timeout(TIMEOUT):
-        while len(times) < jobs:
-            await asyncio.sleep(0.002)
-        return jobs / (await until_counted(dsn, "succeeded", jobs) - times[0])
+    system = BlockingAdapter(dsn, Kind.PLAIN, Probe())
+    system.threads = threads
+    await system.connect()
+    async with connected(dsn) as database:
+        return await work_off(Trial(OURS, system, database, jobs, seconds=0))
 
 
-async def compare(server: str, rounds: int, scale: float) -> str:
-    ours: dict[int | None, list[float]] = {None: [], 20: []}
-    theirs: dict[str, list[float]] = {pool: [] for pool in POOLS}
-    for _ in range(rounds):
-        for threads, rates in ours.items():
-            async with fresh_database(server) as dsn:
-                rates.append(await call_in_process(our_rate, dsn, threads, max(round(JOBS * scale), 10)))
-        for pool, rates in theirs.items():
-            rates.append(await call_in_process(celery_rate, pool, max(round(CELERY_JOBS * scale), 10)))
-    figures = [Figure(f"Celery, {pool}", statistics.median(rates), "jobs/s") for pool, rates in theirs.items()]
-    best = max(figure.value for figure in figures)
-    for threads, rates in ours.items():
-        figures.append(Figure(f"bikesched, one node with `threads={threads}`", statistics.median(rates), "jobs/s"))
-        figures.append(Figure("Its ratio to Celery's best", statistics.median(rates) / best, "x", at_least=GOAL))
-    return f"{describe_machine()}, {await describe_server(server)}\n\n{table('celery', figures)}"
+class BesideCelery(Contest):
+    async def entries(self, setup: Setup) -> dict[str, Entry]:
+        entries = {}
+        if OURS in setup.systems:
+            for threads in (None, 20):
+                measure = partial(call_in_process, our_rate, threads, setup.scaled(JOBS))
+                entries[f"{OURS}, `threads={threads}`"] = Entry(measure)
+        if CELERY in setup.systems:
+            setup.describe(
+                CELERY, "on a Redis that keeps nothing on disk, with hiredis, a large prefetch and no results"
+            )
+            for pool in POOLS:
+                measure = partial(call_in_process, celery_rate, pool, setup.scaled(CELERY_JOBS))
+                entries[f"{CELERY}, {pool}"] = Entry(measure, short=True, on_postgres=False)
+        return entries
 
 
-if __name__ == "__main__":
-    main("beside_celery", __doc__, compare)
+CONTESTS = {CELERY: BesideCelery("Plain `def` jobs", goal=2)}

@@ -6,28 +6,22 @@ rate is that of the middle 80% of them, by the database's own times, which leave
 
 import asyncio
 import os
-import statistics
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
-from benchmarks.beside import main, running
-from benchmarks.process import call_in_process
-from benchmarks.race import describe_machine
-from benchmarks.server import connected, describe_server, fresh_database, settle
-from benchmarks.solo.figures import Figure, table
+from benchmarks.contest import Contest, Entry, Setup
+from benchmarks.process import CORES, call_in_process, running
+from benchmarks.results import Sample
+from benchmarks.server import connected, settle
 from benchmarks.systems import OURS
 from benchmarks.systems.base import fields
 from benchmarks.trial import TIMEOUT, WrongResult
 
-CORES = os.cpu_count() or 1
 ENQUEUED = 2_000  # in each way of enqueueing
-WAYS = {"Enqueueing, a commit each": False, "Enqueueing, each in `atomic()`": True}
-WORKING = "Tasks of one ORM query"
-GOALS = {WORKING: 5} | dict.fromkeys(WAYS, 1)
 
 
 @dataclass(frozen=True)
@@ -76,9 +70,9 @@ def manage(name: str, dsn: str, command: str) -> list[str]:
     return [sys.executable, "-m", "django", *command.split()]
 
 
-async def enqueueing_rate(name: str, dsn: str, count: int, atomic: bool) -> float:
+async def enqueueing_rate(name: str, count: int, atomic: bool, dsn: str) -> Sample:
     os.environ.update(environment(name, dsn))
-    return await asyncio.to_thread(_enqueue, count, atomic)
+    return Sample(await asyncio.to_thread(_enqueue, count, atomic), count)
 
 
 def _enqueue(count: int, atomic: bool) -> float:
@@ -98,7 +92,7 @@ def _enqueue(count: int, atomic: bool) -> float:
     return rate
 
 
-async def working_rate(name: str, dsn: str, count: int, processes: int, command: str) -> float:
+async def working_rate(name: str, count: int, processes: int, command: str, dsn: str) -> Sample:
     system = SYSTEMS[name]
     async with connected(dsn) as database, asyncio.timeout(TIMEOUT):
         await settle(database)
@@ -112,42 +106,50 @@ async def working_rate(name: str, dsn: str, count: int, processes: int, command:
     if len(ends) != count:
         raise WrongResult(f"{len(ends)} instead of {count} tasks of {name} have succeeded")
     first, last = count // 10, count - count // 10 - 1
-    return (last - first) / float((ends[last] - ends[first]).total_seconds())
+    return Sample((last - first) / float((ends[last] - ends[first]).total_seconds()), count)
 
 
-async def measure(server: str, name: str, scale: float) -> dict[tuple[str, str], float]:
-    """One round of one system, by workload and entrant."""
-    system, rates = SYSTEMS[name], {}
-    async with fresh_database(server) as migrated:
-        subprocess.run(manage(name, migrated, "migrate -v 0"), check=True)
-        for way, atomic in WAYS.items():
-            async with fresh_database(server, copy_of=migrated) as dsn:
-                rates[way, name] = await call_in_process(
-                    enqueueing_rate, name, dsn, max(round(ENQUEUED * scale), 20), atomic
-                )
-        await call_in_process(enqueueing_rate, name, migrated, count := max(round(system.tasks * scale), 200), False)
-        for title, (processes, command) in system.workers.items():
-            async with fresh_database(server, copy_of=migrated) as dsn:
-                rates[WORKING, f"{name}, {title}"] = await working_rate(name, dsn, count, processes, command)
-    return rates
+async def migrate(name: str, dsn: str) -> None:
+    subprocess.run(manage(name, dsn, "migrate -v 0"), check=True)
 
 
-async def compare(server: str, rounds: int, scale: float) -> str:
-    samples: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
-    for _ in range(rounds):
-        for name in SYSTEMS:
-            for key, rate in (await measure(server, name, scale)).items():
-                samples[key].append(rate)
-    figures = []
-    for workload, goal in GOALS.items():
-        medians = {who: statistics.median(rates) for (what, who), rates in samples.items() if what == workload}
-        ours, theirs = (
-            max(rate for who, rate in medians.items() if who.startswith(OURS) == us) for us in (True, False)
-        )
-        figures += [Figure(f"{workload}: {who}", rate, "tasks/s") for who, rate in medians.items()]
-        figures.append(Figure("Our best over the peers' best", ours / theirs, "x", at_least=goal))
-    return f"{describe_machine()}, {await describe_server(server)}\n\n{table('django', figures)}"
+async def migrated(setup: Setup) -> dict[str, str]:
+    """The DSN of a migrated database, for each system that takes part."""
+    templates = {}
+    for name in SYSTEMS:
+        if name in setup.systems:
+            setup.describe(name, "persistent connections, and only warnings logged", used_for="in Django")
+            templates[name] = await setup.template(f"{name} in Django", partial(call_in_process, migrate, name))
+    return templates
 
 
-if __name__ == "__main__":
-    main("beside_django", __doc__, compare)
+class Working(Contest):
+    async def entries(self, setup: Setup) -> dict[str, Entry]:
+        entries = {}
+        for name, empty in (await migrated(setup)).items():
+            count = setup.scaled(SYSTEMS[name].tasks, at_least=200)
+            fill = partial(call_in_process, enqueueing_rate, name, count, False)
+            filled = await setup.template(f"{name} with tasks", fill, copy_of=empty)
+            for title, (processes, command) in SYSTEMS[name].workers.items():
+                measure = partial(call_in_process, working_rate, name, count, processes, command)
+                entries[f"{name}, {title}"] = Entry(measure, filled, short=name != OURS)
+        return entries
+
+
+@dataclass(frozen=True)
+class Enqueueing(Contest):
+    atomic: bool
+
+    async def entries(self, setup: Setup) -> dict[str, Entry]:
+        count = setup.scaled(ENQUEUED, at_least=20)
+        return {
+            name: Entry(partial(call_in_process, enqueueing_rate, name, count, self.atomic), template)
+            for name, template in (await migrated(setup)).items()
+        }
+
+
+CONTESTS = {
+    "django": Working("Django tasks of one query", unit="tasks/s", goal=5),
+    "django-enqueue": Enqueueing("Django enqueueing", atomic=False, unit="tasks/s", goal=1),
+    "django-atomic": Enqueueing("Django enqueueing in `atomic()`", atomic=True, unit="tasks/s", goal=1),
+}

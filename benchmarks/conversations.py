@@ -5,11 +5,8 @@ import random
 import statistics
 import time
 
-from benchmarks import systems
-from benchmarks.process import Send, started
 from benchmarks.results import Sample
 from benchmarks.server import settle
-from benchmarks.systems.base import Kind, Probe
 from benchmarks.trial import TIMEOUT, Trial, WrongResult, call_each
 
 CONVERSATIONS = 1000
@@ -41,8 +38,7 @@ async def message_latency(trial: Trial, *, idle: bool) -> Sample:
     """Time from `send` to the handler in another process. With `idle`, each message goes to another conversation."""
     system, pauses, latencies = trial.system, random.Random(0), []
     count = WARM_UP + round(trial.seconds / 0.015)
-    with started(_report_messages, trial.name, system.dsn) as worker:
-        await worker.receive()
+    async with trial.other_worker() as worker:
         await _open(trial, count if idle else 1)
         for n in range(count):
             await asyncio.sleep(pauses.uniform(0.01, 0.02))
@@ -57,13 +53,3 @@ async def _open(trial: Trial, count: int) -> None:
     await call_each(trial.system.schedule, range(count), callers=10)
     await trial.counted(trial.system.waiting_sql, count, every=0.1)
     await settle(trial.database)
-
-
-async def _report_messages(send: Send, name: str, dsn: str) -> None:
-    probe = Probe()
-    probe.on_message = lambda number, turn: send(time.monotonic())
-    system = systems.load(name)(dsn, Kind.CONVERSATION, probe)
-    await system.connect()
-    await system.work()
-    send("ready")
-    await asyncio.Event().wait()

@@ -1,12 +1,13 @@
-"""Runs a coroutine function in a fresh interpreter, on uvloop."""
+"""Runs a coroutine function in a fresh interpreter, on uvloop, or a command beside it."""
 
 import asyncio
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ import uvloop
 
 T = TypeVar("T")
 Send = Callable[[object], None]
+
+CORES = os.cpu_count() or 1
 
 
 class ProcessFailed(Exception):
@@ -54,6 +57,21 @@ def started(function: Callable[..., Awaitable[object]], *args: object) -> Iterat
     finally:
         process.kill()  # its database is about to be dropped, and a graceful stop takes some systems seconds
         process.join()
+
+
+@contextmanager
+def running(command: list[str], env: Mapping[str, str] | None = None) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a command until the block ends. It is then killed with its children, as it is if this process dies first."""
+    with (
+        subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, start_new_session=True) as process,
+        # This shell waits for its input to close, which the kernel does even for a process that was killed.
+        subprocess.Popen(
+            ["sh", "-c", f"read line; kill -KILL -{process.pid} 2>/dev/null"],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        ),
+    ):
+        yield process
 
 
 async def call_in_process(function: Callable[..., Awaitable[T]], *args: object) -> T:

@@ -5,56 +5,57 @@ import platform
 import re
 import sys
 import time
-from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import systems
-from benchmarks.process import ProcessFailed, call_in_process
-from benchmarks.results import Cell, Entrant, Results, Row, Sample
-from benchmarks.server import connected, describe_server, fresh_database
-from benchmarks.systems.base import Kind, Probe
-from benchmarks.trial import Trial
-from benchmarks.workloads import SECONDS, WORKLOADS, Workload
+from benchmarks.contest import Contest, Entry, Setup
+from benchmarks.process import ProcessFailed
+from benchmarks.results import SLOW_FLUSH_MS, Cell, Results, Row
+from benchmarks.server import describe_server, fresh_database, slow_down_flushes
 
 
-@dataclass
-class Installed:
-    """A system whose schema is in the database at `dsn`, which is copied for each measurement."""
+async def race(
+    setup: Setup, contests: list[Contest], flushes: list[float], rounds: int, *, close_only: bool
+) -> AsyncIterator[Results]:
+    """Measure each contest's entries at each flush time. Yield the results so far whenever a row has had its turn."""
+    results = Results(f"{describe_machine()}, {await describe_server(setup.server)}", setup.scale, setup.tunings, [])
+    lineup = []
+    for contest in contests:
+        entries = await contest.entries(setup)
+        for flush in flushes:
+            cells = {name: Cell(entry.short) for name, entry in entries.items() if entry.on_postgres or not flush}
+            goal = {0.0: contest.goal, SLOW_FLUSH_MS: contest.slow_goal}.get(flush)
+            if cells:
+                results.rows.append(Row(contest.title, contest.unit, flush, goal, contest.goal_against, cells))
+                lineup.append((results.rows[-1], entries))
+    if not lineup:
+        raise SystemExit("None of these systems can run any of these workloads.")
+    for number in range(1, rounds + 1):
+        for row, entries in lineup:
+            names = [name for name, cell in row.cells.items() if len(cell.samples) == number - 1 and not cell.error]
+            if close_only and number == 2:
+                names = [name for name in names if name in row.close_entries()]
+            for name in names[:: 1 if number % 2 else -1]:
+                began = time.monotonic()
+                outcome = await _measure(setup.server, entries[name], row, row.cells[name])
+                what = f"round {number}, flush +{row.flush_ms:g} ms, {row.title}, {name}"
+                print(f"{what}: {outcome} ({time.monotonic() - began:.1f} s)", file=sys.stderr)
+            yield results
 
-    dsn: str
-    entrant: Entrant
-    kinds: frozenset[Kind]
-    has_bulk: bool
 
-    def can_run(self, workload: Workload) -> bool:
-        return workload.kind in self.kinds and (self.has_bulk or not workload.needs_bulk)
-
-
-async def race(server: str, workloads: list[str], names: list[str], rounds: int, scale: float) -> Results:
-    """Measure each system on each workload that it can run."""
-    machine = f"{describe_machine()}, {await describe_server(server)}"
-    async with AsyncExitStack() as stack:
-        installed = {}
-        for name in names:
-            dsn = await stack.enter_async_context(fresh_database(server))
-            installed[name] = await call_in_process(_install, name, dsn)
-        rows = {key: _empty_row(WORKLOADS[key], installed) for key in workloads}
-        for number in range(1, rounds + 1):
-            for key, row in rows.items():
-                for name, cell in list(row.cells.items())[:: 1 if number % 2 else -1]:
-                    began = time.monotonic()
-                    try:
-                        async with fresh_database(server, copy_of=installed[name].dsn) as dsn:
-                            sample = await call_in_process(_measure, key, name, dsn, scale)
-                        cell.samples.append(sample)
-                        outcome = f"{sample.value:,.1f} {row.unit} on {sample.jobs:,} jobs"
-                    except ProcessFailed as error:
-                        cell.error = outcome = str(error)
-                    took = time.monotonic() - began
-                    print(f"round {number}, {key}, {name}: {outcome} ({took:.1f} s)", file=sys.stderr)
-    return Results(machine, rounds, scale, {name: system.entrant for name, system in installed.items()}, rows)
+async def _measure(server: str, entry: Entry, row: Row, cell: Cell) -> str:
+    """Add a sample or an error to the cell, and describe it."""
+    try:
+        async with fresh_database(server, copy_of=entry.template) as dsn:
+            if row.flush_ms:
+                await slow_down_flushes(dsn, row.flush_ms / 1000)
+            sample = await entry.measure(dsn)
+    except ProcessFailed as error:
+        cell.error = str(error)
+        return cell.error
+    cell.samples.append(sample)
+    return f"{sample.value:,.1f} {row.unit} on {sample.jobs:,} jobs"
 
 
 def describe_machine() -> str:
@@ -66,28 +67,3 @@ def describe_machine() -> str:
         f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), {memory:.0f} GB, {platform.system()}, "
         f"Python {platform.python_version()}, uvloop {version('uvloop')}"
     )
-
-
-def _empty_row(workload: Workload, installed: dict[str, Installed]) -> Row:
-    cells = {
-        name: Cell(short=name in workload.short_runs) for name, system in installed.items() if system.can_run(workload)
-    }
-    return Row(workload.title, workload.unit, workload.goal, cells)
-
-
-async def _install(name: str, dsn: str) -> Installed:
-    adapter, package = systems.load(name), systems.PACKAGES[name]
-    await adapter(dsn, Kind.PLAIN, Probe()).install()
-    return Installed(dsn, Entrant(package, version(package), adapter.tuning), adapter.kinds, adapter.has_bulk)
-
-
-async def _measure(key: str, name: str, dsn: str, scale: float) -> Sample:
-    workload = WORKLOADS[key]
-    share = scale * workload.short_runs.get(name, 1)
-    system = systems.load(name)(dsn, workload.kind, Probe())
-    await system.connect()
-    async with connected(dsn) as database:
-        trial = Trial(name, system, database, max(10, round(workload.size * share)), max(0.3, SECONDS * share))
-        sample = await workload.run(trial)
-        trial.check()
-    return sample

@@ -1,14 +1,11 @@
 """The workloads on streams. An item is the time at which it was emitted."""
 
-import asyncio
 import statistics
 import time
 
-from benchmarks import systems
-from benchmarks.process import Send, started
 from benchmarks.results import Sample
 from benchmarks.server import settle
-from benchmarks.systems.base import STREAMING_JOBS, Kind, Probe
+from benchmarks.systems.base import STREAMING_JOBS
 from benchmarks.trial import Trial, WrongResult
 
 PAUSE = 0.015  # mean seconds between the items whose latency is timed
@@ -33,21 +30,10 @@ async def stream_items(trial: Trial) -> Sample:
 async def stream_latency(trial: Trial) -> Sample:
     """Time from the call that emits to a reader in another process, which shares the monotonic clock."""
     count = WARM_UP + round(trial.seconds / PAUSE)
-    with started(_work, trial.name, trial.system.dsn) as worker:
-        await worker.receive()
+    async with trial.other_worker(item_pause=PAUSE):
         await settle(trial.database)
         job_id = await trial.system.schedule_streaming(count)
         latencies = [time.monotonic() - emitted async for emitted in trial.system.follow(job_id)]
     if len(latencies) != count:
         raise WrongResult(f"the reader got {len(latencies)} items instead of {count}")
     return Sample(statistics.median(latencies[WARM_UP:]) * 1000, 1)
-
-
-async def _work(send: Send, name: str, dsn: str) -> None:
-    probe = Probe()
-    probe.item_pause = PAUSE
-    system = systems.load(name)(dsn, Kind.STREAMING, probe)
-    await system.connect()
-    await system.work()
-    send("ready")
-    await asyncio.Event().wait()

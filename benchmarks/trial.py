@@ -3,14 +3,17 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
 import asyncpg
 
+from benchmarks import systems
+from benchmarks.process import Process, Send, started
 from benchmarks.server import settle
-from benchmarks.systems.base import CONNECTIONS, System
+from benchmarks.systems.base import CONNECTIONS, Kind, Probe, System
 
 T = TypeVar("T")
 
@@ -53,7 +56,7 @@ class Trial:
     seconds: float  # how long a workload that is measured by time goes on
 
     async def count(self, query: str) -> int:
-        return int(await self.database.fetchval(query))
+        return await self.system.count(self.database, query)
 
     async def expect(self, query: str, expected: int) -> None:
         """Fail unless the database counts exactly so many jobs."""
@@ -91,7 +94,28 @@ class Trial:
                 self.check()
                 await asyncio.sleep(every)
 
+    @asynccontextmanager
+    async def other_worker(self, *, item_pause: float = 0) -> AsyncIterator[Process]:
+        """A worker in another process. It sends the time at which each plain job starts or a message arrives."""
+        with started(_work, self.name, self.system.dsn, self.system.kind, item_pause) as worker:
+            await worker.receive()
+            yield worker
+
     def check(self) -> None:
         """Fail if a handler saw something wrong."""
         if faults := self.system.probe.faults:
             raise WrongResult(faults[0])
+
+
+async def _work(send: Send, name: str, dsn: str, kind: Kind, item_pause: float) -> None:
+    probe = Probe()
+    probe.on_plain = send
+    probe.on_message = lambda number, turn: send(time.monotonic())
+    probe.item_pause = item_pause
+    system = systems.load(name)(dsn, kind, probe)
+    await system.connect()
+    await system.work()
+    send("ready")
+    while not probe.faults:
+        await asyncio.sleep(1)
+    raise WrongResult(probe.faults[0])

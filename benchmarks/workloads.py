@@ -1,4 +1,4 @@
-"""The workloads, each written once for all systems."""
+"""The workloads, each written once for all adapters."""
 
 import asyncio
 import itertools
@@ -6,17 +6,20 @@ import random
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
 from benchmarks import systems
+from benchmarks.contest import Contest, Entry, Setup
 from benchmarks.conversations import converse, message_latency
-from benchmarks.process import Send, started
+from benchmarks.process import call_in_process
+from benchmarks.restate_server import running_restate
 from benchmarks.results import Sample
-from benchmarks.server import settle
+from benchmarks.server import connected, settle
 from benchmarks.streaming import stream_items, stream_latency
 from benchmarks.systems.base import Kind, Probe
-from benchmarks.trial import BATCH, Trial, WrongResult, call_each
+from benchmarks.trial import BATCH, Trial, call_each
 
 SECONDS = 1.5
 WARM_UP = 5
@@ -89,21 +92,8 @@ async def latency_in_this_process(trial: Trial) -> Sample:
 
 async def latency_to_another_process(trial: Trial) -> Sample:
     """The same across two processes, which share the monotonic clock."""
-    with started(_report_starts, trial.name, trial.system.dsn) as worker:
-        await worker.receive()
+    async with trial.other_worker() as worker:
         return await _median_latency(trial, worker.receive)
-
-
-async def _report_starts(send: Send, name: str, dsn: str) -> None:
-    probe = Probe()
-    probe.on_plain = send
-    system = systems.load(name)(dsn, Kind.PLAIN, probe)
-    await system.connect()
-    await system.work()
-    send("ready")
-    while not probe.faults:
-        await asyncio.sleep(1)
-    raise WrongResult(probe.faults[0])
 
 
 async def _median_latency(trial: Trial, next_start: Callable[[], Awaitable[float]]) -> Sample:
@@ -125,34 +115,64 @@ async def _median_latency(trial: Trial, next_start: Callable[[], Awaitable[float
 
 
 @dataclass(frozen=True)
-class Workload:
-    """A row of the results. It runs `size` jobs to their end or, if it has no size, goes on for `SECONDS`."""
+class Workload(Contest):
+    """A contest among the adapters. It runs `size` jobs to their end or, if it has no size, goes on for `SECONDS`."""
 
-    title: str
     run: Callable[[Trial], Awaitable[Sample]]
-    goal: float  # times the fastest peer
     kind: Kind = Kind.PLAIN
-    unit: str = "jobs/s"
     needs_bulk: bool = False
     size: int = 0
     short_runs: Mapping[str, float] = field(default_factory=dict)  # the share of it that each slow peer is given
+
+    async def entries(self, setup: Setup) -> dict[str, Entry]:
+        entries = {}
+        for name, package in systems.PACKAGES.items():
+            if name not in setup.systems:
+                continue
+            adapter = systems.load(name)
+            if self.kind in adapter.kinds and (adapter.has_bulk or not self.needs_bulk):
+                setup.describe(package, adapter.tuning)
+                entries[name] = Entry(
+                    partial(self._measure, name, setup.scale * self.short_runs.get(name, 1)),
+                    await setup.template(name, partial(call_in_process, _install, name)),
+                    short=name in self.short_runs,
+                    on_postgres=name != systems.RESTATE,
+                )
+        return entries
+
+    async def _measure(self, name: str, share: float, dsn: str) -> Sample:
+        with running_restate() if name == systems.RESTATE else nullcontext(dsn) as address:
+            return await call_in_process(self._run_trial, name, share, dsn, address)
+
+    async def _run_trial(self, name: str, share: float, dsn: str, address: str) -> Sample:
+        system = systems.load(name)(address, self.kind, Probe())
+        await system.connect()
+        async with connected(dsn) as database:
+            trial = Trial(name, system, database, max(10, round(self.size * share)), max(0.3, SECONDS * share))
+            sample = await self.run(trial)
+            trial.check()
+        return sample
+
+
+async def _install(name: str, dsn: str) -> None:
+    await systems.load(name)(dsn, Kind.PLAIN, Probe()).install()
 
 
 WORKLOADS = {
     "drain": Workload(
         "Work off stored jobs",
         work_off,
-        goal=3,
+        goal=4,
+        slow_goal=6,
         size=150_000,
-        short_runs={"oban": 0.03, "awa": 0.03, "absurd": 0.01, "dbos": 0.01, "procrastinate": 0.01},
+        short_runs={"pgqueuer": 0.5, "oban": 0.03, "awa": 0.03, "absurd": 0.01, "dbos": 0.01, "procrastinate": 0.01},
     ),
-    "schedule": Workload(
-        "One caller scheduling", schedule, goal=2, short_runs={"dbos": 0.4, "procrastinate": 0.4, "awa": 0.4}
-    ),
+    "schedule": Workload("One caller scheduling", schedule, short_runs={"dbos": 0.4, "procrastinate": 0.4, "awa": 0.4}),
     "callers": Workload(
         "64 callers scheduling",
         partial(schedule, callers=64),
-        goal=10,
+        goal=12,
+        slow_goal=6,
         short_runs={"dbos": 0.4, "procrastinate": 0.4, "awa": 0.4},
     ),
     "bulk": Workload(
@@ -163,15 +183,28 @@ WORKLOADS = {
         short_runs={"oban": 0.4, "procrastinate": 0.4},
     ),
     "steps": Workload(
-        "Jobs of five steps", work_off, goal=20, kind=Kind.STEPS, size=20_000, short_runs={"absurd": 0.05, "dbos": 0.01}
+        "Jobs of five steps",
+        work_off,
+        goal=30,
+        slow_goal=30,
+        goal_against="absurd",
+        kind=Kind.STEPS,
+        size=20_000,
+        short_runs={"absurd": 0.05, "dbos": 0.01, "restate": 0.075},
     ),
     "resume": Workload(
-        "Resume waiting jobs", resume, goal=10, kind=Kind.WAITING, size=10_000, short_runs={"dbos": 0.025}
+        "Resume waiting jobs",
+        resume,
+        goal=15,
+        slow_goal=12,
+        kind=Kind.WAITING,
+        size=10_000,
+        short_runs={"absurd": 0.3, "dbos": 0.025, "restate": 0.3},
     ),
     "latency": Workload(
         "Start latency, other process",
         latency_to_another_process,
-        goal=1.4,
+        slow_goal=1.7,
         unit="ms",
         short_runs={"absurd": 0.4, "dbos": 0.4, "awa": 0.4},
     ),
@@ -185,7 +218,7 @@ WORKLOADS = {
     "fan-out": Workload(
         "Fan-out from one parent",
         fan_out,
-        goal=30,
+        goal=40,
         kind=Kind.PARENT,
         unit="children/s",
         size=1_000,
@@ -195,10 +228,11 @@ WORKLOADS = {
         "1,000 conversations",
         converse,
         goal=20,
+        goal_against="dbos",
         kind=Kind.CONVERSATION,
         unit="messages/s",
         size=50_000,
-        short_runs={"dbos": 0.04},
+        short_runs={"dbos": 0.04, "restate": 0.1},
     ),
     "message-latency": Workload(
         "Message latency, lively job", partial(message_latency, idle=False), goal=1, kind=Kind.CONVERSATION, unit="ms"

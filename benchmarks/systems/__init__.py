@@ -5,6 +5,7 @@ from importlib import import_module
 from benchmarks.systems.base import System
 
 OURS = "bikesched"
+RESTATE = "restate"
 PACKAGES = {
     OURS: "bikesched",
     "pgqueuer": "pgqueuer",
@@ -13,6 +14,7 @@ PACKAGES = {
     "dbos": "dbos",
     "procrastinate": "procrastinate",
     "awa": "awa-pg",
+    RESTATE: "restate-sdk",
 }
 
 

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from enum import StrEnum
 from typing import Any, ClassVar
 
+import asyncpg
+
 SLOTS = 100
 CONNECTIONS = 10
 STEPS = ("one", "two", "three", "four", "five")
@@ -149,6 +151,10 @@ class System(ABC):
     @abstractmethod
     async def schedule(self, number: int) -> None:
         """Commit one job."""
+
+    async def count(self, database: "asyncpg.Connection[asyncpg.Record]", query: str) -> int:
+        """Run one of the queries that count jobs."""
+        return int(await database.fetchval(query))
 
     async def schedule_many(self, numbers: range) -> None:
         """Commit many jobs in one call, if `has_bulk`."""

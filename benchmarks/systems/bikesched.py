@@ -1,12 +1,13 @@
 """bikesched."""
 
+import threading
 from collections import Counter
 from collections.abc import AsyncIterator
 
 from pydantic import BaseModel
 
 from benchmarks.systems.base import SLOTS, STEPS, STREAMING_JOBS, TEXT, Kind, System, group_of, increment, tenant_of
-from bikesched import Bikesched, Item, Job, Mailbox, Stream, TypedEvent, TypedJob, current_step
+from bikesched import Bikesched, BlockingJob, Item, Job, Mailbox, Stream, TypedEvent, TypedJob, current_step
 
 
 class Payload(BaseModel):
@@ -39,7 +40,7 @@ class Adapter(System):
             pass
 
     async def connect(self) -> None:
-        self.node = Bikesched(self.dsn, slots=STREAMING_JOBS if self.kind is Kind.STREAMING else SLOTS)
+        self.node = self._new_node()
         self._turns = Counter[int]()
         self._register()
         if self.kind is Kind.FAIR:  # as dbos registers its queue before the jobs come
@@ -73,6 +74,9 @@ class Adapter(System):
         async for item in self.node.job(job_id).stream(ITEMS):
             assert isinstance(item, Item)
             yield item.value
+
+    def _new_node(self) -> Bikesched:
+        return Bikesched(self.dsn, slots=STREAMING_JOBS if self.kind is Kind.STREAMING else SLOTS)
 
     def _register(self) -> None:
         match self.kind:
@@ -133,3 +137,20 @@ class Adapter(System):
 
     async def _grouped(self, job: Job[Payload]) -> None:
         await self.probe.take_turn(job.payload.number)
+
+
+class BlockingAdapter(Adapter):
+    """Plain jobs whose handler is a `def`."""
+
+    threads: int | None = None
+
+    def _new_node(self) -> Bikesched:
+        return Bikesched(self.dsn, threads=self.threads)
+
+    def _register(self) -> None:
+        counting = threading.Lock()
+
+        @self.node.handler(JOB)
+        def plain(job: BlockingJob[Payload]) -> None:
+            with counting:
+                self.probe.plain(job.payload.text)
