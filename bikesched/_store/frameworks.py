@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 from uuid import UUID
 
 from bikesched._codec.concealing import Concealer
 from bikesched._model.info import JobInfo
 from bikesched._store.jobs import job_info
-from bikesched._store.release import read_sql
+from bikesched._store.release import table_names
 from bikesched._store.session import Session, qualified
 
 
@@ -28,5 +27,5 @@ async def job_with_values(session: Session, job_id: UUID, texts: Concealer) -> S
 
 def emptying_script(schema: str) -> str:
     """Deletes all but the schema's version, for a test's database. With few rows this is faster than TRUNCATE."""
-    tables = re.findall(r"^CREATE TABLE (\w+)", read_sql("tables.sql"), re.MULTILINE)
+    tables = table_names()
     return qualified(schema, "".join(f"DELETE FROM {table};" for table in tables if table != "bikesched_migrations"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
 from dataclasses import dataclass
 from enum import StrEnum
@@ -53,9 +54,21 @@ def read_sql(path: str) -> str:
     return SQL.joinpath(*path.split("/")).read_text("utf-8")
 
 
+def table_definitions() -> str:
+    return _joined("tables", first="jobs.sql")
+
+
+def table_names() -> list[str]:
+    return re.findall(r"^CREATE TABLE (\w+)", table_definitions(), re.MULTILINE)
+
+
 def function_definitions() -> str:
-    """All files of `functions/`. common.sql comes first, since the one-line functions of the others build on it."""
-    topics = sorted(_sorted(SQL / "functions"), key=lambda file: file.name != "common.sql")
+    return _joined("functions", first="common.sql")
+
+
+def _joined(folder: str, first: str) -> str:
+    """All files of the folder, beginning with the one that the others build on."""
+    topics = sorted(_sorted(SQL / folder), key=lambda file: file.name != first)
     return "\n".join(file.read_text("utf-8") for file in topics)
 
 

@@ -15,7 +15,15 @@ from bikesched._model.info import EXACT_UP_TO, JobState
 from bikesched._model.mailboxes import MAX_UNREAD
 from bikesched._model.new_jobs import EVENT_TTL, MAX_METADATA
 from bikesched._model.settings import DEFAULT_MAX_PAYLOAD
-from bikesched._store.release import MigrationStep, StepKind, function_definitions, read_sql, release
+from bikesched._store.release import (
+    MigrationStep,
+    StepKind,
+    function_definitions,
+    read_sql,
+    release,
+    table_definitions,
+    table_names,
+)
 from bikesched._store.session import quoted
 
 # While a statement waits for a table's lock, all later ones queue behind it. So it gives up soon, and is tried again.
@@ -49,7 +57,7 @@ _CONSTANTS = {
 def install_script(schema: str | None) -> str:
     """Creates this release's tables and functions where there are none. It must run as one transaction."""
     lock = f"SELECT pg_advisory_xact_lock({lock_key(schema)});\n"
-    return lock + _create_schema(schema) + in_schema(schema, read_sql("tables.sql") + _switch(schema))
+    return lock + _create_schema(schema) + in_schema(schema, table_definitions() + _switch(schema))
 
 
 def upgrade_statement(schema: str | None) -> str:
@@ -67,7 +75,7 @@ def upgrade_statement(schema: str | None) -> str:
             lock_timeout=literal(LOCK_TIMEOUT),
             version=release().version,
             refuse_old_nodes=_dollar_quoted(refuse_old_nodes()),
-            tables=_dollar_quoted(read_sql("tables.sql")),
+            tables=_dollar_quoted(table_definitions()),
             migrations=migrations,
             switch=_dollar_quoted(_switch(schema)),
         )
@@ -103,8 +111,8 @@ def _switch(schema: str | None) -> str:
     search_path = "FROM CURRENT" if schema is None else f"= {quoted(schema)}, pg_temp"
     settings = f"SET search_path {search_path} {_PLANNER_SETTINGS}"
     functions = _substituted(function_definitions(), {"settings": settings, **_CONSTANTS})
-    tables = re.findall(r"^CREATE TABLE (\w+)", read_sql("tables.sql"), re.MULTILINE)
-    names = re.findall(r"^CREATE (?:OR REPLACE )?FUNCTION (\w+)", read_sql("tables.sql") + functions, re.MULTILINE)
+    tables = table_names()
+    names = re.findall(r"^CREATE (?:OR REPLACE )?FUNCTION (\w+)", table_definitions() + functions, re.MULTILINE)
     privileges = _filled(
         "upgrade/privileges.sql", table_names=f"'{{{','.join(tables)}}}'", function_names=f"'{{{','.join(names)}}}'"
     )

@@ -61,5 +61,7 @@ def test_the_architecture_page_names_only_what_exists():
     paths = re.findall(r"`((?:_[a-z]+|tests)/[\w/.]*)`", page)
     assert len(paths) > 20
     assert [path for path in paths if not ((package / path).exists() or (package.parent / path).exists())] == []
-    sql = "".join(file.read_text() for file in package.rglob("functions/*.sql"))
-    assert [name for name in re.findall(r"`(bikesched_\w+)", page) if f"FUNCTION {name}(" not in sql] == []
+    sql = "".join(file.read_text() for file in package.rglob("*.sql") if file.parent.name in ("functions", "tables"))
+    assert [
+        name for name in re.findall(r"`(bikesched_\w+)", page) if not re.search(rf"(FUNCTION|TABLE) {name} ?\(", sql)
+    ] == []

@@ -38,7 +38,7 @@ def write(folder, oldest_client=THIS):
     (migration / "01_shards.sql").write_text(COLUMN + TABLE)
     (migration / "02_fill.batches.sql").write_text(FILL)
     (migration / "03_find.index.sql").write_text(INDEX)
-    with (folder / "tables.sql").open("a") as tables:
+    with (folder / "tables" / "version.sql").open("a") as tables:
         tables.write(COLUMN + TABLE.replace(" IF NOT EXISTS", "") + INDEX)
     # Every node calls these two all the time. Each gets one more argument and one more result column.
     for name in ("bikesched_finish", "bikesched_heartbeat"):

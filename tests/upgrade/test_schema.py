@@ -122,7 +122,7 @@ def test_each_function_has_one_definition_and_migrations_have_only_those_of_inde
     assert len(names) == len(set(names)) > 100
     migrations = "".join(step.sql for step in release.release().steps_after(1))
     # A function that an index is built on belongs to the tables, and only a migration can bring it.
-    with_tables = re.findall(r"CREATE FUNCTION (\w+)", release.read_sql("tables.sql"))
+    with_tables = re.findall(r"CREATE FUNCTION (\w+)", release.table_definitions())
     assert set(re.findall(r"CREATE .*FUNCTION (\w+)", migrations)) <= set(with_tables) - set(names)
 
 
