@@ -18,6 +18,7 @@ from benchmarks.solo import (
     long_lived,
     operating,
     own_transactions,
+    primary,
     processes,
     readers,
     sizes,
@@ -30,6 +31,7 @@ MEASUREMENTS: dict[str, Measurement] = {
     measure.__name__.replace("_", "-"): measure
     for module in (
         wide,
+        primary,
         own_transactions,
         connections,
         sizes,

@@ -9,16 +9,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
-import asyncpg
 from pydantic import BaseModel
 
 from benchmarks.process import Send, started
 from benchmarks.server import connected
 from benchmarks.solo.figures import Figure
-from benchmarks.solo.load import PLAIN, Tally, count, rate_of, settled, store, until_counted, work_off_rate
+from benchmarks.solo.load import PLAIN, Tally, count, rate_of, settled, store, until_counted
 from benchmarks.systems.bikesched import Payload, payload
 from bikesched import Bikesched, Job, Retry, TypedJob
 from tests.support.proxy import Proxy
@@ -155,32 +153,4 @@ async def nodes(dsn: str, scale: float) -> list[Figure]:
     return figures
 
 
-async def database_cost(dsn: str, scale: float) -> list[Figure]:
-    """What one job costs the server from schedule to success. It reads /proc, so the server must be on this machine."""
-    jobs = int(100_000 * scale)
-    await work_off_rate(dsn, 1000)
-    async with connected(dsn) as database:
-        cpu, wal = await _server_seconds(database), await database.fetchval("SELECT pg_current_wal_insert_lsn()")
-        await work_off_rate(dsn, jobs)
-        await database.execute("VACUUM bikesched_jobs")
-        cpu = await _server_seconds(database) - cpu
-        wal = await database.fetchval("SELECT pg_current_wal_insert_lsn()") - wal
-        size = await database.fetchval("SELECT pg_total_relation_size('bikesched_jobs')")
-    return [
-        Figure("Server CPU for a job: bulk insert, claim, finish, vacuum", cpu / jobs * 1e6, "µs"),
-        Figure("WAL for a job, with a checkpoint in between", wal / jobs, "bytes"),
-        Figure("Disk for a job, the room that vacuum has freed included", size / jobs, "bytes"),
-    ]
-
-
-async def _server_seconds(database: "asyncpg.Connection[asyncpg.Record]") -> float:
-    def fields(pid: int) -> list[str]:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-
-    await asyncio.sleep(0.2)  # the postmaster is credited with the backends that have just ended
-    pids = [row[0] for row in await database.fetch("SELECT pid FROM pg_stat_activity")]
-    postmaster = int(fields(database.get_server_pid())[1])
-    return sum(int(ticks) for pid in (postmaster, *pids) for ticks in fields(pid)[11:15]) / os.sysconf("SC_CLK_TCK")
-
-
-MEASUREMENTS = [inputs, nodes, database_cost]
+MEASUREMENTS = [inputs, nodes]
