@@ -100,5 +100,5 @@ async def test_the_grant_that_frees_a_frozen_nodes_locks_is_named(producer, make
         doctor = spawn("bikesched", "doctor", "--json", env={"BIKESCHED_DSN": dsn})
         assert await doctor.wait(60) == 1 and grant in doctor.output
         await db.execute(grant)
-        node_of(node).worker.recovery.wake()  # rather than wait for its next round
+        node_of(node).worker.recovery._start_round()  # rather than wait for its next round
         await until(lambda: db.fetchval("SELECT pg_try_advisory_xact_lock(1)"))
