@@ -27,8 +27,7 @@ async def race(
             cells = {name: Cell(entry.short) for name, entry in entries.items() if entry.on_postgres or not flush}
             goal = {0.0: contest.goal, SLOW_FLUSH_MS: contest.slow_goal}.get(flush)
             if cells:
-                results.rows.append(Row(contest.title, contest.unit, flush, goal, contest.goal_against, cells))
-                lineup.append((results.rows[-1], entries))
+                lineup.append((Row(contest.title, contest.unit, flush, goal, contest.goal_against, cells), entries))
     if not lineup:
         raise SystemExit("None of these systems can run any of these workloads.")
     for number in range(1, rounds + 1):
@@ -41,6 +40,8 @@ async def race(
                 outcome = await _measure(setup.server, entries[name], row, row.cells[name])
                 what = f"round {number}, flush +{row.flush_ms:g} ms, {row.title}, {name}"
                 print(f"{what}: {outcome} ({time.monotonic() - began:.1f} s)", file=sys.stderr)
+            if number == 1:
+                results.rows.append(row)
             yield results
 
 

@@ -20,7 +20,7 @@ SETTINGS = {
     "RESTATE_ADVERTISED_HOST": "127.0.0.1",
     "RESTATE_NODE_NAME": NODE,
     "RESTATE_LOG_FILTER": "error",
-    "RESTATE_DEFAULT_NUM_PARTITIONS": "1",  # the default of 24 is meant for more cores, and makes for smaller batches
+    "RESTATE_DEFAULT_NUM_PARTITIONS": "1",  # one log takes all writes, so more of them share a flush
 }
 
 
