@@ -7,6 +7,7 @@ moment. Then the rest is given back, and what was used is dated to that time.
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -125,11 +126,13 @@ class Reserves:
         demand.refused = True  # until the answer says otherwise
         if cost >= need.cost * BUSY_FROM and places >= need.places:
             # What was used must be dated anew before the first entry leaves the window.
-            ends = now + min(PERIOD, (declared.rate_per or 1) / 4)
+            latest_end = now + (declared.rate_per or math.inf) / 4
             asked = self._asked[limit] = self.store.request(None, [Need(limit, cost, places)])
-            asked.add_done_callback(partial(self._answered, limit, demand, ends))
+            asked.add_done_callback(partial(self._answered, limit, demand, latest_end))
 
-    def _answered(self, limit: Limit, demand: _Demand, ends: float, asked: asyncio.Future[Grant | Refusal]) -> None:
+    def _answered(
+        self, limit: Limit, demand: _Demand, latest_end: float, asked: asyncio.Future[Grant | Refusal]
+    ) -> None:
         if wanted := self._asked.get(limit) is asked:
             del self._asked[limit]
         if asked.cancelled() or not isinstance(grant := asked.result(), Grant):
@@ -138,6 +141,8 @@ class Reserves:
             self.store.give_back(grant)
             return
         demand.refused = False
+        # Counted from the answer. Otherwise a slow database's reserves would arrive spent, and its load would rise.
+        ends = min(time.monotonic() + PERIOD, latest_end)
         charge, places = next(iter(grant.charges), None), grant.places
         reserve = self._open[limit] = Reserve(charge, places, places.count if places else 0, ends)
         if charge is not None:
