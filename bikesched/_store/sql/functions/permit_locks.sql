@@ -42,6 +42,7 @@ DECLARE
     first tid;
     must_wait boolean := false;
 BEGIN
+    PERFORM bikesched_lock_shared('turns');
     FOR n IN 0 .. most_batches - 1 LOOP  -- in a backlog, look behind the batches that other nodes have taken
         oldest := (bikesched_next_inbox_entries((n + 1) * batch))[n * batch + 1:];
         own := ARRAY(SELECT i.ctid FROM bikesched_inbox i WHERE i.ctid = ANY (oldest) FOR UPDATE SKIP LOCKED);
@@ -53,7 +54,6 @@ BEGIN
         RETURN;
     END IF;
     first := CASE WHEN oldest[1] = ANY (own) THEN oldest[1] ELSE own[1] END;
-    PERFORM bikesched_lock_shared('turns');
     LOOP
         PERFORM pg_advisory_xact_lock(bikesched_lock_space(), bikesched_entry_lock(i.kind, i.digest, i.job_id))
         FROM bikesched_inbox i WHERE i.ctid = first AND (must_wait OR age(i.changed_in::xid) > longest_wait);
