@@ -208,7 +208,7 @@ class Worker(Service):
                 dispatcher.lanes.release(notification.names)
                 dispatcher.wake()
             case CancelRequested():
-                dispatcher.cancel(notification.job_id)
+                dispatcher.cancel(notification.job_id, notification.run)
             case CallersOverlap():
                 if self._busy_callers.note_overlap():
                     self.wake()

@@ -32,6 +32,7 @@ class StreamsChanged:
 @dataclass(slots=True)
 class CancelRequested:
     job_id: UUID
+    run: int
 
 
 @dataclass(slots=True)
@@ -131,8 +132,8 @@ def parse_notification(message: str) -> Notification | None:
             return LimitTimerSet(float(due_in))
         case ["room", *names]:
             return LimitFreed(names)
-        case ["cancel", job_id]:
-            return CancelRequested(UUID(job_id))
+        case ["cancel", job_id, run]:
+            return CancelRequested(UUID(job_id), int(run))
         case ["poll", *_]:
             return RulesChanged()
         case ["crowded", *_]:

@@ -174,3 +174,27 @@ async def test_a_handler_can_postpone_or_cancel_its_own_job(node):
     await until(lambda: len(runs) == 3)
     info = await reaches(postponed, "scheduled")
     assert (runs, info.run_at, info.error) == ([1, 1, 1], next_century, None)
+
+
+async def test_a_cancel_whose_notification_comes_late_spares_the_retry(node, db):
+    runs, proceed, heard = asyncio.Queue(), asyncio.Event(), asyncio.Queue()
+
+    @node.handler("slow")
+    async def slow(job):
+        runs.put_nowait(job.id)
+        await proceed.wait()
+
+    node.handler("other")(lambda job: None)
+    await db.add_listener(channel := await db.fetchval("SELECT bikesched_channel()"), lambda *n: heard.put_nowait(n[3]))
+    handle = await node.schedule("slow")
+    await runs.get()
+    await handle.cancel()
+    await reaches(handle, "cancelled")
+    await handle.retry()
+    await runs.get()
+    while not (message := await heard.get()).startswith("cancel"):
+        pass
+    await db.execute("SELECT pg_notify($1, $2)", channel, message)
+    await node.job(await db.fetchval("SELECT bikesched_schedule('other')")).result(10)  # announced after that message
+    proceed.set()
+    await handle.result(10)

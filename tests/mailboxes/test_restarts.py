@@ -204,7 +204,7 @@ async def test_a_cancel_that_overtakes_a_restart_still_undoes_the_steps(node, pr
         await cancelled.wait()
         await job.restart()
 
-    monkeypatch.setattr(node_of(node).worker.dispatcher, "cancel", lambda _: cancelled.set())
+    monkeypatch.setattr(node_of(node).worker.dispatcher, "cancel", lambda *_: cancelled.set())
     handle = await node.schedule(saga)
     async for info in handle.watch():
         if info.steps and info.steps[0].state == "succeeded":

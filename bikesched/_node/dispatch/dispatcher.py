@@ -97,9 +97,9 @@ class Dispatcher:
         self._polled = True
         self.wake()
 
-    def cancel(self, job_id: UUID) -> None:
+    def cancel(self, job_id: UUID, number: int) -> None:
         def interrupt(_: object = None) -> None:
-            if (run := self.runs.get(job_id)) is not None:
+            if (run := self.runs.get(job_id)) is not None and run.number <= number:
                 run.cancel()
 
         interrupt()

@@ -75,6 +75,10 @@ RETURN pg_notify(bikesched_channel() || '_ended', message);
 CREATE OR REPLACE FUNCTION bikesched_notify_lane(lane text, sort_key bytea) RETURNS void
 RETURN bikesched_notify(E'lane\n' || lane || E'\n' || encode(sort_key, 'hex'));
 
+-- Tells a job's node to interrupt that run. The notification may arrive late, when a retry has begun another.
+CREATE OR REPLACE FUNCTION bikesched_notify_cancel(job uuid, run integer) RETURNS void
+RETURN bikesched_notify(E'cancel\n' || job || E'\n' || run);
+
 -- Tells the nodes of a new timer. They poll more often than once a minute, so a later timer needs no notification.
 CREATE OR REPLACE FUNCTION bikesched_notify_timer(timer_kind text, due timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE

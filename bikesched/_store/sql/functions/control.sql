@@ -33,7 +33,7 @@ BEGIN
     SELECT array_agg(id) FILTER (WHERE node_id IS NULL), array_agg(id) FILTER (WHERE node_id IS NOT NULL)
     INTO idle, running FROM marked;
     -- A running job's node interrupts it, and whatever outcome the node then reports leads to the same abort.
-    PERFORM bikesched_notify(E'cancel\n' || id) FROM unnest(running) id;
+    PERFORM bikesched_notify_cancel(j.id, j.run) FROM bikesched_jobs j WHERE j.id = ANY (running);
     PERFORM bikesched_abort(idle), bikesched_notify_lines(live);
     RETURN live;
 END $$;
@@ -73,7 +73,6 @@ BEGIN
            array_agg(id) FILTER (WHERE holds_mailbox) AS holders, array_agg(id) FILTER (WHERE restarts > 0) AS restarted,
            array_agg(id) FILTER (WHERE ended_at IS NULL AND run > 0) AS interrupted,
            array_agg(DISTINCT name) FILTER (WHERE node_id IS NOT NULL) AS running_names,
-           array_agg(id) FILTER (WHERE node_id IS NOT NULL) AS running,
            bool_or(parent_id IS NOT NULL AND bikesched_is_worth_a_reference(result)) AS child_results,
            array_agg((id, watched, parent_id, parent_step, group_digest, unique_digest, recurrence_id)::bikesched_ties)
                FILTER (WHERE ended_at IS NULL AND stand_in IS NOT TRUE) AS live
@@ -102,7 +101,7 @@ BEGIN
     IF removed.live IS NOT NULL THEN
         PERFORM bikesched_wake_dependents(removed.live), bikesched_notify_capacity(removed.running_names),
                 bikesched_add_to_inbox('orphans', NULL, removed.interrupted), bikesched_notify_lines(removed.interrupted);
-        PERFORM bikesched_notify(E'cancel\n' || id) FROM unnest(removed.running) id;
+        PERFORM bikesched_notify_cancel(j.id, j.run) FROM deleted j WHERE j.node_id IS NOT NULL;
     END IF;
     RETURN NULL;
 END $$;

@@ -94,7 +94,7 @@ BEGIN
     SELECT array_agg(id) FILTER (WHERE node_id IS NULL) AS idle,
            array_agg(id) FILTER (WHERE node_id IS NOT NULL) AS running
     INTO stopped FROM marked;
-    PERFORM bikesched_notify(E'cancel\n' || id) FROM unnest(stopped.running) id;
+    PERFORM bikesched_notify_cancel(j.id, j.run) FROM bikesched_jobs j WHERE j.id = ANY (stopped.running);
     -- Only a node knows whether a job has a failure handler, so assume that each has one.
     PERFORM bikesched_add_to_inbox('orphans', NULL, stopped.running), bikesched_abort(stopped.idle, stopped.idle);
 END $$;
