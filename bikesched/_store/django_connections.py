@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from django.conf import settings
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import atomic
@@ -41,7 +42,7 @@ def check_driver(connection: Any, argument: str) -> None:
 @contextmanager
 def transaction(alias: str) -> Iterator[tuple[object, BlockingAdapter]]:
     """An `atomic()` block, for a thread that ends with it."""
-    if alias not in connections:
+    if not settings.configured or alias not in connections:
         raise InvalidArgument(f"using must be an alias in Django's DATABASES, and {alias!r} is none")
     check_driver(connection := connections[alias], "using")
     try:
