@@ -33,23 +33,29 @@ BEGIN
         INSERT INTO bikesched_messages AS m (
             id, ordinal, sent_at, resent_until, ttl_ends_at, expires_at, has_ttl, address, mailbox, key,
             idempotency_digest, payload, start, start_payload, outlasts)
-        SELECT g.id, coalesce(last.ordinal, 0) + g.rank, moment, bikesched_after(moment, resent_for),
+        SELECT g.id, g.ordinal, moment, bikesched_after(moment, resent_for),
                g.ttl_ends_at, g.ttl_ends_at, g.ttl IS NOT NULL, g.address, g.mailbox, g.key,
                g.digest, g.payload, g.start::jsonb, g.start_payload,
                CASE WHEN g.start IS NOT NULL THEN (
                    SELECT h.job_id FROM bikesched_live_holder(g.address) h
                    WHERE (SELECT j.ending IS NOT NULL FROM bikesched_jobs j WHERE j.id = h.job_id)) END
-        FROM (SELECT *, row_number() OVER (PARTITION BY given.address ORDER BY given.n) AS rank,
-                     bikesched_after(moment, coalesce(given.ttl, :event_ttl)) AS ttl_ends_at FROM (
-            SELECT generate_series(1, cardinality(ids)) AS n, unnest(ids) AS id, unnest(addresses) AS address,
-                   unnest(mailboxes) AS mailbox, unnest(keys) AS key, unnest(payloads) AS payload,
-                   unnest(digests) AS digest, unnest(ttls) AS ttl, unnest(starts) AS start,
-                   unnest(start_payloads) AS start_payload) given) g
-        LEFT JOIN LATERAL (
-            SELECT u.ordinal FROM bikesched_unread(g.address, '-infinity') u
-            ORDER BY u.position DESC LIMIT 1) last ON true
-        WHERE CASE WHEN coalesce(last.ordinal, 0) + g.rank <= :max_unread THEN true
-                   ELSE bikesched_mailbox_has_room(g.address, last.ordinal, g.rank, moment) END
+        FROM (
+            -- The room is worked out once for each address, since that may mean counting all of its messages.
+            SELECT ranked.*, coalesce(last.ordinal, 0) + ranked.rank AS ordinal, max(CASE
+                       WHEN coalesce(last.ordinal, 0) + ranked.added <= :max_unread THEN ranked.added
+                       WHEN ranked.rank = 1 THEN bikesched_mailbox_room(ranked.address, last.ordinal, ranked.added, moment)
+                   END) OVER (PARTITION BY ranked.address) AS room
+            FROM (SELECT *, row_number() OVER (PARTITION BY given.address ORDER BY given.n) AS rank,
+                         count(*) OVER (PARTITION BY given.address) AS added,
+                         bikesched_after(moment, coalesce(given.ttl, :event_ttl)) AS ttl_ends_at FROM (
+                SELECT generate_series(1, cardinality(ids)) AS n, unnest(ids) AS id, unnest(addresses) AS address,
+                       unnest(mailboxes) AS mailbox, unnest(keys) AS key, unnest(payloads) AS payload,
+                       unnest(digests) AS digest, unnest(ttls) AS ttl, unnest(starts) AS start,
+                       unnest(start_payloads) AS start_payload) given) ranked
+            LEFT JOIN LATERAL (
+                SELECT u.ordinal FROM bikesched_unread(ranked.address, '-infinity') u
+                ORDER BY u.position DESC LIMIT 1) last ON true) g
+        WHERE g.rank <= g.room
         ORDER BY g.n
         ON CONFLICT DO NOTHING
         RETURNING m.id, m.address, m.start IS NOT NULL AS starts
@@ -84,17 +90,16 @@ BEGIN
     WHERE sent.job_id IS NOT NULL OR sent.stored_id IS DISTINCT FROM sent.given_id;
 END $$;
 
--- Whether an address has room for `added` more messages. It counts only if the ordinals say that there is none, since
+-- How many of `added` more messages an address has room for. It counts only if the ordinals say that not all fit, since
 -- expired messages leave gaps in them.
-CREATE OR REPLACE FUNCTION bikesched_mailbox_has_room(
-    address bytea, last_ordinal bigint, added bigint, moment timestamptz
-) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION bikesched_mailbox_room(wanted bytea, last_ordinal bigint, added bigint, moment timestamptz)
+RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF last_ordinal + added - (SELECT m.ordinal FROM bikesched_unread(bikesched_mailbox_has_room.address, moment) m
-                               ORDER BY m.position LIMIT 1) < :max_unread THEN
-        RETURN true;
+    IF last_ordinal + added - (SELECT m.ordinal FROM bikesched_unread(wanted, moment) m ORDER BY m.position LIMIT 1)
+       < :max_unread THEN
+        RETURN added;
     END IF;
-    RETURN added + (SELECT count(*) FROM bikesched_unread(bikesched_mailbox_has_room.address, moment)) <= :max_unread;
+    RETURN least(added, :max_unread - (SELECT count(*) FROM bikesched_unread(wanted, moment)));
 END $$;
 
 -- The public function: see api.sql. Returns the message's id or, with `start`, that of the job which holds the mailbox.
