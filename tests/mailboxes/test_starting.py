@@ -7,7 +7,7 @@ import asyncpg
 import pytest
 
 from bikesched import InvalidArgument, MailboxFull, PermanentError, RetryRefused, SerializationError, TypedJob
-from tests.mailboxes.support import INBOX, reader, unread
+from tests.mailboxes.support import INBOX, drain, reader, unread
 from tests.support.nodes import node_of, reaches
 from tests.support.waiting import until
 
@@ -57,6 +57,24 @@ async def test_a_job_that_takes_nothing_has_no_successor(app, harness):
     await harness.settle()
     assert await results(app) == [[]]
     assert await unread(app) == [1]
+
+
+@pytest.mark.parametrize("began", ["scheduled", "by a message that expires"])
+async def test_a_message_for_a_job_that_has_given_up_waiting_starts_its_successor(app, harness, began):
+    @app.handler("impatient")
+    async def impatient(job) -> list[int]:
+        taken = await drain(job)
+        await job.sleep("goodbye", 60)
+        return taken
+
+    if began == "scheduled":
+        first = await app.schedule(impatient, delay=10)
+    else:
+        first = await app.send(INBOX, "k", 1, ttl=5, start=impatient.with_options(None, delay=10))
+    await harness.advance(10)
+    assert (await app.send(INBOX, "k", 2, start=impatient)).id == first.id
+    await harness.advance(120)
+    assert await results(app, "impatient") == [[], [2]]
 
 
 @pytest.mark.parametrize("end", ["succeeds", "is cancelled"])
@@ -227,6 +245,13 @@ async def test_a_full_mailbox_refuses_and_blocks_no_other_key(node, caller):
     answers = await asyncio.gather(*(node.send(INBOX, key, 1) for key in ("k", "k", "other")), return_exceptions=True)
     assert [type(answer) is MailboxFull for answer in answers] == [False, True, False]
     assert await node.send(INBOX, "k", 0, idempotency_key="first") == first
+    async with caller.transaction():  # a batch of refusals counts the mailbox once, so other keys do not wait long
+        await caller.execute(
+            """SELECT bikesched_insert_messages(false, NULL, NULL, array_agg(gen_random_uuid()), array_agg(text 'inbox'),
+                   array_agg(text 'k'), array_agg(text '1'), NULL, NULL, NULL, NULL, NULL) FROM generate_series(1, 20)"""
+        )
+        read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'bikesched_messages'"
+        assert 100_000 <= await caller.fetchval(read) < 500_000
     with pytest.raises(asyncpg.ProgramLimitExceededError, match="is full"):
         await caller.execute("SELECT bikesched_send('inbox', 'k', 1)")
     await (await node.schedule(reader(node), 1)).result(20)

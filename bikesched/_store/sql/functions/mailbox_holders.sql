@@ -8,6 +8,11 @@ BEGIN
     RETURN least(moment, (SELECT h.since FROM bikesched_last_holder(wanted) h));
 END $$;
 
+CREATE OR REPLACE FUNCTION bikesched_last_unread(wanted bytea) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT m.position FROM bikesched_unread(wanted, '-infinity') m ORDER BY m.position DESC LIMIT 1);
+END $$;
+
 -- Makes the jobs of these waits holders of the mailboxes that they wait for.
 CREATE OR REPLACE FUNCTION bikesched_hold_mailboxes(job_ids uuid[], names text[], moment timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
@@ -31,8 +36,9 @@ DECLARE
     started uuid[];
 BEGIN
     WITH added AS (
-        INSERT INTO bikesched_mailbox_holders (job_id, since, started, address, mailbox, key)
-        SELECT given.id, bikesched_held_since(m.address, bikesched_now()), true, m.address, m.mailbox, m.key
+        INSERT INTO bikesched_mailbox_holders (job_id, since, started, left_unread, address, mailbox, key)
+        SELECT given.id, bikesched_held_since(m.address, bikesched_now()), true, bikesched_last_unread(m.address),
+               m.address, m.mailbox, m.key
         FROM unnest(message_ids, ids) AS given (message_id, id)
         JOIN bikesched_messages m ON m.id = ANY (ARRAY[given.message_id])
         ORDER BY m.address
@@ -88,8 +94,9 @@ BEGIN
     END LOOP;
 END $$;
 
--- These locked jobs have ended. One that succeeded after it took a message is followed by a successor, if any unread
--- message can start one. After any other, only a message that came too late for it does, or jobs could fail in a loop.
+-- These locked jobs have ended. One that succeeded is followed by a successor, if any unread message can start one. So
+-- that jobs do not follow each other in a loop, the messages that were there when a message started it do not count if
+-- it took none. After a job that did not succeed, only a message that came too late for it counts.
 CREATE OR REPLACE FUNCTION bikesched_release_mailboxes(ids uuid[], succeeded boolean)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -97,8 +104,8 @@ DECLARE
 BEGIN
     WITH released AS (
         UPDATE bikesched_mailbox_holders h
-        SET ended_at = bikesched_now(), left_unread = CASE WHEN NOT succeeded OR h.first_taken IS NULL THEN (
-            SELECT max(m.position) FROM bikesched_unread(h.address, '-infinity') m) END
+        SET ended_at = bikesched_now(), left_unread = CASE
+            WHEN NOT succeeded THEN bikesched_last_unread(h.address) WHEN h.first_taken IS NULL THEN h.left_unread END
         WHERE h.job_id = ANY (ids) AND h.ended_at IS NULL
         RETURNING h.job_id, h.address
     ), deleted_waits AS (  -- which every later send would read
