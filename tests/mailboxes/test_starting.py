@@ -247,8 +247,9 @@ async def test_a_full_mailbox_refuses_and_blocks_no_other_key(node, caller):
     assert await node.send(INBOX, "k", 0, idempotency_key="first") == first
     async with caller.transaction():  # a batch of refusals counts the mailbox once, so other keys do not wait long
         await caller.execute(
-            """SELECT bikesched_insert_messages(false, NULL, NULL, array_agg(gen_random_uuid()), array_agg(text 'inbox'),
-                   array_agg(text 'k'), array_agg(text '1'), NULL, NULL, NULL, NULL, NULL) FROM generate_series(1, 20)"""
+            """SELECT bikesched_insert_messages(
+                   false, NULL, NULL, array_agg(gen_random_uuid()), array_agg(text 'inbox'), array_agg(text 'k'),
+                   array_agg(text '1'), NULL, NULL, NULL, NULL, NULL) FROM generate_series(1, 20)"""
         )
         read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'bikesched_messages'"
         assert 100_000 <= await caller.fetchval(read) < 500_000

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from bikesched import Mailbox, current_step
+from bikesched import Mailbox, Stream, current_step
 from tests.steps.helpers import PATIENCE, start
 from tests.streams.reading import STATUS, TOKENS, read, say, shown, story, take
 from tests.support.nodes import reaches
@@ -40,6 +40,40 @@ async def test_a_restart_keeps_cursors_and_deletes_only_old_items(make_node, db)
 
     await handle.retry(from_step="talk")
     assert story(await read(handle)) == ["round 1", "round 2"]
+
+
+async def test_a_restart_deletes_emptied_streams_and_their_cursors_stay_valid(node, db):
+    async def handler(job):
+        if job.restarts == 2:
+            await job.wait_for_event("later", "later", "again")
+            await job.step("talk", say, "again")
+            return
+        for turn in range(3):
+            await job.emit(f"turn-{turn}", Stream(f"turn-{job.restarts}-{turn}"), turn)
+        await job.step("talk", say, "one", "two")
+        await job.wait_for_event("later", "later", job.restarts)
+        await job.restart(None)
+
+    handle = await start(node, handler)
+    reader = handle.stream(TOKENS)
+    for restarts in range(2):
+        entries = await take(reader, 2)
+        assert story(entries) == ["one", "two"]
+        await reaches(handle, "waiting")
+        await db.execute("UPDATE bikesched_stream_items SET at = at - interval '8 days'")
+        await node.publish("later", restarts)
+
+    async def emptied():
+        return not await node.admin.streams(handle.id)
+
+    await until(emptied)
+    assert await db.fetchval("SELECT count(*) FROM bikesched_streams") == 1
+    reconnected = asyncio.ensure_future(read(handle, after=entries[-1].cursor))
+    assert await handle.latest(TOKENS) is None
+    await node.publish("later", "again")
+    assert (
+        story(await reconnected) == story([entry async for entry in reader]) == story(await read(handle)) == ["again"]
+    )
 
 
 async def test_what_a_handler_emits_before_it_restarts_stays(node):

@@ -31,7 +31,9 @@ BEGIN
             UPDATE bikesched_jobs j SET watched = true WHERE j.ctid = (
                 SELECT j.ctid FROM bikesched_jobs j WHERE j.id = given.job_id FOR NO KEY UPDATE SKIP LOCKED);
         END IF;
-        SELECT * INTO head FROM bikesched_streams s WHERE s.job_id = given.job_id AND s.name = given.stream;
+        -- A stream that does not exist stands where it would start: see bikesched_stream_start.
+        SELECT * INTO head FROM bikesched_streams s WHERE s.job_id = given.job_id AND s.name IN (given.stream, '')
+        ORDER BY s.name DESC LIMIT 1;
         through := coalesce(head.last, 0);
         IF head.open <> '{}' THEN
             IF EXISTS (SELECT FROM bikesched_ended_attempts(head) a WHERE a.verdict = 'void') THEN
@@ -46,7 +48,7 @@ BEGIN
         END IF;
         keep := head.keep;
         RETURN NEXT;
-        CONTINUE WHEN through <= given.after;
+        CONTINUE WHEN through <= given.after OR head.name = '';
         size := 0;
         FOR last, step, retracts, items IN
             SELECT i.position, i.step, i.retracts, i.items FROM bikesched_stream_items i
@@ -100,5 +102,5 @@ BEGIN
             SELECT i.count FROM bikesched_stream_items i
             WHERE i.job_id = job AND i.stream = s.name AND i.position > a.after AND i.step = a.step OFFSET 0) void
         WHERE a.verdict = 'void')
-    FROM bikesched_streams s WHERE s.job_id = job ORDER BY s.name LIMIT 100;
+    FROM bikesched_streams s WHERE s.job_id = job AND s.name <> '' ORDER BY s.name LIMIT 100;
 END $$;

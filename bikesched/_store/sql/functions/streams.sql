@@ -21,6 +21,13 @@ BEGIN
         FROM bikesched_jobs j WHERE j.id = head.job_id) IS NOT TRUE;
 END $$;
 
+-- The position after which a new stream of the job starts. It is past those of the streams that restarts have deleted,
+-- so that their readers' cursors stay valid if a name is used again.
+CREATE OR REPLACE FUNCTION bikesched_stream_start(job uuid) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((SELECT s.last FROM bikesched_streams s WHERE s.job_id = job AND s.name = ''), 0);
+END $$;
+
 -- The next three functions take the locked row of a stream, and return it changed, for bikesched_save_stream.
 
 -- Deletes a step's items after that position, and appends a retraction for the readers who have seen them.
@@ -144,8 +151,8 @@ BEGIN
             CONTINUE;
         END IF;
         IF head.job_id IS NULL THEN
-            INSERT INTO bikesched_streams (job_id, name)
-            SELECT j.id, given.stream FROM bikesched_jobs j
+            INSERT INTO bikesched_streams (job_id, name, last)
+            SELECT j.id, given.stream, bikesched_stream_start(j.id) FROM bikesched_jobs j
             WHERE j.id = given.job_id
               AND (SELECT true FROM bikesched_streams s WHERE s.job_id = given.job_id AND s.name = given.stream) IS NULL
             FOR NO KEY UPDATE SKIP LOCKED
@@ -186,7 +193,8 @@ DECLARE
     head bikesched_streams;
 BEGIN
     FOR given IN SELECT * FROM unnest(job_ids, streams, keeps, steps, chunks) AS g (job_id, stream, keep, step, items) LOOP
-        INSERT INTO bikesched_streams (job_id, name) VALUES (given.job_id, given.stream) ON CONFLICT DO NOTHING;
+        INSERT INTO bikesched_streams (job_id, name, last)
+        VALUES (given.job_id, given.stream, bikesched_stream_start(given.job_id)) ON CONFLICT DO NOTHING;
         SELECT * INTO head FROM bikesched_streams s WHERE s.job_id = given.job_id AND s.name = given.stream FOR UPDATE;
         PERFORM bikesched_save_stream(
             bikesched_append_chunk(bikesched_close_attempts(head), given.step, given.keep, 1, given.items));
@@ -232,13 +240,16 @@ BEGIN
 END $$;
 
 -- For a locked job that restarts: what it has emitted is final, and goes if it is from before `cutoff`. A stream with
--- `keep` is the job's state and is bounded anyway, so it stays whatever its age.
+-- `keep` is the job's state and is bounded anyway, so it stays whatever its age. Any other goes once it is empty, or a
+-- job that names a stream after each turn would gather them for ever.
 CREATE OR REPLACE FUNCTION bikesched_restart_streams(job uuid, cutoff timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     head bikesched_streams;
+    before bikesched_streams;
     expired bigint;
 BEGIN
-    FOR head IN SELECT * FROM bikesched_streams s WHERE s.job_id = job FOR UPDATE LOOP
+    FOR head IN SELECT * FROM bikesched_streams s WHERE s.job_id = job AND s.name <> '' FOR UPDATE LOOP
+        before := head;
         IF (head.open->'bikesched:handler'->0)::integer = (SELECT j.run FROM bikesched_jobs j WHERE j.id = job) THEN
             head.open := head.open - 'bikesched:handler';
         END IF;
@@ -257,7 +268,13 @@ BEGIN
             )
             SELECT head.count - coalesce(sum(r.count), 0), expired INTO head.count, head.expired FROM removed r;
         END IF;
-        PERFORM bikesched_save_stream(head);
+        IF head.expired = head.last AND head.open = '{}' THEN
+            DELETE FROM bikesched_streams s WHERE s.job_id = job AND s.name = head.name;
+            INSERT INTO bikesched_streams AS s (job_id, name, last) VALUES (job, '', head.last)
+            ON CONFLICT (job_id, name) DO UPDATE SET last = greatest(s.last, excluded.last);
+        ELSIF head IS DISTINCT FROM before THEN
+            PERFORM bikesched_save_stream(head);
+        END IF;
     END LOOP;
     -- A verdict is left over if a fallback had replaced its attempt's items already.
     DELETE FROM bikesched_stream_verdicts v WHERE v.job_id = job;
