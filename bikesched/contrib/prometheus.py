@@ -18,6 +18,7 @@ from bikesched import (
     ItemsEmitted,
     JobScheduled,
     LimitInfo,
+    MailboxInfo,
     MessageSent,
     MissingExtra,
     Observation,
@@ -48,6 +49,7 @@ MAX_SERIES = 1000  # For each metric. Job and queue names may come from data, an
 OTHER = "(other)"
 LARGEST_BATCH = 1000
 LARGEST_GROUPS = 10
+OLDEST_MAILBOX_KEYS = 20  # Each may have 100,000 messages to count.
 SCRAPE_TIMEOUT = 2.0
 ON_LOOP_TIMEOUT = 0.25  # Shorter, because a scrape on an event loop blocks that loop.
 
@@ -152,15 +154,21 @@ class _Reading(NamedTuple):
     queues: Sequence[QueueInfo] = ()
     groups: Sequence[GroupBacklog] = ()
     limits: Sequence[LimitInfo] = ()
+    mailboxes: Sequence[MailboxInfo] = ()
 
 
 async def _read_backlog(bikesched: Client) -> _Reading:
     admin = bikesched.admin
-    return _Reading(await admin.queues(), await admin.groups(limit=LARGEST_GROUPS), await admin.limits())
+    return _Reading(
+        await admin.queues(),
+        await admin.groups(limit=LARGEST_GROUPS),
+        await admin.limits(),
+        await admin.mailboxes(limit=OLDEST_MAILBOX_KEYS),
+    )
 
 
 class QueueCollector(Collector):
-    """The backlogs of queues and groups and the use of limits, read at each scrape. Left out while that fails.
+    """Backlogs, unread messages and the use of limits, read at each scrape. Left out while that fails.
 
     A scrape on an event loop uses a separate connection, and waits a quarter of a second at most.
     If the query takes longer, the scrape reports the previous values.
@@ -202,6 +210,7 @@ class QueueCollector(Collector):
 def _gauges(reading: _Reading) -> Iterator[GaugeMetricFamily]:
     yield from _queue_gauges(reading.queues)
     yield from _limit_gauges(reading.limits)
+    yield _unread_gauge(reading.mailboxes)
     labels = ["name", "group"]
     depth = GaugeMetricFamily("bikesched_group_depth", "Due jobs of the largest groups", labels=labels)
     age = GaugeMetricFamily("bikesched_group_age_seconds", "For how long their oldest has been due", labels=labels)
@@ -209,6 +218,14 @@ def _gauges(reading: _Reading) -> Iterator[GaugeMetricFamily]:
         depth.add_metric([part.name, part.group], part.due)
         age.add_metric([part.name, part.group], part.oldest_due_age)
     yield from (depth, age)
+
+
+def _unread_gauge(keys: Sequence[MailboxInfo]) -> GaugeMetricFamily:
+    meaning = "Unread messages of the keys that have waited longest"
+    gauge = GaugeMetricFamily("bikesched_mailbox_unread", meaning, labels=["mailbox"])
+    for name in sorted({key.name for key in keys}):
+        gauge.add_metric([name], sum(key.unread for key in keys if key.name == name))
+    return gauge
 
 
 def _limit_gauges(limits: Sequence[LimitInfo]) -> Iterator[GaugeMetricFamily]:

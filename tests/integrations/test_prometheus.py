@@ -128,3 +128,16 @@ async def test_in_multiprocess_mode_the_workers_add_up(spawn, dsn, tmp_path, reg
     samples = scrape(registry)
     assert samples["attempts_total", "quick", "succeeded", "default"] == 2
     assert samples["run_seconds_count", "quick", "default"] == 2
+
+
+async def test_unread_messages_are_summed_by_mailbox(node):
+    registry = CollectorRegistry()
+    prometheus.instrument(node, registry)
+    for mailbox, key in [("chat", "a"), ("chat", "a"), ("chat", "b"), ("stop", "a")]:
+        await node.send(mailbox, key)
+
+    async def unread():
+        samples = await asyncio.to_thread(scrape, registry)
+        return (samples.get(("mailbox_unread", "chat")), samples.get(("mailbox_unread", "stop"))) == (3, 1)
+
+    await until(unread)
