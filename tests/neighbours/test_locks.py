@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import pytest
 
-from bikesched import DatabaseError, Job, JobCancelled, JobFailed, TypedEvent
+from bikesched import DatabaseError, Job, JobCancelled, JobFailed, Stream, TypedEvent
 from bikesched._node.dispatch.lanes import Request
 from tests.neighbours.locking import JOB_LOCKS, STEP_LOCK, holding, locking
 from tests.support.nodes import ONCE, QUICK, reaches
@@ -61,6 +61,32 @@ async def test_the_outcomes_of_locked_jobs_wait_alone(node, dsn, how):
     with pytest.raises(JobFailed, match="no"):
         await fails.result(20)
     assert set(calls.values()) == {1}
+
+
+@pytest.mark.parametrize("table", ["bikesched_mailbox_holders", "bikesched_streams"])
+async def test_the_outcomes_of_jobs_with_a_locked_mailbox_or_stream_wait_alone(node, dsn, table):
+    go, ready = asyncio.Event(), []
+
+    @node.handler("locked", retry=ONCE)
+    async def locked(job: Job[str]) -> None:
+        if job.restarts:
+            return
+        await job.emit("emit", Stream("log"), 1)
+        ready.append(job.id)
+        await go.wait()
+        if job.payload == "fails":
+            raise ValueError("no")
+        if job.payload == "restarts":
+            await job.restart("restarted")
+
+    for outcome, state in {"succeeds": "succeeded", "fails": "failed", "restarts": "succeeded"}.items():
+        go.clear()
+        handle = await node.send("inbox", outcome, start=locked.with_options(outcome))
+        await until(lambda handle=handle: handle.id in ready)
+        async with holding(dsn, f"SELECT FROM {table} FOR UPDATE"):
+            go.set()
+            await others_go_on(node)
+        await reaches(handle, state)
 
 
 @pytest.mark.parametrize("write", ["step", "progress", "child", "parallel steps", "transaction"])

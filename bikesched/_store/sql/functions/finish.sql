@@ -73,7 +73,8 @@ BEGIN
           AND (node IS NULL OR j.node_id = node AND j.run = given.run AND j.ending IS NULL AND (
               -- The two are equal if no transaction has locked the row since the claim, which saves locking it first.
               j.xmax = j.xmin
-              OR (SELECT true FROM bikesched_jobs own WHERE own.id = j.id FOR NO KEY UPDATE SKIP LOCKED)))
+              OR (SELECT true FROM bikesched_jobs own WHERE own.id = j.id FOR NO KEY UPDATE SKIP LOCKED))
+              AND CASE WHEN j.holds_mailbox THEN NOT bikesched_holder_is_locked(j.id) ELSE true END)
         RETURNING j.id, j.holds_mailbox, CASE
             WHEN num_nonnulls(j.watched, j.parent_id, j.group_digest, j.unique_digest, j.recurrence_id) > 0
             THEN (j.id, j.watched, j.parent_id, j.parent_step, j.group_digest, j.unique_digest,
@@ -196,6 +197,11 @@ BEGIN
     IF outcomes IS NOT NULL THEN
         skipped := skipped || bikesched_skip_locked_jobs(
             ARRAY(SELECT (outcome->>'id')::uuid FROM jsonb_array_elements(outcomes) outcome));
+        IF outcomes @? '$[*] ? (@.kind != "suspended" && @.kind != "retrying")' THEN
+            skipped := skipped || bikesched_skip_locked_holders(ARRAY(
+                SELECT (o->>'id')::uuid FROM jsonb_array_elements(outcomes) o
+                WHERE o->>'kind' NOT IN ('suspended', 'retrying') AND (o->>'id')::uuid <> ALL (skipped)));
+        END IF;
         IF outcomes @> '[{"kind": "restarted"}]' THEN
             skipped := skipped || bikesched_skip_locked_restarts(ARRAY(
                 SELECT (o->>'id')::uuid FROM jsonb_array_elements(outcomes) o WHERE o->>'kind' = 'restarted'));

@@ -40,6 +40,27 @@ BEGIN
                          WHERE w.topic = given.topic AND w.job_id = job AND w.step = step_name) END);
 END $$;
 
+-- Locks a job's free rows in bikesched_mailbox_holders, which change when it ends. Returns whether any was not free.
+CREATE OR REPLACE FUNCTION bikesched_holder_is_locked(job uuid) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM bikesched_mailbox_holders h WHERE h.job_id = job)
+           > (SELECT count(*) FROM (SELECT FROM bikesched_mailbox_holders h WHERE h.job_id = job FOR UPDATE SKIP LOCKED) free);
+END $$;
+
+-- The same for a job's streams, which change when it restarts.
+CREATE OR REPLACE FUNCTION bikesched_stream_is_locked(job uuid) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM bikesched_streams s WHERE s.job_id = job)
+           > (SELECT count(*) FROM (SELECT FROM bikesched_streams s WHERE s.job_id = job FOR UPDATE SKIP LOCKED) free);
+END $$;
+
+-- Takes locked jobs that may be about to end, and returns those whose mailboxes another transaction keeps them from releasing.
+CREATE OR REPLACE FUNCTION bikesched_skip_locked_holders(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT j.id FROM bikesched_jobs j
+                 WHERE j.id = ANY (ids) AND CASE WHEN j.holds_mailbox THEN bikesched_holder_is_locked(j.id) END);
+END $$;
+
 -- In PL/pgSQL, because a SQL function with a subquery is not inlined, and would be planned anew in each transaction.
 CREATE OR REPLACE FUNCTION bikesched_without(elements anyarray, unwanted anyarray)
 RETURNS anyarray LANGUAGE plpgsql IMMUTABLE AS $$
@@ -70,11 +91,12 @@ CREATE OR REPLACE FUNCTION bikesched_try_cancel(
 BEGIN
     ids := ARRAY(SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (ids) AND j.ended_at IS NULL);
     skipped := bikesched_skip_locked_jobs(ids);
+    skipped := skipped || bikesched_skip_locked_holders(bikesched_without(ids, skipped));
     cancelled := bikesched_cancel(bikesched_without(ids, skipped), reason, undo);
 END $$;
 
--- Deletes these locked jobs, except those with a step or an idempotency key that another transaction has locked. That
--- is rare, so it first tries without looking.
+-- Deletes these locked jobs, except those with a step, idempotency key, mailbox or stream that another transaction has
+-- locked. That is rare, so it first tries without looking.
 CREATE OR REPLACE FUNCTION bikesched_delete_unlocked(ids uuid[]) RETURNS void
 LANGUAGE plpgsql :settings SET lock_timeout = '20ms' AS $$
 DECLARE
@@ -85,7 +107,8 @@ EXCEPTION WHEN lock_not_available THEN
     SELECT bikesched_skip_locked_steps(array_agg(s.job_id), array_agg(s.name) COLLATE "default") INTO skipped
     FROM bikesched_steps s WHERE s.job_id = ANY (ids);
     DELETE FROM bikesched_jobs j WHERE j.id = ANY (bikesched_without(ids, skipped))
-      AND NOT bikesched_key_is_locked(bikesched_digest(j.name, j.idempotency_key));
+      AND NOT bikesched_key_is_locked(bikesched_digest(j.name, j.idempotency_key))
+      AND NOT bikesched_holder_is_locked(j.id) AND NOT bikesched_stream_is_locked(j.id);
 END $$;
 
 -- Locks an idempotency key, unless another transaction holds it. Returns whether one does.

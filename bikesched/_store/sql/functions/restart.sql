@@ -18,13 +18,14 @@ BEGIN
     RETURN (SELECT step FROM unnest(steps) step WHERE bikesched_has_children(job, step, '{live,held}') LIMIT 1);
 END $$;
 
--- Locks the steps and children of these jobs. Returns the jobs for which another transaction holds one of them.
+-- Locks the steps, streams and children of these jobs. Returns the jobs for which another transaction holds one of them.
 CREATE OR REPLACE FUNCTION bikesched_skip_locked_restarts(ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
         SELECT job FROM unnest(ids) job
         WHERE (SELECT count(*) FROM bikesched_steps s WHERE s.job_id = job)
               > (SELECT count(*) FROM (SELECT FROM bikesched_steps s WHERE s.job_id = job FOR UPDATE SKIP LOCKED) free)
+           OR bikesched_stream_is_locked(job)
            OR bikesched_skip_locked_jobs(ARRAY(SELECT bikesched_current_children(job))) <> '{}');
 END $$;
 
