@@ -30,7 +30,9 @@ def process_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], 
     assert run is not None
     known = {"id": run.id, "name": run.handler.job.name, "attempt": run.claim["attempt"]}
     wrappers = run.node.executor.processes.hooks.wrappers
-    return partial(_call, fn, args, wrappers, run.node.node_name, known, (step.name, step.attempt, step.key))
+    texts = SimpleNamespace(conceals=run.node.builder.codecs.texts.conceals)
+    node = SimpleNamespace(node_name=run.node.node_name, builder=SimpleNamespace(codecs=SimpleNamespace(texts=texts)))
+    return partial(_call, fn, args, wrappers, node, known, (step.name, step.attempt, step.key))
 
 
 def call_handler(fn: Callable[[BlockingJob[Any]], object], payload: object) -> object:
@@ -44,15 +46,15 @@ def _call(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     wrappers: Sequence[BlockingWrapper],
-    node_name: str,
+    node: SimpleNamespace,
     known: dict[str, Any],
     step: tuple[str, int, str],
 ) -> Any:
     channel = NodeChannel.current
     on_node = partial(channel.on_node, channel.call)
-    run = SimpleNamespace(  # what `LogFilter` and `current_job` read
+    run = SimpleNamespace(  # what `LogFilter`, `current_job` and Django's tasks read
         id=known["id"],
-        node=SimpleNamespace(node_name=node_name),
+        node=node,
         handler=SimpleNamespace(job=SimpleNamespace(name=known["name"])),
         claim={"attempt": known["attempt"]},
         job=_RemoteJob(on_node, known),

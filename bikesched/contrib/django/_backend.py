@@ -7,7 +7,6 @@ from uuid import UUID
 
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
 from django.utils import timezone
 
 from bikesched._app.frameworks import read_job
@@ -53,7 +52,7 @@ class Backend(BaseTaskBackend):
             at=run_after,
             group=group and group(*payload["args"], **payload["kwargs"]),
             reference=None if job.name == task.module_path else task.module_path,
-            connection=connections[database.alias],
+            connection=database.connection(),
         )
         result: TaskResult[Any] = TaskResult(
             task=task,
@@ -77,7 +76,7 @@ class Backend(BaseTaskBackend):
             job_id = UUID(str(result_id))
         except ValueError:
             raise TaskResultDoesNotExist(result_id) from None
-        job = read_job(bikesched, job_id, connections[database.alias])
+        job = read_job(bikesched, job_id, database.connection())
         if job is None or not is_task(job.info.name):
             raise TaskResultDoesNotExist(result_id)
         return result_of(job)

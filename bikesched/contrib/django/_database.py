@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from os import PathLike
+from typing import Any
 
 from django.core import mail
 from django.core.exceptions import ImproperlyConfigured
@@ -22,6 +23,8 @@ class DjangoDatabase(FrameworkDsn):
             raise ImproperlyConfigured(f"BIKESCHED['database'] must be an alias in DATABASES, and {alias!r} is none")
         self.alias = alias
         self._configured_name = connections.settings[alias]["NAME"]
+        own = _destination(alias)
+        self._aliases = [alias, *(other for other in connections if other != alias and _destination(other) == own)]
         try:
             check_driver(connections[alias], "bikesched")
             super().__init__(self._current()._keywords, defaults=True)
@@ -47,9 +50,15 @@ class DjangoDatabase(FrameworkDsn):
 
     def open_transaction(self) -> object:
         """The calling thread's connection, if what is written on it is not committed at once."""
-        connection = connections[self.alias]
-        autocommit = connection.autocommit if connection.connection else connection.settings_dict["AUTOCOMMIT"]
-        return connection if connection.in_atomic_block or not autocommit else None
+        for alias in self._aliases:
+            connection = connections[alias]
+            if connection.in_atomic_block or (alias == self.alias and not _autocommits(connection)):
+                return connection
+        return None
+
+    def connection(self) -> object:
+        """The calling thread's connection, for tasks."""
+        return self.open_transaction() or connections[self.alias]
 
     def _current(self) -> Dsn:
         from psycopg.conninfo import make_conninfo
@@ -62,3 +71,12 @@ class DjangoDatabase(FrameworkDsn):
             escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
             keywords["options"] = f"{keywords.get('options', '')} -c role={escaped}"
         return parse_dsn(make_conninfo("", **keywords), f"DATABASES[{self.alias!r}]")
+
+
+def _destination(alias: str) -> list[object]:
+    """Aliases that agree in these reach the same tables, so a transaction on any of them can hold a job."""
+    return [connections.settings[alias].get(key) for key in ("ENGINE", "HOST", "PORT", "NAME", "USER", "OPTIONS")]
+
+
+def _autocommits(connection: Any) -> bool:
+    return bool(connection.autocommit if connection.connection else connection.settings_dict["AUTOCOMMIT"])

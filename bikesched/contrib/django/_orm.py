@@ -13,7 +13,7 @@ from weakref import WeakSet, ref
 from asgiref.sync import sync_to_async
 from django.db import Error, connections
 
-from bikesched import Job
+from bikesched import Job, UsageError
 from bikesched._run.context import running
 from bikesched._store.transaction_thread import THREAD_NAME as TRANSACTION_THREAD
 
@@ -52,11 +52,19 @@ def as_around_a_request() -> Iterator[None]:
     opened.inside_function = True
     try:
         yield
+        refuse_open_transactions()
     finally:
         opened.inside_function = False
+        _roll_back_open_transactions()
         for connection in opened:
             connection.queries_log.clear()
             connection.close_if_unusable_or_obsolete()
+
+
+def refuse_open_transactions() -> None:
+    """A function that returns with its work uncommitted must not count as a success."""
+    if aliases := _roll_back_open_transactions():
+        raise UsageError(f"the function left a transaction open on the database {aliases[0]!r}, so it was rolled back")
 
 
 async def check_async_orm(job: Job[Any], call_next: Callable[[], Awaitable[object]]) -> object:
@@ -87,6 +95,23 @@ def close_all() -> None:
     """For when no job is running."""
     for connection in list(_opened_by_jobs):
         _close(connection)
+
+
+def _roll_back_open_transactions() -> list[str]:
+    """Returns their aliases. The thread's later functions would otherwise write into them, and never commit."""
+    left_open = [connection for connection in _local.opened if _is_in_transaction(connection)]
+    for connection in left_open:
+        connection.in_atomic_block = False  # or Django would keep the closed connection until the block ends
+        _close(connection)
+    return [connection.alias for connection in left_open]
+
+
+def _is_in_transaction(connection: Any) -> bool:
+    """With AUTOCOMMIT off in the settings, any query begins one, and it is the project's to end."""
+    if connection.in_atomic_block:
+        return True
+    status = getattr(getattr(connection.connection, "info", None), "transaction_status", None)
+    return status is not None and status.name in ("INTRANS", "INERROR") and connection.settings_dict["AUTOCOMMIT"]
 
 
 def _close_unfit(opened: list[Any]) -> None:

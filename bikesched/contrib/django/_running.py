@@ -9,6 +9,7 @@ from django.utils import timezone
 from bikesched import BlockingJob, Retry, Suspended
 from bikesched._run.context import running
 from bikesched._run.outcome import judge
+from bikesched.contrib.django._orm import refuse_open_transactions
 from bikesched.contrib.django._results import as_json, local, task_error, task_in, worker_ids
 from bikesched.contrib.django._tasks_api import TaskContext, TaskResult, TaskResultStatus, signals
 
@@ -44,6 +45,7 @@ def run_task(sender: type, retry: Retry, job: BlockingJob[Any]) -> Any:
         signals.task_started.send(sender, task_result=result)
         context = (TaskContext(task_result=result),) if task.takes_context else ()
         value = as_json(task.call(*context, *result.args, **result.kwargs))
+        refuse_open_transactions()  # before task_finished tells of a success
     except Suspended:
         raise
     except BaseException as error:

@@ -32,6 +32,7 @@ DATABASES = {
         "OPTIONS": {"application_name": "django"},
     }
 }
+DATABASES["twin"] = DATABASES["default"] | {"TEST": {"MIRROR": "default"}}
 BIKESCHED = {"SCHEMA": "jobs"}
 TASKS = {
     "default": {

@@ -43,6 +43,24 @@ def test_blocking_calls_join_atomic_and_its_savepoints_unasked(harness):
         assert cursor.fetchone() == (1,)
 
 
+@pytest.mark.django_db(transaction=True, databases=["default", "twin"])
+def test_they_join_atomic_on_another_alias_of_the_same_database():
+    with transaction.atomic("twin"):
+        write_one_of_each("rolled back")
+        transaction.set_rollback(True, "twin")
+    assert bikesched.sync.admin.jobs().items == []
+
+
+@pytest.mark.parametrize("how", ["atomic", "autocommit", "BEGIN"])
+def test_a_transaction_that_is_left_open_fails_its_task_and_no_other(harness, how):
+    result = tasks.leave_open.enqueue(how)
+    harness.settle()
+    assert "left a transaction open" in tasks.leave_open.get_result(result.id).errors[0].traceback
+    tasks.add_book.enqueue("next")
+    harness.settle()
+    assert [book.title for book in Book.objects.all()] == ["next"]
+
+
 def test_waiting_for_a_result_before_the_commit_raises(harness):
     with transaction.atomic():
         handle = bikesched.sync.schedule(jobs.async_orm)

@@ -160,6 +160,10 @@ def test_a_task_can_run_in_a_process_with_the_tests_database(harness):
     assert (pid != os.getpid(), books) == (True, 1)
 
 
+def test_a_task_that_fails_in_a_process_keeps_its_own_error(harness):
+    assert settled(harness, tasks.process_id.enqueue(fails=True)).errors[0].exception_class is tasks.OutOfPrint
+
+
 def test_a_task_outside_tasks_py_runs_under_the_shared_name(harness):
     result = settled(harness, hidden.enqueue(1))
     info = bikesched.sync.job(result.id).info()

@@ -1,6 +1,8 @@
 import os
 import threading
 
+from django.db import connection, transaction
+
 from library.api import task
 from library.models import Book
 
@@ -65,10 +67,23 @@ def for_reader(reader, title): ...
 
 
 @task
-def process_id():
+def process_id(fails=False):
+    if fails:
+        raise OutOfPrint
     return [os.getpid(), Book.objects.count()]
 
 
 @task
 def nightly():
     Book.objects.create(title="nightly")
+
+
+@task
+def leave_open(how):
+    if how == "atomic":
+        transaction.atomic().__enter__()
+    elif how == "autocommit":
+        transaction.set_autocommit(False)
+    else:
+        connection.cursor().execute("BEGIN")
+    Book.objects.create(title="uncommitted")
