@@ -29,7 +29,7 @@ async def call_blocking_handler(run: JobContext, job: Job[Any]) -> object:
     handler, caller = run.handler, handler_caller(run)
     if run.number > 1 and (mark := run.journal.past) is not None and (mark.holds or not run.journal.writes):
         return None  # An async version has done steps, which this one would repeat. Returning here holds the job.
-    step = CurrentStep(run.id, HANDLER_STEP, run.claim["attempt"], 0)
+    step = CurrentStep(run.id, HANDLER_STEP, run.claim["attempt"], run.claim.get("key_generation") or 0)
     token = stepping.set(step)
     try:
         run.job, wait = BlockingJob(job), partial(wait_for_worker, run, True)
@@ -69,16 +69,29 @@ async def _leave(run: JobContext) -> None:
     await run.branches.leave(run.branches.leaving)
 
 
+def keep_place_for_step_threads(run: JobContext) -> None:
+    """Before a cancel, which cannot stop the threads of steps: no other job may start in this one's place meanwhile."""
+    threads = run.node.executor.threads
+    if run.handler.mode == "loop" and (callers := threads.running_for(run.id)) and _excludes_others(run):
+        for caller in callers:
+            run.branches.protect(threads.ended(caller))
+
+
+def _excludes_others(run: JobContext) -> bool:
+    """Whether a limit, a recurrence or a unique key keeps other jobs from running beside this one."""
+    limits, claim = run.handler.limits, run.claim
+    limited = limits.concurrency or limits.group_concurrency or limits.slots
+    return bool(limited or claim["occurrence"] or claim["has_unique_key"])
+
+
 def _report_after_thread(run: JobContext, caller: Caller) -> None:
     """The run is over, but its thread goes on. Give that the time to end that a cancelled handler has.
 
-    If a limit or a recurrence keeps other jobs from running beside it, the job keeps its place until the thread has
-    ended. Handing the job back, as a node does that stops, cuts that wait short.
+    If other jobs must not run beside it, the job keeps its place until the thread has ended. Handing the job back, as
+    a node does that stops, cuts that wait short.
     """
     assert run.outcome is not None
-    limits = run.handler.limits
-    exclusive = limits.concurrency or limits.group_concurrency or limits.slots or run.claim["occurrence"]
-    limited = exclusive and run.outcome.kind != "released"
+    limited = _excludes_others(run) and run.outcome.kind != "released"
 
     async def wait() -> None:
         with suppress(TimeoutError):

@@ -18,7 +18,7 @@ from uuid import UUID
 from bikesched._base.errors import SerializationError, Suspended, UsageError
 from bikesched._codec.keyring import ENCRYPTED
 from bikesched._run.abandon import GRACE, abandon_task
-from bikesched._run.blocking_handlers import call_blocking_handler, handler_caller
+from bikesched._run.blocking_handlers import call_blocking_handler, handler_caller, keep_place_for_step_threads
 from bikesched._run.branches import Branches
 from bikesched._run.context import CurrentStep, StepWrapper, running
 from bikesched._run.countdown import Countdown
@@ -227,6 +227,8 @@ class Run:
         self.journal.check(names)
 
     def cancel(self, reason: str | None = None) -> None:
+        if self.outcome is None and self.writes:
+            keep_place_for_step_threads(self)
         self.seal(Outcome("cancelled", reason=reason))
         if self._branches is not None and self._branches.protects:
             self.stop_unless_compensating()

@@ -39,6 +39,8 @@ class ClaimedJob(TypedDict):
     cohort: int | None  # for a suspect: how many suspects may share a node with it. None: one
     blame: int | None  # for a suspect: the evidence against it
     restarts: int | None
+    key_generation: int | None  # how often it was retried with new keys
+    has_unique_key: bool
 
 
 @dataclass(slots=True)

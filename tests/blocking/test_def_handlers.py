@@ -130,18 +130,19 @@ async def test_no_further_attempt_starts_beside_an_abandoned_thread(node, gate, 
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "failed"])
-async def test_a_limit_counts_a_thread_until_it_ends(node, gate, monkeypatch, ending):
+@pytest.mark.parametrize("key", [None, "unique"])
+async def test_a_limit_or_a_unique_key_counts_a_thread_until_it_ends(node, gate, monkeypatch, ending, key):
     monkeypatch.setattr(blocking_handlers, "GRACE", 0.01)
     calls = []
 
-    @node.handler("one", concurrency=1, retry=ONCE)
+    @node.handler("one", concurrency=None if key else 1, retry=ONCE)
     def one(job):
         calls.append(job.payload)
         gate.wait()
 
-    first = await node.schedule(one, 1, run_timeout=0.1 if ending == "failed" else None)
+    first = await node.schedule(one, 1, unique_key=key, run_timeout=0.1 if ending == "failed" else None)
     await until(lambda: calls)
-    second = await node.schedule(one, 2)
+    second = await node.schedule(one, 2, unique_key=key)
     if ending == "cancelled":
         await first.cancel()
 
@@ -154,6 +155,43 @@ async def test_a_limit_counts_a_thread_until_it_ends(node, gate, monkeypatch, en
     gate.set()
     await second.result(20)
     assert (await first.info()).state == ending
+
+
+@pytest.mark.parametrize("forced", [False, True])
+async def test_a_cancelled_job_keeps_its_place_until_the_thread_of_its_step_ends(node, gate, forced):
+    calls = []
+
+    @node.handler("one", concurrency=1)
+    async def one(job):
+        await job.step("wait", lambda: calls.append(job.payload) or gate.wait())
+
+    first, second = await node.schedule_many(one, [1, 2])
+    await until(lambda: calls)
+    await first.cancel()
+
+    async def abandoned():
+        return (await node.health()).reasons
+
+    await until(abandoned)
+    await asyncio.sleep(0.2)  # time for a wrong start
+    assert (calls, (await first.info()).state) == ([1], "running")
+    if forced:
+        await first.cancel(compensate=False)
+        await reaches(first, "cancelled")
+    gate.set()
+    await second.result(20)
+    await reaches(first, "cancelled")
+
+
+async def test_its_key_changes_only_in_a_retry_with_new_keys(node):
+    keys = []
+    node.handler("pay", retry=ONCE)(lambda job: keys.append(current_step().key) or 1 / 0)
+    handle = await node.schedule("pay", None)
+    for new_keys in (False, True, False, True):
+        await reaches(handle, "failed")
+        assert await handle.retry(new_keys=new_keys)
+    await reaches(handle, "failed")
+    assert [keys.index(key) for key in keys] == [0, 0, 2, 2, 4]
 
 
 async def test_a_cancel_without_compensation_frees_the_place_of_a_thread(node, gate):

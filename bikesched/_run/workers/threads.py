@@ -42,6 +42,9 @@ class Threads:
         """Whether the caller's present attempt is running in a thread."""
         return (thread := self._calls.get(caller)) is not None and not thread.abandoned
 
+    def running_for(self, job_id: UUID) -> list[Caller]:
+        return [caller for caller in self._calls.copy() if caller[0] == job_id and self.is_running(caller)]
+
     def has(self, caller: Caller) -> bool:
         """Whether any attempt of the caller is."""
         return caller in self._calls

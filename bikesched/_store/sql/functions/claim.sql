@@ -14,7 +14,7 @@ CREATE OR REPLACE FUNCTION bikesched_claim(
     run_timeout double precision, reference text, group_key text, metadata text, occurrence text,
     fate text,  -- for a job that is to be unwound: why, as JSON
     at_risk text, created_at double precision, queue_delay double precision, crashes integer, cohort integer, blame integer,
-    restarts integer,
+    restarts integer, key_generation integer, has_unique_key boolean,
     cursors bytea[], holds double precision[], has_turns boolean
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -93,6 +93,7 @@ BEGIN
                       END AS n,
                       j.payload, j.attempt, j.max_attempts, j.run_timeout, j.reference, j.group_key, j.metadata,
                       j.occurrence, j.priority, j.run_at, j.created_at, j.crashes, j.cohort, j.blame, j.restarts,
+                      j.key_generation, j.unique_digest IS NOT NULL AS has_unique_key,
                       CASE WHEN j.ending IS NOT NULL THEN
                           json_build_object('ending', j.ending, 'error', j.error, 'compensate', j.compensate)
                       END AS fate,
@@ -101,7 +102,7 @@ BEGIN
         SELECT c.id, c.run, c.n, c.payload, c.attempt, c.max_attempts, c.run_timeout, c.reference COLLATE "default",
                c.group_key, c.metadata, c.occurrence::text, c.fate::text, c.at_risk, date_part('epoch', c.created_at),
                date_part('epoch', moment - greatest(c.run_at, c.created_at)), c.crashes, c.cohort, c.blame,
-               c.restarts, NULL::bytea[], NULL::double precision[], NULL::boolean
+               c.restarts, c.key_generation, c.has_unique_key, NULL::bytea[], NULL::double precision[], NULL::boolean
         FROM claimed c ORDER BY c.priority DESC, c.run_at, c.id;
         IF rated IS NOT NULL THEN
             PERFORM bikesched_record_starts(rated);

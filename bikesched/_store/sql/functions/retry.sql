@@ -120,6 +120,10 @@ BEGIN
         plan := ARRAY[first];
     END IF;
     PERFORM bikesched_revive(plan);
+    IF (options->'new_keys')::boolean THEN
+        UPDATE bikesched_jobs j SET key_generation = coalesce(j.key_generation, 0) + 1
+        WHERE j.id = ANY (ARRAY(SELECT p.job_id FROM unnest(plan) p WHERE p.step IS NULL AND p.action = 'resume'));
+    END IF;
     SELECT array_agg(p.job_id) FILTER (WHERE p.action = 'resume' AND has_steps) AS resumed,
            array_agg(p.job_id) FILTER (WHERE p.action <> 'resume') AS unwinding,
            array_agg(p.job_id) FILTER (WHERE p.action = 'resume' AND p.job_id <> p.root) AS children

@@ -89,7 +89,8 @@ CREATE TABLE bikesched_jobs (
     new_attempt     boolean,                     -- its next run is not its first, but rates count it: see limits.sql
     debounce_limit  double precision,            -- the seconds from `created_at` by which a debounce must end
     serial          bigint,                      -- see bikesched_serials
-    at_risk         text                         -- JSON: see _run/renames.py
+    at_risk         text,                        -- JSON: see _run/renames.py
+    key_generation  integer                      -- its retries with new keys, for the key of a plain `def` handler
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps
