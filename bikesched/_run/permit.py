@@ -9,15 +9,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
+from uuid import UUID
 
 from bikesched._model.shared_limits import Limit, Need
 from bikesched._run.branches import Branches
 from bikesched._run.node_context import NodeContext
 from bikesched._store.limit_reserves import Reserve
-from bikesched._store.limits import Charge, Grant, Places
+from bikesched._store.limits import Asker, Charge, Grant, Places
 
 # A window allows for this much time between a grant and its call: see bikesched_rate_span.
 LATE_SHARE, LATEST = 1 / 25, 0.1
+# A late entry is moved to the present, which is safe only while it is in its window. This leaves time for the move.
+STALE_SHARE = 1 / 2
 
 _counting = threading.Lock()
 
@@ -25,6 +28,7 @@ _counting = threading.Lock()
 class PermitOwner(Protocol):
     """`Run` documents the members."""
 
+    id: UUID
     node: NodeContext
     reported: bool
 
@@ -54,8 +58,7 @@ class Permit:
     @classmethod
     def granted(cls, run: PermitOwner, grant: Grant) -> Permit:
         permit = cls(run)
-        permit._granted = grant.asked_at
-        permit._paid = {charge.limit: _Paid(charge, charge.amount, None) for charge in grant.charges}
+        permit._pay_with(grant)
         if grant.places is not None:
             permit._places.append((grant.places, grant.places.count, None))
         return permit
@@ -69,6 +72,24 @@ class Permit:
             if reserve.places is not None:
                 permit._places.append((reserve.places, need.places, reserve))
         return permit
+
+    @property
+    def stale(self) -> bool:
+        """Whether it was granted so long ago that a rate may have given the same room to others."""
+        delay = time.monotonic() - self._granted
+        return any(delay > STALE_SHARE * (limit._declaration.rate_per or 0) for limit in self._paid)
+
+    async def renew(self, step: str) -> None:
+        """Take the costs again, as soon as the rates have room. The attempt keeps its places and its worker."""
+        needs = [Need(limit, paid.cost, 0) for limit, paid in self._paid.items() if paid.cost]
+        for paid in self._paid.values():
+            paid.charge.amount -= paid.cost
+            self._amend(paid)
+        self._paid = {}
+        store, asker = self._run.node.limits.store, Asker(self._run.id, step, renews=True)
+        while not isinstance(answer := await store.request(asker, needs), Grant):
+            await asyncio.sleep(answer.seconds)
+        self._pay_with(answer)
 
     def begin(self) -> None:
         """The function is about to be called. It may have had to wait for a thread, a connection or a write."""
@@ -107,6 +128,10 @@ class Permit:
             places.count -= count
             if reserve is None or not reserve.open:
                 keep_run_until(self._run, self._run.node.limits.store.free(places))
+
+    def _pay_with(self, grant: Grant) -> None:
+        self._granted = grant.asked_at
+        self._paid = {charge.limit: _Paid(charge, charge.amount, None) for charge in grant.charges}
 
     def _amend(self, paid: _Paid) -> None:
         if paid.reserve is None or not paid.reserve.open:

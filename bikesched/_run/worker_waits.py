@@ -46,6 +46,8 @@ async def wait_for_worker(
                 current_step()._postponed = True
                 raise Suspended
         if permit:
+            if permit.stale:
+                await permit.renew(current_step().name)
             permit.begin()
     finally:
         run.awaiting_workers -= 1

@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import json
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -19,11 +20,12 @@ from bikesched._base.arguments import MAX_INT
 from bikesched._base.retries import Retries
 from bikesched._base.tasks import spawn
 from bikesched._model.shared_limits import Declaration, Limit, Need
-from bikesched._store.pool import Pool
+from bikesched._store.pool import KeyBusy, Pool
 from bikesched._store.session import Session
 
 MAX_REQUESTS = 200  # in one statement, which holds its limits' locks
 SERVED_AT_ONCE = 200
+LOCKED_PAUSE = 1.0  # seconds until what met a locked row is tried again
 
 
 @dataclass(slots=True, eq=False)
@@ -54,9 +56,9 @@ class Grant:
 
 
 class Refusal(NamedTuple):
-    """See `bikesched_request_shares`."""
+    """See `bikesched_request_shares`. `locked`: another transaction holds a row that the request needs."""
 
-    verdict: Literal["wait", "soon", "unfit"]
+    verdict: Literal["wait", "soon", "unfit", "locked"]
     seconds: float
 
 
@@ -64,6 +66,7 @@ class Asker(NamedTuple):
     job: UUID
     step: str
     share: str | None = None  # the group of a fair handler, which takes turns with others
+    renews: bool = False  # see `bikesched_renew_shares`
 
 
 class _Request(NamedTuple):
@@ -82,6 +85,24 @@ class _Batch:
     overdrafts: dict[Limit, int] = field(default_factory=dict)
     pauses: list[tuple[Limit, float | datetime]] = field(default_factory=list)
     audit: bool = False
+    resent: bool = False  # an earlier try may have committed
+
+    def parts(self) -> list[_Batch]:
+        """A batch for each set of limits that this one concerns. Those with pauses come first."""
+        parts: dict[frozenset[Limit], _Batch] = defaultdict(lambda: _Batch(self.stored, resent=self.resent))
+        for pause in self.pauses:
+            parts[frozenset(pause[:1])].pauses.append(pause)
+        for limit, amount in self.overdrafts.items():
+            parts[frozenset([limit])].overdrafts[limit] = amount
+        for charge in self.charges:
+            parts[frozenset([charge.limit])].charges.add(charge)
+        for places in self.places:
+            parts[frozenset(places.limits)].places.add(places)
+        for request in self.requests:
+            parts[frozenset(need.limit for need in request.needs)].requests.append(request)
+        if self.audit:
+            parts[frozenset()].audit = True
+        return list(parts.values())
 
 
 class LimitStore:
@@ -153,36 +174,68 @@ class LimitStore:
                 if later := batch.requests[MAX_REQUESTS:]:
                     del batch.requests[MAX_REQUESTS:]
                     self._batch().requests = later
-                await self._send(batch)
+                if not await self._send(batch):
+                    for part in batch.parts():
+                        if not await self._send(part):
+                            self._put_off(part)
                 batch.stored.set_result(None)
                 await asyncio.sleep(0)  # so that what the woken steps do at once goes in the next batch
         finally:
             self._sender = None
 
-    async def _send(self, batch: _Batch) -> None:
+    def _put_off(self, part: _Batch) -> None:
+        """A locked row must hold up neither the node's other limits nor its slots, so no run waits for this part."""
+        for request in part.requests:
+            self._answer(request, Refusal("locked", LOCKED_PAUSE), 0)
+        self._loop.call_later(LOCKED_PAUSE, self._send_again, part)
+
+    def _send_again(self, part: _Batch) -> None:
+        for places in part.places:
+            self.free(places)
+        for charge in part.charges:
+            self.amend(charge)
+        for limit, amount in part.overdrafts.items():
+            self.overdraw(limit, amount)
+        for pause in part.pauses:
+            self.pause(*pause)
+        if part.audit:
+            self._audit()
+        if part.resent:
+            self._batch().resent = True
+
+    async def _send(self, batch: _Batch) -> bool:
+        """False if it met a locked row, and so did nothing."""
         statement, sent_at = _Statement(batch, self._numbers), time.monotonic()
-        resent = False
 
         async def send(session: Session) -> dict[int, Refusal | list[datetime | None]]:
-            nonlocal resent
-            resent = resent or session.resent
+            batch.resent |= session.resent
+            session.gives_way = True
             if batch.audit:
                 newest, held = next(self._numbers), list(self._held)
                 await session.checking_clock().call("free_lost_places", self._node_id, newest, held)
-            rows = await session.checking_clock().call("use_limits", self._node_id, *statement.arguments(resent))
+            arguments = statement.arguments(batch.resent)
+            rows = await session.checking_clock().call("use_limits", self._node_id, *arguments)
             granted = {row["holder"]: row["times"] or [] for row in rows if row["verdict"] == "granted"}
             return {row["holder"]: Refusal(row["verdict"], row["seconds"]) for row in rows} | granted
 
+        answers: dict[int, Refusal | list[datetime | None]] | None
         with Retries(self._pool.failing, "take from limits", 0.1, 2) as retries:
             while True:
                 try:
                     answers = await self._pool.run(send)
                     break
+                except KeyBusy:
+                    answers = None
+                    break
                 except Exception as error:
-                    resent = True
+                    batch.resent = True
                     await retries.wait_after(error)
-        if resent:  # the try that got no answer may yet be carried out
+        if batch.resent:  # the try that got no answer may yet be carried out
             self._loop.call_later(self._node_timeout, self._audit)
+        if answers is None:
+            for charge, _, number in statement.amended:
+                charge.late |= number is not None
+            return False
         self._held -= statement.freed
         for charge, amount, number in statement.amended:
             charge.stored = amount
@@ -190,6 +243,7 @@ class LimitStore:
                 [charge.at] = times
         for request in statement.requests:
             self._answer(request, answers[request.number], sent_at)
+        return True
 
     def _audit(self) -> None:
         self._batch().audit = True
@@ -268,8 +322,8 @@ def _declared(declarations: Iterable[Declaration]) -> str:
 
 
 async def declare_limits(session: Session, node_id: UUID, declarations: list[Declaration]) -> None:
-    """Apply what a starting node declares to the limits that are in use, whose steps may all be waiting."""
-    await session.call("declare_limits", node_id, _declared(declarations), False)
+    """Store what a starting node declares, so that it binds older nodes and the steps that wait."""
+    await session.call("declare_limits", node_id, _declared(declarations), True)
 
 
 async def serve_limits(session: Session, look_for_stuck: bool) -> float | None:

@@ -294,6 +294,22 @@ async def test_a_deploy_changes_a_limit_for_the_steps_that_wait(make_node):
         await results([lowered.job(done.id), lowered.job(waiting.id)])
 
 
+async def test_a_deploy_binds_older_nodes_before_the_limit_is_first_used(make_node):
+    old, limit = make_node(), Limit("unused", rate=Rate(2, per=3600))
+
+    @old.handler("job")
+    async def work(job):
+        await job.step("one", int, limits=limit)
+
+    await old.start()
+    del shared_limits._declared["unused"]  # as in a new process
+    lowered = Limit("unused", rate=Rate(1, per=3600))
+    async with make_node():
+        await (await old.schedule(work)).result(30)
+        await reaches(await old.schedule(work), "waiting")
+        assert [(each.rate_count, each.used) for each in await old.admin.limits(name=lowered)] == [(1, 1)]
+
+
 async def _has_step(node, job_id, name):
     return name in [step.name for step in (await node.job(job_id).info()).steps]
 

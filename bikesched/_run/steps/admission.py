@@ -50,7 +50,7 @@ async def admit(
             return Permit.granted(run, answer)
         limits.store.give_back(answer)
         return None
-    pause = None
+    pause = answer.seconds if answer.verdict == "locked" else None
     if answer.verdict == "unfit":
         pause, names = ASK_AGAIN_AFTER, ", ".join(str(need.limit) for need in needs)
         logger.warning("job %s, step %r, cannot fit %s as a newer node declares it", run.id, step.name, names)

@@ -27,6 +27,7 @@ from bikesched._run.in_process import process_call
 from bikesched._run.mark import CUT_SHORT
 from bikesched._run.outcome import Outcome, judge
 from bikesched._run.output import close_attempt
+from bikesched._run.permit import Permit
 from bikesched._run.protocols import StepContext
 from bikesched._run.retry_after import heed_retry_after
 from bikesched._run.step import Call, Step
@@ -156,11 +157,22 @@ class Plan:
 
         With `may_release`, a long wait for a thread or a process releases the job.
         """
+        if self.limits is not None and (permit := current_step()._permit) is not None:
+            return self._invoke_with(permit, partial(self._start, fn, args, call, may_release, process))
+        return self._start(fn, args, call, may_release, process)
+
+    async def _invoke_with(self, permit: Permit, start: Callable[[], Awaitable[Any]]) -> Any:
+        if permit.stale:
+            await permit.renew(current_step().name)
+        permit.begin()
+        return await start()
+
+    def _start(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], call: Call, may_release: bool, process: bool
+    ) -> Awaitable[Any]:
         mode: Mode | None = None
         if process:
             fn, args, mode = process_call(fn, args), (), "process"
-        if self.limits is not None and (permit := current_step()._permit) is not None:
-            permit.begin()
         if mode is None and self.timeout is None and is_async(fn):
             return fn(*args)  # type: ignore[no-any-return]
         wait = partial(wait_for_worker, self.run, may_release)

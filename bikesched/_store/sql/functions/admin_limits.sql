@@ -1,7 +1,8 @@
 -- What operators see of limits: their use, their pauses and who waits.
 
 -- Up to `wanted` budgets and handlers with limits, those with most waiters first. Of a limit with many keys it reads a
--- sample, which has the keys that steps wait for. It only reads, so it goes by the clock as last checked.
+-- sample, which has the keys that steps wait for. A limit that is not in use is listed only by its name. It only reads,
+-- so it goes by the clock as last checked.
 CREATE OR REPLACE FUNCTION bikesched_list_limits(only_name text, wanted integer) RETURNS TABLE (info text)
 LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -22,7 +23,7 @@ BEGIN
                 WHERE h.digest = b.digest AND NOT bikesched_node_is_gone(h.node_id)) AS running,
                CASE WHEN b.paused_until > steady THEN b.paused_until + clock_offset END AS paused_until, line.*
         FROM bikesched_limits l LEFT JOIN sample b ON b.name = l.name CROSS JOIN bikesched_waiters_of(b.digest) line
-        WHERE l.name = coalesce(only_name, l.name)
+        WHERE l.name = only_name OR only_name IS NULL AND b.digest IS NOT NULL
         UNION ALL
         SELECT 'handler', h.name, NULL, h.rate_count, h.rate_per, h.concurrency, bikesched_digest(h.name, ''),
                (SELECT count(*) FROM bikesched_jobs j WHERE j.state = 'running' AND j.name = h.name), NULL,

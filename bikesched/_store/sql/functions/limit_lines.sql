@@ -167,6 +167,35 @@ BEGIN
     PERFORM bikesched_notify_timer('limits', bikesched_after(bikesched_now(), soonest)) WHERE soonest < 60;
 END $$;
 
+-- Serves the lines of these locked budgets, except those with a row that another transaction has locked. That is rare, so
+-- it first tries all at once. Those are looked at again in a second. Returns false if even that could not be noted.
+CREATE OR REPLACE FUNCTION bikesched_serve_unlocked_lines(budgets bytea[]) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    budget bytea;
+    noted boolean := true;
+BEGIN
+    IF cardinality(budgets) = 0 THEN
+        RETURN true;
+    END IF;
+    BEGIN
+        PERFORM bikesched_serve_lines(budgets);
+        RETURN true;
+    EXCEPTION WHEN lock_not_available THEN
+        PERFORM set_config('lock_timeout', '2ms', true);  -- until the function that the node called returns
+    END;
+    FOREACH budget IN ARRAY budgets LOOP
+        BEGIN
+            PERFORM bikesched_serve_lines(ARRAY[budget]);
+        EXCEPTION WHEN lock_not_available THEN
+            UPDATE bikesched_budgets SET ready_at = bikesched_after((bikesched_rate_time()).earliest, 1)
+            WHERE digest = (SELECT b.digest FROM bikesched_budgets b WHERE b.digest = budget FOR UPDATE SKIP LOCKED);
+            noted := noted AND FOUND;
+            PERFORM bikesched_notify_timer('limits', bikesched_after(bikesched_now(), 1));
+        END;
+    END LOOP;
+    RETURN noted;
+END $$;
+
 -- Notes when a budget's lines may move: never if `seconds` is infinite, and NULL if it has none. Returns the seconds if
 -- the nodes need to hear of them.
 CREATE OR REPLACE FUNCTION bikesched_look_again(budget bytea, seconds double precision)
@@ -269,7 +298,7 @@ END $$;
 
 -- Serves a batch of the budgets whose lines may move now. Returns the seconds until the next.
 CREATE OR REPLACE FUNCTION bikesched_serve_limits(batch integer, look_for_stuck boolean)
-RETURNS double precision LANGUAGE plpgsql :settings SET lock_timeout = '2s' AS $$
+RETURNS double precision LANGUAGE plpgsql :settings SET lock_timeout = '50ms' AS $$
 DECLARE
     steady timestamptz := (bikesched_rate_time()).earliest;
     due bytea[] := ARRAY(SELECT b.digest FROM bikesched_budgets b WHERE b.ready_at <= steady ORDER BY b.ready_at LIMIT batch);
@@ -278,7 +307,9 @@ BEGIN
     due := due || stuck;
     PERFORM bikesched_lock_budgets(due || ARRAY(
         SELECT unnest((bikesched_next_line(budget)).next.budgets) FROM unnest(due) budget));
-    PERFORM bikesched_serve_lines(due);
+    IF NOT bikesched_serve_unlocked_lines(due) THEN
+        RETURN 0.25;  -- a locked budget stays due, and must not keep the node busy
+    END IF;
     RETURN bikesched_next_limit((bikesched_rate_time()).earliest, cardinality(stuck) = batch);
 END $$;
 

@@ -61,12 +61,38 @@ BEGIN
     END IF;
 END $$;
 
+-- Takes a step's costs once more, since it has waited so long for a worker that its entries may have left their windows.
+-- It has had its turn, so it goes before all that are in line, and a promise keeps them back until the rates have room.
+CREATE OR REPLACE FUNCTION bikesched_renew_shares(
+    job uuid, step_name text, budgets bytea[], costs integer[],
+    OUT verdict text, OUT seconds double precision, OUT times timestamptz[]
+) LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM bikesched_limit_promises p WHERE p.job_id = job AND p.step = step_name;
+    SELECT max((bikesched_rate_room(share.budget, l.rate_count, l.rate_per, share.cost)).free_in) INTO seconds
+    FROM unnest(budgets, costs) AS share (budget, cost)
+    JOIN bikesched_budgets b ON b.digest = ANY (ARRAY[share.budget]) JOIN bikesched_limits l ON l.name = ANY (ARRAY[b.name]);
+    IF seconds > 0 THEN
+        verdict := 'soon';
+        seconds := least(seconds, 1);  -- it asks again before the promise lapses
+        INSERT INTO bikesched_limit_promises
+        SELECT job, step_name, share.budget, 0, (bikesched_rate_time()).latest, share.cost, 0, false
+        FROM unnest(budgets, costs) AS share (budget, cost);
+    ELSE
+        verdict := 'granted';
+        FOR n IN 1 .. cardinality(budgets) LOOP
+            times[n] := bikesched_take_from_budget(budgets[n], costs[n], 0, NULL, NULL);
+        END LOOP;
+    END IF;
+END $$;
+
 -- Applies a node's batch, in one commit. Each argument is a JSON array with the columns listed where it is read, and
 -- `budget` is a position in `used`, from 1. Returns a row for each request, and for each charge that has a holder.
+-- It fails if another transaction has locked a row that it needs, and the node then sends the batch in parts.
 CREATE OR REPLACE FUNCTION bikesched_use_limits(
     node uuid, declared text, used text, holds text, refunds text, charges text, pauses text, requests text
 ) RETURNS TABLE (holder bigint, verdict text, seconds double precision, times timestamptz[])
-LANGUAGE plpgsql :settings SET lock_timeout = '2s' AS $$
+LANGUAGE plpgsql :settings SET lock_timeout = '50ms' AS $$
 DECLARE
     given record;
     digests bytea[];
@@ -74,7 +100,7 @@ DECLARE
     item record;
     answers jsonb := '{}';
 BEGIN
-    PERFORM bikesched_declare_limits(node, declared, true);
+    PERFORM bikesched_declare_limits(node, declared, false);
     SELECT array_agg(bikesched_budget_digest(entry->>0, entry->>1) ORDER BY n) AS digests,
            array_agg(entry->>0 ORDER BY n) AS names, array_agg(entry->>1 ORDER BY n) AS keys
     INTO given FROM jsonb_array_elements(used::jsonb) WITH ORDINALITY AS e (entry, n);
@@ -114,10 +140,13 @@ BEGIN
     FOR item IN
         SELECT r.*, ARRAY(SELECT digests[n] FROM unnest(r.budgets) n) AS digests
         FROM jsonb_to_recordset(requests::jsonb) AS r (
-            holder bigint, job uuid, step text, budgets integer[], costs integer[], places integer[], share text)
+            holder bigint, job uuid, step text, budgets integer[], costs integer[], places integer[], share text,
+            renews boolean)
     LOOP
         holder := item.holder;
-        IF item.job IS NOT NULL THEN
+        IF item.renews THEN
+            SELECT * INTO verdict, seconds, times FROM bikesched_renew_shares(item.job, item.step, item.digests, item.costs);
+        ELSIF item.job IS NOT NULL THEN
             SELECT * INTO verdict, seconds, times FROM bikesched_request_shares(
                 node, holder, item.job, item.step, item.digests, item.costs, item.places, item.share);
         -- A reserve, from which the node serves its steps for a moment, leaves at least as much to the others.
@@ -135,10 +164,13 @@ BEGIN
         END IF;
     END LOOP;
 
-    PERFORM bikesched_serve_lines(ARRAY(
+    IF NOT bikesched_serve_unlocked_lines(ARRAY(
         SELECT DISTINCT budget FROM unnest(digests || earlier) budget
         WHERE (SELECT true FROM bikesched_limit_lines l WHERE l.blocked_on = budget LIMIT 1)
-           OR (SELECT b.ready_at IS NOT NULL FROM bikesched_budgets b WHERE b.digest = budget)));
+           OR (SELECT b.ready_at IS NOT NULL FROM bikesched_budgets b WHERE b.digest = budget)))
+    THEN
+        RAISE lock_not_available;
+    END IF;
     -- A step that has been served already need not release its job.
     RETURN QUERY
     SELECT a.key::bigint, coalesce((SELECT 'wait' FROM bikesched_limit_queue w
@@ -150,7 +182,7 @@ END $$;
 -- Frees the places that a node has on record up to the holder `newest`, apart from those that it still `holds`. A
 -- statement that the node had given up on may have been carried out after all.
 CREATE OR REPLACE FUNCTION bikesched_free_lost_places(node uuid, newest bigint, holds bigint[])
-RETURNS void LANGUAGE plpgsql :settings SET lock_timeout = '2s' AS $$
+RETURNS void LANGUAGE plpgsql :settings SET lock_timeout = '50ms' AS $$
 DECLARE
     budgets bytea[] := ARRAY(SELECT DISTINCT h.digest FROM bikesched_limit_holders h
                              WHERE h.node_id = node AND h.number <= newest AND h.number <> ALL (holds));
@@ -158,5 +190,7 @@ BEGIN
     PERFORM bikesched_lock_budgets(budgets);
     DELETE FROM bikesched_limit_holders h
     WHERE h.node_id = node AND h.number <= newest AND h.number <> ALL (holds) AND h.digest || bytea '' = ANY (budgets);
-    PERFORM bikesched_serve_lines(budgets);
+    IF NOT bikesched_serve_unlocked_lines(budgets) THEN
+        RAISE lock_not_available;
+    END IF;
 END $$;

@@ -11,7 +11,9 @@ CREATE OR REPLACE FUNCTION bikesched_budget_lock(budget bytea) RETURNS text
 IMMUTABLE RETURN 'budget ' || get_byte(budget, 0)::text;
 
 -- A transaction calls this once, so that all take their locks in the same order. It may only try for further ones.
-CREATE OR REPLACE FUNCTION bikesched_lock_budgets(budgets bytea[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Only the engine holds these, and briefly, so they are worth a longer wait than a row is.
+CREATE OR REPLACE FUNCTION bikesched_lock_budgets(budgets bytea[]) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
 DECLARE
     subject text;
 BEGIN
@@ -104,9 +106,9 @@ BEGIN
 END $$;
 
 -- Stores the limits that a node declares: a JSON array of rows of bikesched_limits. As with handlers, the node that
--- started last sets them, so that old nodes do not undo a deploy. Node ids rise with time. Without `add`, it changes
--- only those that are in use.
-CREATE OR REPLACE FUNCTION bikesched_declare_limits(node uuid, declared text, add boolean)
+-- started last sets them, so that old nodes do not undo a deploy. Node ids rise with time. A node declares its limits
+-- when it is `starting` and with each use. A use leaves a locked row to the next one.
+CREATE OR REPLACE FUNCTION bikesched_declare_limits(node uuid, declared text, starting boolean)
 RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
     new bikesched_limits;
@@ -116,13 +118,15 @@ BEGIN
         new.declared_by := node;
         SELECT * INTO old FROM bikesched_limits l WHERE l.name = new.name;
         IF NOT FOUND THEN
-            INSERT INTO bikesched_limits SELECT new.* WHERE add ON CONFLICT DO NOTHING;
+            INSERT INTO bikesched_limits SELECT new.* ON CONFLICT DO NOTHING;
         ELSIF old IS DISTINCT FROM new AND (old.declared_by <= node OR bikesched_node_is_gone(old.declared_by)) THEN
+            CONTINUE WHEN NOT starting AND EXISTS (SELECT FROM bikesched_budgets b WHERE b.name = new.name)
+                AND NOT EXISTS (SELECT FROM bikesched_limits l WHERE l.name = new.name FOR UPDATE SKIP LOCKED);
             UPDATE bikesched_limits l
             SET rate_count = new.rate_count, rate_per = new.rate_per, concurrency = new.concurrency, declared_by = node
             WHERE l.name = new.name AND l.declared_by = old.declared_by;
             -- Retention may have deleted it meanwhile.
-            INSERT INTO bikesched_limits SELECT new.* WHERE add AND NOT FOUND ON CONFLICT DO NOTHING;
+            INSERT INTO bikesched_limits SELECT new.* WHERE NOT FOUND ON CONFLICT DO NOTHING;
             old.declared_by := node;
             IF old IS DISTINCT FROM new THEN  -- those in line may fit sooner now
                 UPDATE bikesched_budgets SET ready_at = '-infinity' WHERE ctid = ANY (ARRAY(
@@ -144,9 +148,12 @@ DECLARE
 BEGIN
     due := ARRAY(SELECT budget FROM unnest(due) budget WHERE bikesched_try_lock(bikesched_budget_lock(budget)));
     due := ARRAY(SELECT b.digest FROM bikesched_budgets b WHERE b.digest = ANY (due) FOR UPDATE SKIP LOCKED);
-    DELETE FROM bikesched_limit_holders h WHERE h.digest = ANY (due) AND bikesched_node_is_gone(h.node_id);
-    DELETE FROM bikesched_limit_promises p WHERE p.digest = ANY (due) AND bikesched_promise_has_lapsed(p)
-      AND NOT EXISTS (SELECT FROM bikesched_limit_lines l WHERE l.blocked_on = p.digest);
+    DELETE FROM bikesched_limit_holders WHERE ctid = ANY (ARRAY(
+        SELECT h.ctid FROM bikesched_limit_holders h WHERE h.digest = ANY (due) AND bikesched_node_is_gone(h.node_id)
+        FOR UPDATE SKIP LOCKED));
+    DELETE FROM bikesched_limit_promises WHERE ctid = ANY (ARRAY(
+        SELECT p.ctid FROM bikesched_limit_promises p WHERE p.digest = ANY (due) AND bikesched_promise_has_lapsed(p)
+          AND NOT EXISTS (SELECT FROM bikesched_limit_lines l WHERE l.blocked_on = p.digest) FOR UPDATE SKIP LOCKED));
     DELETE FROM bikesched_budgets b
     WHERE b.digest = ANY (due) AND (b.paused_until IS NULL OR b.paused_until <= (bikesched_rate_time()).earliest)
       AND (SELECT true FROM bikesched_starts s WHERE s.digest = b.digest LIMIT 1) IS NULL

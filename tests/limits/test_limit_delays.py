@@ -1,0 +1,68 @@
+"""`Limit` beside what delays its statements and its steps: locked rows, and waits for a worker."""
+
+import asyncio
+import threading
+import time
+from itertools import pairwise
+
+import pytest
+
+from bikesched import Limit, Rate
+from tests.limits.support import results
+from tests.support.nodes import reaches
+from tests.support.waiting import until
+
+PLACE = Limit("place", concurrency=1)
+SPACED = Limit("spaced", rate=Rate(1, per=0.3))
+
+
+@pytest.mark.parametrize("table", ["budgets", "limit_holders", "limit_lines", "limit_line_budgets", "limit_queue"])
+async def test_a_locked_row_holds_up_only_the_steps_of_its_own_limit(make_node, db, table):
+    node, go, started = make_node(slots=2, poll_interval=3600), asyncio.Event(), []
+
+    async def hold() -> None:
+        started.append(True)
+        await go.wait()
+        await asyncio.sleep(0.02)
+
+    @node.handler("job")
+    async def work(job):
+        await job.step("hold", hold, limits=PLACE.of(job.payload))
+
+    await node.start()
+    touched = [await node.schedule(work, "locked")]
+    await until(lambda: started)
+    touched.append(await node.schedule(work, "locked"))
+    await reaches(touched[1], "waiting")
+    async with db.transaction():
+        assert await db.fetch(f"SELECT FROM bikesched_{table} FOR UPDATE")
+        go.set()
+        touched += await node.schedule_many(work, ["locked"] * 3)
+        await results(await node.schedule_many(work, ["free"] * 3))
+        assert (await node.health()).ok
+    await results(touched)
+    await until(lambda: db.fetchval("SELECT count(*) = 0 FROM bikesched_limit_holders"))
+
+
+@pytest.mark.parametrize("worker", ["thread", "connection"])
+async def test_steps_that_waited_for_a_worker_do_not_begin_in_one_window(make_node, db, worker):
+    node, go, begun = make_node(threads=1, transaction_connections=1), threading.Event(), []
+
+    def call(*_) -> None:
+        begun.append(time.monotonic())
+        go.wait(30)
+
+    @node.handler("job")
+    async def work(job):
+        step = job.step if worker == "thread" else job.transaction
+        # A job with another step in flight is not released while it waits for a thread.
+        await asyncio.gather(step("call", call, limits=SPACED), job.step("stay", until, go.is_set))
+
+    await node.start()
+    handles = await node.schedule_many(work, range(4))
+    await until(lambda: db.fetchval("SELECT max(total) >= 4 FROM bikesched_starts"))
+    await asyncio.sleep(0.35)  # until the last grant has left the window
+    go.set()
+    await results(handles)
+    assert len(begun) == 4
+    assert min(later - earlier for earlier, later in pairwise(begun)) > 0.1
