@@ -7,14 +7,13 @@ import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from uuid import UUID
 
 import psycopg
 from psycopg.abc import Buffer
-from psycopg.adapt import Loader
+from psycopg.adapt import AdaptersMap, Loader, Transformer
 from psycopg.pq import Format, TransactionStatus
-from psycopg.rows import dict_row
 
 from bikesched._base.errors import InvalidArgument
 from bikesched._store.adapter import Adapter, Row
@@ -42,10 +41,18 @@ class _Uuid(Loader):
 
 
 # Results come as asyncpg gives them, whatever loaders the application has registered on its connection.
-_LOADERS: list[tuple[int, Any]] = [
-    (psycopg.adapters.types[name].oid, loader)
-    for name, loader in {"text": _Text, "json": _Text, "jsonb": _JsonbText, "uuid": _Uuid}.items()
-]
+_LOADERS = AdaptersMap(psycopg.adapters)
+_LOADERS.register_loader("text", _Text)
+_LOADERS.register_loader("json", _Text)
+_LOADERS.register_loader("jsonb", _JsonbText)
+_LOADERS.register_loader("uuid", _Uuid)
+
+
+class _Loading(NamedTuple):
+    """The context in which psycopg loads a result."""
+
+    adapters: AdaptersMap
+    connection: Any
 
 
 class _PsycopgAdapter(Adapter, Generic[Driver]):
@@ -77,9 +84,11 @@ class _PsycopgAdapter(Adapter, Generic[Driver]):
 
 class AsyncAdapter(_PsycopgAdapter[psycopg.AsyncConnection[Any]]):
     async def fetch(self, sql: str, *arguments: object) -> list[Row]:
-        async with psycopg.AsyncRawCursor(self.driver, row_factory=dict_row) as cursor:
-            await cursor.execute(**_statement(cursor, sql, arguments))
-            return await cursor.fetchall()
+        async with psycopg.AsyncRawCursor(self.driver) as cursor:
+            await cursor.execute(**_statement(sql, arguments))
+            if cursor.pgresult is None:  # in a pipeline, fetching is what waits for the result
+                await cursor.fetchall()
+            return _rows(cursor)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[None]:
@@ -103,8 +112,11 @@ class BlockingAdapter(_PsycopgAdapter[psycopg.Connection[Any]]):
         self._guard = guard
 
     def rows(self, sql: str, arguments: Sequence[object]) -> list[Row]:
-        with self._guard(), psycopg.RawCursor(self.driver, row_factory=dict_row) as cursor:
-            return cursor.execute(**_statement(cursor, sql, arguments)).fetchall()
+        with self._guard(), psycopg.RawCursor(self.driver) as cursor:
+            cursor.execute(**_statement(sql, arguments))
+            if cursor.pgresult is None:  # in a pipeline, fetching is what waits for the result
+                cursor.fetchall()
+            return _rows(cursor)
 
     async def fetch(self, sql: str, *arguments: object) -> list[Row]:
         return self.rows(sql, arguments)
@@ -122,12 +134,17 @@ class BlockingAdapter(_PsycopgAdapter[psycopg.Connection[Any]]):
         self.terminate()
 
 
-def _statement(
-    cursor: psycopg.Cursor[Any] | psycopg.AsyncCursor[Any], sql: str, arguments: Sequence[object]
-) -> dict[str, Any]:
+def _rows(cursor: psycopg.Cursor[Any] | psycopg.AsyncCursor[Any]) -> list[Row]:
+    """This is cheaper than registering our loaders on each cursor."""
+    result, loader = cursor.pgresult, Transformer(_Loading(_LOADERS, cursor.connection))
+    assert result is not None
+    names = [(result.fname(column) or b"").decode() for column in range(result.nfields)]
+    loader.set_pgresult(result)
+    return loader.load_rows(0, result.ntuples, lambda values: dict(zip(names, values, strict=True)))
+
+
+def _statement(sql: str, arguments: Sequence[object]) -> dict[str, Any]:
     """Nothing is prepared, so it works through any pooler. Binary results depend on no setting, such as DateStyle."""
-    for oid, loader in _LOADERS:
-        cursor.adapters.register_loader(oid, loader)
     parameters = [None if argument is None else _as_text(argument) for argument in arguments]
     return {"query": sql, "params": parameters, "prepare": False, "binary": True}
 
@@ -136,7 +153,7 @@ def _as_text(value: object) -> str:
     """Text has no type of its own, so the server takes each argument's from the function, as it does for asyncpg."""
     if isinstance(value, str):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return "{" + ",".join(map(_as_element, value)) + "}"
     if isinstance(value, bytes):
         return "\\x" + value.hex()

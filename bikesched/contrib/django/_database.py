@@ -58,7 +58,7 @@ class DjangoDatabase(FrameworkDsn):
 
     def connection(self) -> object:
         """The calling thread's connection, for tasks."""
-        return self.open_transaction() or connections[self.alias]
+        return (len(self._aliases) > 1 and self.open_transaction()) or connections[self.alias]
 
     def _current(self) -> Dsn:
         from psycopg.conninfo import make_conninfo
