@@ -136,7 +136,7 @@ async def test_waiters_for_a_limit_read_no_dead_rows_and_wait_for_no_locked_one(
             await claim("second", None)
             return await db.fetchval("SELECT bikesched_index_reads('bikesched_rivals_pkey')") - before
 
-    await db.execute("""SET enable_seqscan = off; SET enable_bitmapscan = off;
+    await db.execute("""SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;
         INSERT INTO bikesched_handlers (name, queue, priority, concurrency) VALUES ('job', 'default', 0, 1);
         SELECT bikesched_schedule('job', queue => 'first'), bikesched_schedule('job', queue => 'second')""")
     reads = [await reads_to_take_turns() for _ in range(30)]
