@@ -127,7 +127,7 @@ async def store_emitted(session: Session, effects: Sequence[Emitted], own_transa
     if verdicts := [verdict for effect in effects for verdict in effect.verdicts]:
         await session.call("judge_attempts", *zip(*verdicts, strict=True), own_transaction)
     if items := [effect.item for effect in effects if effect.item is not None]:
-        await session.call("emit_once", *zip(*items, strict=True))
+        await session.giving_way().call("emit_once", *zip(*items, strict=True))
 
 
 async def read_streams(session: Session, wanted: Sequence[tuple[UUID, str, int]]) -> list[StreamPage]:

@@ -321,3 +321,23 @@ async def test_current_job_is_the_job_in_handlers_steps_and_threads(node):
     assert await result_of(node, handler) == [True, True]
     with pytest.raises(UsageError, match="inside a handler or a step"):
         current_job()
+
+
+async def test_a_locked_stream_delays_only_its_own_job(node, db):
+    emitted, proceed = asyncio.Queue(), asyncio.Event()
+
+    async def handler(job):
+        await job.emit("first", TOKENS, "a")
+        emitted.put_nowait(job.id)
+        await proceed.wait()
+        await job.emit("second", TOKENS, "b")
+
+    locked = await start(node, handler)
+    others = await node.schedule_many("handler", [None] * 3)
+    for _ in range(4):
+        await emitted.get()
+    async with db.transaction():
+        await db.execute("SELECT FROM bikesched_streams WHERE job_id = $1 FOR UPDATE", locked.id)
+        proceed.set()
+        await asyncio.gather(*(other.result(10) for other in others))
+    assert shown(await read(locked)) == ["a", "b"]

@@ -185,9 +185,10 @@ BEGIN
 END $$;
 
 -- Stores the items of `job.emit`. Their steps were recorded in this transaction, so their jobs are locked.
+-- After a lock timeout the node splits its batch, and sends the locked stream's item again later.
 CREATE OR REPLACE FUNCTION bikesched_emit_once(
     job_ids uuid[], streams text[], keeps integer[], steps text[], chunks text[]
-) RETURNS void LANGUAGE plpgsql :settings AS $$
+) RETURNS void LANGUAGE plpgsql :settings SET lock_timeout = '20ms' AS $$
 DECLARE
     given record;
     head bikesched_streams;
