@@ -129,6 +129,15 @@ async def test_no_further_attempt_starts_beside_an_abandoned_thread(node, gate, 
     assert "1 abandoned thread" in (await node.health()).reasons[0]
 
 
+async def keeps_its_place(node, first, calls):
+    async def abandoned():
+        return (await node.health()).reasons
+
+    await until(abandoned)
+    await asyncio.sleep(0.2)  # time for a wrong start
+    assert (calls, (await first.info()).state) == ([1], "running")
+
+
 @pytest.mark.parametrize("ending", ["cancelled", "failed"])
 @pytest.mark.parametrize("key", [None, "unique"])
 async def test_a_limit_or_a_unique_key_counts_a_thread_until_it_ends(node, gate, monkeypatch, ending, key):
@@ -145,13 +154,7 @@ async def test_a_limit_or_a_unique_key_counts_a_thread_until_it_ends(node, gate,
     second = await node.schedule(one, 2, unique_key=key)
     if ending == "cancelled":
         await first.cancel()
-
-    async def abandoned():
-        return (await node.health()).reasons
-
-    await until(abandoned)
-    await asyncio.sleep(0.2)  # time for a wrong start
-    assert (calls, (await first.info()).state) == ([1], "running")
+    await keeps_its_place(node, first, calls)
     gate.set()
     await second.result(20)
     assert (await first.info()).state == ending
@@ -168,13 +171,7 @@ async def test_a_cancelled_job_keeps_its_place_until_the_thread_of_its_step_ends
     first, second = await node.schedule_many(one, [1, 2])
     await until(lambda: calls)
     await first.cancel()
-
-    async def abandoned():
-        return (await node.health()).reasons
-
-    await until(abandoned)
-    await asyncio.sleep(0.2)  # time for a wrong start
-    assert (calls, (await first.info()).state) == ([1], "running")
+    await keeps_its_place(node, first, calls)
     if forced:
         await first.cancel(compensate=False)
         await reaches(first, "cancelled")
