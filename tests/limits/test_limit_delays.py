@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from collections import defaultdict
 from itertools import pairwise
 
 import pytest
@@ -66,3 +67,37 @@ async def test_steps_that_waited_for_a_worker_do_not_begin_in_one_window(make_no
     await results(handles)
     assert len(begun) == 4
     assert min(later - earlier for earlier, later in pairwise(begun)) > 0.1
+
+
+async def test_room_is_lent_while_its_step_finds_no_slot_and_that_step_is_then_first(make_node, db):
+    node, order, gates = make_node(), [], defaultdict(asyncio.Event)
+
+    async def hold(label) -> None:
+        order.append(label)
+        await gates[label].wait()
+
+    async def work(job):
+        await job.step("hold", hold, job.payload, limits=None if job.payload == "hog" else PLACE)
+
+    async def schedule(name, label, state):
+        await reaches(handle := await node.schedule(name, label), state)
+        return handle
+
+    node.handler("wide")(work)
+    node.handler("narrow", concurrency=1)(work)
+    await node.start()
+    await node.schedule("wide", "holder")
+    await until(lambda: order)
+    stuck = await schedule("narrow", "stuck", "waiting")
+    await schedule("narrow", "hog", "running")
+    behind = [await schedule("wide", label, "waiting") for label in ("borrower", "last")]
+    gates["holder"].set()
+    await reaches(stuck, "scheduled")
+    await db.execute("UPDATE bikesched_limit_promises SET at = at - interval '5 s'")
+    await until(lambda: "borrower" in order)
+    gates["hog"].set()
+    await reaches(stuck, "waiting")
+    for label in ("borrower", "stuck", "last"):
+        gates[label].set()
+    await results([stuck, *behind])
+    assert order == ["holder", "hog", "borrower", "stuck", "last"]

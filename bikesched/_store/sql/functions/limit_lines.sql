@@ -126,6 +126,8 @@ BEGIN
         pending := array_remove(pending, budget);
         DELETE FROM bikesched_limit_holders h WHERE h.digest = budget AND bikesched_node_is_gone(h.node_id);
         DELETE FROM bikesched_limit_promises p WHERE p.digest = budget AND bikesched_promise_has_lapsed(p);
+        UPDATE bikesched_limit_promises p SET cost = 0, places = 0, arrival = p.arrival + bikesched_front_of_line()
+        WHERE p.digest = budget AND bikesched_promise_is_idle(p);
         LOOP
             chosen := bikesched_next_line(budget);
             line := chosen.next;
@@ -205,7 +207,7 @@ DECLARE
     ready timestamptz;
 BEGIN
     IF seconds > 2 AND (SELECT true FROM bikesched_limit_promises p WHERE p.digest = budget LIMIT 1) THEN
-        seconds := 2;  -- it may lapse
+        seconds := 2;  -- it may lapse, or become idle
     END IF;
     ready := CASE WHEN seconds = 'Infinity' THEN 'infinity' WHEN seconds = 0 THEN '-infinity'
                   ELSE bikesched_after(steady, seconds) END;

@@ -27,7 +27,11 @@ BEGIN
                  AND p.places >= places[array_position(budgets, p.digest)]
            ) = cardinality(budgets)
     INTO arrival, promised FROM bikesched_limit_promises p WHERE p.job_id = job AND p.step = step_name;
-    IF arrival IS NOT NULL AND NOT promised THEN
+    IF arrival = bikesched_front_of_line() THEN  -- a renewal was cut short, and no two steps in line may share an arrival
+        DELETE FROM bikesched_limit_promises p WHERE p.job_id = job AND p.step = step_name;
+        arrival := NULL;
+        promised := false;
+    ELSIF arrival IS NOT NULL AND NOT promised THEN
         DELETE FROM bikesched_limit_promises p WHERE p.job_id = job AND p.step = step_name;
     END IF;
 
@@ -76,7 +80,8 @@ BEGIN
         verdict := 'soon';
         seconds := least(seconds, 1);  -- it asks again before the promise lapses
         INSERT INTO bikesched_limit_promises
-        SELECT job, step_name, share.budget, 0, (bikesched_rate_time()).latest, share.cost, 0, false
+        SELECT job, step_name, share.budget, bikesched_front_of_line(), (bikesched_rate_time()).latest,
+               share.cost, 0, false
         FROM unnest(budgets, costs) AS share (budget, cost);
     ELSE
         verdict := 'granted';

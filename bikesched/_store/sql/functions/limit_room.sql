@@ -105,6 +105,18 @@ BEGIN
         FROM bikesched_jobs j WHERE j.id = promise.job_id);
 END $$;
 
+-- The `arrival` of a promise that goes before all others. Adding it to a step's own moves the step to the front.
+CREATE OR REPLACE FUNCTION bikesched_front_of_line() RETURNS bigint IMMUTABLE RETURN -(1::bigint << 62);
+
+-- Whether a promise has kept room idle for five seconds, because its job has found no slot. The room is then lent to
+-- others, and the step gets a negative `arrival`: it is first when it comes, and its room is not lent again.
+CREATE OR REPLACE FUNCTION bikesched_promise_is_idle(promise bikesched_limit_promises)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN NOT promise.kept AND promise.arrival > 0 AND bikesched_seconds(promise.at, bikesched_steady_earliest()) > 5
+       AND (SELECT j.lane IS NOT NULL FROM bikesched_jobs j WHERE j.id = promise.job_id);
+END $$;
+
 -- Stores the limits that a node declares: a JSON array of rows of bikesched_limits. As with handlers, the node that
 -- started last sets them, so that old nodes do not undo a deploy. Node ids rise with time. A node declares its limits
 -- when it is `starting` and with each use. A use leaves a locked row to the next one.
