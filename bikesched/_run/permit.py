@@ -14,8 +14,8 @@ from uuid import UUID
 from bikesched._model.shared_limits import Limit, Need
 from bikesched._run.branches import Branches
 from bikesched._run.node_context import NodeContext
+from bikesched._store.limit_batches import Asker, Charge, Grant, Places
 from bikesched._store.limit_reserves import Reserve
-from bikesched._store.limits import Asker, Charge, Grant, Places
 
 # A window allows for this much time between a grant and its call: see bikesched_rate_span.
 LATE_SHARE, LATEST = 1 / 25, 0.1

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from bikesched._model.shared_limits import Limit, Need
-from bikesched._store.limits import Charge, Grant, LimitStore, Places, Refusal
+from bikesched._store.limit_batches import Charge, Grant, Places, Refusal
+from bikesched._store.limits import LimitStore
 
 PERIOD = 0.25  # seconds that a reserve lasts at most, and over which demand is measured
 BUSY_FROM = 16  # attempts in a period

@@ -4,105 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import json
 import time
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from itertools import count
-from typing import Literal, NamedTuple
 from uuid import UUID
-
-from pydantic_core import to_json
 
 from bikesched._base.arguments import MAX_INT
 from bikesched._base.retries import Retries
 from bikesched._base.tasks import spawn
 from bikesched._model.shared_limits import Declaration, Limit, Need
+from bikesched._store.limit_batches import (
+    Asker,
+    Batch,
+    Charge,
+    Grant,
+    Places,
+    Refusal,
+    Request,
+    Statement,
+    declared_json,
+)
 from bikesched._store.pool import KeyBusy, Pool
 from bikesched._store.session import Session
 
 MAX_REQUESTS = 200  # in one statement, which holds its limits' locks
 SERVED_AT_ONCE = 200
 LOCKED_PAUSE = 1.0  # seconds until what met a locked row is tried again
-
-
-@dataclass(slots=True, eq=False)
-class Charge:
-    """An entry in a rate's window. Change `amount` or set `late`, and have `LimitStore.amend` store that."""
-
-    limit: Limit
-    amount: int
-    stored: int
-    at: datetime | None
-    late: bool = False  # the calls were made after `at`, so the entry must move to the present
-
-
-@dataclass(slots=True, eq=False)
-class Places:
-    """What one request holds of its limits' concurrency. `count` only falls, and at 0 all are free."""
-
-    number: int
-    limits: list[Limit]
-    count: int
-
-
-@dataclass(slots=True)
-class Grant:
-    charges: list[Charge]
-    places: Places | None
-    asked_at: float  # on the monotonic clock; its charges are dated no earlier
-
-
-class Refusal(NamedTuple):
-    """See `bikesched_request_shares`. `locked`: another transaction holds a row that the request needs."""
-
-    verdict: Literal["wait", "soon", "unfit", "locked"]
-    seconds: float
-
-
-class Asker(NamedTuple):
-    job: UUID
-    step: str
-    share: str | None = None  # the group of a fair handler, which takes turns with others
-    renews: bool = False  # see `bikesched_renew_shares`
-
-
-class _Request(NamedTuple):
-    number: int
-    asker: Asker | None  # None for a reserve
-    needs: list[Need]
-    answer: asyncio.Future[Grant | Refusal]
-
-
-@dataclass(slots=True)
-class _Batch:
-    stored: asyncio.Future[None]
-    requests: list[_Request] = field(default_factory=list)
-    places: set[Places] = field(default_factory=set)
-    charges: set[Charge] = field(default_factory=set)
-    overdrafts: dict[Limit, int] = field(default_factory=dict)
-    pauses: list[tuple[Limit, float | datetime]] = field(default_factory=list)
-    audit: bool = False
-    resent: bool = False  # an earlier try may have committed
-
-    def parts(self) -> list[_Batch]:
-        """A batch for each set of limits that this one concerns. Those with pauses come first."""
-        parts: dict[frozenset[Limit], _Batch] = defaultdict(lambda: _Batch(self.stored, resent=self.resent))
-        for pause in self.pauses:
-            parts[frozenset(pause[:1])].pauses.append(pause)
-        for limit, amount in self.overdrafts.items():
-            parts[frozenset([limit])].overdrafts[limit] = amount
-        for charge in self.charges:
-            parts[frozenset([charge.limit])].charges.add(charge)
-        for places in self.places:
-            parts[frozenset(places.limits)].places.add(places)
-        for request in self.requests:
-            parts[frozenset(need.limit for need in request.needs)].requests.append(request)
-        if self.audit:
-            parts[frozenset()].audit = True
-        return list(parts.values())
 
 
 class LimitStore:
@@ -115,13 +42,13 @@ class LimitStore:
         self._loop = asyncio.get_running_loop()
         self._numbers = count(1)
         self._held: set[int] = set()  # the numbers of the requests that hold places
-        self._next: _Batch | None = None
+        self._next: Batch | None = None
         self._sender: asyncio.Task[None] | None = None
         self._closed = False
 
     def request(self, asker: Asker | None, needs: list[Need]) -> asyncio.Future[Grant | Refusal]:
         """All of the needs or none. If the future is cancelled, what it would have been given is given back."""
-        request = _Request(next(self._numbers), asker, needs, self._loop.create_future())
+        request = Request(next(self._numbers), asker, needs, self._loop.create_future())
         self._batch().requests.append(request)
         return request.answer
 
@@ -160,9 +87,9 @@ class LimitStore:
             sender.cancel()
             await asyncio.wait([sender])
 
-    def _batch(self) -> _Batch:
+    def _batch(self) -> Batch:
         if self._next is None:
-            self._next = _Batch(self._loop.create_future())
+            self._next = Batch(self._loop.create_future())
             if self._sender is None and not self._closed:
                 self._sender = spawn(self._keep_sending(), contextvars.Context())
         return self._next
@@ -183,13 +110,13 @@ class LimitStore:
         finally:
             self._sender = None
 
-    def _put_off(self, part: _Batch) -> None:
+    def _put_off(self, part: Batch) -> None:
         """A locked row must hold up neither the node's other limits nor its slots, so no run waits for this part."""
         for request in part.requests:
             self._answer(request, Refusal("locked", LOCKED_PAUSE), 0)
         self._loop.call_later(LOCKED_PAUSE, self._send_again, part)
 
-    def _send_again(self, part: _Batch) -> None:
+    def _send_again(self, part: Batch) -> None:
         for places in part.places:
             self.free(places)
         for charge in part.charges:
@@ -203,9 +130,9 @@ class LimitStore:
         if part.resent:
             self._batch().resent = True
 
-    async def _send(self, batch: _Batch) -> bool:
+    async def _send(self, batch: Batch) -> bool:
         """False if it met a locked row, and so did nothing."""
-        statement, sent_at = _Statement(batch, self._numbers), time.monotonic()
+        statement, sent_at = Statement(batch, self._numbers), time.monotonic()
 
         async def send(session: Session) -> dict[int, Refusal | list[datetime | None]]:
             batch.resent |= session.resent
@@ -248,14 +175,14 @@ class LimitStore:
     def _audit(self) -> None:
         self._batch().audit = True
 
-    def _answer(self, request: _Request, answer: Refusal | list[datetime | None], sent_at: float) -> None:
+    def _answer(self, request: Request, answer: Refusal | list[datetime | None], sent_at: float) -> None:
         result = answer if isinstance(answer, Refusal) else self._grant(request, answer, sent_at)
         if not request.answer.done():
             request.answer.set_result(result)
         elif isinstance(result, Grant):
             self.give_back(result)
 
-    def _grant(self, request: _Request, times: list[datetime | None], sent_at: float) -> Grant:
+    def _grant(self, request: Request, times: list[datetime | None], sent_at: float) -> Grant:
         needs, places = request.needs, None
         if holding := [need for need in needs if need.places]:
             self._held.add(request.number)
@@ -264,66 +191,9 @@ class LimitStore:
         return Grant(charges, places, sent_at)
 
 
-class _Statement:
-    """A batch as `bikesched_use_limits` takes it. It is fixed before the first try, since steps go on."""
-
-    def __init__(self, batch: _Batch, numbers: count[int]) -> None:
-        self._positions: dict[Limit, int] = {}
-        position = self._position
-        self.requests = [request for request in batch.requests if not request.answer.done()]
-        self.freed = {places.number for places in batch.places if not places.count}
-        self.amended: list[tuple[Charge, int, int | None]] = []  # with its new amount, and its number if it moves
-        self._holds = [{"holder": places.number, "places": places.count} for places in batch.places]
-        for limit in (limit for places in batch.places for limit in places.limits):
-            position(limit)
-        self._charges: list[object] = [
-            {"budget": position(limit), "amount": amount} for limit, amount in batch.overdrafts.items()
-        ]
-        self._refunds: list[object] = []
-        for charge in batch.charges:
-            budget, number = position(charge.limit), next(numbers) if charge.late else None
-            refund = charge.stored if charge.late else charge.stored - charge.amount
-            self._refunds.append({"budget": budget, "at": charge.at, "amount": refund})
-            if charge.late:
-                self._charges.append({"budget": budget, "amount": charge.amount, "holder": number})
-            self.amended.append((charge, charge.amount, number))
-            charge.late = False
-        self._pauses = [
-            {"budget": position(limit), "at" if isinstance(until, datetime) else "delay": until}
-            for limit, until in batch.pauses
-        ]
-        self._asked = [
-            {
-                "holder": request.number,
-                "budgets": [position(need.limit) for need in request.needs],
-                "costs": [need.cost for need in request.needs],
-                "places": [need.places for need in request.needs],
-                **(request.asker._asdict() if request.asker else {}),
-            }
-            for request in self.requests
-        ]
-
-    def arguments(self, resent: bool) -> list[str]:
-        """If an earlier try has committed, a second charge only wastes room, but a second refund would overfill."""
-        holds, refunds = self._holds, self._refunds
-        if resent:
-            holds, refunds = holds + [{"holder": request.number, "places": 0} for request in self.requests], []
-        used = [(limit.name, limit.key) for limit in self._positions]
-        declared = {limit._declaration for limit in self._positions}
-        parts = used, holds, refunds, self._charges, self._pauses, self._asked
-        return [_declared(declared), *(to_json(part).decode() for part in parts)]
-
-    def _position(self, limit: Limit) -> int:
-        return self._positions.setdefault(limit, len(self._positions) + 1)
-
-
-def _declared(declarations: Iterable[Declaration]) -> str:
-    return json.dumps([asdict(each) for each in declarations], ensure_ascii=False)
-
-
 async def declare_limits(session: Session, node_id: UUID, declarations: list[Declaration]) -> None:
     """Store what a starting node declares, so that it binds older nodes and the steps that wait."""
-    await session.call("declare_limits", node_id, _declared(declarations), True)
+    await session.call("declare_limits", node_id, declared_json(declarations), True)
 
 
 async def serve_limits(session: Session, look_for_stuck: bool) -> float | None:

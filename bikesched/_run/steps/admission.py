@@ -16,7 +16,7 @@ from bikesched._run.protocols import StepContext
 from bikesched._run.step import Step
 from bikesched._run.steps.timed_call import TimedCall
 from bikesched._run.workers.threads import Caller
-from bikesched._store.limits import Asker, Grant, Refusal
+from bikesched._store.limit_batches import Asker, Grant, Refusal
 from bikesched._store.steps import StepWrite
 
 logger = logging.getLogger("bikesched")
