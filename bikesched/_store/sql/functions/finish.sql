@@ -19,11 +19,7 @@ BEGIN
             (run_at, gate, lane, wake_at) = (
             SELECT at, next_gate,
                    CASE WHEN next_gate IS NULL AND at <= moment
-                        THEN bikesched_lane_for(
-                            bikesched_next_lane(j.name, j.queue, j.priority, j.begun, j.crashes,
-                                                j.new_attempt AND j.ending IS NULL),
-                            j.priority, j.group_digest,
-                            j.name = ANY (ARRAY(SELECT h.name FROM bikesched_fair_handlers() h))) END,
+                        THEN bikesched_lane_for(next_lane, j.priority, j.group_digest, fair) END,
                    least(CASE WHEN at > moment AND NOT stays_due THEN at END, j.start_by)
             -- A job that was due and waited for its group stays due, even if the clock has stepped back.
             FROM (SELECT least(coalesce(given.at, j.run_at, moment), CASE WHEN granted IN ('group', 'rate') THEN moment END),
@@ -34,8 +30,13 @@ BEGIN
                               WHEN granted IS NULL AND j.new_attempt AND j.group_digest IS NOT NULL AND j.ending IS NULL
                                    AND coalesce(given.at, j.run_at, moment) <= moment
                               THEN (SELECT 'rate' FROM bikesched_handlers h
-                                    WHERE h.name = j.name AND h.group_rate_count IS NOT NULL) END
-            ) AS next (at, stays_due, next_gate))
+                                    WHERE h.name = j.name AND h.group_rate_count IS NOT NULL) END,
+                         bikesched_next_lane(j.name, j.queue, j.priority, j.begun, j.crashes,
+                                             j.new_attempt AND j.ending IS NULL),
+                         j.group_digest IS NOT NULL
+                         AND j.name = ANY (ARRAY(SELECT h.name FROM bikesched_fair_handlers() h))
+                  OFFSET 0  -- so that each is computed once
+            ) AS next (at, stays_due, next_gate, next_lane, fair))
         FROM unnest(ids, due) AS given (id, at)
         WHERE j.id = ANY (ARRAY[given.id])
         RETURNING j.id, j.lane, j.priority, j.run_at, j.wake_at, j.gate, j.group_digest
