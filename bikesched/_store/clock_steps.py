@@ -9,7 +9,6 @@ from typing import NamedTuple
 from bikesched._store.session import Session
 
 TOLERANCE = 0.1  # seconds that a statement may take to reach the database, beyond the usual round trip
-LONGEST_DELAY = 2.0  # seconds: a statement that seems to have taken longer shows a step forward
 SETTLING_TIME = 60.0  # seconds for which a new node gives way to one that disagrees with its first reading
 
 
@@ -29,9 +28,9 @@ class DatabaseClock:
     async def read(self, session: Session) -> bool:
         """Compare the database's clock with the node's. Returns whether it has stepped since the last reading."""
         before = self._reading
-        for longest_delay in (LONGEST_DELAY, 0):  # a delay is unlikely to happen twice, but a step stays
+        for confirming in (False, True):  # a delay is unlikely to happen twice, but a step stays
             sent = time.monotonic()
-            [row] = await session.call("check_clock", *self.expected(longest_delay))
+            [row] = await session.call("check_clock", *self.expected(confirming))
             answered = time.monotonic()
             if not row["doubt"]:
                 break
@@ -44,11 +43,12 @@ class DatabaseClock:
         self._reading = _Reading(row["steady"], lead, round_trip, row["step"], row["clock_offset"])
         return before is not None and abs(before.offset - row["clock_offset"]) > TOLERANCE
 
-    def expected(self, longest_delay: float = LONGEST_DELAY) -> tuple[object, ...]:
+    def expected(self, confirming: bool = False) -> tuple[object, ...]:
         """The arguments of `bikesched_check_clock`, for a statement that is sent now."""
         if (reading := self._reading) is None:
             return None, None, None, None, None
         now = time.monotonic()
         earliest = now + reading.lead
         last_read = reading.steady if now < self._settled_at else None
-        return earliest, earliest + 2 * reading.round_trip + TOLERANCE, reading.step, last_read, longest_delay
+        latest = earliest + 2 * reading.round_trip + TOLERANCE
+        return earliest, latest, reading.step, last_read, None if confirming else reading.offset

@@ -162,3 +162,16 @@ async def test_a_statement_that_comes_to_a_rate_without_checking_the_clock_is_se
     for _ in range(10):
         await (await node.schedule(nothing)).result(20)
     assert 1 <= len(refusals) <= 4
+
+
+async def test_a_provider_that_keeps_saying_now_gets_a_pause(app, harness):
+    tries = []
+
+    @app.handler("job")
+    async def ask(job):
+        tries.append(await elapsed(harness, 1))
+        raise RetryAfter(20 if len(tries) == 1 else 0)
+
+    await app.schedule("job")
+    await harness.advance(22.5)
+    assert tries == [0, 20, 21, 22]

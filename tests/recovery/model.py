@@ -183,9 +183,16 @@ class Order:
         try:
             await self._handle.retry()
         except RetryRefused as refusal:
-            later = self._chance.choice(["keep", "redo"])
-            self._ask_for(f"RETRY later={later} after: {refusal}", {False} if later == "redo" else set())
+            await self._retry_after(refusal, self._chance.choice(["keep", "redo"]))
+
+    async def _retry_after(self, refusal, later):
+        self._ask_for(f"RETRY later={later} after: {refusal}", {False} if later == "redo" else set())
+        try:
             await self._handle.retry(later=later)
+        except RetryRefused as again:
+            if later == "redo" or "left work done. Pass later='redo'" not in str(again):
+                raise
+            await self._retry_after(again, "redo")  # children that were undone in part cannot be kept
 
     async def _resolve(self, name):
         """The operator looks the step's key up at the provider, and tells the truth."""

@@ -231,6 +231,12 @@ async def test_steady_time_ignores_steps_however_they_meet_the_nodes(server, pro
     )
     assert late.timestamp() >= expected[0] + 0.45
 
+    steps = await db.fetch("TABLE bikesched_clock_steps")
+    earliest, latest, *rest = old.expected()  # a node was frozen for a minute just before it sent a statement
+    check = "SELECT bikesched_steady_latest() FROM bikesched_check_clock($1, $2, $3, $4, $5)"
+    assert (await db.fetchval(check, earliest - 60, latest - 60, *rest)).timestamp() >= earliest
+    assert await db.fetch("TABLE bikesched_clock_steps") == steps
+
 
 async def test_only_a_silence_that_another_node_has_timed_makes_a_node_dead(server, make_node, db, dsn):
     await make_node(node_timeout=600).start()

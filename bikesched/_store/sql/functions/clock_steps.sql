@@ -41,12 +41,13 @@ CREATE OR REPLACE FUNCTION bikesched_steady_latest() RETURNS timestamptz RETURN 
 
 -- Sets steady time for this statement. The node expects it to have begun between `earliest` and `latest`, in seconds
 -- of the epoch, or passes NULL if it has just started. `known_step` is the last step that it has seen recorded.
--- A statement that was held up on its way looks like a step forward. Up to `longest_delay` it is left in `doubt`.
+-- A statement that was held up on its way looks like a step forward. So that is left in `doubt`, unless the
+-- node has confirmed it with a second statement.
 -- Returns the steady time at which the statement began. A later reading could include a step that was not checked.
 CREATE OR REPLACE FUNCTION bikesched_check_clock(
     earliest double precision, latest double precision, known_step bigint,
     last_read double precision,  -- only of a node that started lately, and may have taken a stepped clock for steady
-    longest_delay double precision,
+    confirmed_offset double precision,  -- the offset at the node's last reading; NULL in that second statement
     OUT steady double precision, OUT doubt double precision, OUT step bigint, OUT clock_offset double precision
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -64,9 +65,10 @@ BEGIN
         NULL;  -- as expected
     ELSIF step <> known_step AND (newest.steady > latest OR newest.steady < last_read - 0.1) THEN
         NULL;  -- the node that recorded it keeps another time than this one, which gives way so that they agree
-    ELSIF steady - earliest BETWEEN 0 AND longest_delay THEN
+    ELSIF steady > earliest AND began - confirmed_offset NOT BETWEEN earliest - 0.02 AND latest THEN
         doubt := steady - earliest;
         steady := earliest;
+        PERFORM bikesched_notify('clock') WHERE doubt > 1;  -- rates stall until a node has looked
     ELSE
         steady := earliest;
         clock_offset := began - earliest;

@@ -11,7 +11,9 @@ DECLARE
         SELECT r.since FROM bikesched_retry_afters r WHERE r.job_id = job AND r.step = step_name AND NOT first
            AND r.progress = progress_now AND r.attempt >= attempt_now);
 BEGIN
-    delay := greatest(coalesce(delay, bikesched_seconds(moment, until)), 0);
+    -- A provider that keeps answering "now" must not be called without pause for a day.
+    delay := greatest(coalesce(delay, bikesched_seconds(moment, until)), 0,
+                      least(coalesce(bikesched_seconds(began, moment), 0) / 10, 1));
     uses_attempt := coalesce(began <= moment - interval '1 day', false);
     IF (began IS NULL OR uses_attempt) AND EXISTS (SELECT FROM bikesched_jobs j WHERE j.id = job) THEN
         INSERT INTO bikesched_retry_afters
