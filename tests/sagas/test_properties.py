@@ -101,7 +101,7 @@ async def launch(node, interpreter, seed):
 
 
 async def all_end(db):
-    live = "SELECT reference, state, gate, ending, awaiting FROM bikesched_jobs WHERE ended_at IS NULL"
+    live = "SELECT reference, state, gate, ending, awaiting, divergence FROM bikesched_jobs WHERE ended_at IS NULL"
     try:
         await until(lambda: db.fetchval(f"SELECT NOT EXISTS ({live})"), 50)
     except AssertionError:

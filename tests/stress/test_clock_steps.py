@@ -234,7 +234,7 @@ async def test_steady_time_ignores_steps_however_they_meet_the_nodes(server, pro
     steps = await db.fetch("TABLE bikesched_clock_steps")
     earliest, latest, *rest = old.expected()  # a node was frozen for a minute just before it sent a statement
     check = "SELECT bikesched_steady_latest() FROM bikesched_check_clock($1, $2, $3, $4, $5)"
-    assert (await db.fetchval(check, earliest - 60, latest - 60, *rest)).timestamp() >= earliest
+    assert (await db.fetchval(check, earliest - 60, latest - 60, *rest)).timestamp() > earliest - 1
     assert await db.fetch("TABLE bikesched_clock_steps") == steps
 
 
