@@ -52,7 +52,7 @@ class Backend(BaseTaskBackend):
             at=run_after,
             group=group and group(*payload["args"], **payload["kwargs"]),
             reference=None if job.name == task.module_path else task.module_path,
-            connection=database.connection(),
+            connection=database.for_writing(),
         )
         result: TaskResult[Any] = TaskResult(
             task=task,
@@ -76,7 +76,7 @@ class Backend(BaseTaskBackend):
             job_id = UUID(str(result_id))
         except ValueError:
             raise TaskResultDoesNotExist(result_id) from None
-        job = read_job(bikesched, job_id, database.connection())
+        job = read_job(bikesched, job_id, database.for_reading())
         if job is None or not is_task(job.info.name):
             raise TaskResultDoesNotExist(result_id)
         return result_of(job)

@@ -8,11 +8,13 @@ from typing import Any
 from django.core import mail
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
+from django.utils.asyncio import async_unsafe
 
 from bikesched import InvalidArgument, UsageError
 from bikesched._app.frameworks import FrameworkDsn
 from bikesched._store.django_connections import check_driver
 from bikesched._store.dsn import Dsn, parse_dsn
+from bikesched.contrib.django._transactions import connections_around_calling_loop
 
 
 class DjangoDatabase(FrameworkDsn):
@@ -48,17 +50,34 @@ class DjangoDatabase(FrameworkDsn):
             )
         return self.url()
 
+    @async_unsafe("A blocking call of bikesched cannot join atomic() from async code. Wrap it in sync_to_async")
     def open_transaction(self) -> object:
-        """The calling thread's connection, if what is written on it is not committed at once."""
-        for alias in self._aliases:
-            connection = connections[alias]
-            if connection.in_atomic_block or (alias == self.alias and not _autocommits(connection)):
-                return connection
+        """The calling thread's connection, if what is written on it is not committed at once.
+
+        Raises `UsageError` if the call is inside a transaction that it cannot join.
+        """
+        if (connection := self._own_transaction()) is not None:
+            return connection
+        for connection in map(connections_around_calling_loop().get, self._aliases):
+            if connection is not None and self._is_in_transaction(connection):
+                raise UsageError(
+                    f"this call comes from an event loop that runs inside a transaction on {connection.alias!r}, "
+                    "and a rollback would not undo it. Use async_to_sync in place of asyncio.run, or call enqueue()"
+                )
         return None
 
-    def connection(self) -> object:
+    def for_writing(self) -> object:
         """The calling thread's connection, for tasks."""
-        return (len(self._aliases) > 1 and self.open_transaction()) or connections[self.alias]
+        return self.open_transaction() or connections[self.alias]
+
+    def for_reading(self) -> object:
+        return self._own_transaction() or connections[self.alias]
+
+    def _own_transaction(self) -> object:
+        return next(filter(self._is_in_transaction, map(connections.__getitem__, self._aliases)), None)
+
+    def _is_in_transaction(self, connection: Any) -> bool:
+        return connection.in_atomic_block or (connection.alias == self.alias and not _autocommits(connection))
 
     def _current(self) -> Dsn:
         from psycopg.conninfo import make_conninfo

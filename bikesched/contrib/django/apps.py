@@ -12,10 +12,12 @@ class BikeschedConfig(AppConfig):
     label = "bikesched"
 
     def ready(self) -> None:
-        from bikesched.contrib.django import _discovery, _orm, _tables
+        from bikesched.contrib.django import _discovery, _orm, _tables, _transactions
 
         pre_migrate.connect(_tables.create_or_upgrade, self)
         post_migrate.connect(_tables.empty_after_test, self)
         connection_created.connect(_tables.disconnect_before_drop)
         connection_created.connect(_orm.track)
+        connection_created.connect(_transactions.remember_connections)
+        _transactions.remember_connections()  # an earlier app may have connected
         _discovery.discover()

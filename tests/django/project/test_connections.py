@@ -1,10 +1,13 @@
 """Transactions, the ORM's connections in a worker, and the test's database."""
 
+import asyncio
 import gc
 import threading
 from contextlib import suppress
 
 import pytest
+from asgiref.sync import async_to_sync, sync_to_async
+from django.core.exceptions import SynchronousOnlyOperation
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 from library import jobs, tasks
@@ -49,6 +52,35 @@ def test_they_join_atomic_on_another_alias_of_the_same_database():
         write_one_of_each("rolled back")
         transaction.set_rollback(True, "twin")
     assert bikesched.sync.admin.jobs().items == []
+
+
+async def blocking_in_a_coroutine():
+    bikesched.sync.schedule("plain")
+
+
+@pytest.mark.parametrize(
+    "call", [lambda: tasks.echo.aenqueue(), lambda: sync_to_async(bikesched.sync.schedule)("plain")]
+)
+def test_async_code_inside_atomic_joins_it_or_is_refused(transactional_db, call):
+    async def run():
+        await call()
+
+    with transaction.atomic():
+        async_to_sync(run)()
+        with pytest.raises(UsageError, match="inside a transaction on 'default'"):
+            asyncio.run(run())
+        with pytest.raises(SynchronousOnlyOperation, match="sync_to_async"):
+            asyncio.run(blocking_in_a_coroutine())
+        with pytest.raises(SynchronousOnlyOperation, match="sync_to_async"):
+            async_to_sync(blocking_in_a_coroutine)()
+        transaction.set_rollback(True)
+    assert bikesched.sync.admin.jobs().items == []
+    with asyncio.Runner() as runner:  # one loop, first outside a transaction and then inside one
+        runner.run(run())
+        with transaction.atomic(), pytest.raises(UsageError, match="async_to_sync"):
+            runner.run(run())
+        runner.run(sync_to_async(lambda: connection.close())())
+    assert len(bikesched.sync.admin.jobs().items) == 1
 
 
 @pytest.mark.parametrize("how", ["atomic", "autocommit", "BEGIN"])
