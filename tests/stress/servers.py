@@ -1,6 +1,7 @@
 """The servers of a run. Each is a child of this process, listens on loopback only, and stops with its `with` block."""
 
 import asyncio
+import atexit
 import os
 import secrets
 import shutil
@@ -94,17 +95,30 @@ class Server:
 class Postgres(Server):
     """Durability is at its defaults. BIKESCHED_POSTGRES_BIN chooses the version."""
 
+    _initialized = None
+
     @classmethod
     @asynccontextmanager
     async def fresh(cls):
-        async with cls(secrets.token_hex(16)) as server:
-            # md5, because a SCRAM handshake for each of thousands of connections is CPU that the nodes need.
-            options = ["-U", "postgres", "-A", "md5", "--pwfile", server._write("password", server.password)]
-            await server._run(server._program("initdb"), *options, "-E", "UTF8", "--no-locale", "-N", server.data)
+        pristine = await Postgres._pristine()
+        async with cls(pristine.password) as server:
+            await server._run("cp", "-Rp", pristine.data, server.data)
             await server.start()
             await server.execute(f"CREATE ROLE app LOGIN PASSWORD '{server.password}'")
             await server.execute("GRANT CREATE ON DATABASE postgres TO app")
             yield server
+
+    @staticmethod
+    async def _pristine():
+        """A server that is never started. Copying its data is quicker than initdb."""
+        if Postgres._initialized is None:
+            server = Postgres(secrets.token_hex(16))
+            atexit.register(shutil.rmtree, server.folder)
+            # md5, because a SCRAM handshake for each of thousands of connections is CPU that the nodes need.
+            options = ["-U", "postgres", "-A", "md5", "--pwfile", server._write("password", server.password)]
+            await server._run(server._program("initdb"), *options, "-E", "UTF8", "--no-locale", "-N", server.data)
+            Postgres._initialized = server
+        return Postgres._initialized
 
     @asynccontextmanager
     async def synchronous_standby(self):

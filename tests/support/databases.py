@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from bikesched._store.dsn import parse_dsn
 
 # The folders with tests of what a node does on an empty database.
 INSTALLING = {"app", "cli", "integrations", "node", "store", "stress", "upgrade"}
+MEMORY = "/dev/shm"
 
 
 def dsn_with(dsn, **changes):
@@ -34,13 +36,21 @@ async def execute(dsn, statement):
         await connection.close()
 
 
+def _in_memory():
+    """A folder in memory, if there is a large one. A disk is slow to make and drop each database's 500 files."""
+    return MEMORY if os.path.isdir(MEMORY) and shutil.disk_usage(MEMORY).free > 6 * 2**30 else None
+
+
 @pytest.fixture(scope="session")
 def server_dsn():
     """The server in BIKESCHED_TEST_DSN, or an embedded one. Each xdist worker has its own."""
     if configured := os.environ.get("BIKESCHED_TEST_DSN"):
         yield dsn_with(configured)
         return
-    with tempfile.TemporaryDirectory(prefix="bikesched-tests-") as folder, Embedded(folder).running_sync() as dsn:
+    with (
+        tempfile.TemporaryDirectory(prefix="bikesched-tests-", dir=_in_memory()) as folder,
+        Embedded(folder).running_sync() as dsn,
+    ):
         yield dsn
 
 
