@@ -10,8 +10,11 @@ BEGIN
     END IF;
 END $$;
 
--- It runs as its owner, so that roles need no grant on the sequence. Its names are bound when it is created.
-CREATE OR REPLACE FUNCTION bikesched_next_serial() RETURNS bigint SECURITY DEFINER RETURN nextval('bikesched_serials');
+-- It runs as its owner, so that roles need no grant on the sequence. A SQL function would be planned in each transaction.
+CREATE OR REPLACE FUNCTION bikesched_next_serial() RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER :settings AS $$
+BEGIN
+    RETURN nextval('bikesched_serials');
+END $$;
 
 -- Reserves idempotency keys. Returns NULL if all were free. Otherwise, for each id, the job that now has its key:
 -- itself, an earlier job, or NULL if it has no key.
@@ -67,16 +70,29 @@ DECLARE
     group_digests bytea[];
     unique_digests bytea[];
     without_permits text[];
+    only_lane text;
+    folded_rows integer;
+BEGIN
+    IF NOT shared THEN
+        quiet := bikesched_join_caller() OR quiet;
+    END IF;
+    IF queues IS NULL OR priorities IS NULL
+       OR coalesce(array_position(queues, NULL), array_position(priorities, NULL)) > 0
+    THEN
+        -- The caller's process has no handler for these names, so use the defaults that the nodes declared.
+        folded_rows := greatest(cardinality(names), cardinality(queues), cardinality(priorities));
+        SELECT array_agg(coalesce(given.queue, h.queue, 'default')), array_agg(coalesce(given.priority, h.priority, 0))
+        INTO queues, priorities
+        FROM (SELECT unnest(bikesched_unfolded(names, folded_rows)), unnest(bikesched_unfolded(queues, folded_rows)),
+                     unnest(bikesched_unfolded(priorities, folded_rows))) AS given (name, queue, priority)
+        LEFT JOIN LATERAL (SELECT h.queue, h.priority FROM bikesched_handlers h WHERE h.name = given.name LIMIT 1) h ON true;
+    END IF;
     -- Usually all jobs are due at once and share a lane, which is then computed only once.
-    only_lane text := CASE
+    only_lane := CASE
         WHEN num_nonnulls(delays, ats, debounces, start_withins, groups, unique_keys,
                           array_position(child_modes, 'held')) = 0
          AND cardinality(names) + cardinality(queues) + cardinality(priorities) = 3
         THEN bikesched_lane(names[1], queues[1], priorities[1], 0, 0) END;
-BEGIN
-    IF NOT shared THEN
-        PERFORM bikesched_join_caller();
-    END IF;
     IF cardinality(ids) > 1 THEN
         names := bikesched_unfolded(names, cardinality(ids));
         queues := bikesched_unfolded(queues, cardinality(ids));
@@ -99,15 +115,6 @@ BEGIN
             SELECT coalesce(existing_id <> given, false)
                 OR resent AND (SELECT true FROM bikesched_jobs j WHERE j.id = given) IS NOT NULL
             FROM unnest(ids, existing_ids) AS pair (given, existing_id));
-    END IF;
-    IF queues IS NULL OR priorities IS NULL
-       OR coalesce(array_position(queues, NULL), array_position(priorities, NULL)) > 0
-    THEN
-        -- The caller's process has no handler for these names, so use the defaults that the nodes declared.
-        SELECT array_agg(coalesce(given.queue, h.queue, 'default') ORDER BY n),
-               array_agg(coalesce(given.priority, h.priority, 0) ORDER BY n) INTO queues, priorities
-        FROM unnest(names, queues, priorities) WITH ORDINALITY AS given (name, queue, priority, n)
-        LEFT JOIN bikesched_handlers h ON h.name = ANY (ARRAY[given.name]);
     END IF;
     IF groups IS NOT NULL THEN
         -- Groups that take turns and have no limit need not wait for permits. A caller's transaction still leaves them
@@ -157,6 +164,7 @@ BEGIN
                    unnest(occurrences) AS occurrence, unnest(skipped) AS skip
         ) given
         WHERE skip IS NOT TRUE
+        OFFSET 0  -- or `due` and `gate` are worked out again wherever they are used
     ) new_job;
     IF group_digests IS NOT NULL THEN
         PERFORM bikesched_keep_group_order(ids, group_digests, moment);

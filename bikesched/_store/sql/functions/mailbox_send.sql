@@ -110,10 +110,12 @@ CREATE OR REPLACE FUNCTION bikesched_send(
 DECLARE
     message_id uuid := bikesched_api_id();
     sent record;
+    mistake text := CASE WHEN mailbox IS NULL THEN 'mailbox must not be NULL' WHEN key IS NULL THEN 'key must not be NULL'
+                         WHEN start IS NULL AND start_payload IS NOT NULL THEN 'start_payload needs start' END;
 BEGIN
-    PERFORM bikesched_api_require(mailbox IS NOT NULL, 'mailbox must not be NULL'),
-            bikesched_api_require(key IS NOT NULL, 'key must not be NULL'),
-            bikesched_api_require(start IS NOT NULL OR start_payload IS NULL, 'start_payload needs start');
+    IF mistake IS NOT NULL THEN
+        RAISE invalid_parameter_value USING MESSAGE = mistake;
+    END IF;
     SELECT * INTO sent FROM bikesched_insert_messages(
         shared => false, resent_for => NULL, keep_history => NULL, ids => ARRAY[message_id],
         mailboxes => ARRAY[bikesched_api_name('mailbox', mailbox)],

@@ -7,8 +7,9 @@
 -- A *silent* caller holds the lock 'silent callers' until its transaction ends. A node that asks for notifications
 -- again keeps polling until that lock is free, so it misses no commit, whatever becomes of the caller's process.
 
--- Call this first in whatever joins a caller's transaction. It decides whether bikesched_notify says anything there.
-CREATE OR REPLACE FUNCTION bikesched_join_caller() RETURNS void LANGUAGE plpgsql AS $$
+-- Call this first in whatever joins a caller's transaction. It decides whether bikesched_notify says anything there,
+-- and returns whether the transaction is silent.
+CREATE OR REPLACE FUNCTION bikesched_join_caller() RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     space integer := bikesched_lock_space();
     -- One expression, so that no cancellation comes between the session's lock and its release.
@@ -20,6 +21,7 @@ BEGIN
     IF NOT silent AND NOT pg_try_advisory_xact_lock(space, hashtext('notifying caller')) THEN
         PERFORM bikesched_notify('crowded');
     END IF;
+    RETURN silent;
 END $$;
 
 -- Whether the transaction of a silent caller is open.
