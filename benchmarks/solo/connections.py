@@ -6,7 +6,7 @@ import time
 
 from benchmarks.server import connected
 from benchmarks.solo.figures import Figure
-from benchmarks.solo.load import rate_of, transactions_per_second
+from benchmarks.solo.load import UPKEEP_CYCLE, rate_of, transactions_per_second
 from bikesched import Bikesched, Job
 
 CALLERS = 64
@@ -47,14 +47,13 @@ async def connections(dsn: str, scale: float) -> list[Figure]:
             await asyncio.sleep(0.005)
         await load
         warm = [await start_delay() for _ in range(3)][-1]
-        await asyncio.sleep(IDLE)
+        transactions, _ = await asyncio.gather(transactions_per_second(dsn, UPKEEP_CYCLE), asyncio.sleep(IDLE))
         idle = await database.fetchval(BACKENDS)
-        transactions = await transactions_per_second(dsn, 30 * scale)
         cold = await start_delay()
     return [
         Figure("Connections at the peak of the load", peak, "", at_most=5),
         Figure(f"After {IDLE:g} idle seconds", idle, "", at_most=3),
-        Figure("Transactions of the idle node", transactions, "/s", at_most=1),
+        Figure("Transactions of the idle node meanwhile", transactions, "/s", at_most=1),
         Figure("From `schedule` to the start of a job, just after the load", warm, "ms"),
         Figure("The same for the first job after the idle time", cold, "ms", at_most=10),
     ]

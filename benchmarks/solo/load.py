@@ -17,6 +17,7 @@ from bikesched import Bikesched, Job, TypedJob
 
 PLAIN = TypedJob("plain", Payload)
 TIMEOUT = 240
+UPKEEP_CYCLE = 30.0  # seconds in which an idle node does each of its chores, so a shorter count would miss some
 COUNT = "SELECT count(*) FROM bikesched_jobs WHERE state = $1"
 
 

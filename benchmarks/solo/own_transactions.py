@@ -1,4 +1,4 @@
-"""What a call with `connection=` costs an application that commits on 16 connections, on a slow disk."""
+"""What a call with `connection=` costs an application that commits on several connections, on a slow disk."""
 
 import asyncio
 import itertools
@@ -12,23 +12,32 @@ import asyncpg
 from benchmarks.process import Send, started
 from benchmarks.server import slow_down_flushes
 from benchmarks.solo.figures import Figure
-from benchmarks.solo.load import rate_of, transactions_per_second
+from benchmarks.solo.load import UPKEEP_CYCLE, rate_of, transactions_per_second
 from benchmarks.systems.base import TEXT
 from bikesched import Bikesched, Job
 
-CONNECTIONS = 16
 ROUNDS = 3
 INSERT = "INSERT INTO orders (text) VALUES ($1)"
 
 
 async def own_transactions(dsn: str, scale: float) -> list[Figure]:
+    """With 16 connections and a 2 ms flush, which takes all the CPU of a small machine."""
+    return await _commits_kept(dsn, scale, connections=16, flush=0.002)
+
+
+async def own_transactions_spare_cpu(dsn: str, scale: float) -> list[Figure]:
+    """With 4 connections and a 5 ms flush, so that only waiting for locks and flushes counts."""
+    return await _commits_kept(dsn, scale, connections=4, flush=0.005)
+
+
+async def _commits_kept(dsn: str, scale: float, connections: int, flush: float) -> list[Figure]:
     """Each transaction inserts a row and then makes the call. A node in another process runs the jobs."""
-    await slow_down_flushes(dsn, 0.002)
+    await slow_down_flushes(dsn, flush)
     committed: dict[int, float] = {}
     numbers = itertools.count()
     async with (
         Bikesched(dsn, work=False) as node,
-        asyncpg.create_pool(dsn, min_size=CONNECTIONS, max_size=CONNECTIONS, reset=_no_reset) as pool,
+        asyncpg.create_pool(dsn, min_size=connections, max_size=connections, reset=_no_reset) as pool,
     ):
         await pool.execute("CREATE TABLE orders (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, text text)")
         calls: dict[str, Callable[[Any, int], Awaitable[object]]] = {
@@ -46,14 +55,14 @@ async def own_transactions(dsn: str, scale: float) -> list[Figure]:
                     await call(db, number)
                 committed[number] = time.monotonic()
 
-            return await rate_of(commit, numbers, CONNECTIONS, 2 * scale)
+            return await rate_of(commit, numbers, connections, 2 * scale)
 
         with started(_report_starts, dsn) as worker:
             await worker.receive()
             rounds = [[await commits_per_second(call) for call in calls.values()] for _ in range(ROUNDS)]
             await node.schedule("report")
             delays = [began - committed[number] for number, began in (await worker.receive()).items()]
-            idle = await transactions_per_second(dsn, 10 * scale)
+            idle = await transactions_per_second(dsn, UPKEEP_CYCLE * min(scale, 1))
     plain, *others = map(statistics.median, zip(*rounds, strict=True))
     first, *titles = calls
     return [
@@ -84,4 +93,4 @@ async def _report_starts(send: Send, dsn: str) -> None:
     await asyncio.Event().wait()
 
 
-MEASUREMENTS = [own_transactions]
+MEASUREMENTS = [own_transactions, own_transactions_spare_cpu]

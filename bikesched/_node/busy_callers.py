@@ -9,7 +9,7 @@ from bikesched._base.backoff import Backoff
 from bikesched._store.listener import Listener
 from bikesched._store.nodes import Poll
 
-QUICK_POLL = 0.01
+QUICK_POLL = 0.02  # seconds; each poll that finds jobs brings three statements, however few the jobs are
 SLOWEST_POLL = 0.8  # while a silent caller's transaction stays open
 MOST_READS = 5000  # dead index entries in one poll. With more, as under an old snapshot, notifications are cheaper
 FIRST_SPELL, LONGEST_SPELL = 0.1, 4.0
