@@ -273,7 +273,10 @@ class Blocking(_BlockingWrapper[Client]):
 
     @overload
     def schedule_many(
-        self, job: TypedJob[P, R], payloads: Iterable[P | WithOptions[P]], **options: Unpack[BlockingScheduleOptions]
+        self,
+        job: TypedJob[P, R],
+        payloads: Iterable[P | WithOptions[P, Any]],
+        **options: Unpack[BlockingScheduleOptions],
     ) -> list[BlockingHandle[R]]: ...
     @overload
     def schedule_many(
@@ -301,8 +304,8 @@ class Blocking(_BlockingWrapper[Client]):
     ) -> UUID: ...
     @overload
     def send(
-        self, mailbox: Mailbox[P], key: Key, message: P, *, start: Start, **options: Unpack[BlockingSendOptions]
-    ) -> BlockingHandle[Any]: ...
+        self, mailbox: Mailbox[P], key: Key, message: P, *, start: Start[R], **options: Unpack[BlockingSendOptions]
+    ) -> BlockingHandle[R]: ...
     @overload
     def send(
         self, mailbox: str, key: Key, message: object = None, *, start: None = None,
@@ -310,8 +313,8 @@ class Blocking(_BlockingWrapper[Client]):
     ) -> UUID: ...  # fmt: skip
     @overload
     def send(
-        self, mailbox: str, key: Key, message: object = None, *, start: Start, **options: Unpack[BlockingSendOptions]
-    ) -> BlockingHandle[Any]: ...
+        self, mailbox: str, key: Key, message: object = None, *, start: Start[R], **options: Unpack[BlockingSendOptions]
+    ) -> BlockingHandle[R]: ...
     def send(self, mailbox: object, key: Key, message: object = None, **options: Any) -> UUID | BlockingHandle[Any]:
         """As `Bikesched.send`."""
         sent: UUID | JobHandle[Any] = self._call(type(self._client).send, mailbox, key, message, **options)

@@ -18,6 +18,7 @@ from bikesched._node.node import Node
 from bikesched._store.callers import CallersConnection
 
 M = TypeVar("M")
+R = TypeVar("R")
 
 
 class SendOptions(TypedDict, total=False):
@@ -39,16 +40,16 @@ class Sending:
     ) -> UUID: ...
     @overload
     async def send(
-        self, mailbox: Mailbox[M], key: Key, message: M, *, start: Start, **options: Unpack[SendOptions]
-    ) -> JobHandle[Any]: ...
+        self, mailbox: Mailbox[M], key: Key, message: M, *, start: Start[R], **options: Unpack[SendOptions]
+    ) -> JobHandle[R]: ...
     @overload
     async def send(
         self, mailbox: str, key: Key, message: object = None, *, start: None = None, **options: Unpack[SendOptions]
     ) -> UUID: ...
     @overload
     async def send(
-        self, mailbox: str, key: Key, message: object = None, *, start: Start, **options: Unpack[SendOptions]
-    ) -> JobHandle[Any]: ...
+        self, mailbox: str, key: Key, message: object = None, *, start: Start[R], **options: Unpack[SendOptions]
+    ) -> JobHandle[R]: ...
     async def send(
         self, mailbox: object, key: Key, message: object = None, *,
         start: object = None, connection: object = None, **options: Any,

@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 M = TypeVar("M")
+R = TypeVar("R")
 
 MAX_UNREAD = 100_000  # messages of one mailbox and key
 
-Start = WithOptions[Any] | TypedJob[None, Any]
+Start = WithOptions[Any, R] | TypedJob[None, R]
 
 
 class Mailbox(Generic[M]):

@@ -21,7 +21,7 @@ MAX_METADATA = 64 * 1024
 P = TypeVar("P")
 
 # No value matches the Callable. It only makes mypy infer P from the job, so that it accepts a mixed list.
-Payloads = Iterable[P | WithOptions[P]] | Callable[[P], Never]
+Payloads = Iterable[P | WithOptions[P, Any]] | Callable[[P], Never]
 ScheduleHook = Callable[[str], Mapping[str, object] | None]
 
 _metadata_codec = Codecs(None, MAX_METADATA).of(Any)

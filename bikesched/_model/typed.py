@@ -120,10 +120,10 @@ class PollOptions(CatchUpOption, total=False):
 
 
 @dataclass(frozen=True, slots=True)
-class WithOptions(Generic[P]):
+class WithOptions(Generic[P, R]):
     """A payload with options of its own, made by `TypedJob.with_options`."""
 
-    job: TypedJob[P, Any]
+    job: TypedJob[P, R]
     payload: P
     options: ScheduleOptions
 
@@ -171,7 +171,7 @@ class TypedJob(Generic[P, R]):
             raise UsageError(f"job {self.name!r} has no handler in this process")
         return self._fn
 
-    def with_options(self, payload: P, **options: Unpack[ScheduleOptions]) -> WithOptions[P]:
+    def with_options(self, payload: P, **options: Unpack[ScheduleOptions]) -> WithOptions[P, R]:
         """An item for `schedule_many` or `job.map` that has options of its own, or the job for `send` to start."""
         return WithOptions(self, payload, options)
 

@@ -28,6 +28,9 @@ async def send(job: Job[Mail]) -> int:
     assert_type(await job.wait_for_event("opened", OPENED, job.id), Mail)
     assert_type(await job.receive("reply", REPLIES, job.id), Mail | int)
     assert_type(await bikesched.send(REPLIES, job.id, job.payload), UUID)
+    assert_type(await bikesched.send(REPLIES, job.id, 1, start=SEND.with_options(job.payload)), JobHandle[int])
+    assert_type(bikesched.sync.send("replies", job.id, start=SEND.with_options(job.payload)).result(), int)
+    assert_type(await bikesched.send(REPLIES, job.id, 1, start=TypedJob("plain")), JobHandle[None])
     return assert_type(await job.step("deliver", deliver, job.payload), int)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 from uuid import UUID
 
 from bikesched._app.admin.filters import name_of, trimmed
@@ -11,12 +11,14 @@ from bikesched._app.admin.reading import AdminReads
 from bikesched._app.handle import JobHandle
 from bikesched._base.arguments import Duration, Key, flag, job_id_of, key_of
 from bikesched._base.errors import InvalidArgument
-from bikesched._model.audit import Call, Stored
+from bikesched._model.audit import AuditKind, Call, Stored
 from bikesched._model.mailboxes import Mailbox, NewMessage, Start, mailbox_of, new_message
 from bikesched._model.new_jobs import EVENT_TTL, NewEvent
 from bikesched._model.typed import ScheduleOptions, TypedEvent, TypedJob
 from bikesched._node.node import Node
 from bikesched._store.audit import is_recorded, record_action
+
+New = TypeVar("New", NewEvent, NewMessage)
 
 Schedule = Callable[[object, Iterable[object], object, Mapping[str, Any]], Awaitable[list[JobHandle[Any]]]]
 Publish = Callable[[NewEvent, object], Awaitable[Stored]]
@@ -74,12 +76,7 @@ class AdminProducing(AdminReads):
         keys = trimmed(idempotency_key), trimmed(reference)
         new = node.context.builder.event(trimmed(event) or event, trimmed(key) or key, payload, *keys, ttl)
         call = Call.of(actor, node.context.node_name, token, "publish", new.name, new.key, payload, *keys)
-        if by_token := new.idempotency_key is None and token is not None:
-            new = new._replace(idempotency_key=str(call.id))
-        stored = await self._publish(new, None)
-        if created := stored.created or by_token or await is_recorded(node.store, call):
-            await record_action(node.store, call, "publish", "event", new.name, {"key": new.key, "id": stored.id})
-        return Stored(stored.id, created)
+        return await self._store_once(call, token, new, lambda new: self._publish(new, None))
 
     async def send(
         self,
@@ -91,19 +88,19 @@ class AdminProducing(AdminReads):
         token: Key | None = None,
         idempotency_key: Key | None = None,
         ttl: Duration | None = None,
-        start: Start | None = None,
+        start: Start[Any] | None = None,
     ) -> Stored:
         """As `Bikesched.send`, but it always returns the message. Calls with the same `token` and message send one."""
         node, mailbox, key = self._node(), trimmed(mailbox) or mailbox, trimmed(key) or key
         new = new_message(node.context.builder, mailbox, key, message, trimmed(idempotency_key), ttl, start)
         what = new.mailbox, new.key, message, new.idempotency_key
         call = Call.of(actor, node.context.node_name, token, "send", *what)
-        if by_token := new.idempotency_key is None and token is not None:
-            new = new._replace(idempotency_key=str(call.id))
-        stored, _ = await self._send(new, None)
-        if created := stored.created or by_token or await is_recorded(node.store, call):
-            await record_action(node.store, call, "send", "mailbox", new.mailbox, {"key": new.key, "id": stored.id})
-        return Stored(stored.id, created)
+
+        async def store(new: NewMessage) -> Stored:
+            stored, _ = await self._send(new, None)
+            return stored
+
+        return await self._store_once(call, token, new, store)
 
     async def discard(
         self,
@@ -120,3 +117,16 @@ class AdminProducing(AdminReads):
         name, key = mailbox_of(trimmed(mailbox) or mailbox).name, key_of(trimmed(key) or key, "key")
         call = Call.of(actor, self._node().context.node_name)
         return await self._store.discard_messages(call, name, key, None if id is None else job_id_of(id, "id"))
+
+    async def _store_once(
+        self, call: Call, token: object, new: New, store: Callable[[New], Awaitable[Stored]]
+    ) -> Stored:
+        """Store and audit an event or a message. Without an idempotency key of its own, it gets one from the token."""
+        if by_token := new.idempotency_key is None and token is not None:
+            new = new._replace(idempotency_key=str(call.id))
+        stored, node = await store(new), self._node()
+        if created := stored.created or by_token or await is_recorded(node.store, call):
+            what: tuple[str, AuditKind, str]
+            what = ("publish", "event", new.name) if isinstance(new, NewEvent) else ("send", "mailbox", new.mailbox)
+            await record_action(node.store, call, *what, {"key": new.key, "id": stored.id})
+        return Stored(stored.id, created)

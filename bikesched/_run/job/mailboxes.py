@@ -53,16 +53,16 @@ class JobMailboxes(JobBasics):
     @overload
     async def send(
         self, name: str, mailbox: Mailbox[M], key: Key, message: M, *,
-        start: Start | None = None, ttl: Duration | None = None, catch_up: bool = False,
+        start: Start[Any] | None = None, ttl: Duration | None = None, catch_up: bool = False,
     ) -> UUID: ...  # fmt: skip
     @overload
     async def send(
         self, name: str, mailbox: str, key: Key, message: object = None, *,
-        start: Start | None = None, ttl: Duration | None = None, catch_up: bool = False,
+        start: Start[Any] | None = None, ttl: Duration | None = None, catch_up: bool = False,
     ) -> UUID: ...  # fmt: skip
     async def send(
         self, name: str, mailbox: object, key: Key, message: object = None, *,
-        start: Start | None = None, ttl: Duration | None = None, catch_up: bool = False,
+        start: Start[Any] | None = None, ttl: Duration | None = None, catch_up: bool = False,
     ) -> UUID:  # fmt: skip
         """Send a message once, however often the handler replays. Returns its id. See `Bikesched.send`."""
         with checked(name):
