@@ -24,6 +24,7 @@ from bikesched._app.queue import Queue
 from bikesched._app.recurring import Recurring
 from bikesched._base.errors import (
     BikeschedError,
+    CursorExpired,
     DatabaseError,
     DatabaseUnavailable,
     ErrorInfo,
@@ -110,6 +111,7 @@ __all__ = [
     "Counts",
     "Cron",
     "CurrentStep",
+    "CursorExpired",
     "Daily",
     "DatabaseError",
     "DatabaseUnavailable",

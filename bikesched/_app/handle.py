@@ -16,7 +16,7 @@ from bikesched._model.retry_plan import Later, RetryPlan, retry_options
 from bikesched._model.streams import Item, Retracted, Stream, stream_of
 from bikesched._node.node import Node
 from bikesched._run.children import unsuccessful
-from bikesched._run.context import running
+from bikesched._run.context import refuse_own_job, running
 from bikesched._run.outcome import permanent
 
 R = TypeVar("R", covariant=True)
@@ -60,6 +60,7 @@ class JobHandle(Generic[R]):
             TimeoutError: It has not ended in time. It goes on regardless.
         """
         seconds, node = optional_seconds(timeout, "timeout"), self._node()
+        refuse_own_job(self.id, "handle.result()", "Call it from outside the job")
         if (run := running.get()) is not None and not run.reported and run.node is node.context:
             raise permanent(
                 UsageError(
@@ -85,7 +86,11 @@ class JobHandle(Generic[R]):
         """Yield the job as it is now, and again when it has changed, until it has ended.
 
         Changes that come within a tenth of a second of each other may be seen as one.
+
+        Raises:
+            UsageError: The calling code is part of this job.
         """
+        refuse_own_job(self.id, "handle.watch()", "Use handle.info()")
         last = None
         while True:
             if (info := await self.info()) != last:
@@ -105,6 +110,8 @@ class JobHandle(Generic[R]):
 
         Raises:
             InvalidArgument: `after` is not a cursor of this stream.
+            CursorExpired: A restart has deleted items or retractions that this reader has yet to get.
+            UsageError: The calling code is part of this job.
             JobNotFound: There is no such job.
             SerializationError: A stored item does not fit the stream's type. The message has its cursor.
         """

@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from bikesched._base.errors import InvalidArgument, MissingKey, SerializationError
+from bikesched._base.errors import CursorExpired, InvalidArgument, MissingKey, SerializationError
 from bikesched._model.streams import Cursors, Item, Retracted, Stream, StreamInfo
 from bikesched._node.node import Node
+from bikesched._run.context import refuse_own_job
 from bikesched._store.streams import last_items, list_streams
 
 ITEMS_IN_A_TURN = 64  # of the event loop, so that readers who catch up leave time for the node's other work
@@ -31,6 +32,7 @@ class Reader:
 
     async def follow(self, node: Node) -> AsyncGenerator[Item[Any] | Retracted]:
         """Ends with the job."""
+        refuse_own_job(self._job_id, "Following a stream", "Use handle.latest(), or return the items from their step")
         cursor_at, load, what = self._cursors.at, self._load, f"an item of stream {self._name!r}"
         seen: dict[str, int] = {}  # by step, the last position that this reader was given
         node.listen()
@@ -39,6 +41,11 @@ class Reader:
                 page = await node.feeds.page(feed, self._position)
                 if self._position > page.last:
                     raise InvalidArgument(f"after is a cursor that stream {self._name!r} has not given out")
+                if self._position < page.expired and (self._start or seen):  # otherwise the reader has nothing yet
+                    raise CursorExpired(
+                        f"the cursor is too old: a restart has deleted what came after it in stream {self._name!r}, "
+                        "which may include a retraction. Drop the items that you have, and read from the start"
+                    )
                 done = max(self._position, page.first)
                 for last, step, retracts, texts in page.entries:
                     if retracts is None:

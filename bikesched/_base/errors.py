@@ -3,6 +3,7 @@
 BikeschedError
 ├── InvalidArgument (ValueError)        a wrong argument; nothing was stored
 │   ├── WrongType (TypeError)
+│   ├── CursorExpired                   a stream's reader must start again
 │   └── SerializationError              a value that cannot be stored or read back
 │       └── MissingKey                  it is encrypted with a key that this process lacks
 ├── UsageError (RuntimeError)           a call at the wrong time or place
@@ -77,6 +78,10 @@ class InvalidArgument(BikeschedError, ValueError):
 
 class WrongType(InvalidArgument, TypeError):
     """An argument was refused because of its type."""
+
+
+class CursorExpired(InvalidArgument):
+    """What came after a reader's cursor has been deleted. The reader must drop its items and read from the start."""
 
 
 class SerializationError(InvalidArgument):

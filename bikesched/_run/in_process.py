@@ -52,8 +52,9 @@ def _call(
 ) -> Any:
     channel = NodeChannel.current
     on_node = partial(channel.on_node, channel.call)
-    run = SimpleNamespace(  # what `LogFilter`, `current_job` and Django's tasks read
+    run = SimpleNamespace(  # what `LogFilter`, `current_job`, handles and Django's tasks read
         id=known["id"],
+        reported=False,
         node=node,
         handler=SimpleNamespace(job=SimpleNamespace(name=known["name"])),
         claim={"attempt": known["attempt"]},

@@ -84,10 +84,11 @@ class StreamPage:
 
     Attributes:
         ended: The job has ended. None if there is no such job.
-        blocked: A lock was in the way, and nothing was read.
+        blocked: A lock or a restart was in the way, and nothing was read.
         watched: The job was already flagged for notifications.
         last: The stream's last position.
         first: The items up to this position are no longer kept, though their chunk may be.
+        expired: Restarts have deleted the items and retractions up to this position.
         more: The entries stop short of `last`.
     """
 
@@ -96,6 +97,7 @@ class StreamPage:
     watched: bool
     last: int
     first: int
+    expired: int
     more: bool = False
     entries: list[Entry] = field(default_factory=list)
 
@@ -136,7 +138,8 @@ async def read_streams(session: Session, wanted: Sequence[tuple[UUID, str, int]]
     for row in await session.call("read_streams", *zip(*wanted, strict=True)):
         if row["last"] is None:
             first = 0 if row["keep"] is None else row["through"] - row["keep"]
-            pages.append(StreamPage(row["ended"], row["blocked"], row["watched"], row["through"], first))
+            page = StreamPage(row["ended"], row["blocked"], row["watched"], row["through"], first, row["expired"])
+            pages[row["n"] - 1 :] = [page]  # a second description replaces the first, and its entries
         else:
             pages[-1].entries.append(Entry(row["last"], row["step"], row["retracts"], from_json(row["items"] or "[]")))
             pages[-1].more = row["more"]

@@ -35,6 +35,7 @@ from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls
 
 from bikesched import (
     Bikesched,
+    CursorExpired,
     Embedded,
     InvalidArgument,
     Job,
@@ -201,6 +202,13 @@ async def transcript(chat_id: UUID, last_event_id: Annotated[str | None, Header(
 
     async def events() -> AsyncIterator[str]:
         yield "retry: 500\n\n"
+        try:
+            async for event in framed():
+                yield event
+        except CursorExpired:  # the empty id makes the browser reconnect with no cursor
+            yield 'id:\ndata: {"kind": "expired"}\n\n'
+
+    async def framed() -> AsyncIterator[str]:
         async for entry in entries:
             if isinstance(entry, Retracted):
                 data = {"kind": "retracted", **asdict(entry)}

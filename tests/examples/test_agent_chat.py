@@ -130,6 +130,18 @@ async def test_in_a_browser(load, spawn, serve, open_page, tmp_path):  # noqa: F
             assert list(second_worker.refunds.values()) == [25]
 
 
+async def test_a_page_whose_cursor_has_expired_is_told_to_start_again(load, dsn, db, bikesched_harness):
+    example, chat_id = load(), uuid4()
+    harness = await bikesched_harness(example.bikesched, dsn=dsn)
+    await example.ask(chat_id, example.Question(id=uuid4(), text="Hello"))
+    await harness.settle()
+    first = await anext((await example.find(chat_id)).stream(example.TRANSCRIPT))
+    await db.execute("UPDATE bikesched_streams SET expired = last")  # as a restart leaves it a week later
+    response = await example.transcript(chat_id, first.cursor)
+    async with asyncio.timeout(20):
+        assert [event async for event in response.body_iterator][1:] == ['id:\ndata: {"kind": "expired"}\n\n']
+
+
 async def test_repeats_stale_answers_and_a_failed_model_leave_the_chat_whole(load, dsn, bikesched_harness):
     example, chat_id, first = load(), uuid4(), str(uuid4())
     harness = await bikesched_harness(example.bikesched, dsn=dsn)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from bikesched import Mailbox, Stream, current_step
+from bikesched import CursorExpired, Mailbox, Stream, current_step
 from tests.steps.helpers import PATIENCE, start
 from tests.streams.reading import STATUS, TOKENS, read, say, shown, story, take
 from tests.support.nodes import reaches
@@ -48,7 +48,7 @@ async def test_a_restart_deletes_emptied_streams_and_their_cursors_stay_valid(no
             await job.wait_for_event("later", "later", "again")
             await job.step("talk", say, "again")
             return
-        for turn in range(3):
+        for turn in range(15):
             await job.emit(f"turn-{turn}", Stream(f"turn-{job.restarts}-{turn}"), turn)
         await job.step("talk", say, "one", "two")
         await job.wait_for_event("later", "later", job.restarts)
@@ -67,13 +67,52 @@ async def test_a_restart_deletes_emptied_streams_and_their_cursors_stay_valid(no
         return not await node.admin.streams(handle.id)
 
     await until(emptied)
-    assert await db.fetchval("SELECT count(*) FROM bikesched_streams") == 1
+    assert await db.fetchval("SELECT count(*) FROM bikesched_streams") == 21  # of 31
     reconnected = asyncio.ensure_future(read(handle, after=entries[-1].cursor))
     assert await handle.latest(TOKENS) is None
     await node.publish("later", "again")
     assert (
         story(await reconnected) == story([entry async for entry in reader]) == story(await read(handle)) == ["again"]
     )
+
+
+@pytest.mark.parametrize("other_streams", [0, 30], ids=["its stream is remembered", "is forgotten"])
+@pytest.mark.parametrize("emits_again", [False, True])
+async def test_a_reader_whose_retraction_was_deleted_is_told_to_start_again(node, db, other_streams, emits_again):
+    seen = asyncio.Event()
+
+    async def answer():
+        await say(f"try {current_step().attempt}")
+        if current_step().attempt == 1:
+            await seen.wait()
+            raise ConnectionError
+        for n in range(other_streams):
+            for _ in range(5):
+                current_step().emit(Stream(f"other-{n}"), n)
+
+    async def handler(job):
+        if not job.restarts:
+            await job.step("answer", answer)
+            await job.wait_for_event("later", "later", "key")
+            await job.restart(None)
+        if emits_again:
+            await job.step("answer", say, "new")
+
+    handle = await start(node, handler)
+    [void] = await take(slow := handle.stream(TOKENS), 1)
+    seen.set()
+    await until(lambda: db.fetchval("SELECT count(*) FROM bikesched_steps WHERE name = 'later'"))
+    await db.execute("UPDATE bikesched_stream_items SET at = at - interval '8 days'")
+    await node.publish("later", "key")
+    await handle.result(PATIENCE)
+    for reader in (
+        slow,
+        handle.stream(TOKENS, after=void.cursor),
+        node.admin.follow(handle.id, TOKENS, after=void.cursor),
+    ):
+        with pytest.raises(CursorExpired, match="too old"):
+            await take(reader, 1)
+    assert story(await read(handle)) == ["new"] * emits_again
 
 
 async def test_what_a_handler_emits_before_it_restarts_stays(node):

@@ -5,8 +5,9 @@
 -- `through` is the stream's last position, and `ended` is NULL if there is no such job. It also asks for notifications
 -- about these jobs, and `watched` says whether that was done before this call. `blocked` means that a lock kept it from
 -- retracting items, and so from reading. `more` marks the last row of an answer that stops short of `through`.
+-- Restarts have deleted all up to `expired`. If one deletes more during the read, a further row says `blocked`.
 CREATE OR REPLACE FUNCTION bikesched_read_streams(job_ids uuid[], streams text[], afters bigint[]) RETURNS TABLE (
-    n integer, ended boolean, blocked boolean, watched boolean, through bigint, keep integer,
+    n integer, ended boolean, blocked boolean, watched boolean, through bigint, keep integer, expired bigint,
     last bigint, step text, retracts bigint, items text, more boolean
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -27,6 +28,7 @@ BEGIN
         ended := job.ended;
         watched := job.watched IS TRUE;
         blocked := false;
+        expired := 0;
         IF NOT ended AND NOT watched THEN
             UPDATE bikesched_jobs j SET watched = true WHERE j.ctid = (
                 SELECT j.ctid FROM bikesched_jobs j WHERE j.id = given.job_id FOR NO KEY UPDATE SKIP LOCKED);
@@ -47,6 +49,7 @@ BEGIN
             END IF;
         END IF;
         keep := head.keep;
+        expired := CASE WHEN head.keep IS NULL THEN coalesce(head.expired, 0) ELSE 0 END;
         RETURN NEXT;
         CONTINUE WHEN through <= given.after OR head.name = '';
         size := 0;
@@ -62,6 +65,13 @@ BEGIN
             EXIT WHEN more;
         END LOOP;
         total := total + size;
+        IF head.expired IS DISTINCT FROM (
+            SELECT s.expired FROM bikesched_streams s WHERE s.job_id = given.job_id AND s.name = given.stream)
+        THEN
+            blocked := true;
+            last := NULL;
+            RETURN NEXT;
+        END IF;
     END LOOP;
 END $$;
 
@@ -102,5 +112,5 @@ BEGIN
             SELECT i.count FROM bikesched_stream_items i
             WHERE i.job_id = job AND i.stream = s.name AND i.position > a.after AND i.step = a.step OFFSET 0) void
         WHERE a.verdict = 'void')
-    FROM bikesched_streams s WHERE s.job_id = job AND s.name <> '' ORDER BY s.name LIMIT 100;
+    FROM bikesched_streams s WHERE s.job_id = job AND s.expired < s.last ORDER BY s.name LIMIT 100;
 END $$;

@@ -22,7 +22,7 @@ BEGIN
 END $$;
 
 -- The position after which a new stream of the job starts. It is past those of the streams that restarts have deleted,
--- so that their readers' cursors stay valid if a name is used again.
+-- so that no cursor is given out twice if a name is used again.
 CREATE OR REPLACE FUNCTION bikesched_stream_start(job uuid) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce((SELECT s.last FROM bikesched_streams s WHERE s.job_id = job AND s.name = ''), 0);
@@ -151,11 +151,11 @@ BEGIN
             CONTINUE;
         END IF;
         IF head.job_id IS NULL THEN
-            INSERT INTO bikesched_streams (job_id, name, last)
-            SELECT j.id, given.stream, bikesched_stream_start(j.id) FROM bikesched_jobs j
+            INSERT INTO bikesched_streams (job_id, name, last, expired)
+            SELECT j.id, given.stream, start, start FROM bikesched_jobs j, bikesched_stream_start(j.id) start
             WHERE j.id = given.job_id
               AND (SELECT true FROM bikesched_streams s WHERE s.job_id = given.job_id AND s.name = given.stream) IS NULL
-            FOR NO KEY UPDATE SKIP LOCKED
+            FOR NO KEY UPDATE OF j SKIP LOCKED
             ON CONFLICT DO NOTHING RETURNING * INTO head;
         END IF;
         IF head.job_id IS NULL THEN
@@ -194,8 +194,9 @@ DECLARE
     head bikesched_streams;
 BEGIN
     FOR given IN SELECT * FROM unnest(job_ids, streams, keeps, steps, chunks) AS g (job_id, stream, keep, step, items) LOOP
-        INSERT INTO bikesched_streams (job_id, name, last)
-        VALUES (given.job_id, given.stream, bikesched_stream_start(given.job_id)) ON CONFLICT DO NOTHING;
+        INSERT INTO bikesched_streams (job_id, name, last, expired)
+        SELECT given.job_id, given.stream, start, start FROM bikesched_stream_start(given.job_id) start
+        ON CONFLICT DO NOTHING;
         SELECT * INTO head FROM bikesched_streams s WHERE s.job_id = given.job_id AND s.name = given.stream FOR UPDATE;
         PERFORM bikesched_save_stream(
             bikesched_append_chunk(bikesched_close_attempts(head), given.step, given.keep, 1, given.items));
@@ -241,15 +242,16 @@ BEGIN
 END $$;
 
 -- For a locked job that restarts: what it has emitted is final, and goes if it is from before `cutoff`. A stream with
--- `keep` is the job's state and is bounded anyway, so it stays whatever its age. Any other goes once it is empty, or a
--- job that names a stream after each turn would gather them for ever.
+-- `keep` is the job's state and is bounded anyway, so it stays whatever its age. The row of an emptied stream tells
+-- whether a reader has missed anything. Only 20 of those stay, or a job that names a stream after each turn would gather
+-- them for ever.
 CREATE OR REPLACE FUNCTION bikesched_restart_streams(job uuid, cutoff timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     head bikesched_streams;
     before bikesched_streams;
     expired bigint;
 BEGIN
-    FOR head IN SELECT * FROM bikesched_streams s WHERE s.job_id = job AND s.name <> '' FOR UPDATE LOOP
+    FOR head IN SELECT * FROM bikesched_streams s WHERE s.job_id = job AND s.expired < s.last FOR UPDATE LOOP
         before := head;
         IF (head.open->'bikesched:handler'->0)::integer = (SELECT j.run FROM bikesched_jobs j WHERE j.id = job) THEN
             head.open := head.open - 'bikesched:handler';
@@ -269,14 +271,19 @@ BEGIN
             )
             SELECT head.count - coalesce(sum(r.count), 0), expired INTO head.count, head.expired FROM removed r;
         END IF;
-        IF head.expired = head.last AND head.open = '{}' THEN
-            DELETE FROM bikesched_streams s WHERE s.job_id = job AND s.name = head.name;
-            INSERT INTO bikesched_streams AS s (job_id, name, last) VALUES (job, '', head.last)
-            ON CONFLICT (job_id, name) DO UPDATE SET last = greatest(s.last, excluded.last);
-        ELSIF head IS DISTINCT FROM before THEN
+        IF head IS DISTINCT FROM before THEN
             PERFORM bikesched_save_stream(head);
         END IF;
     END LOOP;
+    WITH removed AS (
+        DELETE FROM bikesched_streams s WHERE s.job_id = job AND s.name = ANY (ARRAY(
+            SELECT s.name FROM bikesched_streams s WHERE s.job_id = job AND s.name <> '' AND s.expired = s.last
+            ORDER BY s.last DESC OFFSET 20))
+        RETURNING s.last
+    )
+    INSERT INTO bikesched_streams AS s (job_id, name, last, expired)
+    SELECT job, '', max(r.last), max(r.last) FROM removed r HAVING count(*) > 0
+    ON CONFLICT (job_id, name) DO UPDATE SET last = greatest(s.last, excluded.last), expired = greatest(s.last, excluded.last);
     -- A verdict is left over if a fallback had replaced its attempt's items already.
     DELETE FROM bikesched_stream_verdicts v WHERE v.job_id = job;
 END $$;

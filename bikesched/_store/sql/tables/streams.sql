@@ -1,8 +1,8 @@
 -- What jobs emit.
 
 -- One stream of one job. Its rows in the next two tables are added or deleted under this row's lock, except that
--- verdicts are added without it. See functions/streams.sql. A row with an empty name is no stream: its `last` is the
--- highest of the streams that the job's restarts have deleted.
+-- verdicts are added without it. See functions/streams.sql. A row with an empty name is no stream: its `last` and
+-- `expired` are the highest of the streams that the job's restarts have deleted.
 CREATE TABLE bikesched_streams (
     job_id       uuid NOT NULL,
     last         bigint NOT NULL DEFAULT 0,   -- the position of its newest item or retraction
