@@ -133,9 +133,11 @@ class Need:
     limit: Limit
     cost: int
     places: int
+    impossible: bool = False  # it has been found to fit no node's declaration of the limit
 
     @property
-    def impossible(self) -> bool:
+    def too_large(self) -> bool:
+        """For the limit as this process declares it. During a deploy, another declaration may be in force."""
         declared = self.limit._declaration
         return self.cost > (declared.rate_count or 0) or self.places > (declared.concurrency or 0)
 

@@ -13,5 +13,7 @@ async def list_limits(store: JobStore, name: str | None, limit: int) -> list[Lim
     return TypeAdapter(list[LimitInfo]).validate_json(f"[{','.join(row['info'] for row in rows)}]")
 
 
-async def resume_limit(store: JobStore, name: str, key: str | None) -> bool:
-    return bool(await store.run(lambda session: session.value("resume_limit", name, key)))
+async def resume_limit(store: JobStore, name: str, key: str | None) -> bool | None:
+    """Whether it was paused. None if no limit has that name."""
+    resumed: bool | None = await store.run(lambda session: session.value("resume_limit", name, key))
+    return resumed

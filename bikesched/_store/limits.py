@@ -52,6 +52,11 @@ class LimitStore:
         self._batch().requests.append(request)
         return request.answer
 
+    async def fits_elsewhere(self, need: Need) -> bool:
+        """Whether another node's declaration of the limit has room for it."""
+        arguments = self._node_id, need.limit.name, need.cost or need.places
+        return bool(await self._pool.run(lambda session: session.value("fits_elsewhere", *arguments)))
+
     def give_back(self, grant: Grant) -> None:
         """Undo a grant that was not used."""
         for charge in grant.charges:

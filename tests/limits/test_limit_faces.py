@@ -4,9 +4,10 @@ import asyncio
 import json
 
 import httpx
+import pytest
 from prometheus_client import CollectorRegistry
 
-from bikesched import Limit, Rate, RetryAfter
+from bikesched import InvalidArgument, Limit, Rate, RetryAfter
 from bikesched.contrib.prometheus import QueueCollector
 from bikesched.web import Access, admin_app
 from tests.support.nodes import reaches
@@ -55,3 +56,14 @@ async def test_each_face_shows_use_pause_and_waiters_and_an_operator_can_end_the
     assert await resuming.wait(60) == 0 and json.loads(resuming.output)["resumed"]
     await waiter.result(20)
     assert [entry.subject for entry in (await node.admin.audit(kind="limit")).items] == ["<model>"]
+
+
+async def test_resuming_a_limit_that_does_not_exist_is_refused(make_node, dsn, spawn):
+    known = Limit("never paused", concurrency=1)
+    resuming = spawn("bikesched", "limits", "resume", "never pawsed", "--dsn", dsn)
+    async with make_node() as node:
+        assert await node.admin.resume_limit(known.name, key="unused") is False
+        assert await node.admin.resume_limit(Limit("declared after the start", concurrency=1)) is False
+        with pytest.raises(InvalidArgument, match="no limit is named 'never pawsed'"):
+            await node.admin.resume_limit("never pawsed")
+    assert await resuming.wait(60) == 2 and "no limit is named 'never pawsed'" in resuming.output

@@ -19,6 +19,7 @@ from bikesched import (
     current_step,
 )
 from bikesched._model import shared_limits
+from bikesched._run.steps import admission
 from bikesched._store.session import Session
 from tests.limits.support import results
 from tests.support.nodes import ONCE, node_of, reaches
@@ -308,6 +309,38 @@ async def test_a_deploy_binds_older_nodes_before_the_limit_is_first_used(make_no
         await (await old.schedule(work)).result(30)
         await reaches(await old.schedule(work), "waiting")
         assert [(each.rate_count, each.used) for each in await old.admin.limits(name=lowered)] == [(1, 1)]
+
+
+def _version(make_node, name, largest, kind="rate", handles=True):
+    """A node that declares the limit as a process of its own would."""
+    shared_limits._declared.pop(name, None)
+    node = make_node()
+    limit = Limit(name, **{kind: Rate(largest, per=3600) if kind == "rate" else largest})
+
+    @node.handler("job" if handles else "other")
+    async def work(job):
+        return await job.step("one", lambda: current_step().attempt, limits={limit: job.payload})
+
+    return node
+
+
+@pytest.mark.parametrize("kind", ["rate", "concurrency"])
+async def test_an_old_node_runs_a_step_that_only_the_raised_limit_allows(make_node, kind):
+    async with _version(make_node, "raised", 5, kind) as old, _version(make_node, "raised", 8, kind, handles=False):
+        assert await (await old.schedule("job", 7)).result(30) == 1
+        with pytest.raises(JobFailed, match="a cost of 9 can never fit"):
+            await (await old.schedule("job", 9)).result(30)
+
+
+@pytest.mark.parametrize("mishap", ["the new node restarts", "an old node restarts"])
+async def test_such_a_step_waits_for_a_new_node_while_the_old_limit_is_back_in_force(make_node, monkeypatch, mishap):
+    monkeypatch.setattr(admission, "ASK_AGAIN_AFTER", 0.1)
+    await (old := _version(make_node, "raised", 5)).start()
+    await (new := _version(make_node, "raised", 8, handles=False)).start()
+    await (new.stop() if mishap == "the new node restarts" else _version(make_node, "raised", 5).start())
+    await reaches(handle := await old.schedule("job", 7), "waiting")
+    async with _version(make_node, "raised", 8):
+        assert await handle.result(30) == 1
 
 
 async def _has_step(node, job_id, name):

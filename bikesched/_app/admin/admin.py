@@ -149,7 +149,11 @@ class Admin(AdminProducing):
         return (await self._act("cancel", target, actor, check.reason_of(reason), undo)).changed
 
     async def resume_limit(self, name: Limit | str, *, key: Key | None = None, actor: str | None = None) -> bool:
-        """End the pause that a `RetryAfter` has put on a limit, or on that key's copy. Returns whether it had one."""
+        """End the pause that a `RetryAfter` has put on a limit, or on that key's copy. Returns whether it had one.
+
+        Raises `InvalidArgument` for a name that no limit has.
+        """
+        declared = isinstance(name, Limit)
         if isinstance(name, Limit):
             key = name.key if key is None else key
             name = name.name
@@ -157,7 +161,11 @@ class Admin(AdminProducing):
         call = Call.of(actor, node.context.node_name, None, "limit", "resume", name)
         if resumed := await resume_limit(node.store, name, key):
             await record_action(node.store, call, "resume", "limit", name, {"key": key})
-        return resumed
+        elif resumed is None and not declared:
+            raise InvalidArgument(
+                f"no limit is named {name!r}: no running node declares a Limit of that name, and none is in use"
+            )
+        return bool(resumed)
 
     async def run_now(
         self,

@@ -48,7 +48,8 @@ async def resume(
     """End the pause that a RetryAfter has put on a limit."""
     async with target.client() as bikesched:
         resumed = await bikesched.admin.resume_limit(name, key=key, actor=current_user())
-    message = f"Resumed limit {name!r}." if resumed else f"Limit {name!r} was not paused."
+    subject = repr(name) if key is None else f"{name!r} of {key!r}"
+    message = f"Resumed limit {subject}." if resumed else f"Limit {subject} was not paused."
     print_result(as_json, {"name": name, "key": key, "resumed": resumed}, message)
 
 

@@ -21,7 +21,7 @@ from bikesched._store.steps import StepWrite
 
 logger = logging.getLogger("bikesched")
 
-ASK_AGAIN_AFTER = 10.0  # seconds, for a cost that only another node's declaration of the limit rules out
+ASK_AGAIN_AFTER = 10.0  # seconds, for a cost that fits some node's declaration of a limit, but not the one in force
 
 _lingering: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
@@ -31,9 +31,6 @@ async def admit(
 ) -> Permit | None:
     """None if the attempt cannot begin now. The step is then recorded as waiting, unless the run is ending."""
     limits = run.node.limits
-    for need in needs:
-        if need.impossible:
-            return Permit(run)  # the attempt fails: see `refuse_impossible`
     # A step that has waited may have been promised room, which it must take.
     if step.state == "new":
         if (reserves := limits.take(needs)) is None and (coming := limits.coming(needs)):
@@ -52,8 +49,12 @@ async def admit(
         return None
     pause = answer.seconds if answer.verdict == "locked" else None
     if answer.verdict == "unfit":
+        for need in needs:
+            if need.too_large and not await limits.store.fits_elsewhere(need):
+                need.impossible = True
+                return Permit(run)  # the attempt fails: see `refuse_impossible`
         pause, names = ASK_AGAIN_AFTER, ", ".join(str(need.limit) for need in needs)
-        logger.warning("job %s, step %r, cannot fit %s as a newer node declares it", run.id, step.name, names)
+        logger.warning("job %s, step %r, waits, since it cannot fit %s as it is now in force", run.id, step.name, names)
     # The last attempt's error stays, and a duration of 0 says that this write ends no attempt.
     detail = {} if step.error is None else {"error": step.error_info, "compensable": False}
     await run.journal.write(step, next_revision(step, "waiting", pause=pause, **detail)._replace(duration=0))

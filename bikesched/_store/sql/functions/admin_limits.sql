@@ -63,7 +63,7 @@ BEGIN
     INTO waiting, longest_wait, waiters FROM waiter;
 END $$;
 
--- Ends the pause of a limit, or of one key's copy. Returns whether it had one.
+-- Ends the pause of a limit, or of one key's copy. Returns whether it had one, or NULL if no limit has that name.
 CREATE OR REPLACE FUNCTION bikesched_resume_limit(limit_name text, limit_key text) RETURNS boolean
 LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -74,7 +74,7 @@ BEGIN
     SET paused_until = NULL, ready_at = CASE WHEN b.ready_at IS NOT NULL THEN timestamptz '-infinity' END
     WHERE b.digest = budget AND b.paused_until > bikesched_now() - bikesched_clock_offset();
     IF NOT FOUND THEN
-        RETURN false;
+        RETURN (SELECT false FROM bikesched_limits l WHERE l.name = limit_name);
     END IF;
     PERFORM bikesched_notify(E'limits\n0');
     RETURN true;

@@ -2,7 +2,7 @@
 
 -- Gives a step its share of all its budgets, or else puts it in line. The `verdict` is 'granted', with the times of the
 -- rates' entries; 'wait'; 'soon', when it should ask again after `seconds`; or 'unfit', when a cost can never fit the
--- limit as another node has declared it. A request with no budgets only takes the step out of line.
+-- limit that is in force. A request with no budgets only takes the step out of line.
 CREATE OR REPLACE FUNCTION bikesched_request_shares(
     node uuid, holder bigint, job uuid, step_name text, budgets bytea[], costs integer[], places integer[], share text,
     OUT verdict text, OUT seconds double precision, OUT times timestamptz[]

@@ -129,9 +129,12 @@ BEGIN
     FOR new IN SELECT * FROM jsonb_populate_recordset(NULL::bikesched_limits, declared::jsonb) ORDER BY name LOOP
         new.declared_by := node;
         SELECT * INTO old FROM bikesched_limits l WHERE l.name = new.name;
-        IF NOT FOUND THEN
+        CONTINUE WHEN old IS NOT DISTINCT FROM new;
+        INSERT INTO bikesched_limit_declarations SELECT new.name, node, coalesce(new.rate_count, new.concurrency)
+        WHERE NOT EXISTS (SELECT FROM bikesched_limit_declarations d WHERE d.name = new.name AND d.node_id = node);
+        IF old.name IS NULL THEN
             INSERT INTO bikesched_limits SELECT new.* ON CONFLICT DO NOTHING;
-        ELSIF old IS DISTINCT FROM new AND (old.declared_by <= node OR bikesched_node_is_gone(old.declared_by)) THEN
+        ELSIF old.declared_by <= node OR bikesched_node_is_gone(old.declared_by) THEN
             CONTINUE WHEN NOT starting AND EXISTS (SELECT FROM bikesched_budgets b WHERE b.name = new.name)
                 AND NOT EXISTS (SELECT FROM bikesched_limits l WHERE l.name = new.name FOR UPDATE SKIP LOCKED);
             UPDATE bikesched_limits l
@@ -148,6 +151,25 @@ BEGIN
             END IF;
         END IF;
     END LOOP;
+END $$;
+
+-- Whether a node went too long ago for a deploy to be replacing it. Beats go by clock_timestamp(): see nodes.sql.
+CREATE OR REPLACE FUNCTION bikesched_node_is_long_gone(node uuid) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN coalesce((SELECT b.dead AND bikesched_seconds(b.at, clock_timestamp()) NOT BETWEEN -60 AND 120
+                     FROM bikesched_last_beat(node) b), true);
+END $$;
+
+-- Whether another node declares a limit with room for that cost. One that started later than the node that asks counts
+-- for a while after it has gone, since it may be restarting.
+CREATE OR REPLACE FUNCTION bikesched_fits_elsewhere(node uuid, limit_name text, cost integer)
+RETURNS boolean LANGUAGE plpgsql :settings AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM bikesched_limit_declarations d
+        WHERE d.name = limit_name AND d.node_id <> node AND d.largest >= cost
+          AND NOT CASE WHEN d.node_id > node THEN bikesched_node_is_long_gone(d.node_id)
+                       ELSE bikesched_node_is_gone(d.node_id) END);
 END $$;
 
 -- Deletes a batch of the budgets that nothing uses any more, and the limits that are left with none. Returns how many
@@ -180,5 +202,8 @@ BEGIN
         SELECT l.ctid FROM bikesched_limits l
         WHERE (SELECT true FROM bikesched_budgets b WHERE b.name = l.name LIMIT 1) IS NULL
           AND bikesched_node_is_gone(l.declared_by) ORDER BY l.name LIMIT batch FOR UPDATE SKIP LOCKED));
+    DELETE FROM bikesched_limit_declarations WHERE ctid = ANY (ARRAY(
+        SELECT d.ctid FROM bikesched_limit_declarations d WHERE bikesched_node_is_long_gone(d.node_id)
+        ORDER BY d.name LIMIT batch FOR UPDATE SKIP LOCKED));
     RETURN cardinality(due);
 END $$;

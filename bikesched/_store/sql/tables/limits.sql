@@ -9,6 +9,14 @@ CREATE TABLE bikesched_limits (
     declared_by uuid
 );
 
+-- The largest cost that fits each node's own declaration of a limit. They differ during a deploy.
+CREATE TABLE bikesched_limit_declarations (
+    name    text COLLATE "C" NOT NULL,
+    node_id uuid NOT NULL,
+    largest integer NOT NULL,
+    PRIMARY KEY (name, node_id)
+);
+
 -- A limit, or one key's copy of it, for as long as it is in use.
 CREATE TABLE bikesched_budgets (
     digest       bytea PRIMARY KEY,
