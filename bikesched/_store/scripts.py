@@ -31,9 +31,11 @@ LOCK_TIMEOUT = "200ms"
 
 # What `:settings` stands for in a function's definition. A pooler or a caller's connection would not keep a session's.
 # They make the function plan once and through indexes, however small a table is at the time. Bitmap scans are off
-# because only plain index scans mark dead entries for the next scan to skip.
+# because only plain index scans mark dead entries for the next scan to skip. Memoizing only costs time, since a
+# batch looks each row up once.
 _PLANNER_SETTINGS = (
     "SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off"
+    " SET enable_memoize = off"
 )
 
 # What the other `:names` in functions/ stand for. Installed functions get a new value only with a new schema version.

@@ -44,8 +44,7 @@ BEGIN
         f.ids := ARRAY(SELECT unnest(ids) INTERSECT SELECT unnest(coalesce(f.ids, ids)));
     END IF;
     IF f.event IS NOT NULL THEN
-        ids := ARRAY(SELECT s.job_id FROM bikesched_steps s
-                     WHERE uuid_send(s.event_id) = uuid_send(f.event) AND s.event_id IS NOT NULL);
+        ids := ARRAY(SELECT s.job_id FROM bikesched_steps s WHERE s.event_id = f.event);
         f.ids := ARRAY(SELECT unnest(ids) INTERSECT SELECT unnest(coalesce(f.ids, ids)));
     END IF;
     RETURN f;

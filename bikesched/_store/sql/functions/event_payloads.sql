@@ -10,7 +10,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION bikesched_is_event_held(event uuid) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT EXISTS (SELECT FROM bikesched_steps s WHERE uuid_send(s.event_id) = uuid_send(event) AND s.event_id IS NOT NULL)
+    SELECT EXISTS (SELECT FROM bikesched_steps s WHERE s.event_id = event)
 $$;
 
 -- Deletes a batch of the payloads that neither an event nor a step has any more. Returns whether there may be more.

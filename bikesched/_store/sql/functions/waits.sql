@@ -46,57 +46,70 @@ STABLE RETURN CASE
 -- that were published after its job was created. These are among the former, unless the clock has stepped back.
 CREATE OR REPLACE FUNCTION bikesched_events_in_reach(
     wanted bytea, by_serial boolean, earliest timestamptz, latest timestamptz, job_serial bigint
-) RETURNS SETOF bikesched_events LANGUAGE sql STABLE AS $$
-    (SELECT * FROM bikesched_events e WHERE NOT by_serial AND e.topic = wanted
-     AND e.published_at BETWEEN earliest AND latest ORDER BY e.published_at, e.id OFFSET 0)
+) RETURNS TABLE (
+    id uuid, serial bigint, published_at timestamptz, taken_at timestamptz, taken_serial bigint, expires_at timestamptz,
+    payload text
+) LANGUAGE sql STABLE AS $$
+    (SELECT e.id, e.serial, e.published_at, e.taken_at, e.taken_serial, e.expires_at, e.payload
+     FROM bikesched_events e WHERE NOT by_serial AND e.topic = wanted AND e.published_at BETWEEN earliest AND latest
+     ORDER BY e.published_at, e.id OFFSET 0)
     UNION ALL
-    (SELECT * FROM bikesched_events e WHERE by_serial AND e.topic = wanted
-     AND e.serial > job_serial ORDER BY e.serial, e.id OFFSET 0)
+    (SELECT e.id, e.serial, e.published_at, e.taken_at, e.taken_serial, e.expires_at, e.payload
+     FROM bikesched_events e WHERE by_serial AND e.topic = wanted AND e.serial > job_serial
+     ORDER BY e.serial, e.id OFFSET 0)
 $$;
 
 -- Gives each wait the oldest eligible event that its job has not taken yet. A poll step takes no event, and is woken by
 -- any new one. If two waits of one job pick the same event, the earlier step gets it and the other tries again.
+-- Returns how many waits it has settled. The lock timeout is for a lock that is taken between the look at an event and
+-- its update.
 CREATE OR REPLACE FUNCTION bikesched_take_events(job_ids uuid[], names text[], moment timestamptz)
-RETURNS void LANGUAGE plpgsql AS $$
+RETURNS integer LANGUAGE plpgsql SET lock_timeout = '250ms' AS $$
 DECLARE
     contested boolean := true;
     unmarked uuid[];
+    settled integer := 0;
 BEGIN
     PERFORM bikesched_lock_shared('event payloads');  -- see bikesched_expire_event_payloads
     WHILE contested LOOP
-        WITH candidate AS (
-            SELECT s.job_id, s.name, s.kind, s.topics, s.events->(event.n::integer - 1)->>0 AS label,
-                   event.id, event.small_payload, event.untaken,
-                   row_number() OVER (PARTITION BY s.job_id, event.id, s.kind = 'poll' ORDER BY s.sequence) AS rank
-            FROM bikesched_waiting_steps(job_ids, names) s
-            CROSS JOIN LATERAL (
-                SELECT j.created_at, j.serial, j.restarts,
-                       CASE WHEN bikesched_has_mailbox(s.events) THEN (
-                           SELECT m.sent_at FROM bikesched_next_message(s.topics, s.deadline, moment) m) END AS message_at
-                FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
-            CROSS JOIN LATERAL (
-                SELECT e.*, wanted.n FROM unnest(s.topics) WITH ORDINALITY AS wanted (topic, n)
-                CROSS JOIN (VALUES (false), (true)) AS scan (by_serial)
+        -- A sort or a function scan for each wait would cost more than its index lookups, so there is one for all.
+        WITH oldest AS (
+            SELECT DISTINCT ON (s.job_id, s.name)
+                   s.job_id, s.name, s.kind, s.sequence, s.topics, s.events->(s.n / 2 - 1)->>0 AS label,
+                   event.id, event.small_payload, event.untaken
+            FROM (
+                -- Two rows for each topic, one for each kind of scan.
+                SELECT s.job_id, s.name, s.kind, s.sequence, s.topics, s.events, s.since, s.deadline, s.seen, job.*,
+                       generate_series(2, 2 * cardinality(s.topics) + 1) AS n
+                FROM bikesched_waiting_steps(job_ids, names) s
                 CROSS JOIN LATERAL (
-                    SELECT e.id, e.serial, e.published_at, e.taken_at IS NULL AS untaken,
-                           CASE WHEN NOT bikesched_is_large(octet_length(e.payload)) THEN e.payload END AS small_payload
-                    FROM bikesched_events_in_reach(
-                        wanted.topic, scan.by_serial, bikesched_earliest_event(s.since, job.created_at),
-                        bikesched_latest_event(s.deadline, moment), CASE WHEN s.since IS NULL THEN job.serial END) e
-                    WHERE CASE WHEN bikesched_why_ineligible(
-                                   e.published_at, e.serial, e.taken_at, e.taken_serial, e.expires_at, s.since,
-                                   s.deadline, job.created_at, job.serial, moment) IS NOT NULL THEN false
-                               WHEN s.kind = 'poll' THEN e.id <> ALL (coalesce(s.seen, '{}'))
-                               WHEN e.published_at > job.message_at THEN false  -- an older message goes first
-                               WHEN job.restarts > 0 AND (SELECT true FROM bikesched_events_taken_earlier t
-                                                          WHERE t.job_id = s.job_id AND t.event_id = e.id) THEN false
-                               ELSE (SELECT true FROM bikesched_steps took
-                                     WHERE took.job_id = s.job_id AND took.event_id = e.id) IS NULL END
-                    LIMIT 1
-                ) e
-                ORDER BY e.serial NULLS FIRST, e.published_at, e.id LIMIT 1
+                    SELECT j.created_at, j.serial, j.restarts,
+                           CASE WHEN bikesched_has_mailbox(s.events) THEN (
+                               SELECT m.sent_at FROM bikesched_next_message(s.topics, s.deadline, moment) m)
+                           END AS message_at
+                    FROM bikesched_jobs j WHERE j.id = s.job_id OFFSET 0) job
+                WHERE s.topics IS NOT NULL
+            ) s
+            CROSS JOIN LATERAL (
+                SELECT e.id, e.serial, e.published_at, e.taken_at IS NULL AS untaken,
+                       CASE WHEN NOT bikesched_is_large(octet_length(e.payload)) THEN e.payload END AS small_payload
+                FROM bikesched_events_in_reach(
+                    s.topics[s.n / 2], s.n % 2 = 1, bikesched_earliest_event(s.since, s.created_at),
+                    bikesched_latest_event(s.deadline, moment), CASE WHEN s.since IS NULL THEN s.serial END) e
+                WHERE CASE WHEN bikesched_why_ineligible(
+                               e.published_at, e.serial, e.taken_at, e.taken_serial, e.expires_at, s.since,
+                               s.deadline, s.created_at, s.serial, moment) IS NOT NULL THEN false
+                           WHEN s.kind = 'poll' THEN e.id <> ALL (coalesce(s.seen, '{}'))
+                           WHEN e.published_at > s.message_at THEN false  -- an older message goes first
+                           WHEN s.restarts > 0 AND (SELECT true FROM bikesched_events_taken_earlier t
+                                                    WHERE t.job_id = s.job_id AND t.event_id = e.id) THEN false
+                           ELSE (SELECT true FROM bikesched_steps took
+                                 WHERE took.job_id = s.job_id AND took.event_id = e.id) IS NULL END
+                LIMIT 1
             ) event
-            WHERE s.topics IS NOT NULL
+            ORDER BY s.job_id, s.name, event.serial NULLS FIRST, event.published_at, event.id, s.n
+        ), candidate AS (
+            SELECT *, row_number() OVER (PARTITION BY job_id, id, kind = 'poll' ORDER BY sequence) AS rank FROM oldest
         ), won AS (
             SELECT * FROM candidate WHERE rank = 1
         ), taken AS (
@@ -120,23 +133,24 @@ BEGIN
             WHERE s.job_id = ANY (ARRAY[won.job_id]) AND s.name BETWEEN won.name AND won.name AND won.kind = 'poll'
         ), marked AS (
             UPDATE bikesched_events e SET taken_at = moment, taken_serial = (SELECT bikesched_next_serial())
-            WHERE e.ctid = ANY (ARRAY(
-                SELECT e.ctid FROM bikesched_events e
-                WHERE e.id = ANY (ARRAY(SELECT id FROM won WHERE untaken AND kind <> 'poll')) AND e.taken_at IS NULL
-                FOR NO KEY UPDATE SKIP LOCKED))
+            WHERE e.id = ANY (ARRAY(SELECT id FROM won WHERE untaken AND kind <> 'poll')) AND e.taken_at IS NULL
+              -- A row whose xmax is 0 has never been locked, which saves locking it first.
+              AND (e.xmax = 0
+                   OR (SELECT true FROM bikesched_events own WHERE own.id = e.id FOR NO KEY UPDATE SKIP LOCKED))
             RETURNING e.id
         ), deleted_waits AS (
             DELETE FROM bikesched_waits w USING won
             WHERE w.topic = ANY (won.topics) AND w.job_id BETWEEN won.job_id AND won.job_id
               AND w.step = ANY (ARRAY[won.name])
         )
-        SELECT coalesce(bool_or(rank > 1), false),
+        SELECT coalesce(bool_or(rank > 1), false), settled + count(*) FILTER (WHERE rank = 1),
                array_agg(id) FILTER (WHERE untaken AND kind <> 'poll' AND id NOT IN (TABLE marked))
-        INTO contested, unmarked FROM candidate;
+        INTO contested, settled, unmarked FROM candidate;
         IF unmarked IS NOT NULL THEN
             PERFORM bikesched_add_to_inbox('taken', NULL, unmarked);
         END IF;
     END LOOP;
+    RETURN settled;
 END $$;
 
 -- Marks events that were locked when a job first took them. Returns those that still are.
@@ -150,17 +164,18 @@ BEGIN
 END $$;
 
 -- Decides the named waits where an event, their children or the clock allows. Callers hold the jobs' locks.
-CREATE OR REPLACE FUNCTION bikesched_settle(job_ids uuid[], names text[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Returns false if any of them may still wait.
+CREATE OR REPLACE FUNCTION bikesched_settle(job_ids uuid[], names text[]) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := bikesched_now();
     needs record;
 BEGIN
-    SELECT bool_or(s.topics IS NOT NULL AND s.kind <> 'receive') AS events,
+    SELECT count(*) AS waits, bool_or(s.topics IS NOT NULL AND s.kind <> 'receive') AS events,
            bool_or(bikesched_has_mailbox(s.events)) AS messages, bool_or(s.children IS NOT NULL) AS children,
            bool_or(s.wake_at <= moment) AS clock, bool_or(bikesched_waits_for_limit(s.state, s.kind, s.wake_at)) AS limits
     INTO needs FROM bikesched_waiting_steps(job_ids, names) s;
-    IF needs.events THEN
-        PERFORM bikesched_take_events(job_ids, names, moment);
+    IF needs.waits = (CASE WHEN needs.events THEN bikesched_take_events(job_ids, names, moment) ELSE 0 END) THEN
+        RETURN true;
     END IF;
     IF needs.messages THEN
         PERFORM bikesched_wake_receivers(job_ids, names, moment);
@@ -189,4 +204,5 @@ BEGIN
         SELECT array_agg(job_id) AS parents, array_agg(name) AS steps INTO needs FROM expired WHERE children ? 'owned';
         PERFORM bikesched_add_to_inbox('orphans', NULL, needs.parents, needs.steps);
     END IF;
+    RETURN false;
 END $$;

@@ -27,14 +27,14 @@ DECLARE
     skipped uuid[];
 BEGIN
     -- A row whose xmax is 0 has never been locked. Nearly all are so, which saves locking them before their change.
-    SELECT array_agg(j.id), array_agg(step), bool_or((
+    SELECT array_agg(j.id), array_agg(j.step), bool_or((
         SELECT s.xmax <> 0 OR s.topics IS NOT NULL AND EXISTS (
             SELECT FROM bikesched_waits w
             WHERE w.topic = ANY (s.topics) AND w.job_id BETWEEN j.id AND j.id AND w.xmax <> 0)
-        FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = step)),
+        FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = j.step)),
            array_agg(j.id) FILTER (WHERE j.wake_at IS NULL AND j.run_at IS NOT NULL)
     INTO job_ids, names, may_be_locked, without_timer
-    FROM bikesched_jobs j, unnest(j.awaiting) step WHERE j.id = ANY (ids);
+    FROM (SELECT j.id, j.wake_at, j.run_at, unnest(j.awaiting) AS step FROM bikesched_jobs j WHERE j.id = ANY (ids)) j;
     IF job_ids IS NOT NULL THEN
         skipped := CASE WHEN may_be_locked THEN bikesched_skip_locked_steps(job_ids, names) END;
         IF bikesched_return_to_inbox('job', NULL, skipped) THEN
@@ -43,10 +43,13 @@ BEGIN
             PERFORM bikesched_wake(bikesched_without(ids, skipped));
             RETURN true;
         END IF;
-        PERFORM bikesched_settle(job_ids, names);
-        woken := ARRAY(SELECT DISTINCT job_id FROM (
-            SELECT unnest(job_ids) EXCEPT ALL SELECT s.job_id FROM bikesched_waiting_steps(job_ids, names) s
-        ) AS settled (job_id));
+        IF bikesched_settle(job_ids, names) THEN
+            woken := ARRAY(SELECT DISTINCT unnest(job_ids));
+        ELSE
+            woken := ARRAY(SELECT DISTINCT job_id FROM (
+                SELECT unnest(job_ids) EXCEPT ALL SELECT s.job_id FROM bikesched_waiting_steps(job_ids, names) s
+            ) AS settled (job_id));
+        END IF;
         PERFORM bikesched_enqueue(woken, array_fill(bikesched_now(), ARRAY[cardinality(woken)]));
         IF without_timer IS NOT NULL THEN
             PERFORM bikesched_restore_timers(without_timer);

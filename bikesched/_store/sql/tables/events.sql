@@ -21,7 +21,7 @@ CREATE TABLE bikesched_events (
 CREATE SEQUENCE bikesched_serials OWNED BY bikesched_events.serial;
 
 CREATE INDEX bikesched_events_serials ON bikesched_events (topic, serial, id) WHERE serial IS NOT NULL;
-CREATE INDEX bikesched_events_topics ON bikesched_events (topic, published_at);
+CREATE INDEX bikesched_events_times ON bikesched_events (topic, published_at, id);
 CREATE INDEX bikesched_events_expiry ON bikesched_events (expires_at);
 -- On an expression, so that the planner never picks this index to find one topic's oldest event.
 CREATE INDEX bikesched_events_age ON bikesched_events ((published_at AT TIME ZONE 'UTC'));

@@ -32,10 +32,8 @@ CREATE TABLE bikesched_steps (
     PRIMARY KEY (job_id, name)
 );
 
-CREATE UNIQUE INDEX bikesched_steps_taken ON bikesched_steps (job_id, event_id) WHERE event_id IS NOT NULL;
+CREATE UNIQUE INDEX bikesched_steps_events ON bikesched_steps (event_id, job_id) WHERE event_id IS NOT NULL;
 CREATE INDEX bikesched_steps_failing ON bikesched_steps (started_at) WHERE error IS NOT NULL AND ended_at IS NULL;
--- On an expression, so that the planner never picks this index to check whether one job has taken an event.
-CREATE INDEX bikesched_steps_by_event ON bikesched_steps (uuid_send(event_id)) WHERE event_id IS NOT NULL;
 
 -- Since when a step, or with an empty name a handler, has raised nothing but RetryAfter.
 CREATE TABLE bikesched_retry_afters (

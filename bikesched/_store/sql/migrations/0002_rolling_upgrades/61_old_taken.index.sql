@@ -1,0 +1,1 @@
+DROP INDEX bikesched_steps_taken;
