@@ -204,7 +204,8 @@ class Mark:
         if not (numbered := [(row["name"], wave) for row in rows if (wave := row["wave"]) is not None]):
             return set()
         first = min((wave for name, wave in numbered if name in self._withheld), default=math.inf)
-        settled = {row["name"] for row in rows if row["state"] not in ("due", "waiting")}
+        after = 0 if self._complete else self.detail.get("optional_until", 0)
+        settled = {row["name"] for row in rows if row["state"] not in ("due", "waiting") and row["sequence"] > after}
         return {name for name, wave in numbered if wave < first and name in settled}
 
     def _stop_withholding_soon(self, turns: int) -> None:

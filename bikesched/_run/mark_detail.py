@@ -24,6 +24,9 @@ class MarkDetail(TypedDict, total=False):
     # Left out if the job was suspended with every branch at a wait or at its end.
     set_by: Literal["interruption", "retry"]
     unfinished: UnfinishedRun
+    # The steps up to this sequence are from before an error or a retry by hand. A later run may have taken another
+    # way, or been interrupted before it came to them.
+    optional_until: int
 
 
 def unfinished_run(

@@ -31,11 +31,15 @@ def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) ->
     mark = run.mark
     if outcome.kind == "succeeded":
         return {"mark": [], "mark_sequence": sequence}
+    detail: MarkDetail = {} if mark is None else mark.detail.copy()
     if outcome.kind == "released":
-        return _interrupted(run, any(step.state == "new" and step.attempts for step in run.steps.values()))
+        left = _interrupted(run, any(step.state == "new" and step.attempts for step in run.steps.values()))
+        if "optional_until" in detail:
+            _drop_reached_from_optional(detail, run)
+            left["mark_detail"] = detail
+        return left
     if outcome.kind == "held" and (mark is None or not mark.ahead):  # by `Renames`, which leaves the mark as it was
         return {"in_past": True, "divergence": run.divergence}
-    detail: MarkDetail = {} if mark is None else mark.detail.copy()
     if mark is not None and (mark.accepted or mark.interrupted):
         detail.pop("unfinished", None)
     fields: dict[str, object] = {"mark_sequence": sequence, "mark_detail": detail}
@@ -46,6 +50,7 @@ def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) ->
     if outcome.kind == "suspended":
         detail.pop("unfinished", None)
         detail.pop("set_by", None)
+        _drop_reached_from_optional(detail, run)
         if not complete:
             detail["set_by"] = "interruption"
         return fields | {"mark": outcome.awaiting or [], "interrupted": False}
@@ -53,6 +58,8 @@ def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) ->
     earlier, latest = detail.get("unfinished"), _unfinished(run, outcome, lasting)
     if latest is not None and (earlier is None or latest["last"] >= earlier["last"]):
         detail["unfinished"] = latest
+    if any(step.order is not None for step in run.steps.values()):
+        detail["optional_until"] = sequence
     return fields | {"mark": lasting} | _interrupted(run, any(step.state == "new" for step in run.steps.values()))
 
 
@@ -71,6 +78,14 @@ def next_risks(run: Progress, outcome: Outcome, handler: object) -> dict[str, ob
 def _interrupted(run: Progress, left_unrecorded: bool) -> dict[str, object]:
     """A run that did nothing new leaves the column as it is, since an earlier run's step is still to come."""
     return {"interrupted": left_unrecorded} if left_unrecorded or run.went_on else {}
+
+
+def _drop_reached_from_optional(detail: MarkDetail, run: Progress) -> None:
+    """The steps that this run has come to are on the job's way again."""
+    if until := detail.pop("optional_until", 0):
+        missed = (step.sequence for step in run.steps.values() if step.order and step.name not in run.reached)
+        if until := min(until, max(missed, default=0)):
+            detail["optional_until"] = until
 
 
 def _unfinished(run: Progress, outcome: Outcome, marked: list[str]) -> UnfinishedRun | None:

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import asyncpg
+
 from bikesched import Bikesched, Retry
 
 MONTH = 30 * 86_400
@@ -56,6 +58,18 @@ class Interruption:
         if not self.reached.is_set():
             self.reached.set()
             await asyncio.sleep(600)
+
+
+async def interrupt(harness, interruption, crash, handle=None):
+    handle = handle or await harness.bikesched.schedule("job", 4711)
+    await interruption.reached.wait()
+    if crash:  # the job moves to a copy of its node that has never been alive, so that nobody hands it back
+        connection = await asyncpg.connect(harness.dsn)
+        await connection.execute("""
+            INSERT INTO bikesched_literals SELECT bikesched_lowest_id(), name, at, digests FROM bikesched_literals;
+            UPDATE bikesched_jobs SET node_id = bikesched_lowest_id()""")
+        await connection.close()
+    return handle
 
 
 async def state_of(handle):

@@ -8,7 +8,7 @@ import pytest
 
 from bikesched import StepFailed
 from bikesched._run.fingerprint import fingerprint
-from tests.steps.deploys import Interruption, World, state_of, version
+from tests.steps.deploys import Interruption, World, interrupt, state_of, version
 from tests.steps.helpers import refuse
 
 
@@ -234,18 +234,6 @@ def shop(interruption, world, before, *names):
         await interruption.hang_once()
 
     return version(handler)
-
-
-async def interrupt(harness, interruption, crash):
-    handle = await harness.bikesched.schedule("job", 4711)
-    await interruption.reached.wait()
-    if crash:  # the job moves to a copy of its node that has never been alive, so that nobody hands it back
-        connection = await asyncpg.connect(harness.dsn)
-        await connection.execute("""
-            INSERT INTO bikesched_literals SELECT bikesched_lowest_id(), name, at, digests FROM bikesched_literals;
-            UPDATE bikesched_jobs SET node_id = bikesched_lowest_id()""")
-        await connection.close()
-    return handle
 
 
 @pytest.mark.parametrize(("before", "crash"), [("nothing", True), ("step", True), ("wait", False), ("nothing", False)])

@@ -4,9 +4,10 @@
 CREATE OR REPLACE FUNCTION bikesched_move_marks(ids uuid[], steps text[]) RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     UPDATE bikesched_jobs j
-    SET mark = ARRAY[given.step], changes_accepted = NULL,
-        mark_detail = (coalesce(j.mark_detail, '{}')::jsonb || '{"set_by": "retry"}')::text,
-        mark_sequence = (SELECT max(s.sequence) FROM bikesched_steps s WHERE s.job_id = j.id)
+    SET mark = ARRAY[given.step], changes_accepted = NULL, (mark_sequence, mark_detail) = (
+        SELECT max(s.sequence), coalesce(j.mark_detail, '{}')::jsonb
+            || jsonb_build_object('set_by', 'retry', 'optional_until', coalesce(max(s.sequence), 0))
+        FROM bikesched_steps s WHERE s.job_id = j.id)
     FROM unnest(ids, steps) AS given (id, step) WHERE j.id = ANY (ARRAY[given.id]);
 END $$;
 
@@ -16,7 +17,8 @@ RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     UPDATE bikesched_jobs j
     SET mark = steps, mark_sequence = 2147483647,
-        mark_detail = CASE WHEN j.mark @> steps THEN j.mark_detail ELSE '{"set_by": "interruption"}' END
+        mark_detail = CASE WHEN j.mark @> steps THEN j.mark_detail
+            ELSE (coalesce(j.mark_detail, '{}')::jsonb - 'unfinished' || '{"set_by": "interruption"}')::text END
     WHERE j.id = job AND j.run = run_number AND j.node_id IS NOT NULL;
 END $$;
 
