@@ -189,7 +189,7 @@ class Worker(Service):
         dispatcher = self.dispatcher
         match notification:
             case JobsDue():
-                if dispatcher.lanes.announce(notification.lane, notification.cursor):
+                if dispatcher.lanes.announce(notification.lane, notification.cursor, notification.last):
                     dispatcher.wake()
             case InboxFilled():
                 self.matcher.wake()
@@ -244,6 +244,7 @@ class Worker(Service):
             lambda session: poll(session, list(running), recurrences.declared, list(recurrences.skipped)),
             deadline,
         )
+        dispatcher.lanes.clock_peak.reached(found["clock_peak"] or 0)
         dispatcher.polled(found["lanes"], found["cursors"])
         for job_id in found["cancelled"]:
             running[job_id].cancel()

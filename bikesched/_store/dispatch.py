@@ -66,6 +66,7 @@ class Claim(NamedTuple):
     largest: int | None = None  # the size of the largest payload that the node has memory for
     rated: bool = False  # some lane has a rate limit
     fair: bool = False  # the lanes are of one name, whose groups take turns
+    last_keys: list[bytes | None] | None = None  # the sort keys after which it need not look
 
 
 @dataclass(slots=True)
@@ -100,12 +101,19 @@ async def finish_and_claim(
         claim.node_rooms,
     )
     if outcomes is None:
-        *jobs, last = await session.call("claim", node_id, *claiming, claim.largest, claim.fair)
+        *jobs, last = await session.call("claim", node_id, *claiming, claim.largest, claim.fair, claim.last_keys)
         return Answer(cast("list[ClaimedJob]", jobs), last["cursors"], last["holds"], last["has_turns"])
     others = to_json(outcomes.others).decode() if outcomes.others else None
     finish = list(outcomes.names), outcomes.succeeded, folded(outcomes.runs), folded(outcomes.results), others
     *jobs, last = await session.fetch(
-        "finish_and_claim", node_id, *finish, *claiming, claim.pass_permits_of, claim.largest, claim.fair
+        "finish_and_claim",
+        node_id,
+        *finish,
+        *claiming,
+        claim.pass_permits_of,
+        claim.largest,
+        claim.fair,
+        claim.last_keys,
     )
     lost, overruled, skipped = last["lost"] or (), last["overruled"] or (), last["skipped"] or ()
     return Answer(

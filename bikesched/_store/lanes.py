@@ -6,11 +6,17 @@ from typing import NamedTuple
 
 BEFORE_ALL = bytes(1)  # a cursor before every job's sort key
 PAST_ALL = b"\xff" * 29  # a cursor after every job's sort key
+_YEAR_2000 = 946_684_800  # from which PostgreSQL counts
 
 
 def priority_part(cursor: bytes) -> bytes:
     """The start of a sort key, which is lower for a higher priority."""
     return cursor[:4]
+
+
+def due_time(sort_key: bytes) -> float:
+    """The due time in a sort key, in seconds since the epoch."""
+    return int.from_bytes(sort_key[4:12]) / 1e6 + _YEAR_2000
 
 
 def is_turn(cursor: bytes) -> bool:

@@ -60,6 +60,7 @@ class Poll(TypedDict):
     next_timer: float | None  # seconds from now
     next_tick: float | None  # likewise
     next_limit: float | None  # likewise
+    clock_peak: float | None  # no earlier than any time that the clock showed before it was last set, if it ever was
     reads: int  # how many index entries it read to find the lanes
 
 

@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from uuid import UUID
 
+from bikesched._store.lanes import PAST_ALL
+
 
 @dataclass(slots=True)
 class JobsDue:
-    """A lane has a new job to claim, at that cursor or after it."""
+    """A lane has new jobs to claim, whose sort keys are from `cursor` to `last`."""
 
     lane: str
     cursor: bytes
+    last: bytes
 
 
 @dataclass(slots=True)
@@ -112,8 +115,8 @@ Notification = (
 def parse_notification(message: str) -> Notification | None:
     """None for a message that this release does not know, which a newer schema may send."""
     match message.split("\n"):
-        case ["lane", lane, cursor]:
-            return JobsDue(lane, bytes.fromhex(cursor))
+        case ["lane", lane, cursor, last]:
+            return JobsDue(lane, bytes.fromhex(cursor), bytes.fromhex(last) or PAST_ALL)
         case ["ended", *ids]:
             return JobsEnded(map(UUID, ids))
         case ["emitted", *ids]:

@@ -113,12 +113,12 @@ async def reads_per_job(dsn, schema, kind, count, after=0):
     async with _node(dsn, schema) as node:
         for done in range(0, after, ROUND):
             await KINDS[kind](node, min(ROUND, after - done))
-        before = await _reads(dsn, schema)
+        before = await index_reads(dsn, schema)
         await KINDS[kind](node, count)
-        return (await _reads(dsn, schema) - before) / count
+        return (await index_reads(dsn, schema) - before) / count
 
 
-async def _reads(dsn, schema):
+async def index_reads(dsn, schema):
     """A backend may keep its counts to itself until it exits, so this ends the node's, all but the listening one."""
     connection = await parse_dsn(dsn).connect()
     try:

@@ -6,13 +6,15 @@ import time
 
 import pytest
 
-from bikesched import FixedRate, Limit, Rate
+from bikesched import Bikesched, FixedRate, Limit, Rate
 from bikesched._node.peers import Peers
 from bikesched._store.clock_steps import DatabaseClock
 from bikesched._store.nodes import recover
 from bikesched._store.session import Session
 from tests.neighbours.locking import holding
+from tests.stress.job_kinds import index_reads, open_snapshot
 from tests.stress.servers import FAKETIME, SteppingPostgres
+from tests.support.databases import dsn_with
 from tests.support.nodes import reaches
 from tests.support.waiting import until
 
@@ -332,3 +334,33 @@ async def test_timers_follow_a_step_forward_and_a_step_back_repeats_no_tick(serv
     so_far = len(ticks)
     await until(lambda: len(ticks) >= so_far + 3)
     assert ticks == sorted(set(ticks))
+
+
+async def test_after_a_step_back_under_an_old_snapshot_claims_skip_the_jobs_that_have_run(server, make_node, dsn, db):
+    async def started():
+        node = make_node(node_timeout=2, poll_interval=3600, listen_dsn=dsn_with(dsn, application_name="listener"))
+
+        @node.handler("job", slots=5)
+        async def nothing(job):
+            pass
+
+        await node.start()
+        return node
+
+    async def reads_of_one_by_one(node):
+        before = await index_reads(dsn, "public")
+        for _ in range(10):
+            await (await node.schedule("job")).result(20)
+        return await index_reads(dsn, "public") - before
+
+    await Bikesched(dsn).migrate()
+    async with open_snapshot(dsn):
+        node = await started()
+        await (await node.schedule("job")).result(20)
+        await db.execute("""SELECT count(bikesched_schedule('job')) FROM generate_series(1, 3000);
+                            DELETE FROM bikesched_jobs """)
+        server.step_clock(-3600)
+        await until(lambda: db.fetchval("SELECT count(*) FROM bikesched_clock_steps"))
+        assert await reads_of_one_by_one(node) < 15_000
+        await node.stop()
+        assert await reads_of_one_by_one(await started()) < 15_000

@@ -16,6 +16,7 @@ from uuid import UUID
 
 from bikesched._base.backoff import grown
 from bikesched._model.limits import NO_LIMITS, Limits
+from bikesched._node.dispatch.gaps import ClockPeak, Gap, after_claim, narrowed, skipping
 from bikesched._node.dispatch.passed_jobs import PassedJobs
 from bikesched._node.dispatch.shares import Shares
 from bikesched._store.dispatch import Answer, Claim
@@ -34,6 +35,7 @@ class Lane:
     kind: str = "first"
     limits: Limits = NO_LIMITS
     cursor: bytes = PAST_ALL
+    gap: Gap | None = None
     suspect: bool = False  # its jobs may have crashed nodes, and so run one at a time
     limited: bool = False  # it has limits, or is suspect
     held_until: float = 0  # no claim asks for it before then
@@ -47,6 +49,12 @@ class Lane:
     @property
     def worth_asking(self) -> bool:
         return self.plenty or not self.asked
+
+    def include(self, first: bytes, last: bytes) -> None:
+        """Note that it has jobs between these sort keys."""
+        if self.gap or last is not PAST_ALL:
+            self.gap = None if self.fair or self.suspect else narrowed(self.gap, self.cursor, first, last)
+        self.cursor = min(self.cursor, first)
 
     @property
     def family(self) -> tuple[str, str, str]:
@@ -67,7 +75,8 @@ class Request:
     largest: int | None = None  # the size of the largest payload that the node has memory for
     rooms: dict[str, int] = field(default_factory=dict)  # the slots reserved for each name that has a `slots` limit
     worker_rooms: dict[str, int] = field(default_factory=dict)  # likewise the threads or processes, see `WorkerRoom`
-    announced: dict[str, bytes] = field(default_factory=dict)  # the earliest cursor announced for each lane
+    gaps: dict[int, Gap] = field(default_factory=dict)  # by the lanes' positions
+    announced: dict[str, tuple[bytes, bytes]] = field(default_factory=dict)  # each lane's first and last new sort key
     revisit: bool = False  # it asks only for one locked job that its lane's cursor has passed
     holds_outdated: bool = False  # a limit or a pause may have lifted
 
@@ -82,7 +91,10 @@ class Request:
                 rooms[n] = min(room, rooms[n] or room)
         rated = any(lane.limited and (lane.limits.rate or lane.limits.group_rate) for lane in self.lanes)
         passing = pass_permits_of or None
-        return Claim(self.wanted, keys, self.cursors, self.cutoff, rooms, passing, self.largest, rated, self.fair)
+        claim = Claim(self.wanted, keys, self.cursors, self.cutoff, rooms, passing, self.largest, rated, self.fair)
+        if self.revisit:
+            return claim._replace(last_keys=[self.cutoff])
+        return skipping(claim, self.gaps) if self.gaps else claim
 
     def found_locked(self, n: int, cursor: bytes | None, served: set[int]) -> bool:
         """Whether that lane has jobs that it should have given, were they not locked. Limits are not considered."""
@@ -94,30 +106,36 @@ class Request:
 class Lanes:
     def __init__(self, limits_of: Callable[[str, str], Limits | None]) -> None:
         """`limits_of(name, queue)` is None for the jobs that the node does not work on."""
+        self.clock_peak = ClockPeak()
         self._limits_of = limits_of
         self._lanes: dict[str, Lane] = {}
         self._requests: list[Request] = []
         self._shares = Shares()
         self._span = MAX_SPAN  # how many lanes a claim looks into; each costs it up to a batch of rows
 
-    def announce(self, key: str, cursor: bytes) -> bool:
-        """Record that a job at or after the cursor is claimable. Returns whether this node works on that lane."""
+    def announce(self, key: str, cursor: bytes, last: bytes = PAST_ALL) -> bool:
+        """Record that jobs from the cursor to `last` are claimable. Returns whether this node works on that lane."""
         if (lane := self._lanes.get(key)) is None:
             name, queue, priority, kind = LaneKey.parse(key)
             if (limits := self._limits_of(name, queue)) is None:
                 return False
             suspect = kind == "suspect"
             limited = suspect or (replace(limits, fair=False) if limits.fair else limits) != NO_LIMITS
-            lane = self._lanes[key] = Lane(key, name, queue, priority, kind, limits, cursor, suspect, limited)
+            lane = self._lanes[key] = Lane(key, name, queue, priority, kind, limits, suspect=suspect, limited=limited)
             lane.fair = limits.fair and not suspect
         if is_turn(cursor):
             lane.fair = True
-        lane.cursor, lane.asked = min(lane.cursor, cursor), False
+        self._expect_jobs(lane, cursor, self.clock_peak.bound(last))
+        return True
+
+    def _expect_jobs(self, lane: Lane, first: bytes, last: bytes) -> None:
+        lane.include(first, last)
+        lane.asked = False
         if lane.times_locked:
             lane.held_until = 0
         for request in self._requests:
-            request.announced[key] = min(request.announced.get(key, PAST_ALL), cursor)
-        return True
+            earlier = request.announced.get(lane.key)
+            request.announced[lane.key] = (min(earlier[0], first), max(earlier[1], last)) if earlier else (first, last)
 
     def expect_successor(self, ended: Lane, claimed_from: bytes) -> bool:
         """A job of that lane has ended, and the next job of its group is likely to have the same priority.
@@ -163,8 +181,10 @@ class Lanes:
             count = min([wanted, self._span, *second_suspect])
             lanes, cutoff = best[:count], min(cutoff, best[count].cursor if count < len(best) else PAST_ALL)
         request = Request(wanted, lanes, [lane.cursor for lane in lanes], cutoff, prefetch, fair)
-        for lane in request.lanes:
+        for n, lane in enumerate(lanes):
             lane.asked = True
+            if lane.gap and not fair:
+                request.gaps[n] = lane.gap
         self._requests.append(request)
         return request
 
@@ -199,7 +219,8 @@ class Lanes:
         filled = len(answer.jobs) == request.wanted
         if not request.fair:
             self._span = 2 * len(served) - 1 if filled else min(4 * self._span, MAX_SPAN)
-        for n, (lane, cursor, hold) in enumerate(zip(request.lanes, answer.cursors, answer.holds, strict=True)):
+        cursors, gaps = after_claim(answer.cursors, request.gaps)
+        for n, (lane, cursor, hold) in enumerate(zip(request.lanes, cursors, answer.holds, strict=False)):
             if self._lanes.get(lane.key) is not lane:  # the other claim in flight found it empty
                 continue
             announced = request.announced.get(lane.key)
@@ -211,12 +232,15 @@ class Lanes:
                 lane.times_locked = 0
             lane.plenty, lane.asked = cursor is not None and n in served, False
             lane.drained = cursor is None and not filled
-            lane.cursor = min(cursor or PAST_ALL, announced or PAST_ALL)
+            lane.cursor, lane.gap = cursor or PAST_ALL, gaps.get(n)
+            if announced:
+                lane.include(*announced)
             if request.fair and not (lane.limits.fair or answer.has_turns or announced):
                 lane.fair = False
             if lane.passed.revisit_at and (cursor is None or lane.fair or lane.passed.too_many_are_due(now)):
-                self.announce(lane.key, lane.passed.forget_all())
-            elif n in served and not request.fair and lane.cursor == cursor:
+                self._expect_jobs(lane, *lane.passed.forget_all())
+            elif (n in served or (lane.times_locked and not lane.gap)) and not request.fair and lane.cursor == cursor:
+                # With only locked jobs left, passing them finds the gap behind them.
                 lane.cursor = lane.passed.next_cursor(request.cursors[n], cursor, now)
             if lane.cursor is PAST_ALL:
                 del self._lanes[lane.key]

@@ -16,7 +16,7 @@ class PassedJobs:
         self._stuck_since = 0.0
 
     def next_cursor(self, old: bytes, new: bytes, now: float) -> bytes:
-        """Where to go on after a claim from `old` that got jobs, and found that the first one left is at `new`."""
+        """Where to go on after a claim from `old` that found that the first one left is at `new`."""
         if new in self.revisit_at:
             return new + b"\0"
         if new != old:
@@ -45,8 +45,8 @@ class PassedJobs:
         key, at = next(iter(self.revisit_at.items()))
         return key if at <= now else None
 
-    def forget_all(self) -> bytes:
-        """Returns the cursor to go back to."""
-        self._stuck_at = min(self.revisit_at)
+    def forget_all(self) -> tuple[bytes, bytes]:
+        """Returns the first and the last of their sort keys."""
+        self._stuck_at, last = min(self.revisit_at), max(self.revisit_at)
         self.revisit_at.clear()
-        return self._stuck_at
+        return self._stuck_at, last

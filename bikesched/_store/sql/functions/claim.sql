@@ -8,7 +8,8 @@ CREATE OR REPLACE FUNCTION bikesched_claim(
     node uuid, keep_history double precision, wanted integer, lanes text[], old_cursors bytea[], cutoff bytea,
     node_limits integer[],  -- for each lane, what the node's own `slots` leave for that name
     largest integer DEFAULT NULL,  -- the size of the largest payload that the node has memory for, if there is a limit
-    fair boolean DEFAULT false  -- the lanes are of one name, whose groups take turns: see fair_claims.sql
+    fair boolean DEFAULT false,  -- the lanes are of one name, whose groups take turns: see fair_claims.sql
+    last_keys bytea[] DEFAULT NULL  -- for each lane, a sort key after which it need not look: see _node/dispatch/gaps.py
 ) RETURNS TABLE (
     id uuid, run integer, lane integer, payload text, attempt integer, max_attempts integer,
     run_timeout double precision, reference text, group_key text, metadata text, occurrence text,
@@ -52,14 +53,16 @@ BEGIN
                                  WHEN bikesched_lane_kind(lanes[1]) = 'suspect' THEN 1
                                  ELSE least(wanted, name_limits[1], kind_limits[1]) END];
         ELSE
-            counts := bikesched_claim_counts(wanted, lanes, old_cursors, cutoff, name_limits, kind_limits, lane_holds);
+            counts := bikesched_claim_counts(
+                wanted, lanes, old_cursors, last_keys, cutoff, name_limits, kind_limits, lane_holds);
         END IF;
         SELECT array_agg(job.ctid), sum(job.size) INTO chosen, bytes
-        FROM (SELECT unnest(lanes), unnest(old_cursors), unnest(counts)) AS requested (lane, cursor, count)
+        FROM (SELECT unnest(lanes), unnest(old_cursors), unnest(last_keys), unnest(counts))
+            AS requested (lane, cursor, last, count)
         CROSS JOIN LATERAL (
             SELECT j.ctid, octet_length(j.payload) AS size FROM bikesched_jobs j
             WHERE j.lane = requested.lane
-              AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND cutoff
+              AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND least(requested.last, cutoff)
               AND (j.start_by IS NULL OR j.start_by > moment)
               AND (largest IS NULL OR octet_length(j.payload) <= largest)
             ORDER BY bikesched_sort_key(j.priority, j.run_at, j.id) LIMIT requested.count FOR NO KEY UPDATE SKIP LOCKED
@@ -112,9 +115,10 @@ BEGIN
     -- may yet release.
     cursors := ARRAY(
         SELECT (SELECT bikesched_sort_key(j.priority, j.run_at, j.id) FROM bikesched_jobs j
-                WHERE j.lane = requested.lane AND bikesched_sort_key(j.priority, j.run_at, j.id) >= requested.cursor
+                WHERE j.lane = requested.lane AND bikesched_sort_key(j.priority, j.run_at, j.id)
+                      BETWEEN requested.cursor AND coalesce(requested.last, E'\\xffffffffff')
                 ORDER BY 1 LIMIT 1)
-        FROM (SELECT unnest(lanes), unnest(old_cursors)) AS requested (lane, cursor));
+        FROM (SELECT unnest(lanes), unnest(old_cursors), unnest(last_keys)) AS requested (lane, cursor, last));
     holds := coalesce(lane_holds, array_fill(NULL::double precision, ARRAY[cardinality(lanes)]));
     IF fair THEN
         SELECT * INTO cursors, holds, has_turns FROM bikesched_end_turns(taken_turns, lanes, cursors, holds);
@@ -125,20 +129,20 @@ END $$;
 -- How many of the first `wanted` jobs are in each lane. Counting before locking means that the claim locks only jobs
 -- that it takes.
 CREATE OR REPLACE FUNCTION bikesched_claim_counts(
-    wanted integer, lanes text[], cursors bytea[], cutoff bytea, name_limits integer[], kind_limits integer[],
-    holds double precision[]
+    wanted integer, lanes text[], cursors bytea[], last_keys bytea[], cutoff bytea, name_limits integer[],
+    kind_limits integer[], holds double precision[]
 ) RETURNS integer[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
         WITH candidate AS (
             SELECT requested.*, job.sort_key,
                    bikesched_lane_name(requested.lane) AS name, bikesched_lane_kind(requested.lane) AS kind
-            FROM unnest(lanes, cursors, name_limits, kind_limits, holds) WITH ORDINALITY
-                AS requested (lane, cursor, name_limit, kind_limit, hold, n)
+            FROM unnest(lanes, cursors, last_keys, name_limits, kind_limits, holds) WITH ORDINALITY
+                AS requested (lane, cursor, last, name_limit, kind_limit, hold, n)
             CROSS JOIN LATERAL (
                 SELECT bikesched_sort_key(j.priority, j.run_at, j.id) AS sort_key FROM bikesched_jobs j
                 WHERE j.lane = requested.lane
-                  AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND cutoff
+                  AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND least(requested.last, cutoff)
                 ORDER BY 1
                 LIMIT CASE WHEN bikesched_lane_kind(requested.lane) = 'suspect' THEN 1
                            ELSE least(wanted, requested.name_limit, requested.kind_limit) END

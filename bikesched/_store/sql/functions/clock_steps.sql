@@ -8,6 +8,13 @@ BEGIN
     RETURN coalesce((SELECT s.total FROM bikesched_clock_steps s ORDER BY s.number DESC LIMIT 1), '0');
 END $$;
 
+-- No earlier than any time that the clock showed before its last recorded step, in seconds of the epoch.
+CREATE OR REPLACE FUNCTION bikesched_clock_peak() RETURNS double precision LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    RETURN (SELECT s.steady + date_part('epoch', s.total + s.set_back) FROM bikesched_clock_steps s
+            ORDER BY s.number DESC LIMIT 1);
+END $$;
+
 -- How far the clock is ahead of steady time now. It was checked when the statement began and may have stepped since,
 -- so the statement is taken to have lasted no less than nothing, and no longer than `longest`.
 CREATE OR REPLACE FUNCTION bikesched_clock_lead(longest interval) RETURNS interval LANGUAGE plpgsql STABLE AS $$

@@ -71,9 +71,16 @@ RETURN CASE WHEN NOT bikesched_is_silent() THEN pg_notify(bikesched_channel(), m
 CREATE OR REPLACE FUNCTION bikesched_notify_watchers(message text) RETURNS void
 RETURN pg_notify(bikesched_channel() || '_ended', message);
 
--- Tells the nodes that a lane has a new job, at that sort key or after it.
-CREATE OR REPLACE FUNCTION bikesched_notify_lane(lane text, sort_key bytea) RETURNS void
-RETURN bikesched_notify(E'lane\n' || lane || E'\n' || encode(sort_key, 'hex'));
+-- Tells the nodes that a lane has new jobs, at that sort key or after it, and up to `last_key` if that is known.
+CREATE OR REPLACE FUNCTION bikesched_notify_lane(lane text, sort_key bytea, last_key bytea DEFAULT NULL) RETURNS void
+RETURN bikesched_notify(
+    E'lane\n' || lane || E'\n' || encode(sort_key, 'hex') || E'\n' || coalesce(encode(last_key, 'hex'), ''));
+
+-- The highest sort key of the jobs that are due at `moment`, in the lane of that priority. NULL for the two lanes that
+-- hold many priorities.
+CREATE OR REPLACE FUNCTION bikesched_last_key(priority integer, moment timestamptz) RETURNS bytea
+IMMUTABLE RETURN CASE WHEN priority BETWEEN -99 AND 99 AND moment IS NOT NULL
+                      THEN bikesched_sort_key(priority, moment, 'ffffffff-ffff-ffff-ffff-ffffffffffff') END;
 
 -- Tells a job's node to interrupt that run. The notification may arrive late, when a retry has begun another.
 CREATE OR REPLACE FUNCTION bikesched_notify_cancel(job uuid, run integer) RETURNS void
@@ -107,14 +114,16 @@ END $$;
 -- calls, which keeps the planner from leaving them out.
 CREATE OR REPLACE FUNCTION bikesched_notify_enqueued(
     lane text, priority integer, run_at timestamptz, wake_at timestamptz, groups bytea[],
-    lowest_id uuid DEFAULT '00000000-0000-0000-0000-000000000000'
+    lowest_id uuid DEFAULT '00000000-0000-0000-0000-000000000000',
+    moment timestamptz DEFAULT NULL  -- those in a lane were all due by then
 )
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF bikesched_is_group_lane(lane) THEN
         PERFORM bikesched_add_turn(lane, priority, bikesched_sort_key(priority, run_at, lowest_id));
     ELSIF lane IS NOT NULL THEN
-        PERFORM bikesched_notify_lane(lane, bikesched_sort_key(priority, run_at, lowest_id));
+        PERFORM bikesched_notify_lane(
+            lane, bikesched_sort_key(priority, run_at, lowest_id), bikesched_last_key(priority, moment));
     END IF;
     IF wake_at IS NOT NULL THEN
         PERFORM bikesched_notify_timer('timer', wake_at);

@@ -44,7 +44,7 @@ BEGIN
     SELECT count(notified) INTO notified_lanes FROM (
         SELECT bikesched_notify_enqueued(lane, max(priority), min(run_at), min(wake_at),
                                          array_agg(group_digest) FILTER (WHERE gate IN ('group', 'rate')),
-                                         min(id::text COLLATE "C")::uuid) AS notified
+                                         min(id::text COLLATE "C")::uuid, moment) AS notified
         FROM queued GROUP BY lane
     ) lanes;
 END $$;

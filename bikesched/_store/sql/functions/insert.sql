@@ -176,10 +176,11 @@ BEGIN
         PERFORM bikesched_notify_enqueued(
             j.lane, max(j.priority), min(j.run_at),
             CASE WHEN shared OR min(j.wake_at) IS NULL THEN min(j.wake_at) ELSE moment END,
-            array_agg(j.group_digest) FILTER (WHERE j.gate = 'group'))
+            array_agg(j.group_digest) FILTER (WHERE j.gate = 'group'), moment => moment)
         FROM bikesched_jobs j WHERE j.id = ANY (ids) GROUP BY j.lane;
     ELSIF FOUND AND NOT quiet THEN
-        PERFORM bikesched_notify_lane(only_lane, bikesched_sort_key(priorities[1], moment));
+        PERFORM bikesched_notify_lane(
+            only_lane, bikesched_sort_key(priorities[1], moment), bikesched_last_key(priorities[1], moment));
     END IF;
 
     IF unique_digests IS NOT NULL THEN
