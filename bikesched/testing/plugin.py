@@ -26,7 +26,7 @@ from bikesched.testing._databases import DatabaseSupply, server
 from bikesched.testing._harness import Harness, HarnessOptions, StartHarness
 
 _harnesses: dict[pytest.Item, list[Harness | BlockingHarness]] = {}
-_supplys: WeakKeyDictionary[pytest.Config, DatabaseSupply] = WeakKeyDictionary()
+_supplies: WeakKeyDictionary[pytest.Config, tuple[DatabaseSupply, ExitStack]] = WeakKeyDictionary()
 
 
 class _TestDatabase:
@@ -51,11 +51,11 @@ class _TestDatabase:
 
 def _supply(config: pytest.Config) -> DatabaseSupply:
     """No fixture, so that tests which bring their own `dsn` start no server."""
-    if config not in _supplys:
+    if config not in _supplies:
         stack = ExitStack()
         config.add_cleanup(stack.close)
-        _supplys[config] = stack.enter_context(closing(DatabaseSupply(stack.enter_context(server()))))
-    return _supplys[config]
+        _supplies[config] = stack.enter_context(closing(DatabaseSupply(stack.enter_context(server())))), stack
+    return _supplies[config][0]
 
 
 @pytest.fixture
@@ -137,6 +137,13 @@ def pytest_configure(config: pytest.Config) -> None:
             yield
 
     config.pluginmanager.register(AsyncioLoopPlugin())
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Drop the last databases now. Ten seconds after its session has ended, xdist kills a worker."""
+    if session.config in _supplies:
+        _supplies.pop(session.config)[1].close()
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -48,6 +48,14 @@ def test_nap(bikesched_harness, fails):
     asyncio.run(scenario(bikesched_harness, fails))
 """
 ON_ANYIO = "pytestmark = pytest.mark.anyio\n@pytest.fixture\ndef anyio_backend(): return 'asyncio'"
+# xdist kills a worker that is slow to exit once it has reported its end.
+KILLED_BY_XDIST = """
+import os
+
+def pytest_unconfigure(config):
+    if hasattr(config, "workerinput"):
+        os._exit(0)
+"""
 MODES = {
     "strict": ("pytestmark = pytest.mark.asyncio" + ASYNC_TESTS, []),
     "session loop": ("pytestmark = pytest.mark.asyncio(loop_scope='session')" + ASYNC_TESTS, []),
@@ -61,6 +69,7 @@ MODES = {
 async def test_each_test_has_a_database_and_a_failure_shows_the_traceback(mode, tmp_path, dsn, db):
     tests, options = MODES[mode]
     (tmp_path / "test_suite.py").write_text(SUITE + tests)
+    (tmp_path / "conftest.py").write_text(KILLED_BY_XDIST)
     if mode == "no async plugin":
         (tmp_path / "pytest_asyncio.py").write_text("raise ImportError")
     role = await db.fetchval("SELECT current_database()")
