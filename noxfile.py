@@ -19,8 +19,8 @@ def install(session: nox.Session, group: str) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests on a real PostgreSQL. Arguments after -- go to pytest."""
     install(session, "test")
-    # The tests mostly wait, so three workers suit even two cores.
-    session.run("pytest", "-n", "3", "--dist", "worksteal", *session.posargs)
+    # The tests wait for half of their time, so it takes four workers to keep two cores busy.
+    session.run("pytest", "-n", "4", "--dist", "worksteal", *session.posargs)
 
 
 @nox.session

@@ -75,8 +75,7 @@ class Stage:
             for name in (f"node{n}" for n in range(self._node_count)):
                 self.nodes.append(Node(name, self.ledger, {"database": self._route(name, stack), **self.settings}))
                 stack.callback(self.nodes[-1].kill)
-            for node in self.nodes:
-                await node.start()
+            await asyncio.gather(*(node.start() for node in self.nodes))
             dsn = self._route("callers", stack)
             self.client = await stack.enter_async_context(Bikesched(dsn, work=False, **self.settings))
             self.traffic = Traffic(self.client, dsn, self.ledger, Random(self.trial.random.random()))

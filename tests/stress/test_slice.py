@@ -12,6 +12,7 @@ from tests.stress.servers import FAKETIME, PGBOUNCER
 from tests.support.nodes import reaches
 
 SEED, SCALE = 1, 0.02
+QUIET = 0.1  # the load where a test brings its own jobs, and the mixed ones would only delay them
 NEEDS_PGBOUNCER = pytest.mark.skipif(not PGBOUNCER, reason="pgbouncer is not installed")
 FENCE = re.compile(r"j\.node_id = node AND j\.run = \w+\.run")
 
@@ -69,7 +70,7 @@ async def test_the_checker_fails_without_retractions():
             )
 
     async def unretracted(trial):
-        async with trial.stage(prepare=drop_retractions, nodes=1) as stage:
+        async with trial.stage(prepare=drop_retractions, nodes=1, load=QUIET) as stage:
             await asyncio.gather(*(stage.traffic.narration(Random(seed)) for seed in range(20)))
 
     assert "stream" in (await play(unretracted, SEED, SCALE)).violations
@@ -85,7 +86,7 @@ async def test_the_checker_fails_without_the_wake_up():
             )
 
     async def unwoken(trial):
-        async with trial.stage(prepare=drop_wake_ups) as stage:
+        async with trial.stage(prepare=drop_wake_ups, load=QUIET) as stage:
             handle = await stage.traffic.schedule("waiter", "late")
             await reaches(handle, "waiting")
             await asyncio.sleep(0.5)  # let the matcher see the suspension first, or it would find the event
@@ -98,7 +99,7 @@ async def test_the_checker_fails_without_the_wake_up():
 
 async def test_the_checker_fails_without_turns():
     async def unfair(trial):
-        async with trial.stage() as stage:
+        async with trial.stage(load=QUIET) as stage:
             async with stage.connection() as connection:
                 await connection.execute("UPDATE bikesched_handlers SET fair = false")
             await stage.traffic.tenants()
