@@ -47,7 +47,7 @@ class Slots:
         self.workers = workers
         self._count = count
         self._runner = runner
-        self._on_outcome = on_outcome
+        self._on_outcome = workers.on_outcome = on_outcome
         self._loop = asyncio.get_running_loop()
         self._prefetch = Prefetch(count)
         self._running: dict[Run, object] = {}  # the runs that have a slot, with what `Runner.start` returned
@@ -223,4 +223,5 @@ class Slots:
             self._by_name[run.handler.job.name] -= 1
         if self.workers.runs:
             self.workers.end(run)
-        self._on_outcome(run)
+        else:
+            self._on_outcome(run)
