@@ -220,6 +220,7 @@ class BlockingAdmin(_BlockingWrapper[Admin]):
     publish = _blocking(Admin.publish)
     send = _blocking(Admin.send)
     discard = _blocking(Admin.discard)
+    redeliver = _blocking(Admin.redeliver)
     cancel = _blocking(Admin.cancel)
     run_now = _blocking(Admin.run_now)
     accept_changes = _blocking(Admin.accept_changes)

@@ -16,6 +16,7 @@ class MailboxInfo:
     Attributes:
         oldest_sent_at: Of its first unread message. None if it has none.
         holder: The live job that holds it, if any does.
+        in_doubt: How many of its messages were taken by a job that crashed, and then ended without going on.
     """
 
     name: str
@@ -23,16 +24,18 @@ class MailboxInfo:
     unread: int
     oldest_sent_at: datetime | None
     holder: UUID | None
+    in_doubt: int
 
 
 @dataclass(frozen=True, slots=True)
 class MessageInfo:
-    """An unread message.
+    """A message that is unread or in doubt.
 
     Attributes:
         expires_at: The end of its `ttl`, if it was given one.
         starts: The name of the job that it can start.
         payload: The first 4,000 characters of its JSON, with secrets masked. None with `values=False`.
+        taken_by: If it is in doubt, the job whose handler may or may not have seen it.
     """
 
     id: UUID
@@ -40,3 +43,4 @@ class MessageInfo:
     expires_at: datetime | None
     starts: str | None
     payload: ValueText | None
+    taken_by: UUID | None

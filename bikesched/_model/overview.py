@@ -177,7 +177,8 @@ class Attention:
         held: How many jobs of each name are held, because their handlers have changed.
         failing: The names whose jobs are failing, worst first.
         behind: Jobs that a live node would take, and that have been due for over five minutes.
-        unread: Up to 100 mailboxes that have messages which no job will take, since none holds them.
+        unread: Up to 100 mailboxes with messages that are in doubt, that have no holder to take them, or that their
+            holder has left unread for an hour.
     """
 
     compensation_failed: int

@@ -44,7 +44,10 @@ REFUSALS = {
     "live": "it has not ended",
     "succeeded": "it has succeeded, and can only be retried from a step (from_step)",
     "occurrence": "its recurrence has another occurrence that is live",
-    "mailbox_read": "a later job has taken messages from its mailbox. Send again those that this one did not finish",
+    "mailbox_read": (
+        "a later job has taken messages from its mailbox, or one was redelivered. "
+        "Send again those that this one did not finish"
+    ),
     "mailbox_held": "another job holds its mailbox now. Cancel that one first",
     "not_undone": "it could not be undone. First retry it without from_step and new_keys, or resolve its steps",
     "no_such_step": "it has no {step}",

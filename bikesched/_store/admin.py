@@ -163,9 +163,9 @@ class AdminStore:
         return [replace(event, payload=event.payload and self._codecs.shown(event.payload)) for event in events]
 
     async def list_mailboxes(
-        self, job_id: UUID | None = None, only_unheld: bool = False, limit: int = 100
+        self, job_id: UUID | None = None, stuck_after: float | None = None, limit: int = 100
     ) -> list[MailboxInfo]:
-        return await self._records(MailboxInfo, "list_mailboxes", job_id, only_unheld, limit)
+        return await self._records(MailboxInfo, "list_mailboxes", job_id, stuck_after, limit)
 
     async def list_messages(self, mailbox: str, key: str, with_values: bool, limit: int) -> list[MessageInfo]:
         messages = await self._records(MessageInfo, "list_messages", mailbox, key, with_values, limit)
@@ -177,6 +177,12 @@ class AdminStore:
             lambda session: session.giving_way().value("discard_messages", *call, mailbox, key, message_id), "a message"
         )
         return count
+
+    async def redeliver(self, call: Call, mailbox: str, key: str, message_id: UUID) -> bool:
+        redelivered: bool = await self._store.write_when_free(
+            lambda session: session.giving_way().value("redeliver", *call, mailbox, key, message_id), "a message"
+        )
+        return redelivered
 
     async def list_audit(
         self, kind: str | None, subject: str | None, actor: str | None, job_id: UUID | None, part: Slice

@@ -1,4 +1,4 @@
-"""Storing messages, and what a run asks before it restarts its job."""
+"""Storing messages, confirming their takes, and what a run asks before it restarts its job."""
 
 from __future__ import annotations
 
@@ -30,6 +30,11 @@ async def insert_messages(
     for row in await session.call("insert_messages", session.shared, resent_for, history, *columns(messages)):
         answers[row["n"] - 1] = Sent(row["id"], row["job_id"])
     return answers
+
+
+async def confirm_take(session: Session, job_id: UUID, step: str) -> None:
+    """Note that the handler has seen the step's message, which a crash had put in doubt."""
+    await session.call("confirm_take", job_id, step)
 
 
 async def step_with_live_child(session: Session, job_id: UUID, steps: list[str]) -> str | None:

@@ -72,6 +72,7 @@ def admin_app(bikesched: Bikesched, *, auth: Auth, show_payloads: bool = False) 
             change("/publish", new_work.publish),
             change("/send", mailboxes.send),
             change("/mailbox/discard", mailboxes.discard),
+            change("/mailbox/redeliver", mailboxes.redeliver),
             Mount("/static", StaticFiles(packages=[("bikesched.web", "static")])),
             page("/{anything:path}", pages.not_found),
         ],

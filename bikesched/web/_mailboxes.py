@@ -53,3 +53,10 @@ async def discard(context: RequestContext) -> Response:
     discarded = await context.bikesched.admin.discard(name, key, id=message, actor=context.user)
     what = "Discarded the message" if discarded else "Discarded nothing, as that message is no longer unread"
     return context.done(context.url("mailbox", name=name, key=key), what)
+
+
+async def redeliver(context: RequestContext) -> Response:
+    name, key, message = (fields.required(context.form, field) for field in ("name", "key", "id"))
+    redelivered = await context.bikesched.admin.redeliver(name, key, id=message, actor=context.user)
+    what = "Redelivered the message" if redelivered else "Redelivered nothing, as that message is no longer in doubt"
+    return context.done(context.url("mailbox", name=name, key=key), what)

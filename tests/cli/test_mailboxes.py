@@ -1,6 +1,6 @@
 from bikesched import Bikesched, Mailbox
 from tests.cli.test_changed_handlers import check  # noqa: F401 (a fixture)
-from tests.mailboxes.support import INBOX, reader
+from tests.mailboxes.support import INBOX, left_in_doubt, reader
 
 
 async def test_messages_are_sent_listed_and_discarded(cli, node):
@@ -24,6 +24,16 @@ async def test_messages_are_sent_listed_and_discarded(cli, node):
     [job] = await node.admin.jobs(name="read")
     assert await node.job(job.id).result(20) == [2, 3]
     assert "Mailbox" in (await cli("jobs", "show", job.id)).out
+
+
+async def test_a_message_in_doubt_is_reported_and_redelivered(cli, node, db):
+    handle, message_id = await left_in_doubt(node, db)
+    assert "a crash has left 1 message in doubt in 'inbox'" in " ".join((await cli("doctor")).out.split())
+    assert [each["taken_by"] for each in (await cli("mailboxes", "show", "inbox", "k", "--json")).json] == [
+        str(handle.id)
+    ]
+    assert "unread again" in (await cli("mailboxes", "redeliver", "inbox", "k", "--id", message_id)).out
+    assert "has no message" in (await cli("mailboxes", "redeliver", "inbox", "k", "--id", message_id)).err
 
 
 async def test_check_replays_a_restarted_conversation_and_takes_no_message(check, bikesched_harness, dsn):  # noqa: F811

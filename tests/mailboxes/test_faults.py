@@ -13,7 +13,7 @@ import pytest
 
 from bikesched import JobHandle, Mailbox
 from tests.mailboxes.support import INBOX, drain, reader, unread
-from tests.stress.conversations import KEPT_BY_CANCELLED, talk, violations
+from tests.stress.conversations import IN_DOUBT, talk, violations
 from tests.stress.ledger import Ledger
 from tests.support.nodes import node_of, reaches
 from tests.support.waiting import until
@@ -37,8 +37,7 @@ async def test_senders_race_ends_restarts_cancels_and_kills(seed, producer, dsn,
             workers.remove(busiest)
         await asyncio.wait([talks], timeout=40)
         talks.cancel()
-        kept = {row[0] for row in await db.fetch(KEPT_BY_CANCELLED % ("bikesched_steps", "bikesched_jobs"))}
-        assert list(violations(ledger.read, kept)) == []
+        assert list(violations(ledger.read, {row[0] for row in await db.fetch(IN_DOUBT)})) == []
     states = {row[0] for row in await db.fetch("SELECT state FROM bikesched_jobs WHERE ended_at IS NOT NULL")}
     assert states == {"succeeded", "cancelled"}
     assert await db.fetchval("SELECT sum(restarts) FROM bikesched_jobs") > 10

@@ -39,6 +39,23 @@ async def test_attention_lists_the_messages_that_no_job_will_take_until_they_are
     assert sorted(entry.action for entry in await admin.audit(kind="mailbox", actor="ada")) == ["discard", "send"]
 
 
+async def test_attention_lists_the_messages_that_a_live_holder_leaves_unread(app, harness):
+    @app.handler("deaf")
+    async def deaf(job):
+        await job.sleep("nap", 7200)
+        await job.receive("late", INBOX, "k")
+
+    handle = await app.send(INBOX, "k", 1, start=deaf)
+    await harness.advance(3500)
+    assert not (await app.admin.attention()).unread
+    await harness.advance(200)
+    await app.send(INBOX, "unheld", 2)
+    listed = [(each.key, each.unread, each.holder) for each in (await app.admin.attention()).unread]
+    assert listed == [("unheld", 1, None), ("k", 1, handle.id)]
+    await harness.advance(3600)
+    assert [each.key for each in (await app.admin.attention()).unread] == ["unheld"]
+
+
 async def test_the_blocking_face_sends_and_the_metrics_count(node):
     instrument(node, registry := CollectorRegistry())
     start = reader(node).with_options(2)

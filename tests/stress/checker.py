@@ -38,7 +38,7 @@ class Checker:
         self._check_steps(await connection.fetch("SELECT job_id::text, name, result FROM all_steps"))
         self._check_money(dict(await connection.fetch("SELECT id, balance FROM accounts")))
         self._check_events()
-        self._check_messages(await connection.fetch(conversations.KEPT_BY_CANCELLED % ("all_steps", "all_jobs")))
+        self._check_messages(await connection.fetch(conversations.IN_DOUBT))
         self._check_children()
         self._check_streams()
         self._check_limits()
@@ -132,8 +132,8 @@ class Checker:
             if received.get(entry.subject) != entry.details:
                 self._violation("missed event", f"job {entry.subject} got {received.get(entry.subject)}")
 
-    def _check_messages(self, kept):
-        for kind, detail in conversations.violations(self._read, {message for [message] in kept}):
+    def _check_messages(self, in_doubt):
+        for kind, detail in conversations.violations(self._read, {message for [message] in in_doubt}):
             self._violation(kind, detail)
 
     def _check_children(self):

@@ -67,11 +67,11 @@ async def talk(client, ledger, random, key, count, cancel):
         await asyncio.sleep(0.2)
 
 
-def violations(read, kept_by_cancelled):
+def violations(read, in_doubt):
     """Yield the kind and the description of each fault.
 
-    A job that is killed just after a take, and then cancelled, keeps a message that its handler has not noted.
-    `kept_by_cancelled` has the messages in the steps of cancelled jobs.
+    A job that is killed just after a take, and then cancelled, leaves a message that its handler has not noted.
+    It is lost unless it is among those that operators are shown as `in_doubt`.
     """
     takers, messages, first_heard = defaultdict(set), defaultdict(set), {}
     for entry in sorted(read("heard"), key=lambda entry: entry.at):
@@ -79,7 +79,7 @@ def violations(read, kept_by_cancelled):
         messages[entry.details[0]].add(entry.subject)
         first_heard.setdefault(entry.subject, entry.at)
     for entry in read("sent"):
-        if entry.subject not in takers and entry.subject not in kept_by_cancelled:
+        if entry.subject not in takers and entry.subject not in in_doubt:
             yield "lost", f"message {entry.subject} was never taken"
     for subject, several in (*takers.items(), *messages.items()):
         if len(several) > 1:
@@ -93,5 +93,4 @@ def violations(read, kept_by_cancelled):
             yield "order", f"the messages of sender {sender} were taken as {taken}"
 
 
-KEPT_BY_CANCELLED = """SELECT s.result::json #>> '{}' FROM %s s JOIN %s j ON j.id = s.job_id
-                       WHERE j.name = 'conversation' AND j.state = 'cancelled' AND s.result ^@ '"'"""
+IN_DOUBT = "SELECT payload::json #>> '{}' FROM bikesched_messages_in_doubt(now())"

@@ -1,4 +1,4 @@
-from tests.mailboxes.support import INBOX, reader
+from tests.mailboxes.support import INBOX, left_in_doubt, reader
 from tests.support.nodes import reaches
 from tests.web.conftest import text_of
 
@@ -27,3 +27,13 @@ async def test_messages_that_no_job_will_take_are_shown_and_discarded(node, conn
     assert "secret" in (await connect(show_payloads=True).get(page.url)).text
     assert "No message is unread" in text_of(await client.agree(page))
     assert "discard" in text_of(await client.get("audit?kind=mailbox")).lower()
+
+
+async def test_a_message_in_doubt_is_shown_and_redelivered(node, client, db):
+    await left_in_doubt(node, db)
+    assert "A crash has left 1 message in doubt in inbox with the key k." in text_of(await client.get(""))
+    assert "inbox k 0, and 1 in doubt" in text_of(await client.get("mailboxes"))
+    page = await client.get("mailbox?name=inbox&key=k")
+    assert "In doubt" in text_of(page)
+    assert "In doubt" not in text_of(await client.agree(page))
+    assert [message.taken_by for message in await node.admin.messages(INBOX, "k")] == [None]

@@ -7,12 +7,12 @@ from typing import Any, TypeVar, Unpack
 from uuid import UUID
 
 from bikesched._app.admin.filters import name_of, trimmed
-from bikesched._app.admin.reading import AdminReads
+from bikesched._app.admin.reading import AdminReads, mailbox_and_key
 from bikesched._app.handle import JobHandle
-from bikesched._base.arguments import Duration, Key, flag, job_id_of, key_of
+from bikesched._base.arguments import Duration, Key, flag, job_id_of
 from bikesched._base.errors import InvalidArgument
 from bikesched._model.audit import AuditKind, Call, Stored
-from bikesched._model.mailboxes import Mailbox, NewMessage, Start, mailbox_of, new_message
+from bikesched._model.mailboxes import Mailbox, NewMessage, Start, new_message
 from bikesched._model.new_jobs import EVENT_TTL, NewEvent
 from bikesched._model.typed import ScheduleOptions, TypedEvent, TypedJob
 from bikesched._node.node import Node
@@ -26,7 +26,7 @@ Send = Callable[[NewMessage, object], Awaitable[tuple[Stored, Stored | None]]]
 
 
 class AdminProducing(AdminReads):
-    """The calls of `Admin` that store a job, an event or a message, or discard messages."""
+    """The calls of `Admin` that store a job, an event or a message, or discard or redeliver messages."""
 
     def __init__(self, node: Callable[[], Node], schedule: Schedule, publish: Publish, send: Send) -> None:
         super().__init__(node)
@@ -111,12 +111,21 @@ class AdminProducing(AdminReads):
         all: bool = False,
         actor: str | None = None,
     ) -> int:
-        """Discard the unread message with that `id`, or `all` of that mailbox and key. Returns how many."""
+        """Discard a mailbox and key's messages that are unread or in doubt: one by `id`, or `all`. Returns how many."""
         if flag(all, "all") == (id is not None):
             raise InvalidArgument("give either a message's id or all=True")
-        name, key = mailbox_of(trimmed(mailbox) or mailbox).name, key_of(trimmed(key) or key, "key")
+        call, message_id = Call.of(actor, self._node().context.node_name), None if id is None else job_id_of(id, "id")
+        return await self._store.discard_messages(call, *mailbox_and_key(mailbox, key), message_id)
+
+    async def redeliver(
+        self, mailbox: str | Mailbox[Any], key: Key, *, id: UUID | str, actor: str | None = None
+    ) -> bool:
+        """Put a message that is in doubt back at the front of its mailbox. Returns False if it is not in doubt.
+
+        The job that took it can then no longer be retried.
+        """
         call = Call.of(actor, self._node().context.node_name)
-        return await self._store.discard_messages(call, name, key, None if id is None else job_id_of(id, "id"))
+        return await self._store.redeliver(call, *mailbox_and_key(mailbox, key), job_id_of(id, "id"))
 
     async def _store_once(
         self, call: Call, token: object, new: New, store: Callable[[New], Awaitable[Stored]]

@@ -43,6 +43,7 @@ from bikesched._store.admin import AdminStore, Cursor
 from bikesched._store.admin_limits import list_limits
 
 BEHIND_AFTER = 300  # seconds for which a job has been due
+UNREAD_FOR = 3600.0  # seconds, after which a message that its mailbox's holder has not taken needs attention
 FAILING_PERIOD = 900  # seconds over which `attention` counts failed attempts
 
 
@@ -216,16 +217,15 @@ class AdminReads:
         )
 
     async def mailboxes(self, *, limit: int = 50) -> list[MailboxInfo]:
-        """The mailboxes and keys that have unread messages, oldest message first. It looks at up to 10,000."""
+        """The mailboxes and keys with messages that are unread or in doubt, oldest first. It looks at up to 10,000."""
         return await self._store.list_mailboxes(limit=check.integer(limit, "limit", 1, MAX_PAGE))
 
     async def messages(
         self, mailbox: str | Mailbox[Any], key: Key, *, limit: int = 50, values: bool = True
     ) -> list[MessageInfo]:
-        """The unread messages of a mailbox and key, in the order in which they will be taken."""
-        name, limit = mailbox_of(trimmed(mailbox) or mailbox).name, check.integer(limit, "limit", 1, MAX_PAGE)
-        key = check.key_of(trimmed(key) or key, "key")
-        return await self._store.list_messages(name, key, check.flag(values, "values"), limit)
+        """A mailbox and key's messages in doubt, and then its unread ones in the order in which they will be taken."""
+        limit = check.integer(limit, "limit", 1, MAX_PAGE)
+        return await self._store.list_messages(*mailbox_and_key(mailbox, key), check.flag(values, "values"), limit)
 
     async def audit(
         self,
@@ -291,12 +291,16 @@ class AdminReads:
                 and (part.name, part.queue) not in stuck
             ),
             no_live_node=not any(node.alive for node in nodes),
-            unread=tuple(await store.list_mailboxes(only_unheld=True)),
+            unread=tuple(await store.list_mailboxes(stuck_after=UNREAD_FOR)),
         )
 
     @property
     def _store(self) -> AdminStore:
         return AdminStore(self._node().store)
+
+
+def mailbox_and_key(mailbox: object, key: object) -> tuple[str, str]:
+    return mailbox_of(trimmed(mailbox) or mailbox).name, check.key_of(trimmed(key) or key, "key")
 
 
 def _period(period: object) -> float:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 from rich.table import Column, Table
 
-from bikesched import Bikesched, DatabaseError, SchemaError
+from bikesched import Bikesched, DatabaseError, MailboxInfo, SchemaError
 from bikesched._app.internal import listen_connector, node_of, schema_version
 from bikesched._base.wording import plural
 from bikesched._cli.failures import ExitCode
@@ -120,17 +120,27 @@ async def _jobs(bikesched: Bikesched) -> list[Finding]:
         age = cell(timedelta(seconds=backlog.oldest_due_age))
         message = f"{backlog.name!r} in queue {backlog.queue!r} is {age} behind"
         findings.append(Finding("queues", "warning", message, "Add nodes or slots, or raise its limits."))
-    for mailbox in attention.unread[:10]:
-        unread = plural(mailbox.unread, "message")
-        message = f"no job holds {mailbox.name!r} for the key {mailbox.key!r}: {unread} unread"
-        advice = "Retry the job that held it, or start one. Or see `bikesched mailboxes discard`."
-        findings.append(Finding("mailboxes", "warning", message, advice))
+    findings += map(_mailbox_finding, attention.unread[:10])
     for queue in attention.paused_queues:
         findings.append(Finding("queues", "warning", f"{queue!r} is paused", "See `bikesched queues resume`."))
     for node in attention.dead_nodes:
         message = f"{node.name!r} (pid {node.pid}) died after {cell(node.seen_at)}"
         findings.append(Finding("nodes", "warning", message, "Live nodes take over its jobs. Look at its log."))
     return findings
+
+
+def _mailbox_finding(mailbox: MailboxInfo) -> Finding:
+    which, unread = f"{mailbox.name!r} for the key {mailbox.key!r}", plural(mailbox.unread, "message")
+    if mailbox.in_doubt:
+        message = f"a crash has left {plural(mailbox.in_doubt, 'message')} in doubt in {which}"
+        advice = "See `bikesched mailboxes show`. Then retry the job that took one, or `redeliver` or `discard` it."
+    elif mailbox.holder is None:
+        message = f"no job holds {which}: {unread} unread"
+        advice = "Retry the job that held it, or start one. Or see `bikesched mailboxes discard`."
+    else:
+        message = f"job {mailbox.holder} holds {which}, and has left {unread} unread"
+        advice = "`bikesched jobs show` says what it is doing instead."
+    return Finding("mailboxes", "warning", message, advice)
 
 
 async def _transactions(bikesched: Bikesched, old_after: timedelta, server: ServerFacts) -> list[Finding]:

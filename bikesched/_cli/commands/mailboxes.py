@@ -48,14 +48,14 @@ async def send(
 
 
 async def list_(target: Target, limit: Limit = 50, as_json: AsJson = False) -> None:
-    """List the mailboxes that have unread messages, oldest message first."""
+    """List the mailboxes with messages that are unread or in doubt, oldest first."""
     async with target.client() as bikesched:
         mailboxes = await bikesched.admin.mailboxes(limit=limit)
     if as_json:
         print_json(mailboxes)
         return
-    rows = [(m.name, m.key, m.unread, m.oldest_sent_at, m.holder or "no job") for m in mailboxes]
-    print_table(["Mailbox", "Key", "Unread", "Oldest", "Held by"], rows, "No message is unread.")
+    rows = [(m.name, m.key, m.unread, m.in_doubt or None, m.oldest_sent_at, m.holder or "no job") for m in mailboxes]
+    print_table(["Mailbox", "Key", "Unread", "In doubt", "Oldest", "Held by"], rows, "No message is unread.")
 
 
 async def show(
@@ -66,14 +66,14 @@ async def show(
     limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
-    """List the unread messages of a mailbox and key, in the order in which they will be taken."""
+    """List a key's messages in doubt, and then its unread ones in the order in which they will be taken."""
     async with target.client() as bikesched:
         messages = await bikesched.admin.messages(name, key, limit=limit, values=payloads)
     if as_json:
         print_json(messages)
         return
-    rows = [(m.id, m.sent_at, m.expires_at, m.starts, m.payload) for m in messages]
-    print_table(["Id", "Sent", "Expires", "Can start", "Message"], rows, "No message is unread.")
+    rows = [(m.id, m.sent_at, m.expires_at, m.starts, m.taken_by, m.payload) for m in messages]
+    print_table(["Id", "Sent", "Expires", "Can start", "In doubt after job", "Message"], rows, "No message is unread.")
 
 
 async def discard(
@@ -81,10 +81,10 @@ async def discard(
     key: Key,
     target: Target,
     message: Annotated[str | None, typer.Option("--id", metavar="ID", help="The message to discard.")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Discard all of the key's unread messages.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Discard all that `show` lists.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Discard unread messages, so that no job takes them."""
+    """Discard messages that are unread or in doubt, so that no job takes them."""
     if everything == (message is not None):
         raise InvalidArgument("give either --id or --all")
     async with target.client() as bikesched:
@@ -92,5 +92,19 @@ async def discard(
     print_result(as_json, {"discarded": count}, f"Discarded {plural(count, 'message')}.")
 
 
-app = group("See and discard unread messages.")
-add_commands(app, list_, show, discard)
+async def redeliver(
+    name: Name,
+    key: Key,
+    target: Target,
+    message: Annotated[str, typer.Option("--id", metavar="ID", help="The message to put back.")],
+    as_json: AsJson = False,
+) -> None:
+    """Put a message that is in doubt back at the front. The job that took it can then no longer be retried."""
+    async with target.client() as bikesched:
+        if not await bikesched.admin.redeliver(name, key, id=message, actor=current_user()):
+            raise InvalidArgument(f"{name!r} has no message {message} in doubt for the key {key!r}")
+    print_result(as_json, {"redelivered": 1}, "The message is unread again.")
+
+
+app = group("See, discard and redeliver messages.")
+add_commands(app, list_, show, discard, redeliver)

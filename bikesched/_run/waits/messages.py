@@ -6,12 +6,13 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 from uuid import UUID
 
-from bikesched._base.errors import WaitTimeout
+from bikesched._base.errors import BikeschedError, WaitTimeout
 from bikesched._model.info import StepKind, StepState
 from bikesched._model.mailboxes import NewMessage, address_of, new_message
 from bikesched._run.arguments import checked
@@ -23,6 +24,7 @@ from bikesched._run.receivers import LINGER, wake
 from bikesched._run.step import Step
 from bikesched._run.waits.record import record_once
 from bikesched._store.batcher import pause_after_skips
+from bikesched._store.mailboxes import confirm_take
 from bikesched._store.steps import StepWrite, WriteResult
 
 Source = tuple[str, str, str] | tuple[str, str, str, bool]  # a label, a name and a key, and True for a mailbox
@@ -163,16 +165,38 @@ class Receive:
             self._handed_over = True
             self._run.journal.took_message |= self._has_turn
             self._end_turn()
+            if self._writing is None and self._may_be_doubted(step):
+                self._confirm()
+
+    def _may_be_doubted(self, step: Step) -> bool:
+        """Whether this may be the last take of a run that crashed: see mailbox_doubts.sql."""
+        journal = self._run.journal
+        if journal.mark is None or not (journal.mark.interrupted or "set_by" in journal.mark.detail):
+            return False
+        return journal.writes and self._is_last_take(step)
+
+    def _confirm(self) -> None:
+        """In the background, since a cancel must not come between the hand-over and the handler."""
+        run = self._run
+
+        async def confirm() -> None:
+            with suppress(BikeschedError):  # the message then stays in doubt, which loses nothing
+                await run.node.database.for_engine.run(partial(confirm_take, job_id=run.id, step=self._name))
+
+        run.branches.protect(confirm())
 
     def _may_be_undelivered(self) -> bool:
         """Whether a branch made the job's last take, in a run that then crashed and so could not give it back."""
         journal = self._run.journal
         if journal.mark is None or not journal.mark.interrupted or not journal.writes or this_task() is self._run.task:
             return False
-        if (step := journal.steps.get(self._name)) is None or step.state != "succeeded":
-            return False
-        later = (other for other in reversed(journal.steps.values()) if other.sequence > step.sequence)
-        return not any(other.kind == "receive" and other.state == "succeeded" for other in later)
+        return (step := journal.steps.get(self._name)) is not None and self._is_last_take(step)
+
+    def _is_last_take(self, step: Step) -> bool:
+        later = (other for other in reversed(self._run.journal.steps.values()) if other.sequence > step.sequence)
+        return step.state == "succeeded" and not any(
+            other.kind == "receive" and other.state == "succeeded" for other in later
+        )
 
     async def _begin_turn(self) -> None:
         await self._run.journal.receiving.acquire()

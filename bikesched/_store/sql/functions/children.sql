@@ -184,7 +184,9 @@ BEGIN
     PERFORM bikesched_cancel(
         ARRAY(SELECT c.id FROM bikesched_uncancelled_children(parent, step) remaining
               CROSS JOIN LATERAL (
-                  SELECT c.id FROM bikesched_jobs c WHERE c.id = remaining FOR NO KEY UPDATE SKIP LOCKED) c
+                  SELECT c.id FROM bikesched_jobs c
+                  WHERE c.id = remaining AND CASE WHEN c.holds_mailbox THEN NOT bikesched_holder_is_locked(c.id) ELSE true END
+                  FOR NO KEY UPDATE SKIP LOCKED) c
               LIMIT 2000),
         'its parent no longer waits for it',
         coalesce((SELECT j.compensate FROM bikesched_jobs j WHERE j.id = parent), true));

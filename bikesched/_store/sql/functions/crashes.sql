@@ -28,7 +28,9 @@ BEGIN
                    CASE WHEN j.crashes >= 2 THEN coalesce(j.cohort, 1) END AS cohort,
                    CASE WHEN j.crashes >= 2 THEN coalesce(j.blame, 0) ELSE 0 END AS blame
             FROM bikesched_jobs j
-            WHERE j.id = seen.id AND j.run = seen.run AND j.node_id IS NOT NULL FOR NO KEY UPDATE SKIP LOCKED) job
+            WHERE j.id = seen.id AND j.run = seen.run AND j.node_id IS NOT NULL
+              AND CASE WHEN j.holds_mailbox THEN NOT bikesched_holder_is_locked(j.id) ELSE true END
+            FOR NO KEY UPDATE SKIP LOCKED) job
     ), judged AS (
         SELECT o.id, o.ending AS ending_before, CASE WHEN o.id = n.stalled_by THEN n.stalled_at END AS stalled_at,
                CASE WHEN o.id = n.stalled_by THEN greatest(o.crashes + 1, 2)
@@ -57,15 +59,16 @@ BEGIN
                     'the job keeps killing its process, or freezing it by holding the GIL for node_timeout: '
                         || o.crashes || ' nodes were lost while they ran it')) END
         FROM judged o WHERE j.id = ANY (ARRAY[o.id])
-        RETURNING j.id, j.name, j.ending, o.blame >= guilty AND o.ending_before IS NOT NULL AS cannot_unwind,
+        RETURNING j.id, j.name, j.ending, o.blame >= guilty AND o.ending_before IS NOT NULL AS cannot_unwind, j.holds_mailbox,
                   j.compensate AND bikesched_has_undoing(j.id) AS undoable
     )
-    SELECT count(*) AS count, array_agg(DISTINCT name) AS names,
+    SELECT count(*) AS count, array_agg(DISTINCT name) AS names, array_agg(id) FILTER (WHERE holds_mailbox) AS holders,
            array_agg(id) FILTER (WHERE ending IS NULL) AS queued,
            array_agg(id) FILTER (WHERE ending IS NOT NULL AND NOT cannot_unwind) AS aborted,
            array_agg(id) FILTER (WHERE cannot_unwind AND undoable) AS compensation_failed,
            array_agg(id) FILTER (WHERE cannot_unwind AND NOT undoable) AS failed
     INTO batch FROM counted;
+    PERFORM bikesched_doubt_takes(batch.holders);
     -- Only a node knows whether a job has a failure handler, so assume that each aborted job has one.
     PERFORM bikesched_enqueue(batch.queued), bikesched_abort(batch.aborted, batch.aborted),
             bikesched_end(batch.compensation_failed, 'compensation_failed'), bikesched_end(batch.failed, 'failed'),

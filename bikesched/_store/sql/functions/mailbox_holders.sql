@@ -21,7 +21,8 @@ BEGIN
         INSERT INTO bikesched_mailbox_holders (job_id, since, started, address, mailbox, key)
         SELECT s.job_id, bikesched_held_since(s.topics[n], moment), false, s.topics[n], choice->>1, choice->>2
         FROM bikesched_waiting_steps(job_ids, names) s, jsonb_array_elements(s.events) WITH ORDINALITY AS c (choice, n)
-        WHERE choice->3 IS NOT NULL
+        WHERE choice->3 IS NOT NULL  -- ON CONFLICT alone would wait for a transaction that has changed the row
+          AND (SELECT true FROM bikesched_mailbox_holders h WHERE h.job_id = s.job_id AND h.address = s.topics[n]) IS NULL
         ON CONFLICT (job_id, address) DO NOTHING
         RETURNING job_id
     )
@@ -115,7 +116,7 @@ BEGIN
                 FOR UPDATE SKIP LOCKED) own))
     )
     SELECT array_agg(address) INTO addresses FROM released;
-    PERFORM bikesched_add_to_inbox('successor', addresses);
+    PERFORM bikesched_add_to_inbox('successor', addresses), bikesched_settle_doubts(ids, succeeded);
 END $$;
 
 -- For the inbox: starts a job for each of these addresses that nobody holds, from its oldest message that may start
@@ -198,6 +199,8 @@ END $$;
 
 CREATE OR REPLACE FUNCTION bikesched_forget_cursors(addresses bytea[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    DELETE FROM bikesched_mailbox_cursors c
-    WHERE c.address = ANY (addresses) AND (SELECT true FROM bikesched_live_holder(c.address)) IS NULL;
+    DELETE FROM bikesched_mailbox_cursors c WHERE c.ctid = ANY (ARRAY(
+        SELECT c.ctid FROM bikesched_mailbox_cursors c
+        WHERE c.address = ANY (addresses) AND (SELECT true FROM bikesched_live_holder(c.address)) IS NULL
+        FOR UPDATE SKIP LOCKED));
 END $$;

@@ -2,7 +2,8 @@
 
 -- Gives each of these waits, which their handlers have just written, the first message of its mailboxes. If two pick
 -- the same, the earlier step gets it and the other tries again. A locked message is not overtaken: its wait gets none.
--- Nor do the waits for large messages past a batch's worth. bikesched_wake_receivers has those written again.
+-- Nor do the waits for large messages past a batch's worth, or a first take whose holder's row is locked.
+-- bikesched_wake_receivers has those written again.
 CREATE OR REPLACE FUNCTION bikesched_take_messages(job_ids uuid[], names text[], moment timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -28,6 +29,7 @@ BEGIN
     LOOP
         WITH candidate AS (
             SELECT s.job_id, s.name, s.topics, s.events->(m.choice - 1)->>0 AS label, m.id,
+                   s.topics[m.choice] AS wanted,
                    row_number() OVER (PARTITION BY m.id ORDER BY s.started_at, s.sequence) AS rank,
                    sum(m.size) FILTER (WHERE bikesched_is_large(m.size)) OVER (ORDER BY m.id ROWS UNBOUNDED PRECEDING)
                        - m.size AS bytes_before, m.size
@@ -38,6 +40,9 @@ BEGIN
             FROM candidate c
             WHERE m.id = ANY (ARRAY[c.id]) AND c.rank = 1
               AND (NOT bikesched_is_large(c.size) OR c.bytes_before < bikesched_batch_bytes())
+              AND (SELECT h.first_taken IS NOT NULL OR (
+                       SELECT true FROM bikesched_mailbox_holders own WHERE own.ctid = h.ctid FOR UPDATE SKIP LOCKED)
+                   FROM bikesched_mailbox_holders h WHERE h.job_id = c.job_id AND h.address = c.wanted)
               AND (SELECT own.taken_at IS NULL FROM bikesched_messages own WHERE own.id = c.id FOR UPDATE SKIP LOCKED)
             RETURNING c.*, m.payload, m.address, m.position
         ), recorded AS (
@@ -84,12 +89,24 @@ BEGIN
     WHERE w.topic = ANY (s.topics) AND w.job_id BETWEEN s.job_id AND s.job_id AND w.step = ANY (ARRAY[s.name]);
 END $$;
 
+-- Locks the free rows that giving back these steps' messages would change. Returns the jobs for which one is not free.
+CREATE OR REPLACE FUNCTION bikesched_skip_locked_takes(job_ids uuid[], names text[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT given.job_id FROM unnest(job_ids, names) AS given (job_id, name) CROSS JOIN LATERAL (
+            SELECT m.id, m.address FROM bikesched_messages m WHERE m.id = (
+                SELECT s.seen[1] FROM bikesched_steps s WHERE s.job_id = given.job_id AND s.name = given.name) OFFSET 0) m
+        WHERE (SELECT true FROM bikesched_messages own WHERE own.id = m.id FOR UPDATE SKIP LOCKED) IS NULL
+           OR bikesched_holder_is_locked(given.job_id)
+           OR (SELECT true FROM bikesched_mailbox_cursors c WHERE c.address = m.address FOR UPDATE SKIP LOCKED)
+              IS DISTINCT FROM (SELECT true FROM bikesched_mailbox_cursors c WHERE c.address = m.address));
+END $$;
+
 -- Takes steps that have just been written. Those that were waits for a message, and were interrupted, stop waiting and
--- give back what they took. A message keeps its position, and so is the first again.
+-- give back what they took.
 CREATE OR REPLACE FUNCTION bikesched_give_back(job_ids uuid[], names text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     given_back uuid[];
-    returned record;
 BEGIN
     WITH interrupted AS MATERIALIZED (
         SELECT s.* FROM unnest(job_ids, names) AS given (job_id, name) CROSS JOIN LATERAL (
@@ -105,13 +122,18 @@ BEGIN
         WHERE w.topic = ANY (i.topics) AND w.job_id BETWEEN i.job_id AND i.job_id AND w.step = ANY (ARRAY[i.name])
     )
     SELECT array_agg(i.seen[1]) INTO given_back FROM interrupted i WHERE i.seen IS NOT NULL;
-    IF given_back IS NULL THEN
-        RETURN;
-    END IF;
-    PERFORM bikesched_keep_cursors(ARRAY(SELECT m.address FROM bikesched_messages m WHERE m.id = ANY (given_back)));
+    PERFORM bikesched_put_back(given_back);
+END $$;
+
+-- Makes these taken messages unread. A message keeps its position, and so is the first again.
+CREATE OR REPLACE FUNCTION bikesched_put_back(ids uuid[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    returned record;
+BEGIN
+    PERFORM bikesched_keep_cursors(ARRAY(SELECT m.address FROM bikesched_messages m WHERE m.id = ANY (ids)));
     WITH old AS MATERIALIZED (
         SELECT m.id, m.address, m.position, m.taken_by FROM bikesched_messages m
-        WHERE m.id = ANY (given_back) AND m.payload IS NOT NULL
+        WHERE m.id = ANY (ids) AND m.payload IS NOT NULL
     ), unread AS (
         UPDATE bikesched_messages m SET taken_at = NULL, taken_by = NULL, step = NULL, expires_at = m.ttl_ends_at
         WHERE m.id = ANY (ARRAY(SELECT id FROM old))
@@ -123,6 +145,6 @@ BEGIN
         UPDATE bikesched_mailbox_holders h SET first_taken = NULL FROM old
         WHERE h.job_id = ANY (ARRAY[old.taken_by]) AND h.first_taken = old.position
     )
-    SELECT array_agg(address) AS addresses INTO returned FROM old;
-    PERFORM bikesched_announce_messages(returned.addresses, true);
+    SELECT array_agg(address) AS addresses, array_agg(taken_by) AS takers INTO returned FROM old;
+    PERFORM bikesched_announce_messages(returned.addresses, true), bikesched_forget_doubts(returned.takers, ids);
 END $$;

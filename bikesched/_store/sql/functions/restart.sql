@@ -60,6 +60,7 @@ BEGIN
     PERFORM bikesched_restart_streams(
         job, (SELECT bikesched_after(bikesched_now(), -r.keep) FROM bikesched_retention() r WHERE r.only_names IS NULL))
     FROM unnest(ids) job WHERE EXISTS (SELECT FROM bikesched_streams s WHERE s.job_id = job);
+    PERFORM bikesched_settle_doubts(ids, true);
     DELETE FROM bikesched_step_attempts a WHERE a.job_id = ANY (ids);
     DELETE FROM bikesched_retry_afters r WHERE r.job_id = ANY (ids);
     -- The names of the steps will be used again, for other children.

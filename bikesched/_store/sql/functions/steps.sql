@@ -28,6 +28,9 @@ BEGIN
     attempt_counts := bikesched_unfolded(attempt_counts, count);
     IF 1 <> ANY (revisions) THEN  -- otherwise all the steps are new
         locked_jobs := bikesched_skip_locked_steps(job_ids, names);
+        IF 'due' = ANY (states) AND kinds && '{receive,any_event}' THEN
+            locked_jobs := locked_jobs || bikesched_skip_locked_takes(job_ids, names);
+        END IF;
     END IF;
     SELECT coalesce(array_agg(given.n) FILTER (WHERE job.id IS NULL), '{}') AS left_out,
            array_agg(given.n) FILTER (WHERE job.id IS NULL AND (

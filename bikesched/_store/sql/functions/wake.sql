@@ -198,6 +198,7 @@ BEGIN
         ) AS fair (group_lane)
         WHERE (j.wake_at, j.id) >= (first.due_at, first.job_id) AND j.wake_at <= moment
           AND target_lane <> ALL (skipped_lanes) AND (group_lane = ANY (skipped_lanes)) IS NOT TRUE
+          AND CASE WHEN j.holds_mailbox AND j.start_by <= moment THEN NOT bikesched_holder_is_locked(j.id) ELSE true END
         ORDER BY j.wake_at, j.id LIMIT batch FOR NO KEY UPDATE OF j SKIP LOCKED) timers;
     promoted := due.count;
     reached := CASE WHEN promoted = batch THEN due.latest ELSE moment END;

@@ -55,3 +55,11 @@ CREATE INDEX bikesched_mailbox_holders_current ON bikesched_mailbox_holders (add
 -- Of two senders that start a job at once, this makes one wait for the other.
 CREATE UNIQUE INDEX bikesched_mailbox_holders_started ON bikesched_mailbox_holders (address)
     WHERE started AND ended_at IS NULL;
+
+-- The last message that a run took before it crashed. See functions/mailbox_doubts.sql.
+CREATE TABLE bikesched_doubted_takes (
+    job_id     uuid NOT NULL,
+    message_id uuid NOT NULL,
+    seen       boolean NOT NULL DEFAULT false,  -- a later run has handed it to the handler
+    PRIMARY KEY (job_id, message_id)
+);
