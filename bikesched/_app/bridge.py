@@ -26,6 +26,7 @@ from typing import Any, ClassVar, TypeVar
 from bikesched._app.client import Client
 from bikesched._app.lifecycle import NodeTask
 from bikesched._base.errors import UsageError
+from bikesched._base.tasks import running_loop
 from bikesched._model.observations import Observers
 
 T = TypeVar("T")
@@ -98,13 +99,6 @@ def start(client: Client, work: bool | None) -> None:
 def stop(client: Client) -> None:
     if (background := _BackgroundLoop.by_pid.get(os.getpid())) is not None:
         _run_on(background.loop, background.stop(client))
-
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
 
 
 async def _once_started(task: NodeTask, client: Client, operation: Operation[T]) -> T:

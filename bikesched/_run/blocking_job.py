@@ -58,7 +58,7 @@ class BlockingJob(Generic[P, S]):
             return self._attribute(name)
 
     def __init__(self, job: Any) -> None:
-        """`job` is a `Job`, whose steps import this module."""
+        """`job` is a `Job`. Importing that class here would make a circle."""
         self._job = job
 
     def __repr__(self) -> str:

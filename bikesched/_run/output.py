@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from uuid import UUID
 
 from bikesched._base.errors import SerializationError, StreamFull, UsageError
+from bikesched._base.tasks import running_loop
 from bikesched._model.observations import ItemsEmitted
 from bikesched._model.streams import Stream
 from bikesched._run.branches import Branches
@@ -33,7 +34,7 @@ _creating = threading.Lock()
 
 
 class Emitter(Protocol):
-    """One attempt of a step, as `CurrentStep` stands for it."""
+    """One attempt of a step: what `Output` needs of `CurrentStep`."""
 
     name: str
     _ended: bool
@@ -135,7 +136,7 @@ class Output:
             if self._writing:
                 return
             self._writing = True
-        if self._on_loop():
+        if running_loop() is self._loop:
             self._run.branches.begin_write()
             self._loop.call_soon(self._write)  # so that the items of this turn of the loop go together
         else:
@@ -177,18 +178,12 @@ class Output:
 
     def _wait_for_room(self, stream: Stream[Any], weight: int) -> None:
         """An empty buffer takes an item of any size. On the event loop, waiting would keep the buffer from emptying."""
-        timeout = 0 if self._on_loop() else ROOM_TIMEOUT
+        timeout = 0 if running_loop() is self._loop else ROOM_TIMEOUT
         if not self._room.wait_for(lambda: not self._weight or self._weight + weight <= MAX_BUFFER, timeout):
             raise StreamFull(
                 f"cannot emit to stream {stream.name!r}: {MAX_BUFFER // 2**20} MB of this job's items are waiting "
                 "to be stored. The database is slow or out of reach, or the step emits without ever awaiting"
             )
-
-    def _on_loop(self) -> bool:
-        try:
-            return asyncio.get_running_loop() is self._loop
-        except RuntimeError:
-            return False
 
     def _stored(self) -> asyncio.Future[BaseException | None]:
         """Resolves, with the error if there is one, once the chunks that exist now are stored."""

@@ -1,4 +1,4 @@
-"""What one attempt has of its limits, and what it says that it has really spent."""
+"""The costs and places that one attempt has taken from its limits, and the real costs that it reports."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Protocol
 from uuid import UUID
 
+from bikesched._base.tasks import running_loop
 from bikesched._model.shared_limits import Limit, Need
 from bikesched._run.branches import Branches
 from bikesched._run.node_context import NodeContext
@@ -26,7 +27,7 @@ _counting = threading.Lock()
 
 
 class PermitOwner(Protocol):
-    """`Run` documents the members."""
+    """What `Permit` needs of its run. `Run` documents the members."""
 
     id: UUID
     node: NodeContext
@@ -145,7 +146,7 @@ def charge(run: PermitOwner, limit: Limit, cost: int) -> None:
 
 
 def keep_run_until(run: PermitOwner, stored: asyncio.Future[None]) -> None:
-    """So that whoever sees the run's outcome also sees what it has done to its limits."""
+    """Hold back the run's outcome until this change of a limit is stored, so that no reader sees the outcome first."""
     if not run.reported:
         branches = run.branches
         branches.begin_write()
@@ -153,11 +154,7 @@ def keep_run_until(run: PermitOwner, stored: asyncio.Future[None]) -> None:
 
 
 def _on_loop(loop: asyncio.AbstractEventLoop, call: Callable[[], None]) -> None:
-    try:
-        here = asyncio.get_running_loop() is loop
-    except RuntimeError:
-        here = False
-    if here:
+    if running_loop() is loop:
         call()
     else:
         with suppress(RuntimeError):  # a thread has outlived its node

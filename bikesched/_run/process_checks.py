@@ -13,7 +13,7 @@ from bikesched._run.workers.processes import NEEDS_POSIX
 
 
 def check_process_handler(fn: Callable[..., object], name: str) -> None:
-    """Its module does not yet have it, so it is too early to pickle it."""
+    """Called by the decorator. The function is not yet bound to its name, so it is too early to pickle it."""
     if os.name != "posix":
         raise InvalidArgument(NEEDS_POSIX)
     if handler_mode(fn) == "loop":

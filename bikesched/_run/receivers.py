@@ -20,7 +20,7 @@ class Receivers:
     """Tells each wait when one of its addresses gets a message.
 
     A run that has taken a message may *linger* at its next wait: it lends its slot and stays in memory for a moment.
-    A lively conversation so needs no suspension, claim and replay for each message.
+    So a lively conversation needs no suspension, claim and replay for each message.
     """
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class Receivers:
             wake(woken)
 
     def may_linger(self, claimed: float) -> bool:
-        """`claimed` is when the run's job was, on the monotonic clock."""
+        """`claimed` is when the job was claimed, on the monotonic clock."""
         recent = claimed > max(self._ended_at, time.monotonic() - LONGEST_LINGERING_RUN)
         return recent and len(self._lingering) < self._most_lingering and self._is_notified()
 

@@ -16,7 +16,7 @@ from bikesched._store.mailboxes import step_with_live_child
 
 
 async def restart(run: WaitContext, payload: object) -> NoReturn:
-    """It is reached as a step, so that a changed handler cannot restart a job that has come further.
+    """A restart counts as a step, so that a changed handler cannot restart a job that is past this place.
 
     Only a refusal is recorded, which a replay then raises again.
     """

@@ -18,15 +18,16 @@ logger = logging.getLogger("bikesched")
 
 
 def retry_afters(exception: BaseException | None) -> list[RetryAfter]:
-    """Those that the exception is or, as a group, has."""
+    """The exception if it is a `RetryAfter`, or those among the members of an exception group."""
     return [leaf for leaf in leaves(exception) if is_a(leaf, RetryAfter)] if exception is not None else []  # type: ignore[misc]
 
 
 async def heed_retry_after(run: WaitContext, verdict: Outcome, step: Step | None = None) -> Outcome:
     """Replaces the verdict on a step's attempt, or else on the handler's, if it raised `RetryAfter`.
 
-    The verdict is then `postponed`, and a step's attempt is taken back, unless they have come in a row for a day. The
-    pauses are sent before anything is awaited, so that they are stored no later than the attempt's places are freed.
+    The verdict is then `postponed` and a step's attempt is taken back, unless `RetryAfter` has been raised again and
+    again for a day. The pauses are sent before anything is awaited, so that they are stored no later than the
+    attempt's places are freed.
     """
     if not (raised := retry_afters(verdict.exception)):
         return verdict

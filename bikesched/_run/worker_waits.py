@@ -16,7 +16,7 @@ RELEASE_AFTER = 0.5  # seconds that a job waits for a worker of this node, befor
 
 
 class WaitingRun(RunIdentity, Protocol):
-    """`Run` documents the members."""
+    """What a wait needs of its run. `Run` documents the members."""
 
     countdown: Countdown | None
     awaiting_workers: int

@@ -61,7 +61,7 @@ class Reserves:
         self._period_ends = 0.0
 
     def coming(self, needs: list[Need]) -> list[asyncio.Future[Grant | Refusal]]:
-        """The requests for reserves that are under way, if all the needs have one or a reserve."""
+        """The requests for reserves that are under way. Empty if some need has neither a reserve nor such a request."""
         if all(need.limit in self._asked or need.limit in self._open for need in needs):
             return [self._asked[need.limit] for need in needs if need.limit in self._asked]
         return []

@@ -30,6 +30,7 @@ from bikesched import (
 from bikesched._app import bridge
 from bikesched._app.client import Client
 from bikesched._base.retries import error_text
+from bikesched._base.tasks import running_loop
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
@@ -187,7 +188,7 @@ class QueueCollector(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """Read the queues. The registry calls this at each scrape."""
-        on_a_loop = bridge.running_loop() is not None
+        on_a_loop = running_loop() is not None
         with self._lock:
             if (reader := self._reader) is None or not reader.is_alive():
                 reader = threading.Thread(target=self._read, args=[on_a_loop], name="bikesched-metrics", daemon=True)
@@ -229,7 +230,7 @@ def _unread_gauge(keys: Sequence[MailboxInfo]) -> GaugeMetricFamily:
 
 
 def _limit_gauges(limits: Sequence[LimitInfo]) -> Iterator[GaugeMetricFamily]:
-    """Keys are no labels. A limit with keys gives the value of its fullest copy, and the waiters of all."""
+    """Keys are not used as labels. A limit with keys gives the value of its fullest copy, and the waiters of all."""
     readings: dict[tuple[str, str], Callable[[LimitInfo], float | None]] = {
         ("rate", "What the rate allows in a window"): lambda limit: limit.rate_count,
         ("rate_used", "What the present window has taken"): lambda limit: limit.used,

@@ -16,9 +16,11 @@ Returned = tuple[Any, BaseException | None]
 
 @dataclass(slots=True)
 class WorkerHooks:
-    """Attributes:
-    wrappers: Entered around each function, in its thread or process. The first is outermost.
-    process_setup: Called in each new worker process, before it loads any other function.
+    """The functions that `wrap_blocking` and `on_process_start` were given.
+
+    Attributes:
+        wrappers: Entered around each function, in its thread or process. The first is outermost.
+        process_setup: Called in each new worker process, before it loads any other function.
     """
 
     wrappers: list[BlockingWrapper] = field(default_factory=list)

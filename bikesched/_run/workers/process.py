@@ -29,10 +29,12 @@ READ_BUFFER = 2**22
 
 
 class WorkerProcess:
-    """Attributes:
-    modules: Those that it has imported for the node.
-    is_set_up: Whether it has run the application's setup.
-    ended: Gives its exit code once it is gone, with all the processes that it has started.
+    """A process that makes one call at a time.
+
+    Attributes:
+        modules: The modules that it has imported for the node.
+        is_set_up: Whether it has run the application's setup.
+        ended: Gives its exit code once it is gone, with all the processes that it has started.
     """
 
     _reader: asyncio.StreamReader

@@ -33,8 +33,10 @@ from bikesched._run.workers.exceptions import dump_exception, load_exception
 
 
 class NodeChannel:
-    """Attributes:
-    call: Stands for the call that is being made. The node listens only during one.
+    """The worker's socket to its node.
+
+    Attributes:
+        call: Identifies the call that is being made. The node listens only during one.
     """
 
     current: NodeChannel

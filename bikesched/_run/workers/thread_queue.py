@@ -1,4 +1,4 @@
-"""Hands calls to anyio's worker threads. A busy node keeps each thread for many calls, which costs a fraction."""
+"""Hands calls to anyio's worker threads. A busy node keeps each thread for many calls, which saves CPU."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class ThreadQueue:
             await self._do_without_thread(error)
 
     async def _do_without_thread(self, error: Exception) -> None:
-        """Count a spare thread instead, or else fail a call."""
+        """No thread could be started. Leave the call to a spare thread, or else fail one of the queued calls."""
         while not self._take_spare():
             try:
                 done = self._queue.get_nowait()[2]

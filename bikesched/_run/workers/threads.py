@@ -28,8 +28,10 @@ class ThreadCall(concurrent.futures.Future[Returned]):
 
 
 class Threads:
-    """Attributes:
-    capacity: None if only the node's slots bound its threads. An abandoned thread counts until it ends.
+    """A node's worker threads.
+
+    Attributes:
+        capacity: None if only the node's slots bound its threads. An abandoned thread counts until it ends.
     """
 
     def __init__(self, count: int | None, hooks: WorkerHooks) -> None:
@@ -46,7 +48,7 @@ class Threads:
         return [caller for caller in self._calls.copy() if caller[0] == job_id and self.is_running(caller)]
 
     def has(self, caller: Caller) -> bool:
-        """Whether any attempt of the caller is."""
+        """Whether any attempt of the caller is running in a thread, even an abandoned one."""
         return caller in self._calls
 
     async def ended(self, caller: Caller) -> None:

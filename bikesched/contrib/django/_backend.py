@@ -37,7 +37,7 @@ class Backend(BaseTaskBackend):
             raise ImproperlyConfigured(f"TASKS[{alias!r}] needs {__package__!r} in INSTALLED_APPS")
 
     def enqueue(self, task: Task[..., Any], args: Any, kwargs: Any) -> TaskResult[Any]:
-        """A task was validated when it was made, by `@task` or `using`."""
+        """Store the task as a job. `@task` or `using` has already validated it."""
         if task.backend != self.alias:
             task = task.using(backend=self.alias)
         payload, (job, group) = payload_of(task, args, kwargs), job_for(self, task.module_path)

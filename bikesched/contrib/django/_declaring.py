@@ -32,8 +32,8 @@ _declaring = threading.Lock()
 
 
 def declare_all(backend: BaseTaskBackend, found: Iterable[Task[..., Any]]) -> None:
-    """Declare those of the tasks that are the backend's, and those that its options name."""
-    # By their paths, as a worker finds them: a module may also hold the outcome of `using`.
+    """Declare the tasks in `found` that belong to the backend, and the tasks that its options name."""
+    # Look them up by path, as a worker does, since a module may also hold a copy that `using` has made.
     paths = [task.module_path for task in found if task.backend == backend.alias]
     try:
         tasks = [task_at(path) for path in (*paths, *_own_options(backend))]

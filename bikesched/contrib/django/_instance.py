@@ -21,7 +21,7 @@ DEFAULTS: dict[str, Any] = {"database": DEFAULT_DB_ALIAS, "threads": 20, "migrat
 
 
 def options_in(setting: object, name: str, *importable: str) -> dict[str, Any]:
-    """With keys in lower case. Settings cannot import a project's code, so some values may be dotted paths."""
+    """A setting's dict, with keys in lower case. The `importable` options may be given as dotted paths."""
     if not isinstance(setting, Mapping):
         raise ImproperlyConfigured(f"{name} must be a dict, not {type(setting).__name__}")
     options = {str(key).lower(): value for key, value in setting.items()}

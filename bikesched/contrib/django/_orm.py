@@ -21,7 +21,7 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # thes
 
 
 class _ThreadConnections(list[Any]):
-    """Those that one worker thread has opened. When the thread ends, Django alone would leave them open."""
+    """The connections that a worker thread has opened. When the thread ends, Django alone would leave them open."""
 
     def __init__(self) -> None:
         self.inside_function = False
@@ -46,7 +46,7 @@ _opened_by_async_code: set[ref[Any]] = set()
 
 @contextmanager
 def as_around_a_request() -> Iterator[None]:
-    """It also finds connections that the server has closed, each of which would otherwise fail one function."""
+    """Close or keep the thread's connections as Django does, and first replace those that the server has closed."""
     opened = _local.opened
     _close_unfit(opened)
     opened.inside_function = True
@@ -92,13 +92,13 @@ def track(connection: Any, **_: object) -> None:
 
 
 def close_all() -> None:
-    """For when no job is running."""
+    """Close every connection that jobs have opened. No job may be running."""
     for connection in list(_opened_by_jobs):
         _close(connection)
 
 
 def _roll_back_open_transactions() -> list[str]:
-    """Returns their aliases. The thread's later functions would otherwise write into them, and never commit."""
+    """Returns their aliases. Left open, they would take in the writes of later functions, and never commit them."""
     left_open = [connection for connection in _local.opened if _is_in_transaction(connection)]
     for connection in left_open:
         connection.in_atomic_block = False  # or Django would keep the closed connection until the block ends
@@ -155,7 +155,7 @@ def _may_be_dropped(connection: Any) -> bool:
 
 
 def _close(connection: Any) -> None:
-    """From any thread."""
+    """Any thread may call this."""
     connection.inc_thread_sharing()
     try:
         with suppress(Error):

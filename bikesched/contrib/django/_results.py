@@ -110,7 +110,7 @@ def task_error(error: BaseException) -> TaskError:
 
 
 def _task_error(error: ErrorInfo) -> TaskError:
-    """A stored error has its class's name, and the traceback has the module. A crash, for one, has no class."""
+    """Finds the error's module in its traceback. An error with no class, such as a crash, counts as `JobFailed`."""
     paths = re.findall(rf"^(?:[\w<>]+\.)+{re.escape(error.type)}(?=:|$)", error.traceback, re.MULTILINE)
     plain = f"builtins.{error.type}" if hasattr(builtins, error.type) else f"bikesched.{JobFailed.__name__}"
     return TaskError(exception_class_path=paths[-1] if paths else plain, traceback=error.traceback or str(error))

@@ -18,7 +18,7 @@ from bikesched.contrib.django._instance import bikesched, database
 def create_or_upgrade(using: str, verbosity: int, stdout: Any = None, **_: object) -> None:
     """Runs before the project's migrations, so that those can schedule jobs.
 
-    It is no migration of Django's, which would hold its locks in one transaction while nodes are working.
+    It is not a Django migration, because that would hold its locks in one transaction while nodes are working.
     """
     if using != database.alias:
         return

@@ -13,7 +13,7 @@ from pydantic_core import to_json, to_jsonable_python
 from bikesched import StepFailed
 from bikesched._run.outcome import permanent
 
-# These steer the agent, and are no failures. Each is listed with the arguments that rebuild it.
+# These steer the agent, and are not failures. Each is listed with the arguments that rebuild it.
 _CONTROL_FLOW: dict[type[Exception], tuple[str, ...]] = {
     exceptions.ModelRetry: ("message",),
     exceptions.ToolFailed: ("message",),

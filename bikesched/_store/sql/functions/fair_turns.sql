@@ -101,8 +101,8 @@ BEGIN
         (SELECT bikesched_turn_cursor(t.priority, t.since) FROM bikesched_first_turn(of_lane) t));
 END $$;
 
--- Deletes turns whose jobs are all gone, for the names that no node claims. Also repairs what was changed behind
--- bikesched's back. Returns how many turns it deleted.
+-- Deletes turns whose jobs are all gone, for the names that no node claims. Also repairs the line after a restore
+-- or an UPDATE by hand. Returns how many turns it deleted.
 CREATE OR REPLACE FUNCTION bikesched_tidy_turns(batch integer) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     deleted integer;

@@ -1,7 +1,7 @@
 -- The advisory locks under which permits are granted, so that none is granted twice: one for each group, unique key,
 -- parent and mailbox to start a successor for. They share 2,048 locks, so that PostgreSQL's lock table cannot overflow.
 --
--- Whoever takes any of them first shares the lock 'turns', so holding that exclusively stops all grants. A transaction
+-- Each is taken after a share of the lock 'turns', so holding that exclusively stops all grants. A transaction
 -- waits for them only once, in ascending order and before it holds any, so that there is no deadlock.
 
 -- `subject` is a digest or a job's id. The empty digest stands for the work of bikesched_regroup.

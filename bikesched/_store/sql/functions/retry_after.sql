@@ -1,6 +1,6 @@
--- Counts a RetryAfter of a step, or with an empty name of a handler. They are in a row while its attempt and its
--- `progress` stay the same, and unless this is its `first` error. Returns the seconds to wait, and whether they have
--- come in a row for a day, from when on each uses an attempt.
+-- Counts a RetryAfter that a step has raised, or the handler if `step_name` is empty. It continues a series if the
+-- attempt and the progress are the same as last time, unless it is the `first` error. Returns the seconds to wait,
+-- and whether it uses an attempt, which it does once the series has lasted a day.
 CREATE OR REPLACE FUNCTION bikesched_count_retry_after(
     job uuid, step_name text, attempt_now integer, progress_now integer, first boolean, until timestamptz,
     INOUT delay double precision, OUT uses_attempt boolean

@@ -2,7 +2,7 @@
 --
 -- An attempt that has emitted is `open`. It ends with a verdict, which is stored together with its step's record, or
 -- else with its run. So a crash, a cancel or a lost lease has nothing to do here, and jobs without streams pay
--- nothing: whoever next writes or reads the stream finds that the run is over, and retracts the attempt's items.
+-- nothing: the next write or read of the stream finds that the run is over, and retracts the attempt's items.
 
 -- The open attempts of a stream that have ended. What a handler emits itself stays if its run succeeded.
 CREATE OR REPLACE FUNCTION bikesched_ended_attempts(head bikesched_streams)
@@ -145,7 +145,7 @@ BEGIN
         CONTINUE WHEN given.job_id = ANY (skipped);  -- its chunks must stay in order
         SELECT * INTO head FROM bikesched_streams s WHERE s.job_id = given.job_id AND s.name = given.stream
         FOR UPDATE SKIP LOCKED;
-        -- The fence is checked under the stream's lock, so whoever next takes that lock sees what this run has stored.
+        -- The fence is checked under the stream's lock, so the next holder of that lock sees what this run has stored.
         IF (SELECT j.node_id = node AND j.run = given.run FROM bikesched_jobs j WHERE j.id = given.job_id) IS NOT TRUE THEN
             lost := lost || given.n::integer;
             CONTINUE;
