@@ -9,9 +9,9 @@ when nothing is in flight and no branch has called for a while; until then, park
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 from bikesched._base.errors import Suspended
 from bikesched._base.tasks import spawn
@@ -27,11 +27,7 @@ QUIET_WITH_ACTIVE_BRANCH = 1.0
 FIRST_CHECK, LAST_CHECK = 0.05, 2.0
 MAX_REFUSALS = 100
 
-
-def this_task() -> Task:
-    task = asyncio.current_task()
-    assert task is not None
-    return task
+this_task = cast("Callable[[], Task]", asyncio.current_task)  # for code that always runs in a task
 
 
 class BranchOwner(Protocol):
@@ -209,8 +205,10 @@ class Branches:
         for timer in (self._quiet_timer, self._check_timer):
             if timer is not None:
                 timer.cancel()
-        tasks = self._known.keys() | self.interruptible
         root = self._run.task
+        if root is None and not (self._known or self.interruptible):  # as when the handler has simply returned
+            return
+        tasks = self._known.keys() | self.interruptible
         for future, (task, _) in self._parked.items():
             if task is root and signal and not future.done():
                 future.set_exception(Suspended())

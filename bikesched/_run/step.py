@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import itemgetter
 from typing import Literal
 
@@ -65,7 +66,14 @@ class Step:
 
 
 def step_name(name: object) -> str:
+    return _checked_once(name) if type(name) is str else _checked(name)
+
+
+def _checked(name: object) -> str:
     name = name_of(name, "a step's name")
     if name.startswith(RESERVED):
         raise InvalidArgument(f"a step's name must not start with {RESERVED!r}, which is kept for bikesched's own")
     return name
+
+
+_checked_once = lru_cache(maxsize=1024)(_checked)  # every job of a name calls the same steps

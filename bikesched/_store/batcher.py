@@ -6,10 +6,10 @@ import asyncio
 import contextvars
 import math
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from enum import Enum
+from operator import itemgetter
 from typing import Any, Final, Generic, TypeVar
 
 from bikesched._base.backoff import grown
@@ -74,7 +74,7 @@ class Batcher(Generic[T, R]):
         self._brief = brief
         self._split_from = max(split_from, SPLIT_FROM)
         self._loop = asyncio.get_running_loop()
-        self._queue: deque[Entry[T, R]] = deque()
+        self._queue: list[Entry[T, R]] = []
         self._senders: set[asyncio.Task[None]] = set()
         self._resenders: set[asyncio.Task[None]] = set()  # one for each skipped item
         self._under_way = 0  # items
@@ -128,15 +128,12 @@ class Batcher(Generic[T, R]):
         count = len(self._queue) + len(batch)
         if count >= self._split_from:
             count = min(count, math.ceil((len(self._queue) + self._under_way) / self._width))
-        before, total = len(batch), sum(entry[2] for entry in batch)
-        for _ in range(min(count, MAX_ITEMS) - before):
-            if total > MAX_WEIGHT:
-                break
-            if batch and self._queue[0][2] > MAX_WEIGHT:  # it goes alone, so that small items do not wait for it
-                break
-            batch.append(entry := self._queue.popleft())
-            total += entry[2]
-        self._under_way += len(batch) - before
+        moved = self._queue[: max(min(count, MAX_ITEMS) - len(batch), 0)]
+        if _weight(batch) + _weight(moved) > MAX_WEIGHT:
+            moved = _until_full(batch, moved)
+        del self._queue[: len(moved)]
+        batch += moved
+        self._under_way += len(moved)
         if self._queue and not self._starting and len(self._senders) < self._width:
             self._add_sender()
 
@@ -153,9 +150,9 @@ class Batcher(Generic[T, R]):
             batch = [entry for entry in batch if not entry[1].done()]
             if session.timeouts and len(batch) > 1:
                 return None
-            return await self._send(session, [entry[0] for entry in batch]) if batch else ()
+            return await self._send(session, list(map(itemgetter(0), batch))) if batch else ()
 
-        brief = self._brief and sum(entry[2] for entry in batch) <= BRIEF_WEIGHT
+        brief = self._brief and _weight(batch) <= BRIEF_WEIGHT
         try:
             results = await self._pool.run(send, batch[0][3], brief=brief)
         except asyncio.CancelledError:
@@ -243,6 +240,20 @@ class Batcher(Generic[T, R]):
 
 class _Retry(asyncio.Future[Any]):
     """The answer to one more try at a skipped item, which may be `SKIPPED` again."""
+
+
+def _weight(entries: list[Entry[T, R]]) -> int:
+    return sum(map(itemgetter(2), entries))
+
+
+def _until_full(batch: list[Entry[T, R]], entries: list[Entry[T, R]]) -> list[Entry[T, R]]:
+    """The first entries that the batch has room for. A huge one goes alone, so that small ones do not wait for it."""
+    total = _weight(batch)
+    for n, (_, _, weight, _) in enumerate(entries):
+        if total > MAX_WEIGHT or (weight > MAX_WEIGHT and (batch or n)):
+            return entries[:n]
+        total += weight
+    return entries
 
 
 def _fail(entries: Iterable[Entry[T, R]], error: Exception) -> None:

@@ -97,8 +97,8 @@ class JobSteps(JobBasics):
         Raises:
             StepFailed: Its attempts are spent, or it raised `PermanentError`.
         """
-        plan_class = Plan if options.get("compensate") is None and options.get("abort") is None else CompensablePlan
-        return await self._plan(plan_class, "step", name, fn, args, options).perform()
+        undoable = options and (options.get("compensate") is not None or options.get("abort") is not None)
+        return await self._plan(CompensablePlan if undoable else Plan, "step", name, fn, args, options).perform()
 
     @overload
     async def transaction(
