@@ -104,7 +104,7 @@ BEGIN
                          WHERE s.job_id = j.id AND with_values AND stored IS NOT NULL AND s.children IS NULL),
         'obstacles', coalesce(bikesched_obstacles(j.id), '{}'),
         'divergence', CASE WHEN j.awaiting IS NOT NULL THEN j.divergence END,
-        'missed_events', bikesched_missed_events(j.id, j.created_at, j.serial))::text
+        'missed_events', bikesched_missed_events(j.id, j.created_at, j.serial::bigint))::text
     FROM bikesched_jobs j WHERE j.id = job;
 END $$;
 

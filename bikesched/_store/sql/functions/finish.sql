@@ -139,29 +139,6 @@ BEGIN
     PERFORM bikesched_end(batch.failed, 'failed'), bikesched_end(batch.cancelled, 'cancelled');
 END $$;
 
--- Releases jobs until one of their `awaiting` steps is settled.
-CREATE OR REPLACE FUNCTION bikesched_suspend(ids uuid[]) RETURNS void LANGUAGE plpgsql :settings AS $$
-DECLARE
-    earliest timestamptz;
-    to_match uuid[];
-BEGIN
-    WITH waits AS (
-        SELECT j.id, min(s.wake_at) AS wake_at,
-               bool_or(s.state <> 'waiting' OR s.topics IS NOT NULL OR s.children IS NOT NULL
-                       OR bikesched_waits_for_limit(s.state, s.kind, s.wake_at)) AS needs_match
-        FROM bikesched_jobs j
-        CROSS JOIN LATERAL (
-            SELECT * FROM bikesched_steps s WHERE s.job_id = j.id AND s.name = ANY (j.awaiting) OFFSET 0) s
-        WHERE j.id = ANY (ids) GROUP BY j.id
-    ), suspended AS (
-        UPDATE bikesched_jobs j SET state = 'waiting', node_id = NULL, run_at = waits.wake_at, wake_at = waits.wake_at,
-                                    changed_in = pg_current_xact_id()
-        FROM waits WHERE j.id = ANY (ARRAY[waits.id])
-    )
-    SELECT min(wake_at), array_agg(id) FILTER (WHERE needs_match) INTO earliest, to_match FROM waits;
-    PERFORM bikesched_notify_timer('timer', earliest), bikesched_add_to_inbox('job', NULL, to_match);
-END $$;
-
 -- Tells the nodes that these names' concurrency limits have free capacity again.
 CREATE OR REPLACE FUNCTION bikesched_notify_capacity(names text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -214,6 +191,12 @@ BEGIN
                 ended_by text[], after_failure text[], cut_short boolean,
                 mark text[], mark_sequence integer, mark_detail text, in_past boolean, divergence text,
                 payload text, interrupted boolean, at_risk text)
+            CROSS JOIN LATERAL (
+                SELECT count(*) > 0 AS waits, min(s.wake_at) AS wake_at,
+                       bool_or(s.state <> 'waiting' OR s.topics IS NOT NULL OR s.children IS NOT NULL
+                               OR bikesched_waits_for_limit(s.state, s.kind, s.wake_at)) AS needs_match
+                FROM bikesched_steps s WHERE o.kind = 'suspended' AND s.job_id = o.id AND s.name = ANY (o.awaiting)
+            ) awaited
             WHERE o.id <> ALL (skipped)
         ), owned AS (
             UPDATE bikesched_jobs j
@@ -232,7 +215,12 @@ BEGIN
                 new_attempt = bikesched_attempt_follows(j.id, o.kind, j.begun = 0 OR j.new_attempt, o.unstarted),
                 start_by = CASE WHEN o.unstarted THEN j.start_by END,
                 cancel_reason = CASE WHEN j.ending IS NULL THEN o.reason ELSE j.cancel_reason END,
-                ending = coalesce(j.ending, CASE WHEN o.kind IN ('failed', 'cancelled') THEN o.kind END)
+                ending = coalesce(j.ending, CASE WHEN o.kind IN ('failed', 'cancelled') THEN o.kind END),
+                -- A job that is suspended is released here, which saves writing its row twice.
+                (state, node_id, run_at, wake_at, changed_in) = (
+                    SELECT 'waiting', NULL::uuid, o.wake_at, o.wake_at, pg_current_xact_id()
+                    WHERE o.waits AND (j.ending IS NULL OR o.unwinding)
+                    UNION ALL SELECT j.state, j.node_id, j.run_at, j.wake_at, j.changed_in LIMIT 1)
             FROM given o WHERE j.id = ANY (ARRAY[o.id]) AND j.node_id = node AND j.run = o.run
             RETURNING o.*, j.ending, CASE
                 WHEN j.ending IS NOT NULL AND o.unwinding IS NOT TRUE THEN 'abort'
@@ -245,7 +233,8 @@ BEGIN
         SELECT array_agg(id) FILTER (WHERE next_action = 'enqueue') AS queued,
                array_agg(coalesce(at, bikesched_after(bikesched_now(), delay)))
                    FILTER (WHERE next_action = 'enqueue') AS due,
-               array_agg(id) FILTER (WHERE next_action = 'suspend') AS suspended,
+               min(wake_at) FILTER (WHERE next_action = 'suspend') AS earliest_timer,
+               array_agg(id) FILTER (WHERE next_action = 'suspend' AND needs_match) AS to_match,
                array_agg(id) FILTER (WHERE next_action = 'hold') AS held,
                array_agg(id) FILTER (WHERE next_action = 'restart') AS restarted,
                array_agg(payload) FILTER (WHERE next_action = 'restart') AS payloads,
@@ -271,9 +260,7 @@ BEGIN
         IF batch.held IS NOT NULL THEN
             PERFORM bikesched_hold(batch.held);
         END IF;
-        IF batch.suspended IS NOT NULL THEN
-            PERFORM bikesched_suspend(batch.suspended);
-        END IF;
+        PERFORM bikesched_notify_timer('timer', batch.earliest_timer), bikesched_add_to_inbox('job', NULL, batch.to_match);
     END IF;
     IF names IS NOT NULL THEN
         PERFORM bikesched_notify_capacity(names);

@@ -83,7 +83,7 @@ BEGIN
                        generate_series(2, 2 * cardinality(s.topics) + 1) AS n
                 FROM bikesched_waiting_steps(job_ids, names) s
                 CROSS JOIN LATERAL (
-                    SELECT j.created_at, j.serial, j.restarts,
+                    SELECT j.created_at, j.serial::bigint, j.restarts,
                            CASE WHEN bikesched_has_mailbox(s.events) THEN (
                                SELECT m.sent_at FROM bikesched_next_message(s.topics, s.deadline, moment) m)
                            END AS message_at

@@ -88,10 +88,12 @@ CREATE TABLE bikesched_jobs (
     restarts        integer,                     -- NULL: none
     new_attempt     boolean,                     -- its next run is not its first, but rates count it: see limits.sql
     debounce_limit  double precision,            -- the seconds from `created_at` by which a debounce must end
-    serial          bigint,                      -- see bikesched_serials
+    -- See bikesched_serials. The padding before a bigint varies, and would bring the payload back into WAL records.
+    serial          numeric,
     at_risk         text,                        -- JSON: see _run/renames.py
     key_generation  integer                      -- its retries with new keys, for the key of a plain `def` handler
-) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+    -- An update that stays on its page logs only the columns that changed, so each page keeps room for that.
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000, fillfactor = 50);
 
 -- A job's sort key in its lane: highest priority, then due time, then id, as one value that sorts bytewise. Timestamps
 -- are signed and count from 2000, so earlier ones are raised to that. With no id, it is the lowest key of that priority

@@ -1,4 +1,4 @@
-ALTER TABLE bikesched_jobs ADD COLUMN IF NOT EXISTS serial bigint;
+ALTER TABLE bikesched_jobs ADD COLUMN IF NOT EXISTS serial numeric;
 ALTER TABLE bikesched_events ADD COLUMN IF NOT EXISTS serial bigint, ADD COLUMN IF NOT EXISTS taken_serial bigint;
 
 -- A sequence must have the owner of its table, and a superuser may be the one who upgrades.

@@ -1,0 +1,1 @@
+ALTER TABLE bikesched_jobs SET (fillfactor = 50);
