@@ -28,6 +28,7 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from bikesched._base.odd_exceptions import attribute, plain, type_name
+from bikesched._base.tracebacks import format_exception
 
 MAX_MESSAGE = 4_000
 MAX_TRACEBACK = 32_000
@@ -50,7 +51,7 @@ class ErrorInfo:
         except BaseException:
             message = "<the exception's __str__ failed>"
         try:
-            parts = traceback.format_exception(type(error), error, attribute(error, "__traceback__"))
+            parts = format_exception(error)
         except BaseException:  # formatting reads the notes, causes and members, through the exception's own code
             frames = traceback.format_tb(attribute(error, "__traceback__"))
             parts = ["Traceback (most recent call last):\n", *frames, f"{name}: {message}\n"]
