@@ -20,14 +20,14 @@ SCALARS = JSON_SCALARS | {bytes, Decimal, UUID, datetime, date, time, timedelta}
 SEQUENCES = (list, tuple, deque)
 SECRETS = (SecretStr, SecretBytes, Secret)
 
-_JSON_SCALAR_ANNOTATIONS = [form for kind in (str, int, float, bool) for form in (kind, kind | None)]
+_SIMPLE_SCALARS = tuple(SCALARS - {datetime, time})
 
 
 class Layout(NamedTuple):
     """The fields of a model or a dataclass."""
 
     fields: dict[str, bool]  # for each, whether `==` is enough to compare it
-    non_scalar_fields: list[str]  # those that pydantic does not know to hold a JSON scalar
+    non_scalar_fields: list[str]  # those in which there may be a time with a zone, a set or a model
     is_model: bool
     flat: bool  # a model for which comparing `__dict__` compares everything
 
@@ -44,7 +44,7 @@ def _find_layout(kind: type) -> Layout | None:
     else:
         return None
     validated = getattr(kind, "__pydantic_fields__", {})
-    scalars = {name for name, field in validated.items() if field.annotation in _JSON_SCALAR_ANNOTATIONS}
+    scalars = {name for name, field in validated.items() if _holds_only_scalars(field.annotation)}
     return Layout(fields, [name for name in fields if name not in scalars], is_model, flat)
 
 
@@ -77,6 +77,13 @@ def with_parts(value: Any, replaced: dict[Any, Any]) -> Any:
 def is_array_scalar(value: object) -> bool:
     """Whether it is a number or a truth value of numpy or a like library, whose `item()` gives Python's own."""
     return getattr(value, "shape", None) == () and hasattr(value, "item")
+
+
+def _holds_only_scalars(annotation: Any) -> bool:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (list, dict, tuple, Union, UnionType):
+        return bool(arguments) and all(argument is ... or _holds_only_scalars(argument) for argument in arguments)
+    return annotation in _SIMPLE_SCALARS
 
 
 def _compares_by_equality(annotation: Any) -> bool:

@@ -58,7 +58,8 @@ def insert_arguments(session: Session, jobs: NewJobs, history: float | None) -> 
 
 
 def _insert(session: Session, jobs: NewJobs, history: float | None) -> Awaitable[Holders]:
-    return session.value("insert_jobs", *insert_arguments(session, jobs, history))
+    quiet = False  # its default, which PostgreSQL would parse anew for each statement that is not prepared
+    return session.value("insert_jobs", *insert_arguments(session, jobs, history), quiet)
 
 
 async def _insert_in_turn(session: Session, parts: Iterator[NewJobs], history: float | None) -> Holders:
