@@ -21,7 +21,7 @@ from bikesched._node.lease import Lease
 from bikesched._node.stalls import Stall, StallWatch
 from bikesched._run.node_context import NodeContext
 from bikesched._store.activity import report_activity
-from bikesched._store.nodes import Activity, Peer, forfeit_jobs, heartbeat, report_stall
+from bikesched._store.nodes import Activity, HeartbeatAnswer, forfeit_jobs, heartbeat, report_stall
 from bikesched._store.pool import LONGEST_PAUSE, Pool
 from bikesched._store.session import Session
 
@@ -39,7 +39,7 @@ Watchdog = Callable[[float], None]
 class Heartbeat:
     """Renews the node's lease, unless its loop is stalled. The two callbacks run on that loop.
 
-    `on_beat` gets the other nodes' heartbeats, and when they were read. `on_lapse` is called when the lease is lost.
+    `on_beat` gets the answer to each heartbeat, and when that came. `on_lapse` is called when the lease is lost.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Heartbeat:
         settings: Settings,
         node_id: UUID,
         lease: Lease,
-        on_beat: Callable[[list[Peer], float], None],
+        on_beat: Callable[[HeartbeatAnswer, float], None],
         on_lapse: Callable[[], None],
         watchdog: Watchdog | None,
     ) -> None:
@@ -200,7 +200,7 @@ class Heartbeat:
         self._reported = now
         timeouts = (peer["timeout"] for peer in answer.peers if peer["age"] < peer["timeout"])
         self._shortest_timeout = min([settings.node_timeout, *timeouts])
-        self._call_on_loop(self._after_beat, answer.peers, time.monotonic())
+        self._call_on_loop(self._after_beat, answer, time.monotonic())
         if not self._first_beat.done():
             self._first_beat.set_result(None)
 
@@ -228,11 +228,11 @@ class Heartbeat:
         with suppress(RuntimeError):  # the loop is closed, and the stall watch is about to notice
             self._loop.call_soon_threadsafe(callback, *arguments)
 
-    def _after_beat(self, peers: list[Peer], at: float) -> None:
+    def _after_beat(self, answer: HeartbeatAnswer, at: float) -> None:
         if not self._stop.done():
             if self._lease_timer is None:
                 self._check_lease()
-            self._on_beat(peers, at)
+            self._on_beat(answer, at)
 
     def _check_lease(self, second_look: bool = False) -> None:
         self._lease_timer = None

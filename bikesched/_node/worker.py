@@ -31,7 +31,7 @@ from bikesched._run.run import Run
 from bikesched._store.inserts import Holders
 from bikesched._store.limits import declare_limits
 from bikesched._store.listener import Listener
-from bikesched._store.nodes import HandlerDeclaration, Peer, declare_handlers, leave, poll
+from bikesched._store.nodes import HandlerDeclaration, HeartbeatAnswer, declare_handlers, leave, poll
 from bikesched._store.notifications import (
     CallersOverlap,
     CancelRequested,
@@ -265,10 +265,10 @@ class Worker(Service):
         self._dispatches = {statement: self._dispatches.get(statement, now) for statement in self.dispatcher.in_flight}
         return min(self._dispatches.values(), default=now)
 
-    def _on_beat(self, peers: list[Peer], at: float) -> None:
+    def _on_beat(self, answer: HeartbeatAnswer, at: float) -> None:
         self._oldest_dispatch()
-        self.recovery.observe(peers, at)
-        self.clock_watch.wake()
+        self.recovery.observe(answer.peers, at)
+        self.clock_watch.observe(answer.clock, at)
         self.dispatcher.wake()  # in case the lease had lapsed
 
     def _on_clock_step(self) -> None:

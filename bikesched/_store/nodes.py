@@ -47,6 +47,7 @@ class Peer(TypedDict):
 class HeartbeatAnswer(NamedTuple):
     was_dead: bool  # other nodes had declared this one dead
     peers: list[Peer]
+    clock: float  # the database's, in seconds of the epoch
 
 
 class Poll(TypedDict):
@@ -95,7 +96,7 @@ async def heartbeat(
         handlers, settings.node_timeout, settings.retention, settings.failed_retention, activity.busy_slots,
         activity.started, activity.succeeded, activity.failed, activity.queue_delay, release().version,
     )  # fmt: skip
-    return HeartbeatAnswer(row["was_dead"], json.loads(row["peers"]))
+    return HeartbeatAnswer(row["was_dead"], json.loads(row["peers"]), row["clock"])
 
 
 async def poll(session: Session, running: list[UUID], declared: list[str], skipped: list[UUID]) -> Poll:

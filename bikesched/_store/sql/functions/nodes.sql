@@ -47,13 +47,13 @@ BEGIN
         WHERE n.id IS DISTINCT FROM node);
 END $$;
 
--- Records a heartbeat. Returns whether the node had been declared dead, and the heartbeats of the others.
+-- Records a heartbeat. Returns whether the node had been declared dead, the heartbeats of the others, and the time.
 CREATE OR REPLACE FUNCTION bikesched_heartbeat(
     node uuid, node_name text, process integer, slot_count integer, queue_names text[], handler_names text[],
     timeout double precision, keep double precision, keep_failed double precision,
     running_count integer, started integer, succeeded integer, failed integer, queue_delay double precision,
     client_version integer,
-    OUT was_dead boolean, OUT peers text
+    OUT was_dead boolean, OUT peers text, OUT clock double precision
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz;
@@ -79,6 +79,7 @@ BEGIN
         INSERT INTO bikesched_activity VALUES (moment, node, started, succeeded, failed, queue_delay);
     END IF;
     PERFORM bikesched_end_stalled_transactions();
+    clock := date_part('epoch', statement_timestamp());
     peers := bikesched_peers(node);
 END $$;
 
