@@ -17,7 +17,9 @@ Each layer imports only from those listed before it:
 from bikesched._app.admin.admin import Admin
 from bikesched._app.admin.filters import JobFilter
 from bikesched._app.bikesched import Bikesched
-from bikesched._app.blocking import Blocking, BlockingAdmin, BlockingHandle, BlockingQueue, BlockingRecurring
+from bikesched._app.blocking.admin import BlockingAdmin
+from bikesched._app.blocking.client import Blocking
+from bikesched._app.blocking.handles import BlockingHandle, BlockingQueue, BlockingRecurring
 from bikesched._app.handle import JobHandle
 from bikesched._app.health import Health
 from bikesched._app.queue import Queue

@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
 
-from bikesched._app.blocking import Blocking
+from bikesched._app.blocking.client import Blocking
 from bikesched._app.client import Client
 from bikesched._app.config import Config, listen_source_of, source_of
 from bikesched._app.lifecycle import Lifecycle
@@ -169,7 +169,7 @@ class Bikesched(Client, Handlers):
         return fn
 
     def wrap_blocking(self, wrapper: W) -> W:
-        """Enter the context manager `wrapper()` around each function that runs in a thread or a process, and there.
+        """Enter the context manager `wrapper()` around each blocking function, in its thread or process.
 
         That covers handlers, steps, fallbacks, compensations and failure handlers. The first declared is outermost.
         """

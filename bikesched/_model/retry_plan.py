@@ -39,7 +39,7 @@ NEED_LATER = (
     "undo_unfinished",
 )  # fmt: skip
 
-# By the reason that functions/retry_plan.sql or retry.sql gives. `{step}` is like "step 'ship'".
+# By the reason that retry_plan.sql, retry.sql or resolve.sql gives. `{step}` is like "step 'ship'".
 REFUSALS = {
     "live": "it has not ended",
     "succeeded": "it has succeeded, and can only be retried from a step (from_step)",

@@ -7,7 +7,8 @@ from typing import Any, TypeVar, Unpack
 from uuid import UUID
 
 from bikesched._app.admin.filters import name_of, trimmed
-from bikesched._app.admin.reading import AdminReads, mailbox_and_key
+from bikesched._app.admin.overview import AdminOverview
+from bikesched._app.admin.reading import mailbox_and_key
 from bikesched._app.handle import JobHandle
 from bikesched._base.arguments import Duration, Key, flag, job_id_of
 from bikesched._base.errors import InvalidArgument
@@ -25,7 +26,7 @@ Publish = Callable[[NewEvent, object], Awaitable[Stored]]
 Send = Callable[[NewMessage, object], Awaitable[tuple[Stored, Stored | None]]]
 
 
-class AdminProducing(AdminReads):
+class AdminProducing(AdminOverview):
     """The calls of `Admin` that store a job, an event or a message, or discard or redeliver messages."""
 
     def __init__(self, node: Callable[[], Node], schedule: Schedule, publish: Publish, send: Send) -> None:
