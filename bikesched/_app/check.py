@@ -1,4 +1,4 @@
-"""The gate before a deploy: which live jobs this application's handlers could not go on with."""
+"""The check before a deploy: which live jobs would be held or fail under this application's handlers."""
 
 from __future__ import annotations
 

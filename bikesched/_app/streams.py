@@ -55,7 +55,7 @@ class Reader:
                     for position in range(max(done, last - len(texts)) + 1, last + 1):
                         try:
                             value = load(texts[position - last - 1], what)
-                        except MissingKey:  # skipping it would be no way out
+                        except MissingKey:  # skipping the item would not help
                             raise
                         except SerializationError as error:
                             raise SerializationError(

@@ -12,7 +12,7 @@ Row = dict[str, Any]
 
 
 class Adapter(ABC):
-    """It has asyncpg's names, so that a `Session` and every function of the store work on it unchanged.
+    """Its methods have asyncpg's names, so that a `Session` and every function of the store work on it unchanged.
 
     Attributes:
         blocks: Its statements block. The whole call then runs in the caller's thread, with no event loop. So code

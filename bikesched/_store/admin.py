@@ -33,7 +33,7 @@ from bikesched._store.jobs import JobStore, job_info
 
 T = TypeVar("T")
 
-JOBS_AT_ONCE = 128  # With the largest metadata, they make 8 MB.
+JOBS_AT_ONCE = 128  # With the largest metadata, that many jobs make 8 MB.
 
 Filters = Mapping[str, Any]  # The keywords of `JobFilter`, already checked.
 
@@ -194,7 +194,7 @@ class AdminStore:
         return await self._records(Activity, "list_activity", period, points, name)
 
     async def name_statistics(self, name: str | None, period: float, points: int) -> list[NameStatistics]:
-        """Without their backlogs, which `backlog` has."""
+        """Each name's statistics, without its backlog, which `backlog` has."""
         rows = await self._call("name_statistics", name, period, points)
         return [_record(NameStatistics, {**row, "due": 0, "oldest_due_age": None}) for row in rows]
 

@@ -52,7 +52,7 @@ async def learn_array_types(connection: Connection) -> None:
 
 
 async def in_session_mode(first: Connection, second: Connection) -> bool:
-    """Whether a pooler gives each of two connections a backend of its own. In doubt the answer is no, which is safe.
+    """Whether a pooler gives each of two connections a backend of its own. In doubt it says no, which is safe.
 
     In transaction mode the two almost always share or swap backends, which shows at once. On a busy pooler they might
     not, so the proof is a notification, which reaches only a client that keeps its backend while it is idle.

@@ -135,7 +135,7 @@ class BlockingAdapter(_PsycopgAdapter[psycopg.Connection[Any]]):
 
 
 def _rows(cursor: psycopg.Cursor[Any] | psycopg.AsyncCursor[Any]) -> list[Row]:
-    """This is cheaper than registering our loaders on each cursor."""
+    """Load the result's rows. This is cheaper than registering our loaders on each cursor."""
     result, loader = cursor.pgresult, Transformer(_Loading(_LOADERS, cursor.connection))
     assert result is not None
     names = [(result.fname(column) or b"").decode() for column in range(result.nfields)]

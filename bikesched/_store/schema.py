@@ -20,7 +20,7 @@ OLDEST_SERVER = 14
 
 @dataclass(frozen=True, slots=True)
 class Installed:
-    """Both are 0 where there are no tables."""
+    """The versions in a schema. Both are 0 where there are no tables."""
 
     version: int = 0
     oldest_client: int = 0
@@ -134,7 +134,7 @@ async def _inspect(session: Session, wanted: str | None) -> Installed:
     [server] = await session.fetch("inspect_server", wanted)
     if server["version"] < OLDEST_SERVER * 10_000:
         raise DatabaseError(f"PostgreSQL {OLDEST_SERVER} or later is needed; this is {server['version'] // 10_000}")
-    if server["encoding"] not in ("UTF8", "SQL_ASCII"):  # the second stores any bytes as they come
+    if server["encoding"] not in ("UTF8", "SQL_ASCII"):  # SQL_ASCII stores any bytes as they come
         raise DatabaseError(
             f"the database's encoding is {server['encoding']}, which cannot hold every payload, result or error. "
             "Use a database that was created with ENCODING 'UTF8'"

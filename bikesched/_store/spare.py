@@ -20,7 +20,7 @@ class Spare:
         self.in_use = asyncio.Lock()
 
     async def take(self) -> Connection | None:
-        """None unless it is free now."""
+        """The connection, or None unless it is free now."""
         if (connection := self.connection) is None or self.in_use.locked() or connection.is_closed():
             return None
         await self.in_use.acquire()

@@ -30,7 +30,7 @@ def job_filter(query: Mapping[str, str]) -> dict[str, Any]:
 
 
 def retry_options(fields: Mapping[str, str]) -> dict[str, Any]:
-    """Those that are given. `new_keys` is a checkbox, which is sent only when it is ticked."""
+    """The options that are given. `new_keys` is a checkbox, which is sent only when it is ticked."""
     return {name: name == "new_keys" or fields[name] for name in RETRY_OPTIONS if name in fields}
 
 

@@ -115,5 +115,5 @@ def _check_origin(request: Request) -> None:
 
 
 def _problem(context: RequestContext, status: int, message: str) -> Response:
-    """It needs no database, and shows a form that was sent again, so that no error loses what was typed."""
+    """The error page. It needs no database, and shows the form again, so that no typed text is lost."""
     return context.render("problem", status, None, code=status, message=message, entered=context.form)

@@ -57,7 +57,9 @@ class Timeline:
         last = job.ended_at or detail.as_of
         by_step: dict[str, list[StepAttempt]] = {}
         for attempt in attempts:
-            if attempt.kind != "defaults":  # It records a value's defaults for replays, and is no work of the job.
+            if (
+                attempt.kind != "defaults"
+            ):  # It records a value's defaults for replays, and is not part of the job's work.
                 by_step.setdefault(attempt.step, []).append(attempt)
         steps = {step.name: step for step in job.steps}
         rows = [_row(steps.get(name), by_step[name], last, job.state.ended) for name in list(by_step)[-MAX_ROWS:]]

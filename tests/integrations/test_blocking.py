@@ -9,8 +9,8 @@ from contextvars import ContextVar
 
 import pytest
 
+import bikesched as package
 from bikesched import Bikesched, FixedRate, InvalidArgument, Job, JobCancelled, TypedJob, UsageError, WrongType
-from bikesched._app import blocking
 
 DOUBLE = TypedJob("double", int, int)
 
@@ -71,10 +71,10 @@ async def test_everything_blocks_in_a_thread(worker, alone, started):
 
 @pytest.mark.parametrize("name", ["Admin", "Queue", "Recurring", "Handle"])
 def test_no_async_method_lacks_its_blocking_face(name):
-    original = getattr(blocking, "JobHandle" if name == "Handle" else name)
+    original = getattr(package, "JobHandle" if name == "Handle" else name)
     methods = {name for name, _ in inspect.getmembers(original, inspect.isfunction) if not name.startswith("_")}
     assert methods
-    assert methods <= set(dir(getattr(blocking, f"Blocking{name}")))
+    assert methods <= set(dir(getattr(package, f"Blocking{name}")))
 
 
 async def test_on_the_loops_own_thread_it_raises(worker, db):

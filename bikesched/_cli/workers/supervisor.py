@@ -17,7 +17,7 @@ from bikesched._cli.workers.processes import NODE_ENDED, WorkerProcess
 logger = logging.getLogger("bikesched")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 2.0  # seconds before a process that died is replaced
-STEADY_AFTER = 10.0  # seconds of life, after which a process's death is not one in a row
+STEADY_AFTER = 10.0  # seconds of life, after which a process's death starts a new count
 
 
 class Supervisor:

@@ -24,7 +24,7 @@ LOG_EVERY = 60.0
 
 
 class LeftJobs:
-    """A job is handed back at once while the node stands back, so that a slower node gets it too.
+    """The node hands such a job back and briefly claims none of its name, so that a slower node can get it.
 
     If it comes back all the same, no other node was free for it, and it is put off for longer each time.
 

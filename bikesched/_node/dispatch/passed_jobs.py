@@ -16,7 +16,7 @@ class PassedJobs:
         self._stuck_since = 0.0
 
     def next_cursor(self, old: bytes, new: bytes, now: float) -> bytes:
-        """Where to go on after a claim from `old` that found that the first one left is at `new`."""
+        """The next claim's cursor. The last one began at `old`, and the first job that it left is at `new`."""
         if new in self.revisit_at:
             return new + b"\0"
         if new != old:

@@ -33,7 +33,7 @@ L = TypeVar("L", bound=SharedLane)
 class Shares:
     def __init__(self) -> None:
         self._asked: dict[str, int] = {}
-        self._level = 0  # a share that had no work resumes from here, so it has saved nothing up
+        self._level = 0  # a share that had no work resumes from here, so idling earns it no claims
 
     def choose(self, lanes: Sequence[L], wanted: int) -> tuple[list[L], bytes]:
         """The lanes for the next claim, and a cutoff that keeps it from overtaking the more urgent jobs of others."""

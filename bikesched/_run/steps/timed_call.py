@@ -66,7 +66,7 @@ class TimedCall:
             return None, error
 
     async def _wait(self) -> asyncio.CancelledError | None:
-        """Until the function has ended or is abandoned. A cancellation is passed on to it, and returned."""
+        """Wait until the function has ended or is abandoned. A cancellation is passed on to it, and returned."""
         cancellation = None
         while not self._over.is_set():
             try:

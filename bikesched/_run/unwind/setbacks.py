@@ -12,7 +12,7 @@ from bikesched._run.context import RunIdentity
 logger = logging.getLogger("bikesched")
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
-FORGET_AFTER = 30.0  # seconds after the job was due again, since it may have gone on on another node
+FORGET_AFTER = 30.0  # seconds after the job was due again, since another node may have taken it
 
 
 def count_setback(run: RunIdentity, error: BaseException) -> float:

@@ -58,8 +58,8 @@ RETURNS SETOF bikesched_mailbox_holders LANGUAGE sql STABLE AS $$
     WHERE h.address = wanted AND NOT h.superseded ORDER BY h.ended_at DESC, h.number DESC LIMIT 1
 $$;
 
--- A message may be committed after one with a higher position. So whoever adds a message shares this lock, and a
--- cursor moves only while nobody does. Addresses share 256 locks, which bounds the locks of one transaction.
+-- A message may be committed after one with a higher position. So each sender shares this lock, and a
+-- cursor moves only while none does. Addresses share 256 locks, which bounds the locks of one transaction.
 CREATE OR REPLACE FUNCTION bikesched_cursor_lock(address bytea) RETURNS text
 IMMUTABLE RETURN 'mailbox cursor ' || get_byte(address, 0)::text;
 

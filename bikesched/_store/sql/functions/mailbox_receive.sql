@@ -19,7 +19,7 @@ BEGIN
     IF waits.have_new_mailboxes THEN
         PERFORM bikesched_hold_mailboxes(job_ids, names, moment);
     END IF;
-    IF waits.had_events THEN  -- the wait took an event just before this write, which its handler has not heard of
+    IF waits.had_events THEN  -- the wait took an event just before this write, which its handler was never given
         UPDATE bikesched_steps s SET event_id = NULL FROM unnest(job_ids, names) AS given (job_id, name)
         WHERE s.job_id = ANY (ARRAY[given.job_id]) AND s.name BETWEEN given.name AND given.name;
     END IF;
