@@ -198,7 +198,7 @@ DECLARE
     moment timestamptz := bikesched_now();
     this_serial bigint := bikesched_next_serial();
     old_lock_timeout text;
-    topics bytea[];
+    topics bytea;
     digests bytea[];
 BEGIN
     IF NOT shared THEN
@@ -224,12 +224,14 @@ BEGIN
         ON CONFLICT DO NOTHING
         RETURNING topic
     )
-    SELECT array_agg(topic) INTO topics FROM inserted;
+    SELECT string_agg(topic, '') INTO topics FROM inserted;
     IF old_lock_timeout IS NOT NULL THEN
         PERFORM set_config('lock_timeout', old_lock_timeout, true);
     END IF;
-    PERFORM bikesched_add_to_inbox('event', topics);
-    IF cardinality(topics) = cardinality(ids) THEN
+    -- An entry holds up to 32 topics end to end, which saves writing, locking and deleting a row for each.
+    PERFORM bikesched_add_to_inbox('event', CASE WHEN length(topics) <= 512 THEN ARRAY[topics] ELSE
+        ARRAY(SELECT substr(topics, generate_series(1, length(topics), 512), 512)) END);
+    IF length(topics) = 16 * cardinality(ids) THEN
         RETURN NULL;
     END IF;
     PERFORM bikesched_await_standby();

@@ -75,6 +75,7 @@ RETURNS text LANGUAGE plpgsql :settings AS $$
 DECLARE
     entries bikesched_inbox[];
     by_kind record;
+    topics bytea[];
     candidates uuid[];
     locked uuid[];
     unfinished bytea[];
@@ -87,8 +88,8 @@ BEGIN
     IF entries IS NULL THEN
         RETURN CASE WHEN passed_over THEN 'shared' ELSE 'done' END;
     END IF;
-    SELECT array_agg(DISTINCT digest) FILTER (WHERE kind IN ('event', 'message', 'unannounced')) AS topics,
-           array_agg(DISTINCT digest) FILTER (WHERE kind = 'event') AS events,
+    SELECT array_agg(digest) FILTER (WHERE kind IN ('message', 'unannounced')) AS addresses,
+           string_agg(digest, '') FILTER (WHERE kind = 'event') AS topics,
            array_agg(digest) FILTER (WHERE kind = 'unannounced') AS unannounced,
            array_agg(DISTINCT digest) FILTER (WHERE kind = 'successor') AS successors,
            array_agg(DISTINCT digest) FILTER (WHERE kind = 'group') AS groups,
@@ -137,11 +138,14 @@ BEGIN
         blocked := true;
     END IF;
 
-    IF by_kind.jobs IS NOT NULL OR by_kind.topics IS NOT NULL THEN
+    IF num_nonnulls(by_kind.jobs, by_kind.topics, by_kind.addresses) > 0 THEN
+        IF by_kind.topics IS NOT NULL THEN
+            topics := ARRAY(SELECT substr(by_kind.topics, generate_series(1, length(by_kind.topics), 16), 16));
+        END IF;
         -- A job that is not waiting now will come through the inbox itself when it next suspends.
         candidates := ARRAY(
             SELECT unnest(by_kind.jobs)
-            UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (by_kind.topics));
+            UNION SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (topics || by_kind.addresses));
         locked := ARRAY(
             SELECT j.id FROM bikesched_jobs j WHERE j.id = ANY (candidates[:batch]) AND j.awaiting IS NOT NULL
             FOR NO KEY UPDATE SKIP LOCKED);
@@ -153,8 +157,8 @@ BEGIN
             more := more OR FOUND AND cardinality(candidates) > batch;
             blocked := blocked OR FOUND;
             PERFORM bikesched_notify_running_waiters(
-                ARRAY(SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (by_kind.events)))
-            WHERE by_kind.events IS NOT NULL;
+                ARRAY(SELECT w.job_id FROM bikesched_waits w WHERE w.topic = ANY (topics)))
+            WHERE topics IS NOT NULL;
         END IF;
     END IF;
     RETURN CASE WHEN more THEN 'more' WHEN blocked THEN 'blocked' WHEN passed_over THEN 'shared' ELSE 'done' END;
