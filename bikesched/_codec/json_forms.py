@@ -39,8 +39,18 @@ class Form(Protocol):
 
 
 class TooLarge(Fault):
-    def __init__(self, size: int, limit: int) -> None:
-        super().__init__(f"takes {size:,} bytes, more than max_payload ({limit:,}): store it elsewhere, send its key")
+    def __init__(self, size: int, limit: int, at_least: bool = False) -> None:
+        takes = f"takes {'at least ' if at_least else ''}{size:,} bytes"
+        super().__init__(f"{takes}, more than max_payload ({limit:,}): store it elsewhere, send its key")
+
+
+def _json_within(value: Any, limit: int) -> bytes:
+    """A string that is too long is refused before it is written, which would take time and as much memory again."""
+    if type(value) is str and len(value) + 2 > limit:
+        raise TooLarge(len(value) + 2, limit, at_least=True)
+    if len(data := to_json(value, inf_nan_mode="constants")) > limit:
+        raise TooLarge(len(data), limit)
+    return data
 
 
 class ByAnnotation(Generic[T]):
@@ -89,9 +99,7 @@ class _Untyped(JsonForm):
     def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
         if value is None:
             return "null", None
-        data = to_json(value, inf_nan_mode="constants")
-        if len(data) > limit:
-            raise TooLarge(len(data), limit)
+        data = _json_within(value, limit)
         text = data.decode()
         if text.startswith(MARK):
             raise Fault("is reserved as a first key", item_step(KEY))
@@ -130,8 +138,7 @@ class _Typed(JsonForm):
 
     def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
         if self._is_verbatim and type(value) is self._annotation:
-            if len(data := to_json(value)) > limit:
-                raise TooLarge(len(data), limit)
+            data = _json_within(value, limit)
             if type(value) is str or len(data) <= _MAX_INT_DIGITS:
                 return data.decode(), value  # JSON holds it exactly, so there is nothing to verify
         if not (type(value) is self._annotation and self._is_record):

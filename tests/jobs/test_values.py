@@ -110,3 +110,10 @@ async def test_a_serializer_decides_what_is_stored(make_node, db):
     async with make_node(serializer=Encoded()) as node:
         assert await (await node.schedule(node.handler("echo")(echo), "hi")).result(20) == "hi"
     assert tuple(await db.fetchrow("SELECT payload, result FROM bikesched_jobs")) == ("ImhpIg==", "ImhpIg==")
+
+
+async def test_a_string_that_is_far_too_long_is_refused_without_being_written(make_node, monkeypatch):
+    async with make_node(max_payload=2**20) as node:
+        monkeypatch.delattr("bikesched._codec.json_forms.to_json")
+        with pytest.raises(SerializationError, match="at least 2,097,154 bytes, more than max_payload"):
+            await node.schedule("job", "x" * 2**21)
