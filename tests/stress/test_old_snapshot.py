@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from bikesched import Bikesched
+from bikesched import Bikesched, FixedRate
 from bikesched._store.release import function_definitions
 from tests.neighbours.locking import holding
 from tests.stress.job_kinds import KINDS, open_snapshot, reads_per_job
@@ -14,6 +14,14 @@ from tests.support.nodes import node_of, reaches
 from tests.support.waiting import until
 
 BOOKMARKS = "SELECT count(*) FROM bikesched_bookmarks"
+RECURRENCE_READS = """SELECT sum(pg_stat_get_xact_tuples_returned(indexrelid))::bigint FROM pg_index
+                      WHERE indrelid = 'bikesched_recurrences'::regclass"""
+
+
+async def grow_old(db):
+    """Run enough transactions for an open snapshot to count as old."""
+    for _ in range(101):
+        await db.execute("SELECT pg_current_xact_id()")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -92,6 +100,42 @@ async def test_bookmarks_go_when_the_snapshot_does(dsn, make_node, db):
     await until(lambda: db.fetchval(f"SELECT ({BOOKMARKS}) = 0"))
 
 
+async def test_a_tick_reads_none_of_the_versions_that_earlier_ticks_have_left(snapshot, producer, db):
+    async def tick():
+        """Returns the entries that it has read from the indexes of the recurrences."""
+        async with db.transaction():
+            before = await db.fetchval(RECURRENCE_READS)
+            [ticked] = await db.fetch("""
+                SELECT t.job_id FROM bikesched_due_recurrences('{}', '{}') r, bikesched_tick(
+                    NULL, ARRAY[r.id], ARRAY[r.revision], ARRAY[r.next_at], ARRAY[now()], ARRAY[gen_random_uuid()]) t
+                WHERE r.id IS NOT NULL""")
+            await db.execute("DELETE FROM bikesched_jobs WHERE id = $1", ticked["job_id"])
+            await db.execute("SELECT bikesched_end_occurrences('{often}', ARRAY[$1::uuid])", ticked["job_id"])
+            return await db.fetchval(RECURRENCE_READS) - before
+
+    await producer.recurring("often").set("job", FixedRate(3600))
+    await db.execute("UPDATE bikesched_recurrences SET next_at = now()")
+    await grow_old(db)
+    reads = [await tick() for _ in range(60)]
+    assert 0 < sum(reads[-20:]) <= 1.5 * sum(reads[10:30])
+
+
+async def test_a_recurrence_that_commits_behind_a_bookmark_ticks(snapshot, node, db):
+    ticks = []
+
+    @node.handler("job")
+    async def note(job):
+        ticks.append(job.payload)
+
+    await grow_old(db)
+    async with db.transaction():
+        await node.recurring("late").set("job", FixedRate(0.001), "late", connection=db)
+        await node.recurring("often").set("job", FixedRate(0.001), "often")
+        await until(lambda: db.fetchval(f"{BOOKMARKS} WHERE subject = bikesched_digest(E'\\tticks', '{{}}{{}}')"))
+        await node.recurring("often").delete()
+    await until(lambda: "late" in ticks)
+
+
 def test_every_statement_that_gives_a_job_a_timer_or_revives_it_tells_the_bookmarks():
     """A bookmarked scan would never find such a job."""
     updates = re.findall(r"UPDATE bikesched_jobs\b.*?\bSET (.*?)\n +(?:FROM|WHERE)", function_definitions(), re.DOTALL)
@@ -110,8 +154,7 @@ async def test_retention_rests_while_its_rounds_only_grow_longer(dsn, make_node,
 
     await node.start()
     async with open_snapshot(dsn):
-        for _ in range(101):
-            await db.execute("SELECT pg_current_xact_id()")
+        await grow_old(db)
         await node.schedule("job")
         await until(lambda: db.fetchval(f"SELECT ({count}) = 0"))
         await node_of(node).delete_expired()

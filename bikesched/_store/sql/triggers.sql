@@ -8,3 +8,6 @@ FOR EACH ROW WHEN (NEW.lane IS NOT NULL) EXECUTE FUNCTION bikesched_change_lane(
 
 CREATE OR REPLACE TRIGGER clean_up AFTER DELETE ON bikesched_jobs REFERENCING OLD TABLE AS deleted
 FOR EACH STATEMENT EXECUTE FUNCTION bikesched_clean_up();
+
+CREATE OR REPLACE TRIGGER note_change BEFORE INSERT OR UPDATE ON bikesched_recurrences
+FOR EACH ROW EXECUTE FUNCTION bikesched_note_change();

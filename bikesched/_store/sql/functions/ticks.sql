@@ -12,11 +12,10 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- The seconds until the node's next recurrence is due.
-CREATE OR REPLACE FUNCTION bikesched_next_tick(declared text[], skipped uuid[], after timestamptz DEFAULT '-infinity')
+CREATE OR REPLACE FUNCTION bikesched_next_tick(declared text[], skipped uuid[])
 RETURNS double precision LANGUAGE plpgsql :settings AS $$
 BEGIN
-    RETURN bikesched_seconds(bikesched_now(), (
-        SELECT r.due_at FROM bikesched_tickable(declared, skipped) r WHERE r.due_at > after ORDER BY r.due_at LIMIT 1));
+    RETURN bikesched_seconds(bikesched_now(), bikesched_first_tick(declared, skipped));
 END $$;
 
 -- When any node will next start an occurrence, as far as is known now.
@@ -35,18 +34,23 @@ CREATE OR REPLACE FUNCTION bikesched_due_recurrences(declared text[], skipped uu
     id text, revision uuid, rule text, missed text, next_at timestamptz, until timestamptz, requested_at timestamptz,
     weight integer, moment timestamptz, any_due boolean, next_in double precision
 ) LANGUAGE plpgsql :settings AS $$
+DECLARE
+    first timestamptz := bikesched_first_tick(declared, skipped);
 BEGIN
-    PERFORM set_config('synchronous_commit', 'off', true);  -- the locks are all that it writes
+    PERFORM set_config('synchronous_commit', 'off', true);  -- locks and a bookmark are all that it writes
     moment := bikesched_now();
     RETURN QUERY
     SELECT r.id COLLATE "default", r.revision, r.rule, r.missed, r.next_at, r.until, r.requested_at,
            octet_length(r.payload), NULL::timestamptz, NULL::boolean, NULL::double precision
-    FROM (SELECT t.id FROM bikesched_tickable(declared, skipped) t WHERE t.due_at <= moment ORDER BY t.due_at) due
+    FROM (SELECT t.id FROM bikesched_tickable(declared, skipped) t
+          WHERE t.due_at BETWEEN first AND moment ORDER BY t.due_at) due
+    CROSS JOIN bikesched_recurrence_row(due.id) location
     CROSS JOIN LATERAL (
-        SELECT * FROM bikesched_recurrences r WHERE r.id = due.id AND r.job_id IS NULL FOR NO KEY UPDATE SKIP LOCKED) r
+        SELECT * FROM bikesched_recurrences r WHERE r.ctid = location AND r.job_id IS NULL FOR NO KEY UPDATE SKIP LOCKED) r
     WHERE r.due_at <= moment LIMIT 1000;
-    any_due := EXISTS (SELECT FROM bikesched_tickable(declared, skipped) t WHERE t.due_at <= moment);
-    next_in := bikesched_next_tick(declared, skipped, moment);
+    any_due := coalesce(first <= moment, false);
+    next_in := bikesched_seconds(bikesched_now(), (
+        SELECT t.due_at FROM bikesched_tickable(declared, skipped) t WHERE t.due_at > moment ORDER BY t.due_at LIMIT 1));
     RETURN NEXT;
 END $$;
 
@@ -60,12 +64,13 @@ DECLARE
     new_jobs record;
 BEGIN
     WITH plan AS MATERIALIZED (
-        SELECT given.*, locked_row.last_due_at AS previous, CASE WHEN run_for IS NOT NULL THEN given.new_id END AS job,
+        SELECT given.*, location, locked_row.last_due_at AS previous, CASE WHEN run_for IS NOT NULL THEN given.new_id END AS job,
                locked_row.remaining - (run_for IS NOT NULL AND locked_row.requested_at IS NULL)::integer AS remaining
         FROM unnest(ids, revisions, run_fors, next_ats, job_ids) AS given (id, revision, run_for, next_at, new_id)
+        CROSS JOIN bikesched_recurrence_row(given.id) location
         CROSS JOIN LATERAL (
             SELECT r.last_due_at, r.remaining, r.requested_at FROM bikesched_recurrences r
-            WHERE r.id = given.id AND r.revision = given.revision FOR NO KEY UPDATE SKIP LOCKED) locked_row
+            WHERE r.ctid = location AND r.revision = given.revision FOR NO KEY UPDATE SKIP LOCKED) locked_row
     ), advanced AS (
         UPDATE bikesched_recurrences r
         SET revision = gen_random_uuid(), requested_at = NULL, remaining = plan.remaining,
@@ -73,7 +78,7 @@ BEGIN
             job_id = plan.job, last_job_id = coalesce(plan.job, r.last_job_id),
             last_due_at = coalesce(plan.run_for, r.last_due_at), count = r.count + (plan.job IS NOT NULL)::integer,
             error = CASE WHEN r.requested_at IS NOT NULL THEN r.error END
-        FROM plan WHERE r.id = ANY (ARRAY[plan.id])
+        FROM plan WHERE r.ctid = ANY (ARRAY[plan.location])
         RETURNING r.*, json_build_object('number', r.count, 'due_at', bikesched_utc(r.last_due_at),
                                          'previous_due_at', bikesched_utc(plan.previous))::text AS occurrence
     )
@@ -117,10 +122,16 @@ CREATE OR REPLACE FUNCTION bikesched_end_occurrences(recurrence_ids text[], job_
 RETURNS boolean LANGUAGE plpgsql :settings AS $$
 DECLARE
     moment timestamptz := bikesched_now();
-    locked text[] := ARRAY(
-        SELECT r.id FROM bikesched_recurrences r WHERE r.id = ANY (recurrence_ids) FOR NO KEY UPDATE SKIP LOCKED);
+    locked text[];
+    locations tid[];
+    deleted_ids text[];
     earliest timestamptz;
 BEGIN
+    SELECT array_agg(r.id), array_agg(r.ctid), array_agg(r.id) FILTER (WHERE r.deleted)
+    INTO locked, locations, deleted_ids FROM (
+        SELECT r.id, r.ctid, r.deleted FROM bikesched_recurrences r
+        WHERE r.ctid = ANY (ARRAY(SELECT location FROM unnest(recurrence_ids) id, bikesched_recurrence_row(id) location))
+        FOR NO KEY UPDATE SKIP LOCKED) r;
     -- A statement of its own, so that it sees a job that was retried just before the lock was taken.
     WITH freed AS (
         UPDATE bikesched_recurrences r
@@ -128,12 +139,12 @@ BEGIN
             WHEN r.delay IS NULL OR r.next_at IS NULL THEN r.next_at
             ELSE bikesched_null_if_after(greatest(r.next_at, bikesched_after(coalesce(
                 (SELECT j.ended_at FROM bikesched_jobs j WHERE j.id = r.job_id), moment), r.delay)), r.until) END
-        WHERE r.id = ANY (locked) AND r.job_id IS NOT NULL
+        WHERE r.ctid = ANY (locations) AND r.job_id IS NOT NULL
           AND (SELECT j.ended_at IS NULL FROM bikesched_jobs j WHERE j.id = r.job_id) IS NOT TRUE
         RETURNING r.due_at
     )
     SELECT min(due_at) INTO earliest FROM freed;
-    DELETE FROM bikesched_recurrences r WHERE r.id = ANY (locked) AND r.deleted AND r.job_id IS NULL;
+    DELETE FROM bikesched_recurrences r WHERE r.id = ANY (deleted_ids) AND r.job_id IS NULL;
     PERFORM bikesched_notify_timer('recurrence', earliest);
     INSERT INTO bikesched_inbox (kind, job_id, name)
     SELECT 'occurrence', given.job_id, given.id FROM unnest(recurrence_ids, job_ids) AS given (id, job_id)

@@ -43,7 +43,9 @@ CREATE TABLE bikesched_recurrences (
     changed_by   text,                            -- who last changed what is declared
     changed_at   timestamptz,
     paused_by    text,
-    paused_at    timestamptz
+    paused_at    timestamptz,
+    changed_in   xid8                             -- the last transaction that changed it: see functions/bookmarks.sql
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
 
 CREATE INDEX bikesched_recurrences_due ON bikesched_recurrences (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX bikesched_recurrences_changes ON bikesched_recurrences (changed_in) WHERE due_at IS NOT NULL;
