@@ -25,9 +25,10 @@ async def grow_old(db):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_the_last_thousand_jobs_read_little_more_than_the_first(dsn, kind):
+async def test_the_last_thousand_jobs_read_little_more_than_the_first(dsn, db, kind):
     normal = await reads_per_job(dsn, "public", kind, 1000)
     async with open_snapshot(dsn):
+        await grow_old(db)
         last = await reads_per_job(dsn, "public", kind, 1000, after=2000)
     assert last <= 3 * normal
 
