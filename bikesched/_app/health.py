@@ -64,7 +64,7 @@ def _worker_problem(node: Node) -> str | None:
 
 
 def _thread_problem(node: Node) -> str | None:
-    if not (threads := node.context.executor.threads.abandoned()):
+    if not (threads := list(node.context.executor.threads.abandoned.copy())):
         return None
     job_id, step, _ = threads[0]
     return f"{plural(len(threads), 'abandoned thread')} still running, the oldest in step {step!r} of job {job_id}"

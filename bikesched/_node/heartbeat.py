@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 from uuid import UUID
 
@@ -19,6 +20,7 @@ from bikesched._model.settings import Settings
 from bikesched._model.tallies import Tallies, Tally
 from bikesched._node.lease import Lease
 from bikesched._node.stalls import Stall, StallWatch
+from bikesched._node.thread_records import ThreadRecords
 from bikesched._run.node_context import NodeContext
 from bikesched._store.activity import report_activity
 from bikesched._store.nodes import Activity, HeartbeatAnswer, forfeit_jobs, heartbeat, report_stall
@@ -52,6 +54,7 @@ class Heartbeat:
         on_lapse: Callable[[], None],
         watchdog: Watchdog | None,
     ) -> None:
+        self.thread_records = ThreadRecords(context, self.beat_now)
         self._lease = lease
         self._on_beat = on_beat
         self._on_lapse = on_lapse
@@ -70,7 +73,7 @@ class Heartbeat:
         self._lease_timer: asyncio.TimerHandle | None = None
         self._first_beat: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._hurry: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._stop: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._stop: concurrent.futures.Future[bool] = concurrent.futures.Future()  # whether the node stays
         self._stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     async def start(self) -> None:
@@ -81,9 +84,12 @@ class Heartbeat:
         with suppress(concurrent.futures.InvalidStateError):  # it has been asked already, or the pause has just ended
             self._hurry.set_result(None)
 
-    async def stop(self) -> None:
+    async def stop(self, stay: bool = False) -> None:
+        """With `stay`, beats go on in the background for as long as the node has abandoned threads."""
         if not self._stop.done():
-            self._stop.set_result(None)
+            if stay:
+                self.thread_records.prepare_to_stay(self._thread)
+            self._stop.set_result(stay)
         if self._lease_timer is not None:
             self._lease_timer.cancel()
         if self._thread.is_alive():
@@ -97,6 +103,10 @@ class Heartbeat:
                 raise
             self._first_beat.set_exception(error)
         finally:
+            self._report_stopped()
+
+    def _report_stopped(self) -> None:
+        if not self._stopped.done():
             if self._watchdog is not None:
                 self._watchdog(math.inf)
             self._stopped.set_result(None)
@@ -108,9 +118,14 @@ class Heartbeat:
         tasks = [asyncio.create_task(work) for work in (self._keep_beating(pool), self._stalls.watch(self._show_life))]
         try:
             await asyncio.wait([*tasks, asyncio.wrap_future(self._stop)], return_when=asyncio.FIRST_COMPLETED)
-        finally:
             for task in tasks:
                 task.cancel()
+            if self._stop.done() and self._stop.result():
+                await asyncio.wait(tasks)
+                self._report_stopped()
+                pause = partial(self._pause, self._settings.node_timeout / BEATS_PER_TIMEOUT)
+                await self.thread_records.stay(pool, partial(self._beat, pool), pause)
+        finally:
             pool.close()
 
     async def _keep_beating(self, pool: Pool) -> None:
@@ -134,15 +149,25 @@ class Heartbeat:
                     await retries.wait_after(error)
                 else:
                     retries.succeeded()
+                    await self._record_threads(pool)
                     await self._report_tallies(pool)
                     await self._pause(
                         self._shortest_timeout / BEATS_PER_TIMEOUT if self._lease.holds() else longest_pause
                     )
 
     async def _pause(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.wrap_future(self._hurry), seconds)
-        self._hurry = concurrent.futures.Future()
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.wrap_future(self._hurry), seconds)
+        finally:
+            self._hurry = concurrent.futures.Future()
+
+    async def _record_threads(self, pool: Pool) -> None:
+        if self.thread_records.wanted:
+            try:
+                await self.thread_records.store(partial(self._send, pool))
+            except Exception as error:
+                logger.warning("cannot record this node's abandoned threads, so their jobs wait: %s", error_text(error))
 
     async def _report_tallies(self, pool: Pool) -> None:
         """Apart from the heartbeat's own statement, so that a failure here cannot cost the lease."""
@@ -174,7 +199,7 @@ class Heartbeat:
 
     async def _beat(self, pool: Pool) -> None:
         settings, lease, now, before = self._settings, self._lease, self._context.tallies.total(), self._reported
-        name, handlers = self._context.node_name, list(self._context.handlers)
+        name, handlers = self._context.node_name, [] if self._stop.done() else list(self._context.handlers)
         activity = Activity(
             busy_slots=min(now.started - now.ended, settings.slots),  # any more are prefetched
             started=now.started - before.started,
@@ -190,7 +215,7 @@ class Heartbeat:
         answer = await self._send(
             pool, lambda session: heartbeat(session, self._node_id, name, settings, handlers, activity)
         )
-        if answer.was_dead and self._first_beat.done():
+        if answer.was_dead and self._first_beat.done() and not self._stop.done():
             lease.generation += 1
             self._call_on_loop(self._lapse, "was taken for dead")
         lease.steady_since = min(lease.steady_since, time.monotonic()) if lease.holds() else time.monotonic()
@@ -207,7 +232,7 @@ class Heartbeat:
     async def _send(self, pool: Pool, beat: Callable[[Session], Awaitable[T]]) -> T:
         database = self._context.database
         deadline = 0 if self._first_beat.done() else time.monotonic() + min(self._settings.statement_timeout, 5)
-        if not database.connector.calls_user:
+        if not database.connector.calls_user or self._stopped.done():
             return await pool.run(beat, deadline)
         try:
             return await pool.run(beat, 0)

@@ -20,6 +20,7 @@ from bikesched._node.heartbeat import Watchdog
 from bikesched._node.services.feeds import Feeds
 from bikesched._node.services.results import Results
 from bikesched._node.worker import CLEANUP_TIMEOUT, Worker, poll_interval
+from bikesched._run.abandoned_threads import wait_for_earlier_attempt
 from bikesched._run.execution import Executor
 from bikesched._run.handler import FailureHandler, Handler
 from bikesched._run.node_context import Middleware, NodeContext
@@ -63,10 +64,10 @@ class Node:
         self.database = database
         self.results = Results(database.for_engine, self._poll_interval)
         self.context = NodeContext(
-            settings.node_name or socket.gethostname(), settings.node_timeout, database,
+            self.id, settings.node_name or socket.gethostname(), settings.node_timeout, database,
             StepStore(database, self.id, settings.history, settings.slots), application.builder,
             application.handlers, application.failure_handlers, application.middleware, application.observers,
-            Executor(settings.threads, settings.processes, application.worker_hooks),
+            Executor(settings.threads, settings.processes, application.worker_hooks, wait_for_earlier_attempt),
             Reserves(LimitStore(database.for_engine, self.id, settings.node_timeout), settings.slots),
         )  # fmt: skip
         self.feeds = Feeds(database.for_engine, lambda: settings.poll_interval if self.listener.receiving else None)

@@ -28,6 +28,7 @@ from bikesched._node.services.timers import Timers
 from bikesched._run.node_context import NodeContext
 from bikesched._run.renames import literal_digests
 from bikesched._run.run import Run
+from bikesched._store.abandoned_threads import release_jobs
 from bikesched._store.inserts import Holders
 from bikesched._store.limits import declare_limits
 from bikesched._store.listener import Listener
@@ -162,14 +163,32 @@ class Worker(Service):
         self.dispatcher.close()
         self._context.limits.close_all()
         await self._context.limits.store.close(CLEANUP_TIMEOUT)
-        await self.heartbeat.stop()
         self.recovery.stop_watching()
+        (threads := self._context.executor.threads).abandon_all()
+        if not threads.abandoned or self.lease.forfeited:
+            await self.heartbeat.stop()
+            await self._release_jobs(leave)
+            return
+        stays = False
+        try:
+            stays = await self._release_jobs(release_jobs, after=self.heartbeat.thread_records.stored)
+        finally:
+            await self.heartbeat.stop(stays)
+
+    async def _release_jobs(
+        self, release: Callable[[Session, UUID], Awaitable[None]], after: Callable[[], Awaitable[None]] | None = None
+    ) -> bool:
+        """Returns whether it could reach the database."""
         try:
             async with asyncio.timeout(CLEANUP_TIMEOUT):
-                await self._pool.run(self.dispatcher.park_skipped)
-                await self._pool.run(lambda session: leave(session, self._node_id))
+                if after is not None:
+                    await after()
+                await self._pool.run(self.dispatcher.park_outcomes)
+                await self._pool.run(lambda session: release(session, self._node_id))
         except (TimeoutError, BikeschedError):
             logger.warning("stopped out of the database's reach; others take this node's jobs after node_timeout")
+            return False
+        return True
 
     def stuck(self) -> list[str]:
         """A sentence for each of dispatch, matching and timers, if its statement is taking too long."""

@@ -69,37 +69,14 @@ async def _leave(run: JobContext) -> None:
     await run.branches.leave(run.branches.leaving)
 
 
-def keep_place_for_step_threads(run: JobContext) -> None:
-    """Before a cancel, which cannot stop the threads of steps: no other job may start in this one's place meanwhile."""
-    threads = run.node.executor.threads
-    if run.handler.mode == "loop" and (callers := threads.running_for(run.id)) and _excludes_others(run):
-        for caller in callers:
-            run.branches.protect(threads.ended(caller))
-
-
-def _excludes_others(run: JobContext) -> bool:
-    """Whether a limit, a recurrence or a unique key keeps other jobs from running beside this one."""
-    limits, claim = run.handler.limits, run.claim
-    limited = limits.concurrency or limits.group_concurrency or limits.slots
-    return bool(limited or claim["occurrence"] or claim["has_unique_key"])
-
-
 def _report_after_thread(run: JobContext, caller: Caller) -> None:
-    """The run is over, but its thread goes on. Give that the time to end that a cancelled handler has.
-
-    If other jobs must not run beside it, the job keeps its place until the thread has ended. Handing the job back, as
-    a node does that stops, cuts that wait short.
-    """
-    assert run.outcome is not None
-    limited = _excludes_others(run) and run.outcome.kind != "released"
+    """The run is over, but its thread goes on. Give that the time to end that a cancelled handler has."""
 
     async def wait() -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(None if limited else GRACE):
+            async with asyncio.timeout(GRACE):
                 await run.node.executor.threads.ended(caller)
 
     if run.countdown is not None:
         run.countdown.cancel()
     run.branches.protect(wait())
-    if limited and run.outcome.kind == "cancelled":
-        run.cancel()  # now that there is something to wait for, this asks whether it was with compensate=False

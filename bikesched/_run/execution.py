@@ -23,9 +23,17 @@ def handler_mode(fn: Callable[..., object]) -> Mode:
 class Executor:
     """Calls steps, fallbacks, compensations and blocking handlers for one node."""
 
-    __slots__ = ("processes", "threads")
+    __slots__ = ("_before", "processes", "threads")
 
-    def __init__(self, threads: int | None, processes: int | None, hooks: WorkerHooks) -> None:
+    def __init__(
+        self,
+        threads: int | None,
+        processes: int | None,
+        hooks: WorkerHooks,
+        before: Callable[[Caller], Awaitable[None]],
+    ) -> None:
+        """`before` is awaited ahead of each call in a thread or a process."""
+        self._before = before
         self.threads = Threads(threads, hooks)
         self.processes = Processes(processes, hooks)
 
@@ -44,6 +52,7 @@ class Executor:
     async def _call_in_worker(
         self, fn: Callable[..., Any], args: tuple[Any, ...], mode: Mode | None, caller: Caller, wait: Wait
     ) -> Any:
+        await self._before(caller)
         if mode == "process":
             value, error = await self.processes.call(fn, args, wait)
         else:

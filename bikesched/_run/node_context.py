@@ -25,6 +25,7 @@ Middleware = Callable[[Any, Callable[[], Awaitable[object]]], Awaitable[object]]
 
 @dataclass(slots=True)
 class NodeContext:
+    id: UUID
     node_name: str
     node_timeout: float
     database: Database

@@ -75,6 +75,11 @@ class Permit:
         return permit
 
     @property
+    def holders(self) -> tuple[int, ...]:
+        """The numbers under which the database has its places."""
+        return tuple(places.number for places, _, _ in self._places)
+
+    @property
     def stale(self) -> bool:
         """Whether it was granted so long ago that a rate may have given the same room to others."""
         delay = time.monotonic() - self._granted
@@ -100,6 +105,11 @@ class Permit:
             if delay > LATEST or delay > LATE_SHARE * (paid.charge.limit._declaration.rate_per or 0):
                 paid.charge.late = True
                 self._amend(paid)
+
+    async def begin_after_wait(self, step: str) -> None:
+        if self.stale:
+            await self.renew(step)
+        self.begin()
 
     def spend(self, limit: Limit, cost: int) -> None:
         """Any thread may call this. What goes beyond the estimate is charged at once."""

@@ -18,7 +18,8 @@ from uuid import UUID
 from bikesched._base.errors import SerializationError, Suspended, UsageError
 from bikesched._codec.keyring import ENCRYPTED
 from bikesched._run.abandon import GRACE, abandon_task
-from bikesched._run.blocking_handlers import call_blocking_handler, handler_caller, keep_place_for_step_threads
+from bikesched._run.abandoned_threads import waits_for_threads
+from bikesched._run.blocking_handlers import call_blocking_handler, handler_caller
 from bikesched._run.branches import Branches
 from bikesched._run.context import CurrentStep, StepWrapper, running
 from bikesched._run.countdown import Countdown
@@ -47,11 +48,13 @@ class Run:
         "_journal",
         "_outside_steps",
         "_report",
+        "awaited_thread",
         "awaiting_workers",
         "claim",
         "claimed",
         "countdown",
         "cut_short",
+        "forced",
         "handler",
         "handler_step",
         "id",
@@ -89,6 +92,8 @@ class Run:
         self.step_wrappers: tuple[StepWrapper, ...] = ()
         self.countdown: Countdown | None = None  # to its run_timeout
         self.awaiting_workers = 0  # how many of its functions wait for a thread or a process
+        self.awaited_thread: asyncio.Future[object] | None = None  # once only a thread keeps it from being reported
+        self.forced = False  # the job was cancelled with compensate=False
         self.job: object = None
         self.output: Output | None = None  # once it has emitted
         self.handler_step: CurrentStep | None = None  # once its handler has called current_step()
@@ -227,17 +232,16 @@ class Run:
         self.journal.check(names)
 
     def cancel(self, reason: str | None = None) -> None:
-        if self.outcome is None and self.writes:
-            keep_place_for_step_threads(self)
         self.seal(Outcome("cancelled", reason=reason))
-        if self._branches is not None and self._branches.protects:
+        if self._branches is not None and (self._branches.protects or self.awaited_thread is not None):
             self.stop_unless_compensating()
 
     def stop_unless_compensating(self) -> None:
         """Stop every step if the job was cancelled with `compensate=False`. Each poll repeats the cancel, and this."""
 
         def decide(compensates: asyncio.Future[bool]) -> None:
-            if compensates.exception() is None and not compensates.result():
+            if not compensates.cancelled() and compensates.exception() is None and not compensates.result():
+                self.forced = True
                 self.hand_back()
 
         self.node.steps.compensates(self.id).add_done_callback(decide)
@@ -271,7 +275,11 @@ class Run:
         if self.task is not None or (branches is not None and branches.interruptible):
             if self._grace is None:
                 self._grace = asyncio.get_running_loop().call_later(GRACE, self.abandon)
-        elif branches is None or not (branches.busy or self.puts_off_success()):
+        elif branches is None or not (
+            branches.busy
+            or self.puts_off_success()
+            or (self.node.executor.threads.abandoned and waits_for_threads(self))
+        ):
             self.reported, self.took = True, self._running_for()
             if self._grace is not None:
                 self._grace.cancel()
@@ -280,7 +288,7 @@ class Run:
             self._report(self)
 
     def puts_off_success(self) -> bool:
-        """Asked last before a run with steps is reported. If true, a write has begun, and its end asks again."""
+        """Asked once a run with steps has wound down. If true, a write has begun, and its end asks again."""
         return False
 
     def abandon(self) -> None:

@@ -46,9 +46,7 @@ async def wait_for_worker(
                 current_step()._postponed = True
                 raise Suspended
         if permit:
-            if permit.stale:
-                await permit.renew(current_step().name)
-            permit.begin()
+            await permit.begin_after_wait(current_step().name)
     finally:
         run.awaiting_workers -= 1
         _pause_if_idle(run)

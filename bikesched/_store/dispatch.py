@@ -41,6 +41,7 @@ class ClaimedJob(TypedDict):
     restarts: int | None
     key_generation: int | None  # how often it was retried with new keys
     has_unique_key: bool
+    has_threads: bool | None  # an earlier run has abandoned a thread, which may still be running
 
 
 @dataclass(slots=True)

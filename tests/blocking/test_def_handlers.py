@@ -23,14 +23,6 @@ from tests.support.nodes import ONCE, QUICK, reaches
 from tests.support.waiting import until
 
 
-@pytest.fixture
-def gate():
-    """Threads wait for it. It opens after the test, so that none is left behind."""
-    event = threading.Event()
-    yield event
-    event.set()
-
-
 async def test_it_runs_in_a_thread_with_the_attributes_a_stable_key_and_progress(node):
     keys = []
 
@@ -198,18 +190,6 @@ async def test_a_cancel_without_compensation_frees_the_place_of_a_thread(node, g
     await until(lambda: began)
     await handle.cancel(compensate=False)
     await reaches(handle, "cancelled")
-
-
-async def test_a_node_stops_although_a_thread_goes_on_and_its_job_loses_no_attempt(make_node, gate, monkeypatch):
-    monkeypatch.setattr(blocking_handlers, "GRACE", 0.01)
-    first, second, began = make_node(shutdown_timeout=0), make_node(), []
-    first.handler("job", concurrency=1)(lambda job: began.append(1) or gate.wait())
-    second.handler("job", concurrency=1)(lambda job: job.attempt)
-    async with first:
-        job_id = (await first.schedule("job", None)).id
-        await until(lambda: began)
-    async with second:
-        assert await second.job(job_id).result(20) == 1
 
 
 async def test_failure_handlers_and_wrappers_run_in_the_thread(node):

@@ -22,7 +22,9 @@ from bikesched._node.dispatch.shares import in_turn
 from bikesched._node.dispatch.slots import MAX_BATCH, MAX_IN_FLIGHT, Slots
 from bikesched._node.dispatch.worker_room import WorkerRoom
 from bikesched._node.lease import Lease
+from bikesched._run.abandoned_threads import keeps_place
 from bikesched._run.node_context import NodeContext
+from bikesched._run.outcome import Outcome
 from bikesched._run.run import Run
 from bikesched._store.batcher import MAX_WEIGHT, pause_after_skips
 from bikesched._store.dispatch import Answer, Claim, ClaimedJob, finish_and_claim, insert_and_claim, park_outcome
@@ -107,10 +109,10 @@ class Dispatcher:
             statement.add_done_callback(interrupt)
 
     async def drained(self, timeout: float) -> bool:
-        """Wait until every outcome is stored. Returns False if that takes longer than `timeout`."""
+        """Wait until every outcome is stored, or waits only for a thread. Returns False after `timeout`."""
         try:
             async with asyncio.timeout(timeout):
-                while self.runs or self.in_flight:
+                while self.in_flight or not all(run.awaited_thread and keeps_place(run) for run in self.runs.values()):
                     self._idle.clear()
                     await self._idle.wait()
         except TimeoutError:
@@ -125,9 +127,11 @@ class Dispatcher:
             if pending is not None:
                 pending.cancel()
 
-    async def park_skipped(self, session: Session) -> None:
-        """After `close`: leave the outcomes of locked jobs in the database, or those jobs would run again."""
-        for run in [] if self._lease.forfeited else list(self._skips):
+    async def park_outcomes(self, session: Session) -> None:
+        """After `close`: leave in the database the outcomes of jobs that are locked, or keep their places for threads."""
+        for run in [] if self._lease.forfeited else {*self._skips, *filter(keeps_place, self.runs.values())}:
+            if not run.reported and run.awaited_thread is None:  # it has not wound down
+                run.outcome = Outcome("released")
             job = RunningJob(run.id, run.number, run.handler.job.name)
             await park_outcome(session, self._node_id, job, self._reports.describe([run]))
 

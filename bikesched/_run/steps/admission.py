@@ -95,9 +95,10 @@ def release(run: StepContext, permit: Permit, caller: Caller, timed: TimedCall |
     threads = run.node.executor.threads
     abandoned = timed.task if timed is not None and timed.abandoned else None
     permit.settle(complete=not (interrupted or (timed is not None and timed.expired)))
-    if abandoned is None and not threads.has(caller):
+    if abandoned is None and not (permit.used and threads.has(caller)):
         permit.free_places()
         return
+    threads.note_holders(caller, permit.holders)
 
     async def linger() -> None:
         if abandoned is not None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bikesched._base.errors import PermanentError, SerializationError
+from bikesched._run.abandoned_threads import thread_ended
 from bikesched._run.context import CurrentStep
 from bikesched._run.step import Call, Step
 from bikesched._run.steps.plan import NOTHING, Plan
@@ -61,4 +62,4 @@ class AbortPlan(Plan):
     async def _threads_ended(self) -> None:
         """A thread of the step that is still running could have its effect after the abort."""
         for call in self.subject.unknown_calls:
-            await self.run.node.executor.threads.ended((self.run.id, self.subject.name, call))
+            await thread_ended(self.run, (self.run.id, self.subject.name, call))

@@ -18,9 +18,20 @@ Caller = tuple[UUID, str, str]  # a job, its step, and whether it is the step's 
 
 
 class ThreadCall(concurrent.futures.Future[Returned]):
-    """One call in a worker thread, which goes on when its caller is cancelled."""
+    """One call in a worker thread, which goes on when its caller is cancelled.
+
+    Attributes:
+        recorded: Once it is abandoned, this resolves when other nodes can know of it, or it has ended.
+        holders: The numbers under which it has places in limits.
+    """
 
     abandoned = False
+    recorded: concurrent.futures.Future[None]
+    holders: tuple[int, ...] = ()
+
+    def set_recorded(self) -> None:
+        with suppress(concurrent.futures.InvalidStateError):
+            self.recorded.set_result(None)
 
     def run(self, hooks: WorkerHooks, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
         if self.set_running_or_notify_cancel():
@@ -32,10 +43,14 @@ class Threads:
 
     Attributes:
         capacity: None if only the node's slots bound its threads. An abandoned thread counts until it ends.
+    abandoned: The calls that go on without their callers. Threads remove their own, so copy it before reading.
+    record_soon: Has the heartbeat record those.
     """
 
     def __init__(self, count: int | None, hooks: WorkerHooks) -> None:
         self.capacity = None if count is None else Capacity(count)
+        self.abandoned: dict[Caller, ThreadCall] = {}
+        self.record_soon: Callable[[], None] = lambda: None
         self._hooks = hooks
         self._queue = ThreadQueue()
         self._calls: dict[Caller, ThreadCall] = {}  # each thread removes its own entry
@@ -44,8 +59,8 @@ class Threads:
         """Whether the caller's present attempt is running in a thread."""
         return (thread := self._calls.get(caller)) is not None and not thread.abandoned
 
-    def running_for(self, job_id: UUID) -> list[Caller]:
-        return [caller for caller in self._calls.copy() if caller[0] == job_id and self.is_running(caller)]
+    def abandoned_by(self, job_id: UUID) -> list[ThreadCall]:
+        return [thread for caller, thread in self.abandoned.copy().items() if caller[0] == job_id and not thread.done()]
 
     def has(self, caller: Caller) -> bool:
         """Whether any attempt of the caller is running in a thread, even an abandoned one."""
@@ -56,14 +71,18 @@ class Threads:
         while (thread := self._calls.get(caller)) is not None:
             await asyncio.wait([asyncio.wrap_future(thread)])
 
-    def abandoned(self) -> list[Caller]:
-        return [caller for caller, thread in self._calls.copy().items() if thread.abandoned]
+    def note_holders(self, caller: Caller, holders: tuple[int, ...]) -> None:
+        if (thread := self._calls.get(caller)) is not None:
+            thread.holders += holders
+
+    def abandon_all(self) -> None:
+        """The callers have been cancelled, but may not have noticed yet."""
+        for caller, thread in self._calls.copy().items():
+            self._abandon(caller, thread)
 
     async def call(self, fn: Callable[..., Any], args: tuple[Any, ...], caller: Caller, wait: Wait) -> Returned:
-        """A caller has one thread at a time, so this first waits for one that an earlier attempt left behind."""
+        """A caller has one thread at a time, so one that an earlier attempt left behind must have `ended`."""
         capacity, thread = self.capacity, ThreadCall()
-        if caller in self._calls:
-            await self.ended(caller)
         if capacity is not None:
             await capacity.acquire(wait)
         self._calls[caller] = thread
@@ -71,13 +90,25 @@ class Threads:
         try:
             await self._queue.submit(partial(thread.run, self._hooks, fn, args))
         finally:
-            thread.abandoned = not thread.cancel()  # cancelling works only if it has not begun
+            if not thread.done():
+                self._abandon(caller, thread)
             if capacity is not None:
                 _release_after(thread, capacity)
         return thread.result()
 
     async def close(self) -> None:
         await self._queue.close()
+
+    def _abandon(self, caller: Caller, thread: ThreadCall) -> None:
+        def forget(_: object) -> None:
+            if self.abandoned.get(caller) is thread:
+                del self.abandoned[caller]
+            thread.set_recorded()
+
+        if not (thread.abandoned or thread.cancel()):  # cancelling works only if it has not begun
+            thread.abandoned, thread.recorded = True, concurrent.futures.Future()
+            self.abandoned[caller] = thread
+            thread.add_done_callback(forget)
 
 
 def _release_after(thread: ThreadCall, capacity: Capacity) -> None:

@@ -15,7 +15,7 @@ CREATE OR REPLACE FUNCTION bikesched_claim(
     run_timeout double precision, reference text, group_key text, metadata text, occurrence text,
     fate text,  -- for a job that is to be unwound: why, as JSON
     at_risk text, created_at double precision, queue_delay double precision, crashes integer, cohort integer, blame integer,
-    restarts integer, key_generation integer, has_unique_key boolean,
+    restarts integer, key_generation integer, has_unique_key boolean, has_threads boolean,
     cursors bytea[], holds double precision[], has_turns boolean
 ) LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -105,7 +105,9 @@ BEGIN
         SELECT c.id, c.run, c.n, c.payload, c.attempt, c.max_attempts, c.run_timeout, c.reference COLLATE "default",
                c.group_key, c.metadata, c.occurrence::text, c.fate::text, c.at_risk, date_part('epoch', c.created_at),
                date_part('epoch', moment - greatest(c.run_at, c.created_at)), c.crashes, c.cohort, c.blame,
-               c.restarts, c.key_generation, c.has_unique_key, NULL::bytea[], NULL::double precision[], NULL::boolean
+               c.restarts, c.key_generation, c.has_unique_key,
+               CASE WHEN c.run > 1 THEN (SELECT true FROM bikesched_abandoned_threads t WHERE t.job_id = c.id LIMIT 1) END,
+               NULL::bytea[], NULL::double precision[], NULL::boolean
         FROM claimed c ORDER BY c.priority DESC, c.run_at, c.id;
         IF rated IS NOT NULL THEN
             PERFORM bikesched_record_starts(rated);

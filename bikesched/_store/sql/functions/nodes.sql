@@ -139,13 +139,20 @@ BEGIN
     peers := bikesched_peers(node);
 END $$;
 
--- Marks a node as stopped, and releases the jobs that it still has without counting an attempt or a crash.
-CREATE OR REPLACE FUNCTION bikesched_leave(node uuid) RETURNS void LANGUAGE plpgsql :settings AS $$
+-- Releases the jobs that a stopping node still has, without counting an attempt or a crash.
+CREATE OR REPLACE FUNCTION bikesched_release_jobs(node uuid) RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     PERFORM bikesched_finish(node, array_agg(DISTINCT j.name), '{}', '{}', '{}', jsonb_agg(jsonb_build_object(
         'id', j.id, 'run', j.run, 'kind', 'released', 'has_failure_handler', true))::text)
     FROM bikesched_jobs j WHERE j.state = 'running' AND j.node_id = node AND NOT bikesched_is_parked(j.id, j.run);
     PERFORM bikesched_store_parked_outcomes();
+END $$;
+
+-- Marks a node as stopped, and releases its jobs.
+CREATE OR REPLACE FUNCTION bikesched_leave(node uuid) RETURNS void LANGUAGE plpgsql :settings AS $$
+BEGIN
+    PERFORM bikesched_record_threads(node, '{}', '{}', '{}');
+    PERFORM bikesched_release_jobs(node);
     PERFORM bikesched_lock('node ' || node);
     PERFORM bikesched_add_beat(node, clock_timestamp(), true);
     UPDATE bikesched_nodes n SET dead = true, stopped = true, expires_at = clock_timestamp()

@@ -1,5 +1,6 @@
 -- A node that stops cannot wait for a lock on a job that it has finished. It parks the outcome, so that the job does
 -- not run again. The job stays `running` until recovery on some node has stored that outcome.
+-- The same goes for a job that must keep its place until a thread of it has ended.
 
 CREATE OR REPLACE FUNCTION bikesched_park_outcome(
     node uuid, job uuid, job_run integer, job_name text, result text, other text
@@ -14,12 +15,13 @@ BEGIN
 END $$;
 
 -- Stores the parked outcomes whose jobs are free. Returns how many.
-CREATE OR REPLACE FUNCTION bikesched_store_parked_outcomes() RETURNS integer LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION bikesched_store_parked_outcomes() RETURNS integer LANGUAGE plpgsql :settings AS $$
 DECLARE
     parked record;
     stored integer := 0;
 BEGIN
     FOR parked IN SELECT p.ctid, p.* FROM bikesched_parked_outcomes p ORDER BY p.job_id FOR UPDATE SKIP LOCKED LOOP
+        CONTINUE WHEN bikesched_thread_keeps_job(parked.node_id, parked.job_id);
         CONTINUE WHEN bikesched_skip_locked_jobs(ARRAY[parked.job_id]) <> '{}';
         PERFORM bikesched_finish(
             parked.node_id, ARRAY[parked.name], ARRAY(SELECT parked.job_id WHERE parked.other IS NULL),

@@ -156,6 +156,6 @@ BEGIN
     SELECT count(*) INTO deleted
     FROM (TABLE events UNION ALL TABLE history UNION ALL TABLE starts UNION ALL TABLE activity
           UNION ALL TABLE name_activity UNION ALL TABLE audit) all_rows;
-    RETURN deleted + bikesched_expire_budgets(batch)
+    RETURN deleted + bikesched_expire_budgets(batch) + bikesched_expire_threads(batch)
         + bikesched_tidy_turns(batch) + bikesched_expire_bookmarks(batch) >= batch OR undone > 0 OR more_messages;
 END $$;
