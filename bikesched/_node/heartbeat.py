@@ -11,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from uuid import UUID
 
 from bikesched._base.errors import DatabaseUnavailable
@@ -117,7 +117,8 @@ class Heartbeat:
         # The stall watch returns if the node's loop is closed without stop(). Beats end then, to free its jobs.
         tasks = [asyncio.create_task(work) for work in (self._keep_beating(pool), self._stalls.watch(self._show_life))]
         try:
-            await asyncio.wait([*tasks, asyncio.wrap_future(self._stop)], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [*tasks, asyncio.wrap_future(self._stop)]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 task.cancel()
             if self._stop.done() and self._stop.result():

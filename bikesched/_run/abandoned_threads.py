@@ -63,8 +63,9 @@ def keeps_place(run: EndingRun) -> bool:
 def waits_for_threads(run: EndingRun) -> bool:
     """Asked before a run is reported. If true, its `wind_down` is called again when that may have changed."""
     threads = run.node.executor.threads
-    abandoned = threads.abandoned_by(run.id)
-    if abandoned and keeps_place(run):
+    if not (run.journal.writes and (abandoned := threads.abandoned_by(run.id))):
+        return False
+    if keeps_place(run):
         if run.awaited_thread is None:
             run.stop_unless_compensating()
         if run.awaited_thread is None or run.awaited_thread.done():

@@ -143,7 +143,8 @@ async def test_a_stopped_node_frees_the_places_of_each_thread_when_that_one_ends
     async with second:
         short.set()
         await second.job(ids[0]).result(20)
-        assert (await (long := second.job(ids[1])).info()).state == "running"
+        long = second.job(ids[1])
+        assert (await long.info()).state == "running"
         assert [(each.key, each.running) for each in await second.admin.limits(name=ONE) if each.running] == [
             ("long", 1)
         ]

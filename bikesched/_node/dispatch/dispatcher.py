@@ -128,7 +128,7 @@ class Dispatcher:
                 pending.cancel()
 
     async def park_outcomes(self, session: Session) -> None:
-        """After `close`: leave in the database the outcomes of jobs that are locked, or keep their places for threads."""
+        """After `close`: park the outcomes of the jobs that are locked, or that keep their places for threads."""
         for run in [] if self._lease.forfeited else {*self._skips, *filter(keeps_place, self.runs.values())}:
             if not run.reported and run.awaited_thread is None:  # it has not wound down
                 run.outcome = Outcome("released")
