@@ -3,8 +3,21 @@
 import asyncio
 
 import pytest
-from pydantic_ai import FunctionToolset, ModelResponse, RunContext, TextPart, Tool
+from pydantic_ai import (
+    AbstractToolset,
+    Agent,
+    FunctionToolset,
+    ModelResponse,
+    RunContext,
+    TextPart,
+    Tool,
+    ToolDefinition,
+    ToolsetTool,
+)
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.toolsets import CombinedToolset, DynamicToolset
+from pydantic_core import SchemaValidator, core_schema
 
 from bikesched import InvalidArgument, Retracted, Stream, current_step
 from bikesched.contrib.pydantic_ai import BikeschedDurability
@@ -95,6 +108,75 @@ async def test_runs_that_could_not_be_told_apart_are_refused(node, run_id, messa
         await asyncio.gather(*(agent.run("go", deps=deps, run_id=run_id) for deps in "ab"))
 
     assert message in (await error_of(await start(node, alike))).message
+
+
+@pytest.mark.parametrize("other", [{}, {"instructions": "Be brief."}, {"model_settings": {"temperature": 1}}], ids=str)
+async def test_branches_that_share_a_prompt_must_ask_the_same(node, other):
+    agent = durable_agent(Script())
+
+    async def sample(job):
+        return [run.output for run in await asyncio.gather(agent.run("go"), agent.run("go", **other))]
+
+    if other:
+        assert "Give each a run_id=" in (await error_of(await start(node, sample))).message
+    else:
+        assert await result_of(node, sample) == ["go", "go"]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+async def test_a_toolset_that_cannot_be_recorded_is_refused_unless_it_is_wrapped(node, wrapped):
+    calls = []
+
+    class Payments(AbstractToolset):
+        id = "payments"
+
+        async def get_tools(self, ctx):
+            validator = SchemaValidator(core_schema.any_schema())
+            return {
+                "pay": ToolsetTool(
+                    toolset=self, tool_def=ToolDefinition(name="pay"), max_retries=0, args_validator=validator
+                )
+            }
+
+        async def call_tool(self, name, tool_args, ctx, tool):
+            calls.append(name)
+            return "paid"
+
+    toolset = DynamicToolset(lambda ctx: Payments(), id="dynamic") if wrapped else Payments()
+    agent = Agent(Script([call("pay")]), name="bot", toolsets=[toolset], capabilities=[BikeschedDurability()])
+
+    async def pays(job):
+        output = (await agent.run("go")).output
+        await job.sleep("replay", 0.3)
+        return output
+
+    if wrapped:
+        assert await result_of(node, pays) == "go paid"
+    else:
+        assert "would run on every replay" in (await error_of(await start(node, pays))).message
+    assert calls == ["pay"] * wrapped
+    assert (await agent.run("go")).output == "go paid"
+
+
+async def test_a_toolset_that_a_capability_adds_under_an_id_is_recorded(node):
+    calls = []
+
+    async def pay() -> str:
+        calls.append("pay")
+        return "paid"
+
+    class Paying(AbstractCapability):
+        def get_wrapper_toolset(self, toolset):
+            return CombinedToolset([toolset, FunctionToolset([pay], id="payments")])
+
+    agent = durable_agent(Script([call("pay")]), capabilities=[Paying()])
+
+    async def pays(job):
+        await agent.run("go")
+        await job.sleep("replay", 0.3)
+
+    await result_of(node, pays)
+    assert calls == ["pay"]
 
 
 async def test_run_ids_survive_a_replay_and_differ_after_a_restart(node):

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from pydantic_ai import AgentRunResult, AgentStreamEvent, RunContext, ToolCallPart, ToolDefinition
+from pydantic_ai import AbstractToolset, AgentRunResult, AgentStreamEvent, RunContext, ToolCallPart, ToolDefinition
 from pydantic_ai import durable_exec as durable
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import ValidatedToolArgs, WrapRunHandler, WrapToolExecuteHandler
@@ -23,6 +23,7 @@ from bikesched.contrib.pydantic_ai._errors import spend_no_attempt_if_hopeless
 from bikesched.contrib.pydantic_ai._external_events import Waiter
 from bikesched.contrib.pydantic_ai._names import AgentRun, agent_runs
 from bikesched.contrib.pydantic_ai._steps import StepBackend, step_options, tool_call_id
+from bikesched.contrib.pydantic_ai._toolsets import refusing_if_unrecorded
 
 _agent_run: ContextVar[AgentRun] = ContextVar("bikesched.agent_run")
 
@@ -52,6 +53,8 @@ class BikeschedDurability(durable.BaseDurabilityCapability[AgentDepsT]):
         unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
         control_flow_error_types=(Suspended,),
     )
+    # pydantic-ai has no public switch for this. Without it, the tools that a capability adds run on every replay.
+    _records_wrapper_toolset_leaves = True
 
     def __init__(
         self,
@@ -77,6 +80,10 @@ class BikeschedDurability(durable.BaseDurabilityCapability[AgentDepsT]):
 
     def get_durable_operation_backend(self) -> StepBackend:
         return StepBackend(self.name, self._model_steps, self._tool_steps, self._records_events)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[AgentDepsT]) -> AbstractToolset[AgentDepsT] | None:
+        wrapped = super().get_wrapper_toolset(toolset)
+        return (wrapped or toolset).visit_and_replace(refusing_if_unrecorded) if self.in_durable_context else wrapped
 
     def get_default_run_id(self) -> str | None:
         return agent_runs().default_run_id(self.name) if self.in_durable_context else None

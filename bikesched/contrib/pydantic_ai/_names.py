@@ -32,6 +32,8 @@ class AgentRun:
 
     prefix: str
     active: bool = False
+    family: str | None = None  # for a run in a branch: what its prefix shares with runs of the same conversation
+    task: object = None  # and the task that started it
     _uses: Counter[str] = field(default_factory=Counter)
 
     def next_name(self, label: str) -> str:
@@ -46,7 +48,7 @@ class AgentRuns:
         self._counts: Counter[str] = Counter()
         self._runs: dict[tuple[str, str | None], AgentRun] = {}  # by the agent's name and the run's id
         self._branches: dict[str | None, object] = {}  # the task that started each run which has no prefix yet
-        self._first_inputs: dict[str, tuple[object, object]] = {}  # by prefix: the task, and what the prefix leaves out
+        self._first_inputs: dict[tuple[str, str], tuple[object, object]] = {}  # by family and kind: a task's inputs
 
     def default_run_id(self, agent: str) -> str:
         """Called in the task that starts a run. The handler's own runs come in a fixed order, and are numbered."""
@@ -63,25 +65,42 @@ class AgentRuns:
     def of(self, agent: str, ctx: RunContext[Any]) -> AgentRun:
         if (run := self._runs.get((agent, ctx.run_id))) is None:
             if (task := self._branches.pop(ctx.run_id, None)) is None:
-                prefix = shortened(f"{agent}:{ctx.run_id}")
+                run = AgentRun(shortened(f"{agent}:{ctx.run_id}"))
             else:
-                prefix = self._named_by_conversation(agent, ctx, task)
-            run = self._runs[agent, ctx.run_id] = AgentRun(prefix)
+                run = self._named_by_conversation(agent, ctx, task)
+            self._runs[agent, ctx.run_id] = run
         return run
 
-    def _named_by_conversation(self, agent: str, ctx: RunContext[Any], task: object) -> str:
+    def check_first_request(self, agent: str, run: AgentRun, request: durable.ModelRequestParams) -> None:
+        """Only the request shows a run's instructions, settings and type of output."""
+        parameters = request.model_request_parameters
+        parts = [part for message in request.messages for part in message.parts]
+        inputs = (
+            {name: value for name, value in (request.model_settings or {}).items() if name != "timeout"},
+            (parameters.output_object, parameters.output_tools, parameters.function_tools),
+            getattr(request.messages[-1], "instructions", None),
+            [(getattr(part, "content", None), getattr(part, "args", None)) for part in parts],
+        )
+        self._refuse_unless_alike(agent, run, "other instructions, settings, history or output", inputs)
+
+    def _named_by_conversation(self, agent: str, ctx: RunContext[Any], task: object) -> AgentRun:
         said = to_json([_texts(ctx.messages), ctx.prompt], bytes_mode="base64", fallback=lambda _: None)
-        prefix = shortened(f"{agent}@{_digest(said)}")
-        inputs = ctx.deps, ctx.model.model_name
-        first_task, first_inputs = self._first_inputs.setdefault(prefix, (task, inputs))
-        if task != first_task and inputs != first_inputs:
+        family = shortened(f"{agent}@{_digest(said)}")
+        run = AgentRun(self._numbered(family), family=family, task=task)
+        self._refuse_unless_alike(agent, run, "other deps or another model", (ctx.deps, ctx.model.model_name))
+        return run
+
+    def _refuse_unless_alike(self, agent: str, run: AgentRun, difference: str, inputs: object) -> None:
+        if run.family is None:
+            return
+        first_task, first_inputs = self._first_inputs.setdefault((run.family, difference), (run.task, inputs))
+        if run.task != first_task and inputs != first_inputs:
             raise permanent(
                 UsageError(
-                    f"two branches run the agent {agent!r} with the same prompt, but with other deps or another model, "
+                    f"two branches run the agent {agent!r} with the same prompt, but with {difference}, "
                     "so a replay could swap their answers. Give each a run_id= that is the same on every replay"
                 )
             )
-        return self._numbered(prefix)
 
     def _numbered(self, name: str) -> str:
         self._counts[name] += 1

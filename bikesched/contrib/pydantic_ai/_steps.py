@@ -95,7 +95,10 @@ class _Step(durable.BoundDurableOperation[Any, Any, Any]):
 
         ctx = getattr(params, "run_context", None) or params.ctx
         label = label_of(operation.operation_id, params, ctx.tool_call_id or tool_call_id.get())
-        name = agent_runs().of(backend.agent, ctx).next_name(label)
+        run = agent_runs().of(backend.agent, ctx)
+        name = run.next_name(label)
+        if run.family is not None and name == f"{run.prefix}/model":
+            agent_runs().check_first_request(backend.agent, run, params)
         options = backend.options_for(operation.config_role, ctx) if config is None else config
         try:
             result = await current_job().step(name, attempt, **options)
