@@ -69,6 +69,7 @@ DECLARE
     old_lock_timeout text;
     group_digests bytea[];
     unique_digests bytea[];
+    digests_in_use bytea[];
     without_permits text[];
     only_lane text;
     folded_rows integer;
@@ -125,6 +126,7 @@ BEGIN
     END IF;
     IF unique_keys IS NOT NULL THEN
         unique_digests := ARRAY(SELECT bikesched_digest(unnest(names), unnest(unique_keys)));
+        digests_in_use := CASE WHEN shared THEN bikesched_keys_in_use(unique_digests) ELSE unique_digests END;
     END IF;
 
     INSERT INTO bikesched_jobs (
@@ -140,14 +142,15 @@ BEGIN
            max_attempts, run_timeout, idempotency_key, reference, group_key, group_digest, unique_digest,
            debounce > 0, parent_id, parent_step, position, child_mode = 'detached', recurrence_id, occurrence::jsonb,
            metadata, keep_history * interval '1 second',
-           CASE WHEN num_nonnulls(gate, parent_id, start_within) > 0 OR due > moment THEN pg_current_xact_id() END,
+           CASE WHEN num_nonnulls(gate, parent_id, start_within, unique_digest) > 0 OR due > moment
+                THEN pg_current_xact_id() END,
            debounce_limit, this_serial
     FROM (
         SELECT *,
                coalesce(at, bikesched_after(moment, coalesce(delay, least(debounce, debounce_limit))), moment) AS due,
-               CASE WHEN child_mode = 'held' THEN 'map' WHEN unique_digest IS NOT NULL THEN 'unique'
+               CASE WHEN child_mode = 'held' THEN 'map' WHEN digest_in_use IS NOT NULL THEN 'unique'
                     WHEN group_digest IS NULL THEN NULL
-                    WHEN name <> ALL (without_permits) OR num_nonnulls(at, delay, start_within, parent_id) > 0
+                    WHEN name <> ALL (without_permits) OR num_nonnulls(at, delay, start_within, parent_id, unique_digest) > 0
                     THEN 'group' END AS gate
         FROM (
             SELECT unnest(ids) AS id, unnest(payloads) AS payload, unnest(names) AS name,
@@ -156,7 +159,7 @@ BEGIN
                    unnest(idempotency_keys) AS idempotency_key, unnest(refs) AS reference,
                    unnest(groups) AS group_key, unnest(group_digests) AS group_digest,
                    unnest(unique_digests) AS unique_digest, unnest(debounces) AS debounce,
-                   unnest(debounce_limits) AS debounce_limit,
+                   unnest(debounce_limits) AS debounce_limit, unnest(digests_in_use) AS digest_in_use,
                    unnest(start_withins) AS start_within, unnest(metadatas) AS metadata,
                    unnest(parent_ids) AS parent_id, unnest(parent_steps) AS parent_step,
                    unnest(positions) AS position, unnest(child_modes) AS child_mode,
@@ -183,8 +186,8 @@ BEGIN
             only_lane, bikesched_sort_key(priorities[1], moment), bikesched_last_key(priorities[1], moment));
     END IF;
 
-    IF unique_digests IS NOT NULL THEN
-        RETURN bikesched_join_unique(ids, unique_digests, existing_ids, shared);
+    IF digests_in_use IS NOT NULL THEN
+        RETURN bikesched_join_unique(ids, digests_in_use, existing_ids, shared);
     END IF;
     RETURN existing_ids;
 END $$;

@@ -128,6 +128,26 @@ LANGUAGE sql STABLE AS $$
     ORDER BY j.gate IS NOT DISTINCT FROM 'unique', j.created_at, j.id LIMIT 1
 $$;
 
+-- Locks the keys of new jobs. A job that is the only one of its key needs no merge, and is stored with the permit.
+-- Returns the digests with NULL for those, or NULL if all are such.
+CREATE OR REPLACE FUNCTION bikesched_keys_in_use(digests bytea[]) RETURNS bytea[] LANGUAGE plpgsql AS $$
+DECLARE
+    in_use bytea[];
+    reads bigint := bikesched_index_reads('bikesched_jobs_unique_changes');
+BEGIN
+    PERFORM bikesched_lock_permits(array_remove(digests, NULL));
+    in_use := ARRAY(
+        SELECT CASE WHEN digest IS NULL THEN NULL
+                    WHEN count(*) OVER (PARTITION BY digest) > 1 OR EXISTS (SELECT FROM bikesched_jobs_with_key(digest))
+                    THEN digest END
+        FROM unnest(digests) WITH ORDINALITY AS given (digest, n) ORDER BY n);
+    reads := bikesched_index_reads('bikesched_jobs_unique_changes') - reads;
+    IF bikesched_is_wasteful(4 * reads / cardinality(digests), 0) THEN
+        RETURN digests;  -- the merge saves bookmarks for them
+    END IF;
+    RETURN CASE WHEN array_remove(in_use, NULL) <> '{}' THEN in_use END;
+END $$;
+
 -- Runs after jobs with unique keys are inserted. Returns `existing_ids`, with the id of the surviving job for each
 -- duplicate. A caller's transaction may stay open for long and must not lock live jobs, so there the merge is left to
 -- the inbox. So is that of a key whose job another transaction has locked.
