@@ -261,6 +261,29 @@ async def test_a_group_limit_binds_jobs_that_were_stored_without_a_permit_as_it_
     assert (gated.started, gated.most) == ([0, 1, 2, 3, 4], 1)
 
 
+async def test_a_job_that_began_before_a_group_limit_holds_a_permit_and_passes_it_on(make_node, db):
+    gated = Gated(old := make_node(), fair=True)
+    await old.start()
+    # As an old snapshot would leave it: a bookmark by which no job of the group holds a permit.
+    await db.execute("""
+        INSERT INTO bikesched_bookmarks (subject, server_started_at, unseen_from, unseen, job_ids)
+        SELECT subject, pg_postmaster_start_time(), pg_current_xact_id(), '{}', '{}'
+        FROM unnest(ARRAY[bikesched_digest('job', 'g')]) subject""")
+    handles = [await old.schedule("job", 1, group="g")]
+    await gated.has_started(1)
+    Gated(new := make_node(queues=["none"]), fair=True, group_concurrency=1)
+    async with new:
+        holders = (
+            "SELECT count(*) FROM bikesched_permit_holders(bikesched_group_bookmark(bikesched_digest('job', 'g')))"
+        )
+        assert await db.fetchval(holders) == 1
+        handles.append(await new.schedule("job", 2, group="g"))
+        await until(lambda: db.fetchval(SETTLED))
+        gated.release()
+        await results(handles)
+    assert (gated.started, gated.most) == ([1, 2], 1)
+
+
 async def test_retention_deletes_idle_turns_and_restores_lost_ones(tenants, db):
     fair = await tenants()
     for handle in await fair.add("a", 2):

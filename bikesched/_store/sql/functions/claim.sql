@@ -84,8 +84,6 @@ BEGIN
                 history = coalesce(keep_history * interval '1 second', j.history),
                 -- Cleared where no bookmark looks for the job, which saves an index entry.
                 changed_in = CASE WHEN j.name = ANY (limited) THEN pg_current_xact_id()
-                                  WHEN fair AND j.group_digest IS NOT NULL  -- it may have got none when stored
-                                  THEN coalesce(j.changed_in, pg_current_xact_id())
                                   WHEN num_nonnulls(j.group_digest, j.unique_digest, j.parent_id) > 0
                                   THEN j.changed_in END
             WHERE j.ctid = ANY (chosen)

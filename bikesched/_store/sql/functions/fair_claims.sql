@@ -100,14 +100,12 @@ BEGIN
                    CASE WHEN g.digest = '' THEN open.cursor ELSE own.cursor END AS cursor
             FROM unnest(next.digests, next.in_line_since) WITH ORDINALITY AS g (digest, since, place)
             CROSS JOIN bikesched_open_lanes(lanes, cursors, kind_limits, holds) open
-            CROSS JOIN LATERAL (SELECT bikesched_group_lane(open.lane, highest, g.digest)) AS named (group_lane)
+            CROSS JOIN LATERAL (SELECT bikesched_group_lane(open.lane, highest, g.digest) OFFSET 0) AS named (group_lane)
             CROSS JOIN LATERAL (
-                SELECT array_agg(t.ctid) AS turns, (array_agg(t.cursor))[1] AS cursor FROM (
-                    SELECT * FROM (
-                        SELECT t.ctid, t.cursor FROM bikesched_turns t
-                        WHERE t.group_lane = named.group_lane AND t.changed_in >= g.since
-                        LIMIT most_merged FOR UPDATE SKIP LOCKED) t
-                    ORDER BY t.cursor) t) own
+                SELECT array_agg(t.ctid) AS turns, decode(min(encode(t.cursor, 'hex') COLLATE "C"), 'hex') AS cursor FROM (
+                    SELECT t.ctid, t.cursor FROM bikesched_turns t
+                    WHERE t.group_lane = named.group_lane AND t.changed_in >= g.since
+                    LIMIT most_merged FOR UPDATE SKIP LOCKED) t) own
             WHERE own.turns IS NOT NULL
         ), candidate AS MATERIALIZED (
             SELECT w.place, w.kind_limit, bikesched_lane_kind(w.lane) AS kind, job.ctid, job.size,

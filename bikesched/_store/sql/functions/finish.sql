@@ -78,8 +78,10 @@ BEGIN
               AND CASE WHEN j.holds_mailbox THEN NOT bikesched_holder_is_locked(j.id) ELSE true END)
         RETURNING j.id, j.holds_mailbox, CASE
             WHEN num_nonnulls(j.watched, j.parent_id, j.group_digest, j.unique_digest, j.recurrence_id) > 0
-            THEN (j.id, j.watched, j.parent_id, j.parent_step, j.group_digest, j.unique_digest,
-                  j.recurrence_id)::bikesched_ties END AS dependents
+            THEN (j.id, j.watched, j.parent_id, j.parent_step,
+                  CASE WHEN j.group_digest IS NULL OR node IS NOT NULL AND j.name = ANY (
+                      (SELECT bikesched_names_without_permits())::text[]) THEN NULL ELSE j.group_digest END,
+                  j.unique_digest, j.recurrence_id)::bikesched_ties END AS dependents
     )
     SELECT coalesce(array_agg(id), '{}'), array_agg(dependents) FILTER (WHERE (dependents).id IS NOT NULL),
            array_agg(id) FILTER (WHERE holds_mailbox)

@@ -250,6 +250,9 @@ BEGIN
         group_rate_count = excluded.group_rate_count, group_rate_per = excluded.group_rate_per,
         fair = excluded.fair;
     IF FOUND THEN
+        -- A fair name with no group limit starts jobs that have no `changed_in`, which its groups' bookmarks miss.
+        DELETE FROM bikesched_bookmarks b WHERE b.job_ids IS NOT NULL AND length(b.subject) = 16
+          AND EXISTS (SELECT FROM bikesched_regroupings r WHERE r.stricter);
         PERFORM bikesched_regroup(), bikesched_notify('poll');
         -- Wait for claims in progress. They have not seen these limits, so a bookmark would miss their jobs.
         PERFORM set_config('lock_timeout', '0', true);

@@ -68,3 +68,13 @@ BEGIN
     END LOOP;
     more := cardinality(oldest) = batch OR cardinality(entries) < cardinality(own);
 END $$;
+
+-- The fair names that have no group limit, so that a job's end frees no permit that another waits for. The lock keeps
+-- that true until the commit. While limits are being changed it returns none.
+CREATE OR REPLACE FUNCTION bikesched_names_without_permits() RETURNS text[] LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT pg_try_advisory_xact_lock_shared(bikesched_lock_space(), hashtext('turns')) THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(SELECT h.name FROM bikesched_fair_handlers() h WHERE NOT bikesched_has_group_limit(h));
+END $$;
