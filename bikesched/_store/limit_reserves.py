@@ -1,7 +1,8 @@
 """Serving a busy node's steps from room that it has taken in advance, so that they need no statement of their own.
 
 The database gives a reserve only while nobody waits for the limit, and only if as much again is left. It lasts a
-moment. Then the rest is given back, and what was used is dated to that time.
+moment. Then the rest is given back, and what was used is dated to that time. The next one is asked for
+shortly before, so that steps need not wait for it.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from bikesched._store.limit_batches import Charge, Grant, Places, Refusal
 from bikesched._store.limits import LimitStore
 
 PERIOD = 0.25  # seconds that a reserve lasts at most, and over which demand is measured
+RENEWED_AFTER = 0.8  # of its time or its cost
 BUSY_FROM = 16  # attempts in a period
 HEADROOM = 8  # a reserve is this many times the recent demand, so that it outlasts a rise
 LARGEST_SHARE = 4  # a reserve is at most this fraction of its limit
@@ -37,16 +39,9 @@ class Reserve:
     places: Places | None
     most_places: int
     ends: float
+    renews: float  # when to ask for the next; infinite once that is done
     overdrawn: int = 0
     open: bool = True
-
-    def covers(self, cost: int) -> bool:
-        return not cost or (
-            self.charge is not None and self.charge.amount + self.overdrawn + cost <= self.charge.stored
-        )
-
-    def has_places(self, places: int) -> bool:
-        return not places or (self.places is not None and self.places.count + places <= self.most_places)
 
 
 class Reserves:
@@ -77,7 +72,8 @@ class Reserves:
                 reserves.append(reserve)
         if len(reserves) < len(needs):
             return None
-        for need, reserve in zip(needs, reserves, strict=True):
+        for n, need in enumerate(needs):
+            reserve = reserves[n]
             if reserve.charge is not None:
                 reserve.charge.amount += need.cost
             if reserve.places is not None:
@@ -93,18 +89,23 @@ class Reserves:
     def close(self, limit: Limit) -> None:
         if (asked := self._asked.pop(limit, None)) is not None:
             asked.cancel()
-        if (reserve := self._open.pop(limit, None)) is not None:
-            reserve.open = False
-            if reserve.charge is not None:
-                reserve.charge.late = True
-                self.store.amend(reserve.charge)
-            if reserve.places is not None:
-                self.store.free(reserve.places)
+        if (reserve := self._open.get(limit)) is not None:
+            self._close(limit, reserve)
 
     def close_all(self) -> None:
         """A limit may have been paused or changed, or the clock may have moved."""
         for limit in [*self._open, *self._asked]:
             self.close(limit)
+
+    def _close(self, limit: Limit, reserve: Reserve) -> None:
+        if reserve.open:
+            reserve.open = False
+            del self._open[limit]
+            if reserve.charge is not None:
+                reserve.charge.late = True
+                self.store.amend(reserve.charge)
+            if reserve.places is not None:
+                self.store.free(reserve.places)
 
     def _reserve_for(self, need: Need, now: float) -> Reserve | None:
         if (demand := self._demand.get(need.limit)) is None:
@@ -112,19 +113,27 @@ class Reserves:
         demand.attempts += 1
         demand.cost += need.cost
         if (reserve := self._open.get(need.limit)) is not None:
-            if now < reserve.ends and reserve.covers(need.cost):
-                return reserve if reserve.has_places(need.places) else None
-            self.close(need.limit)
-        earlier = self._earlier_demand.get(need.limit, demand)
-        if max(demand.attempts, earlier.attempts) >= BUSY_FROM and not (demand.refused or need.limit in self._asked):
-            self._ask(need, demand, HEADROOM * max(demand.cost, earlier.cost), now)
+            charge, places = reserve.charge, reserve.places
+            used = (charge.amount + reserve.overdrawn + need.cost) / charge.stored if charge and need.cost else 0
+            if now < reserve.ends and used <= 1 and (charge is not None or not need.cost):
+                if reserve.renews < math.inf and (now > reserve.renews or used > RENEWED_AFTER):
+                    reserve.renews = math.inf
+                    self._ask(need, demand, now, early=True)
+                fits = not need.places or (places is not None and places.count + need.places <= reserve.most_places)
+                return reserve if fits else None
+            self._close(need.limit, reserve)
+        self._ask(need, demand, now, early=False)
         return None
 
-    def _ask(self, need: Need, demand: _Demand, cost: int, now: float) -> None:
+    def _ask(self, need: Need, demand: _Demand, now: float, early: bool) -> None:
+        """Ask for a reserve, if the node is busy. An `early` request may be refused for the one that is still open."""
         limit, declared = need.limit, need.limit._declaration
-        cost = min(cost, (declared.rate_count or 0) // LARGEST_SHARE)
+        earlier = self._earlier_demand.get(limit, demand)
+        if max(demand.attempts, earlier.attempts) < BUSY_FROM or demand.refused or limit in self._asked:
+            return
+        cost = min(HEADROOM * max(demand.cost, earlier.cost), (declared.rate_count or 0) // LARGEST_SHARE)
         places = min(need.places * self._slots, (declared.concurrency or 0) // LARGEST_SHARE)
-        demand.refused = True  # until the answer says otherwise
+        demand.refused = not early  # until the answer says otherwise
         if cost >= need.cost * BUSY_FROM and places >= need.places:
             # What was used must be dated anew before the first entry leaves the window.
             latest_end = now + (declared.rate_per or math.inf) / 4
@@ -142,16 +151,16 @@ class Reserves:
             self.store.give_back(grant)
             return
         demand.refused = False
+        if (previous := self._open.get(limit)) is not None:
+            self._close(limit, previous)
         # Counted from the answer. Otherwise a slow database's reserves would arrive spent, and its load would rise.
-        ends = min(time.monotonic() + PERIOD, latest_end)
+        now = time.monotonic()
+        lasts = min(PERIOD, latest_end - now)
         charge, places = next(iter(grant.charges), None), grant.places
-        reserve = self._open[limit] = Reserve(charge, places, places.count if places else 0, ends)
+        reserve = Reserve(charge, places, places.count if places else 0, now + lasts, now + lasts * RENEWED_AFTER)
+        self._open[limit] = reserve
         if charge is not None:
             charge.amount = 0
         if places is not None:
             places.count = 0
-        self.loop.call_later(ends - time.monotonic(), self._expire, limit, reserve)
-
-    def _expire(self, limit: Limit, reserve: Reserve) -> None:
-        if reserve.open:
-            self.close(limit)
+        self.loop.call_later(lasts, self._close, limit, reserve)

@@ -19,9 +19,11 @@ from bikesched import (
     current_step,
 )
 from bikesched._model import shared_limits
+from bikesched._model.shared_limits import needs_of
 from bikesched._run.steps import admission
 from bikesched._store.session import Session
 from tests.limits.support import results
+from tests.stress.job_kinds import open_snapshot
 from tests.support.nodes import ONCE, node_of, reaches
 from tests.support.waiting import until
 
@@ -375,6 +377,34 @@ async def test_a_busy_node_serves_steps_from_a_reserve_and_gives_the_rest_back(n
     assert total == 4000 and entries < 1500
 
 
+async def test_a_reserve_is_renewed_before_it_ends(node):
+    limits, needs = node_of(node).context.limits, needs_of(Limit("renewed", rate=Rate(10**9, per=3600)))
+    await until(lambda: [limits.take(needs) for _ in range(20)][-1])
+    [first] = limits.take(needs)
+    while not limits.coming(needs):
+        assert limits.take(needs) == [first]
+    await asyncio.wait(limits.coming(needs))
+    await until(lambda: not first.open)
+    assert limits.take(needs) not in (None, [first])
+
+
+async def test_counting_places_skips_those_that_an_old_snapshot_keeps(producer, dsn, db):
+    take = "INSERT INTO bikesched_limit_holders SELECT 'b', gen_random_uuid(), 1, $1 FROM generate_series(1, $2)"
+    reads = "SELECT bikesched_index_reads('bikesched_limit_holders_budgets')"
+    await db.execute("SET enable_seqscan = off; SET enable_bitmapscan = off")
+    async with open_snapshot(dsn):
+        for _ in range(60):
+            await db.execute(take, 1, 10)
+            await db.execute("DELETE FROM bikesched_limit_holders")
+        await db.execute(take, 3, 1)
+        assert await db.fetchval("SELECT bikesched_places_held('b')") == 3
+        await db.execute(take, 4, 1)
+        async with db.transaction():
+            before = await db.fetchval(reads)
+            assert await db.fetchval("SELECT bikesched_places_held('b')") == 7
+            assert 2 <= await db.fetchval(reads) - before < 10
+
+
 async def test_a_step_that_its_handler_cancels_leaves_the_line(calls):
     give_up = asyncio.Event()
 
@@ -421,7 +451,9 @@ async def test_a_place_that_a_lost_statement_took_is_freed(make_node, db, monkey
     monkeypatch.setattr(Session, "call", lose_an_answer)
     await node.start()
     await (await node.schedule(work)).result(20)
-    await db.execute("INSERT INTO bikesched_limit_holders VALUES ($1, $2, $3, $4)", *lost[0])  # it arrives once more
+    await db.execute(
+        "INSERT INTO bikesched_limit_holders VALUES ($1, $2, $3, $4, $5)", *lost[0]
+    )  # it arrives once more
     await (await node.schedule(work)).result(20)
 
 

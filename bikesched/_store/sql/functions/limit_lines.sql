@@ -110,6 +110,9 @@ CREATE OR REPLACE FUNCTION bikesched_serve_lines(pending bytea[]) RETURNS void L
 DECLARE
     ahead double precision := bikesched_wake_ahead();
     rounds_left integer := 500;  -- so that the locks are not held for long
+    -- Woken steps can start only after the commit. While a long line is served, their room would lie unused.
+    most_woken CONSTANT integer := 25;
+    woken integer;
     budget bytea;
     chosen record;
     line bikesched_limit_lines;
@@ -128,12 +131,13 @@ BEGIN
         DELETE FROM bikesched_limit_promises p WHERE p.digest = budget AND bikesched_promise_has_lapsed(p);
         UPDATE bikesched_limit_promises p SET cost = 0, places = 0, arrival = p.arrival + bikesched_front_of_line()
         WHERE p.digest = budget AND bikesched_promise_is_idle(p);
+        woken := 0;
         LOOP
             chosen := bikesched_next_line(budget);
             line := chosen.next;
             seconds := CASE WHEN line.id IS NOT NULL THEN 0 END;
             rounds_left := rounds_left - 1;
-            EXIT WHEN line.id IS NULL OR rounds_left < 0 OR NOT (
+            EXIT WHEN line.id IS NULL OR rounds_left < 0 OR woken = most_woken OR NOT (
                 SELECT every(bikesched_try_lock(bikesched_budget_lock(other))) FROM unnest(line.budgets) other);
             SELECT * INTO waiter FROM bikesched_limit_queue w WHERE w.line = line.id AND w.arrival = line.first_arrival;
             n := array_position(waiter.budgets, budget);
@@ -156,6 +160,7 @@ BEGIN
             IF seconds IS NULL THEN
                 pending := pending || array_remove(waiter.budgets, budget);  -- it may have kept a share of these
             ELSE
+                woken := woken + 1;
                 INSERT INTO bikesched_limit_promises
                 SELECT waiter.job_id, waiter.step, share.budget, waiter.arrival, (bikesched_rate_time()).latest,
                        share.cost, share.places, false

@@ -6,26 +6,42 @@
 CREATE OR REPLACE FUNCTION bikesched_budget_digest(name text, key text) RETURNS bytea
 STABLE RETURN bikesched_digest(E'limit\n' || name, coalesce(key, ''));
 
--- Budgets share 256 locks, since one statement may use more of them than PostgreSQL's lock table holds.
+-- Budgets share 1,024 locks, since one statement may use more of them than PostgreSQL's lock table holds.
 CREATE OR REPLACE FUNCTION bikesched_budget_lock(budget bytea) RETURNS text
-IMMUTABLE RETURN 'budget ' || get_byte(budget, 0)::text;
+IMMUTABLE RETURN 'budget ' || (get_byte(budget, 1) % 4 * 256 + get_byte(budget, 0))::text;
 
 -- A transaction calls this once, so that all take their locks in the same order. It may only try for further ones.
 -- Only the engine holds these, and briefly, so they are worth a longer wait than a row is.
 CREATE OR REPLACE FUNCTION bikesched_lock_budgets(budgets bytea[]) RETURNS void
 LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
-DECLARE
-    subject text;
 BEGIN
-    FOR subject IN SELECT DISTINCT bikesched_budget_lock(budget) COLLATE "C" FROM unnest(budgets) budget ORDER BY 1 LOOP
-        PERFORM bikesched_lock(subject);
-    END LOOP;
+    PERFORM bikesched_lock(subject) FROM (
+        SELECT DISTINCT bikesched_budget_lock(budget) COLLATE "C" FROM unnest(budgets) budget ORDER BY 1) AS locks (subject);
 END $$;
 
 -- A woken step takes a moment to come, so it is woken that long before a rate has room for it. It then waits in its
 -- slot, which it could not do while the test harness keeps the clock still.
 CREATE OR REPLACE FUNCTION bikesched_wake_ahead() RETURNS double precision
 STABLE RETURN CASE WHEN to_regclass('bikesched_test_clock') IS NULL THEN 0.2 ELSE 0 END;
+
+-- How many of a budget's places are taken. While vacuum is held back it begins at the oldest holder: see bookmarks.sql.
+CREATE OR REPLACE FUNCTION bikesched_places_held(budget bytea) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    seen pg_snapshot := pg_current_snapshot();
+    saved bikesched_bookmarks := bikesched_bookmark(budget || bytea 'places');
+    reads bigint := bikesched_index_reads('bikesched_limit_holders_budgets');
+    held record;
+BEGIN
+    SELECT coalesce(sum(h.places), 0) AS places, count(*)::integer AS count, min(h.changed_in::text::numeric) AS oldest
+    INTO held FROM bikesched_unseen(saved) u CROSS JOIN LATERAL (
+        SELECT * FROM bikesched_limit_holders h WHERE h.digest = budget AND h.changed_in BETWEEN u.low AND u.high OFFSET 0) h;
+    -- One batch may free a hundred places, whose entries no scan can skip before the commit.
+    IF bikesched_is_wasteful(bikesched_index_reads('bikesched_limit_holders_budgets') - reads, held.count + 100)
+       AND (held.oldest::text::xid8 = saved.unseen_from) IS NOT TRUE THEN
+        PERFORM bikesched_save_bookmark(saved, seen, held.oldest::text::xid8);
+    END IF;
+    RETURN held.places;
+END $$;
 
 -- In how many seconds a budget has room for that cost and those places: 0 if now, infinite if time will not help, and
 -- NULL if they can never fit. `arrival` is that of a step in line, which goes before what is kept for later steps.
@@ -38,8 +54,7 @@ DECLARE
     seconds double precision := 0;
 BEGIN
     SELECT l.rate_count, l.rate_per, l.concurrency, own.paused_until, aside.*,
-           (SELECT coalesce(sum(h.places), 0) FROM bikesched_limit_holders h
-            WHERE h.digest = budget AND l.concurrency IS NOT NULL) AS held
+           CASE WHEN l.concurrency IS NOT NULL THEN bikesched_places_held(budget) END AS held
     INTO b FROM bikesched_budgets own JOIN bikesched_limits l ON l.name = ANY (ARRAY[own.name])
     CROSS JOIN LATERAL (
         SELECT coalesce(sum(p.cost), 0) AS cost, coalesce(sum(p.places), 0) AS places FROM bikesched_limit_promises p

@@ -37,10 +37,11 @@ CREATE TABLE bikesched_limit_holders (
     node_id uuid NOT NULL,
     number  bigint NOT NULL,  -- given by the node
     places  integer NOT NULL,
+    changed_in xid8 NOT NULL DEFAULT pg_current_xact_id(),
     PRIMARY KEY (node_id, number, digest)
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
 
-CREATE INDEX bikesched_limit_holders_budgets ON bikesched_limit_holders (digest);
+CREATE INDEX bikesched_limit_holders_budgets ON bikesched_limit_holders (digest, changed_in);
 
 -- The steps that wait for the same budgets. See functions/limit_lines.sql.
 CREATE TABLE bikesched_limit_lines (
