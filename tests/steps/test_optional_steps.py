@@ -57,11 +57,16 @@ async def test_a_kept_step_may_lie_behind_one_that_runs_again(bikesched_harness,
 async def test_a_later_run_may_go_another_way(bikesched_harness, crash):
     world, interruption = World(), Interruption()
 
-    async def branch(job):
-        if "failed" not in world:
-            await world.step(job, "only at first")
-        else:
-            await job.step("instead", asyncio.sleep, 0 if interruption.reached.is_set() else 600)
+    async def second_branch(job):
+        await world.step(job, "first")
+        await job.step("second", interruption.hang_once)
 
-    apps = [beside_an_interruption(world, interruption, branch) for _ in range(2)]
-    await retry_and_deploy(await bikesched_harness(apps[0]), interruption, crash, apps[1])
+    async def handler(job):
+        if "failed" not in world:
+            await asyncio.gather(world.step(job, "only at first"), world.step(job, "this too"))
+            world.append("failed")
+            raise PermanentError("a bug")
+        slow = job.step("slow", asyncio.sleep, 0 if interruption.reached.is_set() else 600)
+        await asyncio.gather(slow, second_branch(job))
+
+    await retry_and_deploy(await bikesched_harness(version(handler)), interruption, crash, version(handler))
