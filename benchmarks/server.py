@@ -1,5 +1,6 @@
 """The PostgreSQL server that measurements share, and a database of its own for each."""
 
+import gc
 import os
 import secrets
 import tempfile
@@ -49,7 +50,8 @@ async def fresh_database(server: str, *, copy_of: str | None = None) -> AsyncIte
 
 
 async def settle(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
-    """Do now what the server would otherwise do in the middle of a measurement: analyze and checkpoint."""
+    """Do now what would otherwise fall in the middle of a measurement: analyze, checkpoint and collect garbage."""
+    gc.collect()
     # Like autovacuum, skip tables that are still small: statistics that call them empty make for bad plans.
     filled = await connection.fetch(
         "SELECT relid::regclass::text FROM pg_stat_user_tables WHERE pg_relation_size(relid) > 65536"

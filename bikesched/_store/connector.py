@@ -10,9 +10,10 @@ from typing import Any
 import asyncpg
 
 from bikesched._base.errors import DatabaseError, WrongType
+from bikesched._store.array_types import register_array_types
 from bikesched._store.connect_errors import explain_connect
 from bikesched._store.dsn import CONNECT_TIMEOUT, Dsn
-from bikesched._store.pooler import in_session_mode, learn_array_types, through_pooler
+from bikesched._store.pooler import in_session_mode, through_pooler
 from bikesched._store.scripts import literal
 from bikesched._store.session import Connection, milliseconds
 
@@ -90,12 +91,12 @@ class Connector:
 
     async def _prepare(self, connection: Connection, for_engine: bool, timeout: float | None) -> bool:
         """Returns False if the connection was opened before we knew that it needs other options."""
+        register_array_types(connection)
         if not self._knows_pooler and await through_pooler(connection):
             await self._examine_pooler(connection, timeout)
             if self.pooled:
                 return False
         if self.pooled and await through_pooler(connection):
-            await learn_array_types(connection)
             return True  # its backends serve others too, so their settings stay as they are
         if self._search_path:
             await connection.execute(_set_search_path(self._search_path, local=False))

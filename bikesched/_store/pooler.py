@@ -41,16 +41,6 @@ async def through_pooler(connection: Connection) -> bool:
     return await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}") == "SELECT 0"
 
 
-async def learn_array_types(connection: Connection) -> None:
-    """asyncpg looks up each array type when a connection first meets it, and turns JIT off for that query.
-
-    A pooler sends the query to another backend than the setting, where compiling it takes up to a second.
-    """
-    types = ("uuid", "integer", "bigint", "double precision", "boolean", "bytea", "timestamptz")
-    async with connection.transaction():
-        await connection.fetch("SELECT " + ", ".join(f"NULL::{name}[]" for name in types))
-
-
 async def in_session_mode(first: Connection, second: Connection) -> bool:
     """Whether a pooler gives each of two connections a backend of its own. In doubt it says no, which is safe.
 
