@@ -94,3 +94,23 @@ async def test_without_a_bound_no_function_waits_for_another(node):
     for _ in range(2):  # the second time, threads are used again
         handles = await node.schedule_many("meet", [None] * 30)
         assert sorted([await handle.result(20) for handle in handles]) == list(range(30))
+
+
+async def test_outcomes_that_are_held_back_are_stored_although_the_next_job_blocks(make_node, monkeypatch):
+    monkeypatch.setattr(worker_waits, "RELEASE_AFTER", 60)
+    gate, held = threading.Event(), []
+
+    def block_behind_held_outcomes(job):
+        if not held and (runs := list(workers._held)):
+            held.extend(run.id for run in runs)
+            gate.wait(20)
+
+    async with make_node(threads=1) as node:
+        workers = node_of(node).worker.dispatcher.slots.workers
+        node.handler("job")(block_behind_held_outcomes)
+        await node.schedule_many("job", [None] * 300)
+        try:
+            await until(lambda: held)
+            await node.job(held[-1]).result(10)
+        finally:
+            gate.set()
