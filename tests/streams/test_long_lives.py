@@ -115,6 +115,23 @@ async def test_a_reader_whose_retraction_was_deleted_is_told_to_start_again(node
     assert story(await read(handle)) == ["new"] * emits_again
 
 
+async def test_a_reader_is_told_if_its_items_are_deleted_in_the_middle_of_a_read(node, db):
+    async def handler(job):
+        await job.step("talk", say, "one", "two")
+
+    handle = await start(node, handler)
+    first, _ = await read(handle)
+    async with db.transaction():
+        await db.execute("LOCK bikesched_stream_items; DELETE FROM bikesched_stream_items")
+        await db.execute("UPDATE bikesched_streams SET expired = last")
+        reading = asyncio.create_task(read(handle, after=first.cursor))
+        await until(
+            lambda: db.fetchval("SELECT true FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))")
+        )
+    with pytest.raises(CursorExpired):
+        await reading
+
+
 async def test_what_a_handler_emits_before_it_restarts_stays(node):
     async def handler(job):
         await say(f"round {job.restarts}")
