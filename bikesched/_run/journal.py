@@ -1,55 +1,34 @@
-"""The steps of one job, as its run knows and records them."""
+"""Follows a handler through its steps, and decides at each whether it is replayed, runs, or holds the job."""
 
 from __future__ import annotations
 
 import asyncio
-import json
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from hashlib import sha256
 from typing import Any, NoReturn, Protocol
-from uuid import UUID
 
-from pydantic_core import to_json
-
-from bikesched._base.errors import BikeschedError, ErrorInfo, SerializationError, UsageError
+from bikesched._base.errors import BikeschedError, SerializationError, UsageError
 from bikesched._codec.serialization import Codec
-from bikesched._model.info import StepKind, StepState
-from bikesched._model.mailboxes import NewMessage
-from bikesched._model.new_jobs import NewEvent
-from bikesched._model.observations import EventPublished, ItemsEmitted, JobScheduled, MessageSent, Observation
+from bikesched._model.info import StepKind
 from bikesched._model.shared_limits import may_recur
-from bikesched._run.branches import Branches, BranchOwner
 from bikesched._run.completion_order import CompletionOrder
-from bikesched._run.context import RunIdentity, stepping
+from bikesched._run.context import stepping
 from bikesched._run.ended_by import AfterFailures
 from bikesched._run.fingerprint import fingerprint
 from bikesched._run.mark import CUT_SHORT, WAYS_OUT, Mark
-from bikesched._run.missing_keys import key_missing_for_step
 from bikesched._run.next_mark import next_mark, next_risks
 from bikesched._run.outcome import Outcome, permanent
+from bikesched._run.records import JournalOwner, StepRecords
 from bikesched._run.renames import Renames
 from bikesched._run.step import RESERVED, UNWINDING, Step
 from bikesched._store.marks import pin_mark
-from bikesched._store.steps import Effect, StepWrite, WriteResult
+from bikesched._store.steps import WriteResult
 from bikesched._store.streams import Emitted
 
 MAX_STEPS = 25_000
-
-
-class JournalOwner(RunIdentity, BranchOwner, Protocol):
-    """What `Journal` needs of its run. `Run` documents the members."""
-
-    unwinding: bool
-    started: float | None
-
-    @property
-    def branches(self) -> Branches: ...
-    def fail_now(self, error: Exception) -> None: ...
-    def cancel(self, reason: str | None = None) -> None: ...
-    def hand_back(self) -> None: ...
 
 
 class StepHook(Protocol):
@@ -68,12 +47,11 @@ class StepHook(Protocol):
         """The step is settled, and the handler is about to get its outcome."""
 
 
-class Journal:
+class Journal(StepRecords):
     writes = True  # False in a replay that only looks at the job
 
     def __init__(self, run: JournalOwner) -> None:
-        self._run = run
-        self.steps: dict[str, Step] = {}
+        super().__init__(run)
         self.reached: set[str] = set()  # in this run
         self.hook: StepHook | None = None
         self.mark: Mark | None = None
@@ -86,10 +64,9 @@ class Journal:
         self.was_interrupted: bool | None = None  # whether an earlier run may have left a step unrecorded, once asked
         self.after_failures: AfterFailures | None = None  # from the first failure on
         self.took_message = False  # in this run
-        self.missing_key: str | None = None  # the id of a key that one of the steps needs, and this node lacks
         self._pinned = False
         self._defaults_stored: list[asyncio.Future[WriteResult]] = []
-        self._sequence = self._loaded_sequence = 0
+        self._loaded_sequence = 0
         self._order: CompletionOrder | None = None
 
     async def load(self) -> None:
@@ -274,78 +251,6 @@ class Journal:
             self._run.fail_now(error)
             raise
 
-    def next_revision(
-        self,
-        step: Step,
-        state: StepState,
-        result: str | None = None,
-        duration: float = 0,
-        detail: dict[str, object] | None = None,
-    ) -> StepWrite:
-        """The write that gives the step this state. `detail` is what `bikesched_record_steps` reads from its JSON."""
-        self._sequence += 1
-        run = self._run
-        given = detail and {key: value for key, value in detail.items() if value is not None}
-        if given and isinstance(error := given.get("error"), ErrorInfo):
-            given["error"] = run.node.builder.codecs.texts.conceal_error(error, [step.name])
-        return StepWrite(
-            run.id,
-            run.number,
-            step.name,
-            step.kind,
-            state,
-            step.revision + 1,
-            self._sequence,
-            step.attempts,
-            result,
-            duration,
-            to_json(given).decode() if given else None,
-        )
-
-    async def write(self, step: Step, write: StepWrite, effect: Effect | None = None) -> None:
-        """Returns after the commit. Cancelling the caller does not stop the write."""
-        branches, store = self._run.branches, self._run.node.steps
-        branches.begin_write()
-        try:
-            self._stored(step, write, effect, await store.write(write, effect))
-        except asyncio.CancelledError:
-            # The cancellation may have taken the write out of its batch, so send it again. The database ignores a
-            # repeated revision, and this is cheaper than shielding every write.
-            self._write_late(step, write, effect)
-            raise
-        finally:
-            branches.end_write()
-
-    def apply(self, step: Step, write: StepWrite, answer: WriteResult) -> None:
-        """Bring a step up to what the database says after a write."""
-        if answer is not None and answer["lost"]:
-            self._run.hand_back()
-            return
-        if write.revision > step.revision:
-            step.revision, step.sequence = write.revision, write.sequence
-        if answer is None:
-            step.state, step.result = write.state, write.result
-            step.error = json.dumps(json.loads(write.detail or "")["error"]) if write.state == "failed" else None
-            if step.error is not None:
-                self._take_in(step)
-            return
-        step.state, step.attempts, step.result = answer["state"], answer["attempts"], answer["result"]
-        step.error, step.label, step.overdue = answer["error"], answer["label"], answer["overdue"]
-        self._take_in(step)
-        if answer["cancelled"]:
-            self._run.cancel()
-
-    def check(self, names: list[str]) -> None:
-        """Read the state of these waits, and resume those that are settled."""
-        run = self._run
-        asked = [(self.steps[name], self.steps[name].revision) for name in names]
-        writes = [
-            StepWrite(run.id, run.number, step.name, step.kind, "waiting", 0, 0, 0, None, 0, None) for step, _ in asked
-        ]
-        run.branches.begin_write()
-        answers = asyncio.gather(*map(run.node.steps.write, writes), return_exceptions=True)
-        answers.add_done_callback(partial(self._checked, asked, writes))
-
     async def _leave_undelivered(self, step: Step) -> None:
         branches = self._run.branches
         branches.leaving = branches.leaving or Outcome("released", missing_key=self.missing_key)
@@ -353,56 +258,7 @@ class Journal:
             step.before_delivery(step)
         await branches.leave(branches.leaving)
 
-    def _take_in(self, step: Step) -> None:
-        """The step's result and error are as stored. Note if they need a missing key, and make the error readable."""
-        codecs = self._run.node.builder.codecs
-        self.missing_key = self.missing_key or key_missing_for_step(codecs, step)
-        if step.error is not None:
-            step.error = to_json(codecs.texts.reveal_error(json.loads(step.error))).decode()
-
     def _new_order(self, settled: list[Step]) -> CompletionOrder:
         run = self._run
         store = partial(run.node.steps.record_completion_order, run.id, run.number)
         return CompletionOrder(run, run.branches, store, settled)
-
-    def _checked(
-        self,
-        asked: list[tuple[Step, int]],
-        writes: list[StepWrite],
-        answers: asyncio.Future[list[WriteResult | BaseException]],
-    ) -> None:
-        for (step, revision), write, answer in zip(asked, writes, answers.result(), strict=True):
-            # Ignore the reply if the step has changed since it was asked about.
-            if not isinstance(answer, BaseException) and (step.state, step.revision) == ("waiting", revision):
-                self.apply(step, write, answer)
-        self._run.branches.resume({step.name for step, _ in asked if step.state != "waiting"})
-        self._run.branches.end_write()
-
-    def _stored(self, step: Step, write: StepWrite, effect: Effect | None, answer: WriteResult) -> None:
-        self.apply(step, write, answer)
-        if effect is not None and (observers := self._run.node.observers) and not (answer and answer["lost"]):
-            for observation in _observations(self._run, effect):
-                observers.tell(observation)
-
-    def _write_late(self, step: Step, write: StepWrite, effect: Effect | None) -> asyncio.Future[WriteResult]:
-        self._run.branches.begin_write()
-        stored = self._run.node.steps.write(write, effect)
-        stored.add_done_callback(partial(self._stored_late, step, write, effect))
-        return stored
-
-    def _stored_late(
-        self, step: Step, write: StepWrite, effect: Effect | None, answer: asyncio.Future[WriteResult]
-    ) -> None:
-        if answer.exception() is None:
-            self._stored(step, write, effect, answer.result())
-        self._run.branches.end_write()
-
-
-def _observations(run: JournalOwner, effect: Effect) -> list[Observation]:
-    if isinstance(effect, Emitted):
-        return [] if effect.item is None else [ItemsEmitted(run.id, run.handler.job.name, effect.item.stream, 1)]
-    if isinstance(effect, NewMessage):
-        return [MessageSent(UUID(effect.id), effect.mailbox, effect.key)]
-    if isinstance(effect, NewEvent):
-        return [EventPublished(UUID(effect.id), effect.name, effect.key)]
-    return [JobScheduled(UUID(id), job.name, job.queue) for id, job in zip(effect.ids, effect.options, strict=True)]
