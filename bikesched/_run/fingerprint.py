@@ -32,6 +32,11 @@ def literals(handler: object) -> frozenset[str]:
     return _literals(_ById(handler))
 
 
+def refers_to(function: object, names: set[str], handler: object) -> bool:
+    """Whether all of these names occur in a function of that handler, or in the application's code that it uses."""
+    return names.issubset(_constants(function, _parts, handler))
+
+
 class _ById:
     """A cache key for a callable, which need not be hashable."""
 
@@ -47,18 +52,18 @@ class _ById:
 
 @lru_cache(maxsize=1024)
 def _fingerprint(handler: _ById) -> str:
-    return sha256("".join(map(repr, _constants(handler.value, _parts))).encode()).hexdigest()[:16]
+    return sha256("".join(map(repr, _constants(handler.value, _parts, handler.value))).encode()).hexdigest()[:16]
 
 
 @lru_cache(maxsize=1024)
 def _literals(handler: _ById) -> frozenset[str]:
-    found = _constants(handler.value, _parts_that_name_steps)
+    found = _constants(handler.value, _parts_that_name_steps, handler.value)
     return frozenset(each for each in found if isinstance(each, str) and 0 < len(each) <= MAX_NAME)
 
 
-def _constants(handler: Any, parts: Callable[[Any, str], Iterator[object]]) -> Iterator[object]:
+def _constants(start: Any, parts: Callable[[Any, str], Iterator[object]], handler: Any) -> Iterator[object]:
     package = _package(getattr(inspect.unwrap(handler), "__module__", None))
-    seen, todo = {}, [handler]
+    seen, todo = {}, [start]
     while todo:
         value = todo.pop()
         if type(value) in _CONSTANTS:

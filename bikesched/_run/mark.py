@@ -4,8 +4,8 @@ A job's *mark* is the waits on which it last suspended or, after a crash or a ha
 replay is *in the past* until it has come to all of these:
 
 1. The marked steps.
-2. The steps that other branches had finished by then. The marked steps give no outcome meanwhile, so a new step that
-   turns up cannot follow from them.
+2. The steps that other branches had finished or begun by then. The marked steps give no outcome meanwhile, so a new
+   step that turns up cannot follow from them.
 3. If the code has changed since a run raised or postponed, the steps with which that run ended.
 
 In the past it may only read what is recorded, and a new step parks. If it gets no further, the job is *held*.
@@ -106,7 +106,7 @@ class Mark:
         self.withholding = bool(self._unreached)
         set_by = "interruption" if self.interrupted else self.detail.get("set_by")
         self._complete = set_by is None  # no branch was on its way to a step when the mark was set
-        self._beside = set() if set_by == "retry" or self.accepted or not self.steps else self._finished_beside(rows)
+        self._beside = set() if set_by == "retry" or self.accepted or not self.steps else self._steps_beside(rows)
         self._unfinished: set[str] = set()
         if (run := self.detail.get("unfinished")) and not (self.interrupted or self.accepted) and run["code"] != code():
             self._unfinished = _last_steps(run, rows, max(map(_sequence, marked), default=0))
@@ -145,6 +145,8 @@ class Mark:
         if (handled := sys.exception()) is not None and step.name in self.lasting and not may_recur(handled):
             self.lasting = []  # it waited while handling an error, which its next attempt may not meet
         self._unfinished.discard(step.name)
+        if step.state == "due" and step.name in self._beside:  # it has no outcome to wait for
+            self.note_outcome(step)
         if self.withholding and not (self._unreached or self._beside):
             if branches.alive and self._complete and not self.accepted:
                 if step.name in self._withheld:
@@ -199,14 +201,17 @@ class Mark:
             return f"the handler {what} before it reaches {_listed(sorted(missed))}, where the job had got to"
         return f"the handler {what} while the job is still at {_listed(sorted(self.steps))}"
 
-    def _finished_beside(self, rows: Sequence[StoredStep]) -> set[str]:
-        """The steps whose outcomes went to branches before any marked step's did. Only such outcomes are numbered."""
-        if not (numbered := [(row["name"], wave) for row in rows if (wave := row["wave"]) is not None]):
-            return set()
-        first = min((wave for name, wave in numbered if name in self._withheld), default=math.inf)
+    def _steps_beside(self, rows: Sequence[StoredStep]) -> set[str]:
+        """The steps of other branches that were in flight, or gave their outcomes before any marked step did."""
         after = 0 if self._complete else self.detail.get("optional_until", 0)
+        begun = set() if self._complete else {row["name"] for row in rows if _began(row) and row["sequence"] > after}
+        begun -= set(self.steps)
+        # Only the outcomes that went to branches are numbered.
+        if not (numbered := [(row["name"], wave) for row in rows if (wave := row["wave"]) is not None]):
+            return begun
+        first = min((wave for name, wave in numbered if name in self._withheld), default=math.inf)
         settled = {row["name"] for row in rows if row["state"] not in ("due", "waiting") and row["sequence"] > after}
-        return {name for name, wave in numbered if wave < first and name in settled}
+        return begun | {name for name, wave in numbered if wave < first and name in settled}
 
     def _stop_withholding_soon(self, turns: int) -> None:
         """Give the other branches a few loop turns, in which a step that was added to one of them turns up."""
@@ -262,6 +267,11 @@ def _can_be_marked(row: StoredStep) -> bool:
 
 def _was_reopened(row: StoredStep) -> bool:
     return row["state"] == "due" and not row["attempts"] and row["error"] is None
+
+
+def _began(row: StoredStep) -> bool:
+    """Whether its only record is the one that was made before its first call."""
+    return row["kind"] == "step" and row["revision"] == 1 and not row["generation"] and _was_reopened(row)
 
 
 def _mark_of_version_1(rows: Sequence[StoredStep]) -> list[StoredStep]:

@@ -33,7 +33,7 @@ def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) ->
         return {"mark": [], "mark_sequence": sequence}
     detail: MarkDetail = {} if mark is None else mark.detail.copy()
     if outcome.kind == "released":
-        left = _interrupted(run, any(step.state == "new" and step.attempts for step in run.steps.values()))
+        left = _interrupted(run, bool(_in_flight(run)))
         if "optional_until" in detail:
             _drop_reached_from_optional(detail, run)
             left["mark_detail"] = detail
@@ -58,21 +58,34 @@ def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) ->
     earlier, latest = detail.get("unfinished"), _unfinished(run, outcome, lasting)
     if latest is not None and (earlier is None or latest["last"] >= earlier["last"]):
         detail["unfinished"] = latest
-    if any(step.order is not None for step in run.steps.values()):
+    if any(map(_may_be_beside, run.steps.values())):
         detail["optional_until"] = sequence
-    return fields | {"mark": lasting} | _interrupted(run, any(step.state == "new" for step in run.steps.values()))
+    unrecorded = bool(_in_flight(run)) or any(step.state == "new" for step in run.steps.values())
+    return fields | {"mark": lasting} | _interrupted(run, unrecorded)
 
 
 def next_risks(run: Progress, outcome: Outcome, handler: object) -> dict[str, object]:
     """The steps whose renaming the mark would not notice. A suspension moves the mark past them all."""
     if outcome.kind == "suspended" and (run.mark is None or not run.mark.ahead):
         return {} if run.renames is None else {"at_risk": {}}
-    interrupted = [step.name for step in run.steps.values() if step.state == "new" and step.attempts]
+    interrupted = _in_flight(run)
     incidental = [name for name in _incidental(run, outcome) if run.steps[name].state != "new"]
     if not (interrupted or incidental):
         return {}
     renames = run.renames or Renames(handler, None, ())
     return {"at_risk": renames.with_risks(run.steps.values(), interrupted, incidental)}
+
+
+def _in_flight(run: Progress) -> list[str]:
+    """The steps whose call has begun, and has no outcome on record."""
+    return [
+        step.name for step in run.steps.values() if step.attempts and step.state in ("new", "due") and not step.error
+    ]
+
+
+def _may_be_beside(step: Step) -> bool:
+    """Whether a replay after an interruption has to reach this step, although it is not the last."""
+    return step.order is not None or step.state == "due"
 
 
 def _interrupted(run: Progress, left_unrecorded: bool) -> dict[str, object]:
@@ -83,7 +96,7 @@ def _interrupted(run: Progress, left_unrecorded: bool) -> dict[str, object]:
 def _drop_reached_from_optional(detail: MarkDetail, run: Progress) -> None:
     """The steps that this run has come to are on the job's way again."""
     if until := detail.pop("optional_until", 0):
-        missed = (step.sequence for step in run.steps.values() if step.order and step.name not in run.reached)
+        missed = (step.sequence for step in run.steps.values() if _may_be_beside(step) and step.name not in run.reached)
         if until := min(until, max(missed, default=0)):
             detail["optional_until"] = until
 

@@ -6,7 +6,7 @@ from functools import partial
 import asyncpg
 import pytest
 
-from bikesched import StepFailed
+from bikesched import StepFailed, current_step
 from bikesched._run.fingerprint import fingerprint
 from tests.steps.deploys import Interruption, World, interrupt, state_of, version
 from tests.steps.helpers import refuse
@@ -263,6 +263,38 @@ async def test_other_steps_ahead_of_an_interrupted_job_may_change(bikesched_harn
     await harness.deploy(app(*names))
     await handle.result(20)
     assert world == ["charge-", *names]
+
+
+@pytest.mark.parametrize(("beside", "crash"), [(False, True), (True, True), (True, False)])
+async def test_a_name_that_comes_from_data_gets_no_second_key(bikesched_harness, beside, crash):
+    interruption, keys, names = Interruption(), [], {"payment": "A"}
+    paying = asyncio.Event()
+
+    async def pay() -> None:
+        keys.append(current_step().key)
+        paying.set()
+        await (asyncio.sleep(0 if interruption.reached.is_set() else 600) if beside else interruption.hang_once())
+
+    async def other_branch(job):
+        await job.step("later", paying.wait)
+        await job.step("last", interruption.hang_once)
+
+    async def handler(job):
+        payment = job.step(names["payment"], pay)
+        await (asyncio.gather(payment, other_branch(job)) if beside else payment)
+
+    harness = await bikesched_harness(version(handler))
+    handle = await interrupt(harness, interruption, crash)
+    names["payment"] = "B"
+    await harness.deploy(version(handler))
+    await harness.advance(60)
+    [held] = await harness.held()
+    assert "'B'" in held.divergence and len(keys) == 1
+
+    names["payment"] = "A"
+    await harness.deploy(version(handler))
+    await handle.result(20)
+    assert keys == [keys[0]] * 2
 
 
 async def test_renaming_a_step_that_ran_after_an_error_holds_the_job(bikesched_harness):

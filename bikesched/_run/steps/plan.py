@@ -32,6 +32,7 @@ from bikesched._run.protocols import StepContext
 from bikesched._run.retry_after import heed_retry_after
 from bikesched._run.step import Call, Step
 from bikesched._run.steps.admission import admit, leave_line, refuse_impossible, release
+from bikesched._run.steps.keyed import is_recorded_first
 from bikesched._run.steps.timed_call import TimedCall
 from bikesched._run.worker_waits import wait_for_worker
 from bikesched._run.workers.crossing import is_outcome_lost
@@ -89,6 +90,8 @@ class Plan:
 
     def call(self, step: Step) -> Awaitable[Any]:
         """One call of the function. A plan that records the step itself returns NOTHING."""
+        if step.state == "new" and self.kind == "step" and is_recorded_first(self.run.handler.fn, self.name, self.fn):
+            return self._record_and_call(step)
         return self.invoke(self.fn, self.args, "function", self.kind != "compensation", self.process)
 
     def call_fallback(self, step: Step, error: ErrorInfo) -> Awaitable[Any]:
@@ -220,6 +223,12 @@ class Plan:
         record = journal.steps.setdefault(name, Step(name, "compensation", attempts=1))
         emitted = close_attempt(self.run, name, kept=True)
         await journal.write(record, journal.next_revision(record, "succeeded"), emitted)
+
+    async def _record_and_call(self, step: Step) -> Any:
+        await self.record_due(step)
+        if self.run.outcome is not None:
+            await self.run.branches.refuse()
+        return await self.call(step)
 
     async def _park_in_line(self, step: Step) -> None:
         try:
