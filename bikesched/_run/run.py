@@ -304,6 +304,15 @@ class Run:
         """Break the reference cycles once the outcome is stored, which spares the garbage collector."""
         self._branches = self._journal = self.job = self.output = self.handler_step = None
 
+    def let_go_if_unneeded(self) -> None:
+        """Storing a success needs no steps, and the fewer objects wait for a commit, the rarer garbage collections are.
+
+        A branch that the end has cancelled may still use the journal.
+        """
+        assert self.outcome is not None
+        if self.outcome.kind == "succeeded" and (self._branches is None or not self._branches.count):
+            self.let_go()
+
     def extend_timeout(self, seconds: float) -> None:
         if self.countdown is not None and self.outcome is None:
             self.countdown.extend(seconds)

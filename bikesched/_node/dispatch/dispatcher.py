@@ -200,6 +200,7 @@ class Dispatcher:
     def _collect(self, run: Run) -> None:
         if (outcome := run.outcome) is not None and outcome.missing_key is not None and run not in self._skips:
             outcome.delay = self.left_jobs.leave(run, outcome.missing_key)
+        run.let_go_if_unneeded()
         self._finished.append(run)
         self.wake()
 
