@@ -155,7 +155,7 @@ class Node:
         pools = self.database.for_engine, self.database.for_transactions
         services = self.results, self.feeds, *(self.worker.services if self.worker is not None else ())
         failing = [reason for owners in (pools, services) for owner in owners for reason in owner.failing.reasons()]
-        return failing + (self.worker.stuck() if self.worker is not None else [])
+        return failing + (self.worker.stuck.problems() if self.worker is not None else [])
 
     def running_jobs(self) -> set[UUID]:
         """The jobs that are claimed, and whose outcomes are not yet stored. Safe to call from any thread."""

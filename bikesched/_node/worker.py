@@ -25,6 +25,7 @@ from bikesched._node.services.recurrences import Recurrences
 from bikesched._node.services.retention import Retention
 from bikesched._node.services.service import READS_PER_SECOND, Service
 from bikesched._node.services.timers import Timers
+from bikesched._node.stuck import StuckWatch
 from bikesched._run.node_context import NodeContext
 from bikesched._run.renames import literal_digests
 from bikesched._run.run import Run
@@ -55,7 +56,6 @@ from bikesched._store.waking import process_inbox, promote_timers
 logger = logging.getLogger("bikesched")
 
 FAST_POLL = 0.25
-STUCK_AFTER = 5.0  # seconds that one statement of dispatch or matching may take before the node is not healthy
 DECLARE_TIMEOUT = 1.0  # seconds that start() waits for a locked recurrence, and then between tries
 CATCH_UP_TIMEOUT = 2.0  # seconds that start() gives the inbox, and then the timers
 CLEANUP_TIMEOUT = 2.0  # seconds for each stage of stopping, such as cancelled handlers ending or the last writes
@@ -86,7 +86,6 @@ class Worker(Service):
         self._listener = listener
         self._busy_callers = BusyCallers(listener)
         self._pool = pool = context.database.for_engine
-        self._dispatches: dict[asyncio.Future[None], float] = {}  # when each statement in flight was first seen
         self._declaring = Retries(pool.failing, "store the recurrence of a new handler", DECLARE_TIMEOUT, 30)
         self.lease = lease = Lease()
         self.dispatcher = Dispatcher(context, settings, node_id, lease, on_outcomes, self._on_lost_answer)
@@ -103,6 +102,7 @@ class Worker(Service):
         )
         self.matcher = Matcher(pool, self.after_write)
         self.timers = Timers(pool, self.after_write)
+        self.stuck = StuckWatch(self.dispatcher, self.matcher, self.timers)
         self.recovery = Recovery(pool, node_id, lease, self.dispatcher, self.after_write)
         self.limit_lines = LimitLines(pool, self.after_write)
         self.retention = Retention(pool, settings)
@@ -190,20 +190,6 @@ class Worker(Service):
             return False
         return True
 
-    def stuck(self) -> list[str]:
-        """A sentence for each of dispatch, matching and timers, if its statement is taking too long."""
-        now = time.monotonic()
-        since = {
-            "dispatch": self._oldest_dispatch(),
-            "matching": self.matcher.working_since,
-            "the starting of due timers": self.timers.working_since,
-        }
-        return [
-            f"{what} has made no progress for {now - began:.0f} s: its statement may be waiting for a lock"
-            for what, began in since.items()
-            if now - began >= STUCK_AFTER
-        ]
-
     def on_notification(self, notification: Notification) -> None:
         dispatcher = self.dispatcher
         match notification:
@@ -278,14 +264,8 @@ class Worker(Service):
         self.wake(self._busy_callers.next_poll(found))
         return found["reads"]
 
-    def _oldest_dispatch(self) -> float:
-        """Since when a statement has been in flight. Sampling this at each beat costs dispatch nothing."""
-        now = time.monotonic()
-        self._dispatches = {statement: self._dispatches.get(statement, now) for statement in self.dispatcher.in_flight}
-        return min(self._dispatches.values(), default=now)
-
     def _on_beat(self, answer: HeartbeatAnswer, at: float) -> None:
-        self._oldest_dispatch()
+        self.stuck.sample_dispatch()
         self.recovery.observe(answer.peers, at)
         self.clock_watch.observe(answer.clock, at)
         self.dispatcher.wake()  # in case the lease had lapsed

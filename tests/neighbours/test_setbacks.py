@@ -53,7 +53,7 @@ async def test_a_statement_that_hangs(node, producer, db, monkeypatch, table, lo
     async def wait(job):
         return await job.wait_for_event("paid", PAID, "order")
 
-    monkeypatch.setattr("bikesched._node.worker.STUCK_AFTER", 0.5)
+    monkeypatch.setattr("bikesched._node.stuck.STUCK_AFTER", 0.5)
     await db.execute(
         "CREATE TABLE go (); CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
         "WHILE NOT EXISTS (SELECT FROM go) LOOP PERFORM pg_sleep(0.05); END LOOP; RETURN NULL; END $$;"
