@@ -173,7 +173,7 @@ class Receive:
         journal = self._run.journal
         if journal.mark is None or not (journal.mark.interrupted or "set_by" in journal.mark.detail):
             return False
-        return journal.writes and self._is_last_take(step)
+        return journal.writes and self._is_last_take(step, ("receive", self._kind))
 
     def _confirm(self) -> None:
         """In the background, since a cancel must not come between the hand-over and the handler."""
@@ -190,12 +190,13 @@ class Receive:
         journal = self._run.journal
         if journal.mark is None or not journal.mark.interrupted or not journal.writes or this_task() is self._run.task:
             return False
-        return (step := journal.steps.get(self._name)) is not None and self._is_last_take(step)
+        return (step := journal.steps.get(self._name)) is not None and self._is_last_take(step, ("receive",))
 
-    def _is_last_take(self, step: Step) -> bool:
+    def _is_last_take(self, step: Step, kinds: tuple[StepKind, ...]) -> bool:
+        """Whether it has succeeded, and no later step of those kinds has."""
         later = (other for other in reversed(self._run.journal.steps.values()) if other.sequence > step.sequence)
         return step.state == "succeeded" and not any(
-            other.kind == "receive" and other.state == "succeeded" for other in later
+            other.kind in kinds and other.state == "succeeded" for other in later
         )
 
     async def _begin_turn(self) -> None:
