@@ -136,6 +136,11 @@ class Need:
     impossible: bool = False  # it has been found to fit no node's declaration of the limit
 
     @property
+    def amount(self) -> int:
+        """The cost as the step gave it."""
+        return self.places if self.limit._declaration.rate_count is None else self.cost
+
+    @property
     def too_large(self) -> bool:
         """For the limit as this process declares it. During a deploy, another declaration may be in force."""
         declared = self.limit._declaration
@@ -161,16 +166,16 @@ def cost_of(value: object, limit: Limit) -> int:
 def needs_of(limits: object, argument: str = "limits") -> list[Need] | None:
     """What a step's `limits=` asks for. None if that is nothing."""
     if isinstance(limits, Limit):
-        return [_need(limits, 1)]
+        return [need_of(limits, 1, limits._declaration)]
     if isinstance(limits, list | tuple | set | frozenset):
         limits = {limit_of(limit, f"each of {argument}"): 1 for limit in limits}
     if not isinstance(limits, Mapping):
         raise wrong_type(argument, "a Limit, a list of them, or a dict from each Limit to its cost", limits)
-    return [_need(limit_of(limit, f"each key of {argument}"), cost) for limit, cost in limits.items()] or None
+    costs = ((limit_of(limit, f"each key of {argument}"), cost) for limit, cost in limits.items())
+    return [need_of(limit, cost_of(cost, limit), limit._declaration) for limit, cost in costs] or None
 
 
-def _need(limit: Limit, given: object) -> Need:
-    cost, declared = cost_of(given, limit), limit._declaration
+def need_of(limit: Limit, cost: int, declared: Declaration) -> Need:
     if declared.rate_count is None:
         return Need(limit, 0, cost)
     return Need(limit, cost, 0 if declared.concurrency is None else 1)

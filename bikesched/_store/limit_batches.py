@@ -45,9 +45,12 @@ class Grant:
 
 
 class Refusal(NamedTuple):
-    """See `bikesched_request_shares`. `locked`: another transaction holds a row that the request needs."""
+    """See `bikesched_request_shares` for the first three verdicts.
 
-    verdict: Literal["wait", "soon", "unfit", "locked"]
+    `locked`: another transaction holds a row that the request needs. `outdated`: see `LimitStore.adapt`.
+    """
+
+    verdict: Literal["wait", "soon", "unfit", "locked", "outdated"]
     seconds: float
 
 
@@ -56,6 +59,7 @@ class Asker(NamedTuple):
     step: str
     share: str | None = None  # the group of a fair handler, which takes turns with others
     renews: bool = False  # see `bikesched_renew_shares`
+    adapted: bool = False  # see `LimitStore.adapt`
 
 
 class Request(NamedTuple):

@@ -12,7 +12,7 @@ from uuid import UUID
 from bikesched._base.arguments import MAX_INT
 from bikesched._base.retries import Retries
 from bikesched._base.tasks import spawn
-from bikesched._model.shared_limits import Declaration, Limit, Need
+from bikesched._model.shared_limits import Declaration, Limit, Need, need_of
 from bikesched._store.limit_batches import (
     Asker,
     Batch,
@@ -52,9 +52,21 @@ class LimitStore:
         self._batch().requests.append(request)
         return request.answer
 
+    async def adapt(self, needs: list[Need]) -> list[Need]:
+        """The same costs under the limits in force, of which one has gained or lost a rate or a concurrency."""
+        names = [need.limit.name for need in needs]
+        rows = await self._pool.run(lambda session: session.call("limits_in_force", names))
+        in_force = {
+            row["name"]: Declaration(row["name"], row["rate_count"], row["rate_per"], row["concurrency"])
+            for row in rows
+        }
+        return [
+            need_of(need.limit, need.amount, in_force.get(need.limit.name, need.limit._declaration)) for need in needs
+        ]
+
     async def fits_elsewhere(self, need: Need) -> bool:
         """Whether another node's declaration of the limit has room for it."""
-        arguments = self._node_id, need.limit.name, need.cost or need.places
+        arguments = self._node_id, need.limit.name, need.amount
         return bool(await self._pool.run(lambda session: session.value("fits_elsewhere", *arguments)))
 
     def give_back(self, grant: Grant) -> None:

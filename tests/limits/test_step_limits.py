@@ -345,6 +345,39 @@ async def test_such_a_step_waits_for_a_new_node_while_the_old_limit_is_back_in_f
         assert await handle.result(30) == 1
 
 
+@pytest.mark.parametrize(("old_kind", "new_kind"), [("rate", "concurrency"), ("concurrency", "rate")])
+async def test_an_old_node_obeys_a_kind_of_bound_that_it_does_not_declare(make_node, old_kind, new_kind):
+    old, ends = _version(make_node, "changed", 100, old_kind), asyncio.Event()
+    limit = Limit("changed", **{old_kind: Rate(100, per=3600) if old_kind == "rate" else 100})
+
+    @old.handler("long")
+    async def long(job):
+        await job.step("one", ends.wait, limits={limit: 2})
+
+    async with old, _version(make_node, "changed", 2, new_kind, handles=False):
+        handles = await old.schedule_many(long, [1, 2])
+
+        async def states():
+            return sorted([(await handle.info()).state for handle in handles]) == ["running", "waiting"]
+
+        await until(states)
+        ends.set()
+        await (results(handles) if new_kind == "concurrency" else asyncio.sleep(0))
+        [use] = await old.admin.limits(name="changed")
+        assert (use.used, use.running) == ((2, None) if new_kind == "rate" else (None, 0))
+
+
+async def test_a_refund_reads_no_entries_of_other_budgets(producer, db):
+    read = "SELECT pg_stat_get_xact_tuples_returned('bikesched_starts'::regclass)"
+    await db.execute("""INSERT INTO bikesched_starts SELECT int4send(n), '2030-01-01', '2031-01-01', 5, 5
+                        FROM generate_series(1, 50) n; SET enable_seqscan = off""")
+    async with db.transaction():
+        before = await db.fetchval(read)
+        await db.execute("SELECT bikesched_refund_rate(int4send(7), '{2030-01-01}', '{2}')")
+        assert await db.fetchval(read) == before
+    assert await db.fetchval("SELECT total FROM bikesched_starts WHERE digest = int4send(7)") == 3
+
+
 async def _has_step(node, job_id, name):
     return name in [step.name for step in (await node.job(job_id).info()).steps]
 

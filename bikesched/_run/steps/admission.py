@@ -41,7 +41,9 @@ async def admit(
         if reserves is not None:
             return Permit.reserved(run, needs, reserves)
     share = f"{run.handler.job.name}\t{run.claim['group_key'] or ''}" if run.handler.limits.fair else None
-    answer = await _request(run, Asker(run.id, step.name, share), needs)
+    answer = await _request(run, asker := Asker(run.id, step.name, share), needs)
+    if isinstance(answer, Refusal) and answer.verdict == "outdated":
+        answer = await _request(run, asker._replace(adapted=True), await limits.store.adapt(needs))
     if isinstance(answer, Grant):
         if run.outcome is None and not run.node.stopping:
             return Permit.granted(run, answer)
@@ -86,7 +88,7 @@ def refuse_impossible(needs: list[Need]) -> None:
     """Checked for each attempt and not for each call, so that a lowered limit does not fail the steps that are done."""
     for need in needs:
         if need.impossible:
-            cost, declared = need.cost or need.places, need.limit._declaration
+            cost, declared = need.amount, need.limit._declaration
             raise permanent(InvalidArgument(f"a cost of {cost:,} can never fit {need.limit}, which has {declared}"))
 
 

@@ -102,6 +102,7 @@ DECLARE
     given record;
     digests bytea[];
     earlier bytea[];
+    outdated integer[];
     item record;
     answers jsonb := '{}';
 BEGIN
@@ -110,6 +111,12 @@ BEGIN
            array_agg(entry->>0 ORDER BY n) AS names, array_agg(entry->>1 ORDER BY n) AS keys
     INTO given FROM jsonb_array_elements(used::jsonb) WITH ORDINALITY AS e (entry, n);
     digests := given.digests;
+    -- A deploy has added a rate or a concurrency to these, or taken one away, so the node's needs are of the wrong kind.
+    outdated := ARRAY(
+        SELECT unnest(array_positions(given.names, own.name COLLATE "default"))
+        FROM jsonb_populate_recordset(NULL::bikesched_limits, declared::jsonb) own
+        JOIN bikesched_limits l ON l.name = ANY (ARRAY[own.name])
+        WHERE (l.rate_count IS NULL, l.concurrency IS NULL) <> (own.rate_count IS NULL, own.concurrency IS NULL));
     -- A step may be in line for other budgets than it now asks for.
     earlier := ARRAY(
         SELECT asked.budget FROM jsonb_to_recordset(requests::jsonb) AS r (job uuid, step text) CROSS JOIN LATERAL (
@@ -146,11 +153,13 @@ BEGIN
         SELECT r.*, ARRAY(SELECT digests[n] FROM unnest(r.budgets) n) AS digests
         FROM jsonb_to_recordset(requests::jsonb) AS r (
             holder bigint, job uuid, step text, budgets integer[], costs integer[], places integer[], share text,
-            renews boolean)
+            renews boolean, adapted boolean)
     LOOP
         holder := item.holder;
         IF item.renews THEN
             SELECT * INTO verdict, seconds, times FROM bikesched_renew_shares(item.job, item.step, item.digests, item.costs);
+        ELSIF item.budgets && outdated AND item.adapted IS NOT TRUE THEN
+            verdict := 'outdated';
         ELSIF item.job IS NOT NULL THEN
             SELECT * INTO verdict, seconds, times FROM bikesched_request_shares(
                 node, holder, item.job, item.step, item.digests, item.costs, item.places, item.share);

@@ -168,6 +168,12 @@ BEGIN
     END LOOP;
 END $$;
 
+CREATE OR REPLACE FUNCTION bikesched_limits_in_force(names text[])
+RETURNS SETOF bikesched_limits LANGUAGE plpgsql :settings AS $$
+BEGIN
+    RETURN QUERY SELECT * FROM bikesched_limits l WHERE l.name = ANY (names);
+END $$;
+
 -- Whether a node went too long ago for a deploy to be replacing it. Beats go by clock_timestamp(): see nodes.sql.
 CREATE OR REPLACE FUNCTION bikesched_node_is_long_gone(node uuid) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN

@@ -68,7 +68,7 @@ BEGIN
     UPDATE bikesched_starts s SET at = present + future.n * interval '1 microsecond'
     FROM (SELECT f.ctid, row_number() OVER (ORDER BY f.at, f.total) AS n FROM bikesched_starts f
           WHERE f.digest = subject AND f.at > present) future
-    WHERE s.ctid = ANY (ARRAY[future.ctid]);
+    WHERE s.ctid = future.ctid;
 END $$;
 
 -- Takes from a rate, whether or not it has room. Returns the time of the entry, by which it can be refunded.
@@ -101,5 +101,5 @@ BEGIN
         CROSS JOIN LATERAL (SELECT least(coalesce(sum(r.amount), 0), e.count) AS own
                             FROM unnest(times, amounts) AS r (at, amount) WHERE r.at = e.at) refund
         WHERE e.digest = subject AND e.at >= since) later
-    WHERE s.ctid = ANY (ARRAY[later.ctid]) AND later.so_far > 0;
+    WHERE s.ctid = later.ctid AND later.so_far > 0;
 END $$;
