@@ -81,7 +81,9 @@ class Journal(StepRecords):
         self._loaded_sequence = self._sequence
         if (at_risk := self._run.claim["at_risk"]) and not self._run.unwinding:
             self.renames = Renames(self._run.handler.fn, at_risk, self.steps.values())
-        if settled := [step for step in self.steps.values() if step.settled]:
+        settled = [step for step in self.steps.values() if step.settled]
+        # One outcome that no branch ran beside has no order to repeat.
+        if settled and (settled[1:] or settled[0].order is not None or (self.mark and self.mark.interrupted)):
             self._order = self._new_order(settled)
 
     @cached_property

@@ -8,7 +8,9 @@ from typing import Any
 
 def columns(rows: Sequence[tuple[object, ...]]) -> list[Any]:
     """A column that no row uses is not sent."""
-    return [None if column.count(None) == len(rows) else column for column in zip(*rows, strict=True)]
+    return [
+        None if column[0] is None and column.count(None) == len(rows) else column for column in zip(*rows, strict=True)
+    ]
 
 
 def folded(column: Sequence[object] | None) -> Sequence[object] | None:

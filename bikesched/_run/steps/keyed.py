@@ -14,7 +14,9 @@ from bikesched._run.fingerprint import literals, refers_to
 
 MOST_REMEMBERED = 4096
 
-_reads_key: dict[object, bool] = {}  # by code, since a handler makes a new closure or partial for each call
+# By code, since a handler makes a new closure or partial for each call. Hashing code is slow, so its id is the key, and
+# the code is held so that its id is not reused.
+_reads_key: dict[int, tuple[object, bool]] = {}
 
 
 def is_recorded_first(handler: object, name: str, fn: Any) -> bool:
@@ -24,8 +26,8 @@ def is_recorded_first(handler: object, name: str, fn: Any) -> bool:
     if hasattr(fn, "__wrapped__"):
         fn = inspect.unwrap(fn)
     code = getattr(fn, "__code__", type(fn))
-    if (reads := _reads_key.get(code)) is None:
+    if (known := _reads_key.get(id(code))) is None:
         if len(_reads_key) >= MOST_REMEMBERED:
             _reads_key.clear()
-        reads = _reads_key[code] = refers_to(fn, {"current_step", "key"}, handler)
-    return reads and name not in literals(handler)
+        known = _reads_key[id(code)] = code, refers_to(fn, {"current_step", "key"}, handler)
+    return known[1] and name not in literals(handler)
