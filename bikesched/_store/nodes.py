@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict, cast
@@ -47,7 +48,7 @@ class Peer(TypedDict):
 class HeartbeatAnswer(NamedTuple):
     was_dead: bool  # other nodes had declared this one dead
     peers: list[Peer]
-    clock: float  # the database's, in seconds of the epoch
+    clock: float  # the database's as the answer came, in seconds of the epoch
 
 
 class Poll(TypedDict):
@@ -91,12 +92,14 @@ async def declare_handlers(session: Session, node_id: UUID, handlers: Sequence[H
 async def heartbeat(
     session: Session, node_id: UUID, node_name: str, settings: Settings, handlers: list[str], activity: Activity
 ) -> HeartbeatAnswer:
+    sent = time.monotonic()
     [row] = await session.call(
         "heartbeat", node_id, node_name, os.getpid(), settings.slots, settings.queues and sorted(settings.queues),
         handlers, settings.node_timeout, settings.retention, settings.failed_retention, activity.busy_slots,
         activity.started, activity.succeeded, activity.failed, activity.queue_delay, release().version,
     )  # fmt: skip
-    return HeartbeatAnswer(row["was_dead"], json.loads(row["peers"]), row["clock"])
+    clock = row["clock"] + time.monotonic() - sent  # it was read at the statement's start, and the commit's time varies
+    return HeartbeatAnswer(row["was_dead"], json.loads(row["peers"]), clock)
 
 
 async def poll(session: Session, running: list[UUID], declared: list[str], skipped: list[UUID]) -> Poll:
