@@ -15,10 +15,10 @@ from bikesched._store.dispatch import ClaimedJob
 
 def key_missing_for_claim(codecs: Codecs, claim: ClaimedJob) -> str | None:
     """The id of a key that the job's payload or error needs."""
+    if (key := codecs.missing_key(claim["payload"])) or claim["fate"] is None:
+        return key
     search = _Search(codecs)
-    search.value(claim["payload"])
-    if claim["fate"] is not None:
-        search.error(json.loads(claim["fate"])["error"] or {})
+    search.error(json.loads(claim["fate"])["error"] or {})
     return search.missing
 
 

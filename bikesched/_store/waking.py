@@ -9,7 +9,7 @@ from bikesched._store.session import Session
 
 BATCH = 1000
 
-InboxState = Literal["more", "blocked", "shared", "done"]
+InboxState = Literal["more", "blocked", "shared", "busy", "done"]
 
 
 class PromotedTimers(TypedDict):
@@ -23,7 +23,7 @@ async def process_inbox(session: Session) -> InboxState:
     """Work off one batch.
 
     "blocked" means that entries are left whose jobs another transaction has locked, and "shared" that another
-    transaction has taken the entries that are left.
+    transaction has taken the entries that are left. "busy" means that none is left, but many events came at once.
     """
     return cast(InboxState, await session.checking_clock().value("process_inbox", session.batch_size(BATCH)))
 

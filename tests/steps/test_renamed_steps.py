@@ -132,6 +132,7 @@ async def test_a_retry_after_a_fix_that_renames_is_held_until_it_is_accepted(bik
     await handle.retry(later="keep")
     assert (len(await harness.held()), world.named("charge")) == (1, ["charge"])
     await new.admin.accept_changes(id=handle.id)
+    await harness.settle()
     assert (await state_of(handle), world.named("charge")) == ("succeeded", ["charge", "charge-card"])
 
 

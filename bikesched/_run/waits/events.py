@@ -38,7 +38,7 @@ async def take_event(
         # may have been mended. If it still does not fit, a further wait takes the next event.
         misfits += 1
         next_wait = f"{UNWINDING if run.unwinding else RESERVED}next-{misfits}:{name}"
-        state = run.journal.steps[next_wait].state if next_wait in run.journal.steps else "new"
+        state = further.state if (further := run.journal.steps.get(next_wait)) else "new"
         if state in ("new", "failed", "due"):
             try:
                 return _taken(run, name, step, choices)

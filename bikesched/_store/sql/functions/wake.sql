@@ -69,7 +69,7 @@ END $$;
 
 -- Works off a batch of the inbox. What cannot be done now goes back into it.
 -- Returns 'more' if it should be called again at once, 'blocked' if after a pause, 'shared' if the rest is with another
--- transaction, which may yet fail, and otherwise 'done'.
+-- transaction, which may yet fail, 'busy' if it is done but events come thick and fast, and otherwise 'done'.
 CREATE OR REPLACE FUNCTION bikesched_process_inbox(batch integer DEFAULT 1000)
 RETURNS text LANGUAGE plpgsql :settings AS $$
 DECLARE
@@ -161,7 +161,8 @@ BEGIN
             WHERE topics IS NOT NULL;
         END IF;
     END IF;
-    RETURN CASE WHEN more THEN 'more' WHEN blocked THEN 'blocked' WHEN passed_over THEN 'shared' ELSE 'done' END;
+    RETURN CASE WHEN more THEN 'more' WHEN blocked THEN 'blocked' WHEN passed_over THEN 'shared'
+                WHEN cardinality(topics) >= 32 THEN 'busy' ELSE 'done' END;
 END $$;
 
 -- The seconds until the next timer, or NULL if none is due within a minute.
