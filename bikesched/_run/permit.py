@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -45,13 +46,14 @@ class _Paid:
 
 
 class Permit:
-    __slots__ = ("_covered", "_granted", "_paid", "_places", "_run", "_spent", "used")
+    __slots__ = ("_covered", "_granted", "_paid", "_places", "_run", "_shortest", "_spent", "used")
 
     def __init__(self, run: PermitOwner) -> None:
         self.used = False  # the function was called
         self._run = run
         self._granted = time.monotonic()
         self._paid: dict[Limit, _Paid] = {}
+        self._shortest = math.inf  # the shortest window of the rates that it has paid
         self._places: list[tuple[Places, int, Reserve | None]] = []
         self._spent: dict[Limit, int] = {}
         self._covered: dict[Limit, int] = {}  # how much has been charged, where that is not the estimate
@@ -67,9 +69,9 @@ class Permit:
     @classmethod
     def reserved(cls, run: PermitOwner, needs: list[Need], reserves: list[Reserve]) -> Permit:
         permit = cls(run)
-        for need, reserve in zip(needs, reserves, strict=True):
-            if reserve.charge is not None:
-                permit._paid[need.limit] = _Paid(reserve.charge, need.cost, reserve)
+        for n, need in enumerate(needs):
+            if (reserve := reserves[n]).charge is not None:
+                permit._note_paid(_Paid(reserve.charge, need.cost, reserve))
             if reserve.places is not None:
                 permit._places.append((reserve.places, need.places, reserve))
         return permit
@@ -82,16 +84,15 @@ class Permit:
     @property
     def stale(self) -> bool:
         """Whether it was granted so long ago that a rate may have given the same room to others."""
-        delay = time.monotonic() - self._granted
-        return any(delay > STALE_SHARE * (limit._declaration.rate_per or 0) for limit in self._paid)
+        return time.monotonic() - self._granted > STALE_SHARE * self._shortest
 
-    async def renew(self, step: str) -> None:
+    async def _renew(self, step: str) -> None:
         """Take the costs again, as soon as the rates have room. The attempt keeps its places and its worker."""
         needs = [Need(limit, paid.cost, 0) for limit, paid in self._paid.items() if paid.cost]
         for paid in self._paid.values():
             paid.charge.amount -= paid.cost
             self._amend(paid)
-        self._paid = {}
+        self._paid, self._shortest = {}, math.inf
         store, asker = self._run.node.limits.store, Asker(self._run.id, step, renews=True)
         while not isinstance(answer := await store.request(asker, needs), Grant):
             await asyncio.sleep(answer.seconds)
@@ -101,6 +102,8 @@ class Permit:
         """The function is about to be called. It may have had to wait for a thread, a connection or a write."""
         self.used = True
         delay = time.monotonic() - self._granted
+        if delay <= LATEST and delay <= LATE_SHARE * self._shortest:
+            return
         for paid in self._paid.values():
             if delay > LATEST or delay > LATE_SHARE * (paid.charge.limit._declaration.rate_per or 0):
                 paid.charge.late = True
@@ -108,7 +111,7 @@ class Permit:
 
     async def begin_after_wait(self, step: str) -> None:
         if self.stale:
-            await self.renew(step)
+            await self._renew(step)
         self.begin()
 
     def spend(self, limit: Limit, cost: int) -> None:
@@ -142,7 +145,13 @@ class Permit:
 
     def _pay_with(self, grant: Grant) -> None:
         self._granted = grant.asked_at
-        self._paid = {charge.limit: _Paid(charge, charge.amount, None) for charge in grant.charges}
+        for charge in grant.charges:
+            self._note_paid(_Paid(charge, charge.amount, None))
+
+    def _note_paid(self, paid: _Paid) -> None:
+        self._paid[limit := paid.charge.limit] = paid
+        if (per := limit._declaration.rate_per or 0) < self._shortest:
+            self._shortest = per
 
     def _amend(self, paid: _Paid) -> None:
         if paid.reserve is None or not paid.reserve.open:

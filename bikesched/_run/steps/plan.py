@@ -161,13 +161,13 @@ class Plan:
         With `may_release`, a long wait for a thread or a process releases the job.
         """
         if self.limits is not None and (permit := current_step()._permit) is not None:
-            return self._invoke_with(permit, partial(self._start, fn, args, call, may_release, process))
+            if permit.stale:
+                return self._start_renewed(permit, partial(self._start, fn, args, call, may_release, process))
+            permit.begin()
         return self._start(fn, args, call, may_release, process)
 
-    async def _invoke_with(self, permit: Permit, start: Callable[[], Awaitable[Any]]) -> Any:
-        if permit.stale:
-            await permit.renew(current_step().name)
-        permit.begin()
+    async def _start_renewed(self, permit: Permit, start: Callable[[], Awaitable[Any]]) -> Any:
+        await permit.begin_after_wait(current_step().name)
         return await start()
 
     def _start(

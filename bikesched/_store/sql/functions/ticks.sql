@@ -78,7 +78,7 @@ BEGIN
             job_id = plan.job, last_job_id = coalesce(plan.job, r.last_job_id),
             last_due_at = coalesce(plan.run_for, r.last_due_at), count = r.count + (plan.job IS NOT NULL)::integer,
             error = CASE WHEN r.requested_at IS NOT NULL THEN r.error END
-        FROM plan WHERE r.ctid = ANY (ARRAY[plan.location])
+        FROM plan WHERE r.ctid = plan.location
         RETURNING r.*, json_build_object('number', r.count, 'due_at', bikesched_utc(r.last_due_at),
                                          'previous_due_at', bikesched_utc(plan.previous))::text AS occurrence
     )
