@@ -21,6 +21,10 @@ def sort_key(second, number):
     return bytes(4) + (second * 10**6).to_bytes(8) + number.to_bytes(16)
 
 
+def has_gap(node):
+    return any(lane.gap for lane in node_of(node).worker.dispatcher.lanes._lanes.values())
+
+
 class Model:
     """One node's lanes, before a database whose notifications and answers come late."""
 
@@ -91,9 +95,24 @@ async def test_jobs_that_come_one_by_one_behind_a_locked_one_read_no_dead_entrie
         await producer.schedule_many("job", range(2000))
         await db.execute("DELETE FROM bikesched_jobs WHERE id <> $1", first.id)
         await node.start()
-        await until(lambda: any(lane.gap for lane in node_of(node).worker.dispatcher.lanes._lanes.values()))
-        before = await index_reads(dsn, "public")
+        await until(lambda: has_gap(node))
+        before = await index_reads(dsn, "public", "bikesched_jobs_claimable")
         for _ in range(10):
             await (await producer.schedule("job")).result(20)
-        assert await index_reads(dsn, "public") - before < 10_000
+        assert await index_reads(dsn, "public", "bikesched_jobs_claimable") - before < 2000
+    await first.result(20)
+
+
+async def test_a_locked_job_before_a_gap_does_not_take_the_only_slot_from_those_behind_it(make_node, producer, dsn):
+    node = make_node(slots=1, poll_interval=3600)
+
+    @node.handler("job")
+    async def nothing(job):
+        pass
+
+    async with locking(dsn, first := await producer.schedule("job")):
+        await node.start()
+        for _ in range(2):
+            await until(lambda: has_gap(node))
+            await (await producer.schedule("job")).result(20)
     await first.result(20)

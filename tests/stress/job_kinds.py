@@ -13,7 +13,7 @@ ROUND = 2000  # jobs that are scheduled at once
 UNREACHED = Rate(100_000, per=1)
 END_BACKENDS = """SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
                   WHERE datname = current_database() AND usename = current_user AND application_name ^@ 'bikesched'"""
-READS = "SELECT sum(idx_tup_read)::bigint FROM pg_stat_user_indexes WHERE schemaname = $1"
+READS = "SELECT sum(idx_tup_read)::bigint FROM pg_stat_user_indexes WHERE schemaname = $1 AND indexrelname ^@ $2"
 
 
 async def _all_of(handles):
@@ -118,11 +118,11 @@ async def reads_per_job(dsn, schema, kind, count, after=0):
         return (await index_reads(dsn, schema) - before) / count
 
 
-async def index_reads(dsn, schema):
+async def index_reads(dsn, schema, index=""):
     """A backend may keep its counts to itself until it exits, so this ends the node's, all but the listening one."""
     connection = await parse_dsn(dsn).connect()
     try:
         await connection.execute(END_BACKENDS)
-        return await connection.fetchval(READS, schema)
+        return await connection.fetchval(READS, schema, index)
     finally:
         await connection.close()

@@ -348,10 +348,10 @@ async def test_after_a_step_back_under_an_old_snapshot_claims_skip_the_jobs_that
         return node
 
     async def reads_of_one_by_one(node):
-        before = await index_reads(dsn, "public")
+        before = await index_reads(dsn, "public", "bikesched_jobs_claimable")
         for _ in range(10):
             await (await node.schedule("job")).result(20)
-        return await index_reads(dsn, "public") - before
+        return await index_reads(dsn, "public", "bikesched_jobs_claimable") - before
 
     await Bikesched(dsn).migrate()
     async with open_snapshot(dsn):

@@ -76,7 +76,8 @@ class Request:
     rooms: dict[str, int] = field(default_factory=dict)  # the slots reserved for each name that has a `slots` limit
     worker_rooms: dict[str, int] = field(default_factory=dict)  # likewise the threads or processes, see `WorkerRoom`
     gaps: dict[int, Gap] = field(default_factory=dict)  # by the lanes' positions
-    announced: dict[str, tuple[bytes, bytes]] = field(default_factory=dict)  # each lane's first and last new sort key
+    announced: dict[str, bytes] = field(default_factory=dict)  # the earliest cursor announced for each lane
+    ranges: dict[str, tuple[bytes, bytes]] = field(default_factory=dict)  # instead, where the last sort key is known
     revisit: bool = False  # it asks only for one locked job that its lane's cursor has passed
     holds_outdated: bool = False  # a limit or a pause may have lifted
 
@@ -134,8 +135,11 @@ class Lanes:
         if lane.times_locked:
             lane.held_until = 0
         for request in self._requests:
-            earlier = request.announced.get(lane.key)
-            request.announced[lane.key] = (min(earlier[0], first), max(earlier[1], last)) if earlier else (first, last)
+            if last is PAST_ALL:
+                request.announced[lane.key] = min(request.announced.get(lane.key, PAST_ALL), first)
+            else:
+                lowest, highest = request.ranges.get(lane.key, (first, last))
+                request.ranges[lane.key] = min(lowest, first), max(highest, last)
 
     def expect_successor(self, ended: Lane, claimed_from: bytes) -> bool:
         """A job of that lane has ended, and the next job of its group is likely to have the same priority.
@@ -223,8 +227,8 @@ class Lanes:
         for n, (lane, cursor, hold) in enumerate(zip(request.lanes, cursors, answer.holds, strict=False)):
             if self._lanes.get(lane.key) is not lane:  # the other claim in flight found it empty
                 continue
-            announced = request.announced.get(lane.key)
-            if hold is None and announced is None and request.found_locked(n, cursor, served):
+            announced = lane.key in request.announced or lane.key in request.ranges
+            if hold is None and not announced and request.found_locked(n, cursor, served):
                 lane.held_until = now + grown(FIRST_PAUSE, 2, lane.times_locked, LONGEST_PAUSE)
                 lane.times_locked += 1
             else:
@@ -233,8 +237,10 @@ class Lanes:
             lane.plenty, lane.asked = cursor is not None and n in served, False
             lane.drained = cursor is None and not filled
             lane.cursor, lane.gap = cursor or PAST_ALL, gaps.get(n)
-            if announced:
-                lane.include(*announced)
+            if lane.key in request.ranges:
+                lane.include(*request.ranges[lane.key])
+            if lane.key in request.announced:
+                lane.include(request.announced[lane.key], PAST_ALL)
             if request.fair and not (lane.limits.fair or answer.has_turns or announced):
                 lane.fair = False
             if lane.passed.revisit_at and (cursor is None or lane.fair or lane.passed.too_many_are_due(now)):

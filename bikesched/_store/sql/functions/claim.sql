@@ -56,18 +56,25 @@ BEGIN
             counts := bikesched_claim_counts(
                 wanted, lanes, old_cursors, last_keys, cutoff, name_limits, kind_limits, lane_holds);
         END IF;
-        SELECT array_agg(job.ctid), sum(job.size) INTO chosen, bytes
-        FROM (SELECT unnest(lanes), unnest(old_cursors), unnest(last_keys), unnest(counts))
-            AS requested (lane, cursor, last, count)
-        CROSS JOIN LATERAL (
-            SELECT j.ctid, octet_length(j.payload) AS size FROM bikesched_jobs j
-            WHERE j.lane = requested.lane
-              AND bikesched_sort_key(j.priority, j.run_at, j.id) BETWEEN requested.cursor AND least(requested.last, cutoff)
-              AND (j.start_by IS NULL OR j.start_by > moment)
-              AND (largest IS NULL OR octet_length(j.payload) <= largest)
-            ORDER BY bikesched_sort_key(j.priority, j.run_at, j.id) LIMIT requested.count FOR NO KEY UPDATE SKIP LOCKED
-        ) job
-        WHERE requested.count > 0;
+        FOR try IN 1 .. 2 LOOP
+            SELECT array_agg(job.ctid), sum(job.size) INTO chosen, bytes
+            FROM (SELECT unnest(lanes), unnest(old_cursors), unnest(last_keys), unnest(counts))
+                AS requested (lane, cursor, last, count)
+            CROSS JOIN LATERAL (
+                SELECT j.ctid, octet_length(j.payload) AS size FROM bikesched_jobs j
+                WHERE j.lane = requested.lane
+                  AND bikesched_sort_key(j.priority, j.run_at, j.id)
+                      BETWEEN requested.cursor AND least(requested.last, cutoff)
+                  AND (j.start_by IS NULL OR j.start_by > moment)
+                  AND (largest IS NULL OR octet_length(j.payload) <= largest)
+                ORDER BY bikesched_sort_key(j.priority, j.run_at, j.id)
+                LIMIT requested.count FOR NO KEY UPDATE SKIP LOCKED
+            ) job
+            WHERE requested.count > 0;
+            EXIT WHEN last_keys IS NULL OR try = 2;
+            counts := bikesched_counts_past_gaps(lanes, last_keys, counts, chosen);
+            EXIT WHEN counts IS NULL;
+        END LOOP;
     END IF;
 
     IF bytes > bikesched_batch_bytes() THEN
@@ -160,4 +167,23 @@ BEGIN
         )
         SELECT count(*) - 1 FROM (SELECT n FROM best UNION ALL SELECT generate_series(1, cardinality(lanes))) counted
         GROUP BY n ORDER BY n);
+END $$;
+
+-- A lane with a gap is named twice: for the jobs before it, and for those behind it. If some of the former were locked,
+-- this returns new counts, which give their share to the latter. Otherwise NULL.
+CREATE OR REPLACE FUNCTION bikesched_counts_past_gaps(lanes text[], last_keys bytea[], counts integer[], chosen tid[])
+RETURNS integer[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (
+        WITH part AS (
+            SELECT requested.*, CASE WHEN requested.last IS NOT NULL AND requested.count > 0 THEN requested.count - (
+                SELECT count(*) FROM (
+                    SELECT j.lane, j.priority, j.run_at, j.id FROM bikesched_jobs j WHERE j.ctid = ANY (chosen) OFFSET 0) j
+                WHERE j.lane = requested.lane AND bikesched_sort_key(j.priority, j.run_at, j.id) <= requested.last
+            ) ELSE 0 END AS unused
+            FROM unnest(lanes, last_keys, counts) WITH ORDINALITY AS requested (lane, last, count, n)
+        )
+        SELECT array_agg(count + CASE WHEN last IS NULL THEN passed_on ELSE -unused END ORDER BY n)
+        FROM (SELECT *, sum(unused) OVER (PARTITION BY lane) AS passed_on FROM part) part
+        HAVING sum(unused) > 0);
 END $$;
