@@ -131,7 +131,8 @@ class Pool:
             explained = _explain(error, session)
             if isinstance(explained, DatabaseUnavailable) and not is_passing(error):
                 session.connection.terminate()
-                self.drop_idle()  # what broke one has probably broken them all
+                if not _ended_alone(error):
+                    self.drop_idle()  # what broke one has probably broken them all
             connection, answered = session.connection, isinstance(error, asyncpg.PostgresError)
             if connection.is_closed() or (answered and not connection.is_in_transaction()):
                 release(connection)
@@ -226,6 +227,16 @@ def is_passing(error: BaseException) -> bool:
     )  # an upgrade has just replaced a function that the statement uses
     # 40 is a deadlock, and 57014 is statement_timeout.
     return replaced or state.startswith(("40", "57014", _LOCK_TIMEOUT, _CLOCK_UNCHECKED))
+
+
+def _ended_alone(error: BaseException) -> bool:
+    """Whether the server ended the connection between two statements, as for idling in a transaction.
+
+    The end of any other would have been noticed in the same way, and a new one must compile and plan everything again.
+    """
+    if isinstance(error, asyncpg.InterfaceError):
+        return str(error) == "connection is closed"
+    return isinstance(error.__cause__ or error, asyncpg.IdleInTransactionSessionTimeoutError)
 
 
 def _explain(error: BaseException, session: Session) -> BaseException:

@@ -1,6 +1,7 @@
 """A node has few connections, shares them fairly, and gives back those that it does not use."""
 
 import asyncio
+import time
 from contextlib import asynccontextmanager
 
 import pytest
@@ -122,3 +123,21 @@ async def test_idle_connections_are_given_back(make_node, db, monkeypatch, work,
         async with slow_statements(node_of(node).database.for_callers):
             await until(lambda: db.fetchval(f"SELECT cardinality(({BACKENDS})) > {kept}"))
         await until(lambda: db.fetchval(f"SELECT cardinality(({BACKENDS})) = {kept}"))
+
+
+@pytest.mark.parametrize("noticed", [True, False])
+async def test_a_connection_that_idled_in_a_transaction_takes_no_other_with_it(make_node, proxy, noticed):
+    await (node := make_node(proxy.dsn, work=False)).start()
+    pool = node_of(node).database.for_engine
+
+    async def backend(session):
+        return await session.connection.fetchval("SELECT pg_backend_pid() FROM pg_sleep(0.1)")
+
+    async def idle_once(session):
+        if not session.resent:
+            await session.connection.execute("BEGIN; SET LOCAL idle_in_transaction_session_timeout = 1")
+            await until(session.connection.is_closed) if noticed else time.sleep(0.2)
+        return await backend(session)
+
+    backends = await asyncio.gather(pool.run(backend), pool.run(backend), pool.run(backend))
+    assert await pool.run(idle_once) in backends
