@@ -129,9 +129,11 @@ class Worker(Service):
         await self.heartbeat.start()
         if limits := declarations():
             await self._pool.run(lambda session: declare_limits(session, self._node_id, limits), deadline)
-        await self.recurrences.declare(deadline, DECLARE_TIMEOUT)
-        await self._poll(deadline)
-        self.wake()
+        self._due.clear()  # what follows does all that it has been woken for so far
+        await self._declare_handlers(deadline)
+        if not await self.recurrences.declare(deadline, DECLARE_TIMEOUT):
+            self.wake(DECLARE_TIMEOUT)
+        self.wake(await self._poll(deadline))
         self.timers.wake()
         self.recurrences.wake()
         self.recovery.wake()
@@ -236,12 +238,10 @@ class Worker(Service):
     async def work(self) -> float:
         await self._declare_handlers()
         await self._declare_recurrences()
-        reads = await self._poll()
-        rest = reads / READS_PER_SECOND if self._listener.receiving else 0
-        return max(poll_interval(self._settings, self._listener), rest)
+        return await self._poll()
 
-    async def _poll(self, deadline: float = FOREVER) -> int:
-        """Returns how many index entries it read."""
+    async def _poll(self, deadline: float = FOREVER) -> float:
+        """Returns the seconds until the next routine poll."""
         dispatcher, recurrences = self.dispatcher, self.recurrences
         await self._busy_callers.before_poll()
         running = dict(dispatcher.runs)
@@ -262,7 +262,8 @@ class Worker(Service):
         if found["next_tick"] is not None:
             recurrences.wake(found["next_tick"])
         self.wake(self._busy_callers.next_poll(found))
-        return found["reads"]
+        rest = found["reads"] / READS_PER_SECOND if self._listener.receiving else 0
+        return max(poll_interval(self._settings, self._listener), rest)
 
     def _on_beat(self, answer: HeartbeatAnswer, at: float) -> None:
         self.stuck.sample_dispatch()

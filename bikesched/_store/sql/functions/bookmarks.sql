@@ -15,6 +15,9 @@ RETURN coalesce(pg_stat_get_xact_tuples_returned(to_regclass(index)), 0);
 -- Whether some snapshot keeps the dead rows of the last hundred transactions, or of the last ten and for over a second.
 CREATE OR REPLACE FUNCTION bikesched_vacuum_is_held_back() RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
+    IF age(pg_snapshot_xmin(pg_current_snapshot())::xid) > 100 THEN
+        RETURN true;  -- an old transaction has written, which saves reading the state of every backend
+    END IF;
     RETURN EXISTS (
         SELECT FROM pg_stat_get_activity(NULL) a
         WHERE greatest(age(a.backend_xmin), age(a.backend_xid))
