@@ -15,7 +15,7 @@ from tests.support.waiting import until
 from tests.upgrade import next_release
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload([__name__])
+processes.set_forkserver_preload([__name__, "anyio._backends._asyncio"])  # anyio imports it only at first use
 
 
 class Node:

@@ -164,6 +164,9 @@ class SteppingPostgres(Postgres):
 
     libfaketime gives it a file's modification time, plus the time since it started. An offset written in the file would
     crash it: PostgreSQL reads the clock in signal handlers, where opening a file is not safe.
+
+    A backend that waits goes by the real time for its timeouts. So `lock_timeout` does not fire while the clock is
+    ahead, and `idle_in_transaction_session_timeout` may fire early while it is behind.
     """
 
     def __init__(self, password):
