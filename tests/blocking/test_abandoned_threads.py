@@ -148,6 +148,7 @@ async def test_a_stopped_node_frees_the_places_of_each_thread_when_that_one_ends
         assert [(each.key, each.running) for each in await second.admin.limits(name=ONE) if each.running] == [
             ("long", 1)
         ]
+        assert began.count("long") == 1
         await long.cancel(compensate=False)
         await reaches(long, "cancelled")
 
