@@ -148,3 +148,16 @@ async def test_no_wake_up_is_lost_in_a_thousand_races(node, db):
     handles = await node.schedule_many(declare(node, handler), range(1000))
     assert await asyncio.gather(*(handle.result(90) for handle in handles)) == list(range(1000))
     await asyncio.gather(*publishers)
+
+
+async def test_every_event_of_a_large_batch_wakes_its_job(node):
+    @node.handler("job")
+    async def handler(job):
+        return await job.wait_for_event("wait", "e", job.payload)
+
+    keys = range(150)  # more than a few entries of the inbox hold
+    handles = await node.schedule_many("job", keys)
+    for handle in handles:
+        await reaches(handle, "waiting")
+    await asyncio.gather(*(node.publish("e", key, -key) for key in keys))
+    assert [await handle.result(PATIENCE) for handle in handles] == [-key for key in keys]

@@ -1,6 +1,8 @@
 """The hot path reads few rows, through the intended indexes, with plans that were made while the table was tiny."""
 
+import json
 from typing import NamedTuple
+from uuid import uuid4
 
 import pytest
 
@@ -111,3 +113,14 @@ async def test_the_measurement_notices_a_missing_index(db, call):
     index = call.indexes[0]
     await db.execute(f"ALTER TABLE bikesched_jobs DROP CONSTRAINT IF EXISTS {index}; DROP INDEX IF EXISTS {index}")
     assert sum((await rows_read_after_growth(db, call)).values()) >= MANY
+
+
+async def test_the_wal_of_a_claim_leaves_out_the_payload(db):
+    payloads = [json.dumps("x" * 1000)] * FEW
+    insert = "SELECT bikesched_insert_jobs(true, false, NULL, $1, $2, ARRAY[$3], '{default}', '{0}')"
+    for name in ("n" * length for length in range(1, 9)):  # each pads the row differently
+        await db.execute(insert, [uuid4() for _ in payloads], payloads, name)
+        [explained] = json.loads(await db.fetchval(f"EXPLAIN (ANALYZE, WAL, FORMAT JSON) {claim(name).query}"))
+        assert await db.fetchval("SELECT count(node_id) FROM bikesched_jobs WHERE name = $1", name) == FEW
+        whole_pages = 8192 * explained["Plan"]["WAL FPI"]  # after a checkpoint
+        assert explained["Plan"]["WAL Bytes"] - whole_pages < 800 * FEW, name
