@@ -133,7 +133,7 @@ class Heartbeat:
         interval, database = self._settings.node_timeout / BEATS_PER_TIMEOUT, self._context.database
         longest_pause = min(interval, LONGEST_PAUSE) / 2
         with Retries(database.for_engine.failing, "send a heartbeat", longest_pause / 4, longest_pause) as retries:
-            while True:
+            while not self._stop.done():
                 if (stall := self._stalls.stall) is not None:
                     await self._report_stall(pool, stall)
                     await asyncio.sleep(longest_pause)
@@ -159,7 +159,9 @@ class Heartbeat:
     async def _pause(self, seconds: float) -> None:
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.wrap_future(self._hurry), seconds)
+                # On Python 3.11, wait_for() swallows a cancellation that comes just as its future is resolved.
+                async with asyncio.timeout(seconds):
+                    await asyncio.wrap_future(self._hurry)
         finally:
             self._hurry = concurrent.futures.Future()
 

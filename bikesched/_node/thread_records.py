@@ -6,6 +6,7 @@ import asyncio
 import atexit
 import logging
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from weakref import WeakKeyDictionary
 
@@ -81,7 +82,7 @@ class ThreadRecords:
                 logger.debug("a stopped node cannot keep the places of its threads: %s", error_text(error))
             await pause()
         try:
-            await pool.run(lambda session: leave(session, self._node_id), 0)
+            await pool.run(lambda session: leave(session, self._node_id), time.monotonic() + EXIT_TIMEOUT)
         except Exception as error:
             logger.debug("others take a stopped node's jobs after node_timeout: %s", error_text(error))
 
