@@ -101,6 +101,26 @@ async def test_bookmarks_go_when_the_snapshot_does(dsn, make_node, db):
     await until(lambda: db.fetchval(f"SELECT ({BOOKMARKS}) = 0"))
 
 
+async def test_a_locked_inbox_entry_is_kept_and_does_not_hold_back_the_bookmark(snapshot, dsn, db):
+    async def reads_to_process(count):
+        await db.execute(
+            "SELECT bikesched_add_to_inbox('job', NULL, ARRAY(SELECT gen_random_uuid() FROM generate_series(1, $1)))",
+            count,
+        )
+        async with db.transaction():
+            before = await db.fetchval("SELECT bikesched_index_reads('bikesched_inbox_pkey')")
+            await db.execute("SELECT bikesched_process_inbox(), bikesched_poll('{}')")
+            return await db.fetchval("SELECT bikesched_index_reads('bikesched_inbox_pkey')") - before
+
+    await db.execute("SELECT bikesched_add_to_inbox('job', NULL, ARRAY[gen_random_uuid()])")
+    await grow_old(db)
+    async with holding(dsn, "SELECT FROM bikesched_inbox FOR UPDATE"):
+        reads = [await reads_to_process(count) for count in (500, 1, 1, 1)]
+    assert reads[-1] < 30
+    await reads_to_process(1)
+    assert await db.fetchval("SELECT count(*) FROM bikesched_inbox") == 0
+
+
 async def test_a_tick_reads_none_of_the_versions_that_earlier_ticks_have_left(snapshot, producer, db):
     async def tick():
         """Returns the entries that it has read from the indexes of the recurrences."""

@@ -4,20 +4,28 @@
 -- The oldest entries of the inbox.
 CREATE OR REPLACE FUNCTION bikesched_next_inbox_entries(batch integer) RETURNS tid[] LANGUAGE plpgsql AS $$
 DECLARE
+    most_named CONSTANT integer := 16;
     seen pg_snapshot := pg_current_snapshot();
     saved bikesched_bookmarks := bikesched_bookmark('inbox');
     reads bigint := bikesched_index_reads('bikesched_inbox_pkey');
     entries tid[];
-    oldest xid8;
+    added_in xid8[];
+    resume_at xid8;
 BEGIN
-    SELECT coalesce(array_agg(ctid), '{}'), (array_agg(changed_in))[1] INTO entries, oldest FROM (
+    SELECT coalesce(array_agg(ctid), '{}'), array_agg(changed_in) INTO entries, added_in FROM (
         SELECT i.* FROM bikesched_unseen(saved) u CROSS JOIN LATERAL (
             SELECT i.ctid, i.changed_in FROM bikesched_inbox i WHERE i.changed_in BETWEEN u.low AND u.high
             ORDER BY i.changed_in, i.id LIMIT batch) i
         LIMIT batch) entry;
     -- Every scan passes the deleted entries of the batch before, which are about as many again.
     IF bikesched_is_wasteful(bikesched_index_reads('bikesched_inbox_pkey') - reads, 2 * cardinality(entries)) THEN
-        PERFORM bikesched_save_bookmark(saved, seen, oldest);
+        IF cardinality(entries) = batch THEN  -- what the scan did not reach is still to be read
+            resume_at := greatest(added_in[batch], saved.unseen_from);
+            added_in := added_in || ARRAY(SELECT xid FROM unnest(saved.unseen) xid WHERE xid > added_in[batch]);
+        END IF;
+        -- The first entries may be locked for long. Naming their transactions lets the bookmark move on past them.
+        added_in := ARRAY(SELECT DISTINCT unnest(added_in) ORDER BY 1 LIMIT most_named + 1);
+        PERFORM bikesched_save_bookmark(saved, seen, least(resume_at, added_in[most_named + 1]), again => added_in);
     END IF;
     RETURN entries;
 END $$;

@@ -53,10 +53,10 @@ CREATE OR REPLACE FUNCTION bikesched_is_wasteful(reads bigint, live integer) RET
 IMMUTABLE RETURN reads > live + 12;
 
 -- Replaces a bookmark. `seen` is a snapshot from before the scan. With `resume_at`, the next scan also reads the rows
--- of that transaction and all later ones. Each version is a new row, because a lookup would walk over all the dead
--- versions of a row that is updated, whereas the newest row is the last in the index.
+-- of that transaction and all later ones, and those of the transactions in `again`. Each version is a new row, because
+-- a lookup would walk over all the dead versions of a row that is updated, whereas the newest row is the last in the index.
 CREATE OR REPLACE FUNCTION bikesched_save_bookmark(
-    saved bikesched_bookmarks, seen pg_snapshot, resume_at xid8 = NULL, always boolean = false
+    saved bikesched_bookmarks, seen pg_snapshot, resume_at xid8 = NULL, always boolean = false, again xid8[] = NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF saved.version IS NOT NULL THEN
@@ -70,7 +70,8 @@ BEGIN
             subject, server_started_at, unseen_from, unseen, job_ids, due_at, created_at, job_id, position)
         VALUES (saved.subject, pg_postmaster_start_time(), resume_at,
                 -- This transaction may change more rows after the scan.
-                ARRAY(SELECT xid FROM (SELECT pg_snapshot_xip(seen) UNION SELECT pg_current_xact_id()) AS open (xid)
+                ARRAY(SELECT xid FROM (SELECT pg_snapshot_xip(seen) UNION SELECT pg_current_xact_id()
+                                       UNION SELECT unnest(again)) AS open (xid)
                       WHERE xid < resume_at ORDER BY xid),
                 saved.job_ids, saved.due_at, saved.created_at, saved.job_id, saved.position);
     END IF;
