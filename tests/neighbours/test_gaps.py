@@ -6,8 +6,9 @@ import pytest
 
 from bikesched._model.limits import NO_LIMITS
 from bikesched._node.dispatch.lanes import Lanes
+from bikesched._node.dispatch.passed_jobs import PassedJobs
 from bikesched._store.dispatch import Answer
-from bikesched._store.lanes import PAST_ALL, LaneKey
+from bikesched._store.lanes import PAST_ALL, LaneKey, due_time
 from tests.neighbours.locking import locking
 from tests.stress.job_kinds import index_reads
 from tests.support.databases import dsn_with
@@ -58,7 +59,7 @@ class Model:
         found = sorted((key, each[0]) for each in ranges for key in within(*each) if key <= claim.cutoff)[:3]
         for key, lane in found:
             self.jobs[lane].remove(key)
-        jobs = [{"lane": claim.lanes.index(lane) + 1} for _, lane in found]
+        jobs = [{"lane": claim.lanes.index(lane) + 1, "created_at": 0} for _, lane in found]
         cursors = [min(within(*each), default=None) for each in ranges]
         self.answers.append((request, Answer(jobs, cursors, [None] * len(ranges))))
         self.gaps_skipped += len(request.gaps)
@@ -79,6 +80,12 @@ def test_no_job_is_left_in_a_gap(seed):
             model.answer()
         assert model.jobs == {lane: [] for lane in LANES}
     assert model.gaps_skipped > 20
+
+
+def test_a_locked_job_is_passed_at_once_only_if_its_lane_has_moved_on():
+    key = sort_key(1000, 1)
+    assert PassedJobs().next_cursor(key, key, 0, [due_time(key) + 0.1]) == key
+    assert PassedJobs().next_cursor(key, key, 0, [due_time(key) + 1]) > key
 
 
 async def test_jobs_that_come_one_by_one_behind_a_locked_one_read_no_dead_entries(

@@ -247,7 +247,8 @@ class Lanes:
                 self._expect_jobs(lane, *lane.passed.forget_all())
             elif (n in served or (lane.times_locked and not lane.gap)) and not request.fair and lane.cursor == cursor:
                 # With only locked jobs left, passing them finds the gap behind them.
-                lane.cursor = lane.passed.next_cursor(request.cursors[n], cursor, now)
+                created = (job["created_at"] for job in answer.jobs if job["lane"] == n + 1)
+                lane.cursor = lane.passed.next_cursor(request.cursors[n], cursor, now, created)
             if lane.cursor is PAST_ALL:
                 del self._lanes[lane.key]
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from bikesched._store.lanes import PAST_ALL
+from collections.abc import Iterable
+
+from bikesched._store.lanes import PAST_ALL, due_time
 
 PASS_AFTER = 0.2  # seconds until a cursor passes a locked job; other claims lock jobs for less
 REVISIT_AFTER = 1.0  # seconds between tries at that job
@@ -15,8 +17,12 @@ class PassedJobs:
         self._stuck_at = PAST_ALL  # the sort key of a locked job that claims have had to skip, and since when
         self._stuck_since = 0.0
 
-    def next_cursor(self, old: bytes, new: bytes, now: float) -> bytes:
-        """The next claim's cursor. The last one began at `old`, and the first job that it left is at `new`."""
+    def next_cursor(self, old: bytes, new: bytes, now: float, created: Iterable[float]) -> bytes:
+        """The next claim's cursor. The last one began at `old`, and the first job that it left is at `new`.
+
+        `created` has the creation times of the jobs that it took. If they are much later than that job's due time, many
+        others may have run in between, so the job is passed without waiting.
+        """
         if new in self.revisit_at:
             return new + b"\0"
         if new != old:
@@ -25,7 +31,7 @@ class PassedJobs:
             return new
         if new != self._stuck_at:
             self._stuck_at, self._stuck_since = new, now
-        if now - self._stuck_since < PASS_AFTER:
+        if now - self._stuck_since < PASS_AFTER and max(created, default=0) < due_time(new) + PASS_AFTER:
             return new
         self.revisit_later(new, now)
         return new + b"\0"

@@ -174,6 +174,9 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_counts_past_gaps(lanes text[], last_keys bytea[], counts integer[], chosen tid[])
 RETURNS integer[] LANGUAGE plpgsql AS $$
 BEGIN
+    IF cardinality(chosen) = (SELECT sum(count) FROM unnest(counts) count) THEN
+        RETURN NULL;
+    END IF;
     RETURN (
         WITH part AS (
             SELECT requested.*, CASE WHEN requested.last IS NOT NULL AND requested.count > 0 THEN requested.count - (
