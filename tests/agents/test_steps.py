@@ -14,7 +14,7 @@ from pydantic_ai import (
     ToolDefinition,
     ToolsetTool,
 )
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapperCapability
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import CombinedToolset, DynamicToolset
 from pydantic_core import SchemaValidator, core_schema
@@ -158,25 +158,58 @@ async def test_a_toolset_that_cannot_be_recorded_is_refused_unless_it_is_wrapped
     assert (await agent.run("go")).output == "go paid"
 
 
-async def test_a_toolset_that_a_capability_adds_under_an_id_is_recorded(node):
+@pytest.mark.parametrize(
+    ("how", "runs", "refusal"),
+    [
+        ({"id": "payments"}, 1, None),
+        ({"id": "payments", "outermost": True, "hook": "get_toolset"}, 1, None),
+        ({"durable": False}, 2, None),
+        ({}, 0, "an id of its own"),
+        ({"prefix": "shop"}, 0, "an id of its own"),
+        ({"dynamic": True}, 0, "an id of its own"),
+        ({"id": "payments", "outermost": True}, 0, "return it from get_toolset"),
+        ({"id": "payments", "nested": True}, 0, "directly in the agent's capabilities"),
+        ({"id": "payments", "nested": True, "hook": "get_toolset"}, 0, "Give the agent"),
+        ({"id": "payments", "nested": True, "hook": "constructor"}, 1, None),
+    ],
+    ids=str,
+)
+async def test_a_toolset_that_a_capability_adds_is_recorded_or_refused(node, how, runs, refusal):
     calls = []
 
     async def pay() -> str:
         calls.append("pay")
         return "paid"
 
-    class Paying(AbstractCapability):
-        def get_wrapper_toolset(self, toolset):
-            return CombinedToolset([toolset, FunctionToolset([pay], id="payments")])
+    tools = FunctionToolset([Tool(pay, durable=how.get("durable"))], id=how.get("id"))
+    added = DynamicToolset(lambda ctx: tools) if "dynamic" in how else tools
+    added = added.prefixed(how["prefix"]) if "prefix" in how else added
 
-    agent = durable_agent(Script([call("pay")]), capabilities=[Paying()])
+    class Paying(AbstractCapability):
+        def get_ordering(self):
+            return CapabilityOrdering(position="outermost" if "outermost" in how else None)
+
+        def get_toolset(self):
+            return added if how.get("hook") == "get_toolset" else None
+
+        def get_wrapper_toolset(self, toolset):
+            return None if "hook" in how else CombinedToolset([toolset, added])
+
+    durability = WrapperCapability(BikeschedDurability()) if "nested" in how else BikeschedDurability()
+    model = Script([call("shop_pay" if "prefix" in how else "pay")])
+    own = [added] if how.get("hook") == "constructor" else []
+    agent = Agent(model, name="bot", toolsets=own, capabilities=[Paying(), durability])
 
     async def pays(job):
         await agent.run("go")
         await job.sleep("replay", 0.3)
 
-    await result_of(node, pays)
-    assert calls == ["pay"]
+    if refusal is None:
+        await result_of(node, pays)
+    else:
+        assert refusal in (await error_of(await start(node, pays))).message
+    assert len(calls) == runs
+    assert (await agent.run("go")).output == "go paid"
 
 
 async def test_run_ids_survive_a_replay_and_differ_after_a_restart(node):

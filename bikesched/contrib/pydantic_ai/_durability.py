@@ -8,8 +8,14 @@ from typing import Any
 
 from pydantic_ai import AbstractToolset, AgentRunResult, AgentStreamEvent, RunContext, ToolCallPart, ToolDefinition
 from pydantic_ai import durable_exec as durable
-from pydantic_ai.agent import EventStreamHandler
-from pydantic_ai.capabilities import ValidatedToolArgs, WrapRunHandler, WrapToolExecuteHandler
+from pydantic_ai.agent import AbstractAgent, EventStreamHandler
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CombinedCapability,
+    ValidatedToolArgs,
+    WrapRunHandler,
+    WrapToolExecuteHandler,
+)
 from pydantic_ai.messages import PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT
@@ -23,7 +29,12 @@ from bikesched.contrib.pydantic_ai._errors import spend_no_attempt_if_hopeless
 from bikesched.contrib.pydantic_ai._external_events import Waiter
 from bikesched.contrib.pydantic_ai._names import AgentRun, agent_runs
 from bikesched.contrib.pydantic_ai._steps import StepBackend, step_options, tool_call_id
-from bikesched.contrib.pydantic_ai._toolsets import refusing_if_unrecorded
+from bikesched.contrib.pydantic_ai._toolsets import (
+    FOR_AGENTS_OWN,
+    AddedToolsetGuard,
+    refuse_unguarded,
+    refusing_unrecorded,
+)
 
 _agent_run: ContextVar[AgentRun] = ContextVar("bikesched.agent_run")
 
@@ -81,9 +92,15 @@ class BikeschedDurability(durable.BaseDurabilityCapability[AgentDepsT]):
     def get_durable_operation_backend(self) -> StepBackend:
         return StepBackend(self.name, self._model_steps, self._tool_steps, self._records_events)
 
+    def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
+        bound = super().for_agent(agent)
+        if not any(capability is self for capability in agent.root_capability.capabilities):
+            return bound  # the capability that holds this one cannot be both innermost and outermost
+        return CombinedCapability([AddedToolsetGuard(self), bound])
+
     def get_wrapper_toolset(self, toolset: AbstractToolset[AgentDepsT]) -> AbstractToolset[AgentDepsT] | None:
         wrapped = super().get_wrapper_toolset(toolset)
-        return (wrapped or toolset).visit_and_replace(refusing_if_unrecorded) if self.in_durable_context else wrapped
+        return refusing_unrecorded(wrapped or toolset, FOR_AGENTS_OWN) if self.in_durable_context else wrapped
 
     def get_default_run_id(self) -> str | None:
         return agent_runs().default_run_id(self.name) if self.in_durable_context else None
@@ -123,6 +140,8 @@ class BikeschedDurability(durable.BaseDurabilityCapability[AgentDepsT]):
         args: ValidatedToolArgs,
         handler: WrapToolExecuteHandler,
     ) -> Any:
+        if self.in_durable_context and ctx.tool_manager is not None and tool_def.durable is not False:
+            refuse_unguarded(ctx.tool_manager.toolset)
         token = tool_call_id.set(call.tool_call_id)
         try:
             return await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, args=args, handler=handler)
