@@ -17,6 +17,7 @@ from bikesched._model.streams import Item, Retracted, Stream, stream_of
 from bikesched._node.node import Node
 from bikesched._run.children import unsuccessful
 from bikesched._run.context import refuse_own_job, running
+from bikesched._run.handle_waits import waiting_for
 from bikesched._run.outcome import permanent
 
 R = TypeVar("R", covariant=True)
@@ -60,7 +61,6 @@ class JobHandle(Generic[R]):
             TimeoutError: It has not ended in time. It goes on regardless.
         """
         seconds, node = optional_seconds(timeout, "timeout"), self._node()
-        refuse_own_job(self.id, "handle.result()", "Call it from outside the job")
         if (run := running.get()) is not None and not run.reported and run.node is node.context:
             raise permanent(
                 UsageError(
@@ -68,8 +68,10 @@ class JobHandle(Generic[R]):
                     "Use job.call(), job.map(), or job.spawn() and the child's result()"
                 )
             )
+        refuse_own_job(self.id, "handle.result()", "Call it from outside the job")
         node.listen()
-        row = await node.results.wait(self.id, seconds)
+        with waiting_for(self.id):
+            row = await node.results.wait(self.id, seconds)
         if row["state"] != "succeeded":
             error, texts = json.loads(row["error"] or "null"), node.context.builder.codecs.texts
             raise unsuccessful(texts, self.id, row["state"], error, row["cancel_reason"])
@@ -91,16 +93,19 @@ class JobHandle(Generic[R]):
             UsageError: The calling code is part of this job.
         """
         refuse_own_job(self.id, "handle.watch()", "Use handle.info()")
-        last = None
-        while True:
-            if (info := await self.info()) != last:
-                yield (last := info)
-            if info.state.ended:
-                return
-            node = self._node()
-            node.listen()
-            with suppress(TimeoutError):
-                await node.results.wait(self.id, WATCH_INTERVAL)
+        yield (info := await self.info())
+        while not info.state.ended:
+            yield (info := await self._changed_from(info))
+
+    async def _changed_from(self, last: JobInfo) -> JobInfo:
+        with waiting_for(self.id):
+            while True:
+                node = self._node()
+                node.listen()
+                with suppress(TimeoutError):
+                    await node.results.wait(self.id, WATCH_INTERVAL)
+                if (info := await self.info()) != last:
+                    return info
 
     def stream(self, stream: Stream[T], *, after: str | None = None) -> AsyncGenerator[Item[T] | Retracted]:
         """Yield the stream's items as they come, until the job has ended, however it ends.

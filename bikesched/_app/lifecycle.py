@@ -13,7 +13,7 @@ from bikesched._base.arguments import flag
 from bikesched._base.errors import UsageError
 from bikesched._base.tasks import spawn
 from bikesched._node.node import Application, Node
-from bikesched._run.context import running, stepping
+from bikesched._run.context import remote_run, running, stepping
 from bikesched._run.workers.crossing import ThisProcess
 
 
@@ -93,6 +93,7 @@ class NodeTask:
         # A handler may start a node, whose tasks must not count as part of that handler's run.
         context = contextvars.copy_context()
         context.run(running.set, None)
+        context.run(remote_run.set, None)
         context.run(stepping.set, None)
         self._task = spawn(self._run(application, config), context)
         self._task.add_done_callback(lambda _: self._started.set())

@@ -12,6 +12,7 @@ from bikesched._base.errors import CursorExpired, InvalidArgument, MissingKey, S
 from bikesched._model.streams import Cursors, Item, Retracted, Stream, StreamInfo
 from bikesched._node.node import Node
 from bikesched._run.context import refuse_own_job
+from bikesched._run.handle_waits import waiting_for
 from bikesched._store.streams import last_items, list_streams
 
 ITEMS_IN_A_TURN = 64  # of the event loop, so that readers who catch up leave time for the node's other work
@@ -38,7 +39,8 @@ class Reader:
         node.listen()
         with node.feeds.following(self._job_id, self._name) as feed:
             while True:
-                page = await node.feeds.page(feed, self._position)
+                with waiting_for(self._job_id):
+                    page = await node.feeds.page(feed, self._position)
                 if self._position > page.last:
                     raise InvalidArgument(f"after is a cursor that stream {self._name!r} has not given out")
                 if self._position < page.expired and (self._start or seen):  # otherwise the reader has nothing yet

@@ -26,6 +26,7 @@ from bikesched._node.services.retention import Retention
 from bikesched._node.services.service import READS_PER_SECOND, Service
 from bikesched._node.services.timers import Timers
 from bikesched._node.stuck import StuckWatch
+from bikesched._node.waiting_slots import WaitingSlots
 from bikesched._run.node_context import NodeContext
 from bikesched._run.renames import literal_digests
 from bikesched._run.run import Run
@@ -103,6 +104,7 @@ class Worker(Service):
         self.matcher = Matcher(pool, self.after_write)
         self.timers = Timers(pool, self.after_write)
         self.stuck = StuckWatch(self.dispatcher, self.matcher, self.timers)
+        self.waiting_slots = WaitingSlots(context, settings.slots, self.dispatcher.runs)
         self.recovery = Recovery(pool, node_id, lease, self.dispatcher, self.after_write)
         self.limit_lines = LimitLines(pool, self.after_write)
         self.retention = Retention(pool, settings)
@@ -267,6 +269,7 @@ class Worker(Service):
 
     def _on_beat(self, answer: HeartbeatAnswer, at: float) -> None:
         self.stuck.sample_dispatch()
+        self.waiting_slots.log_if_new()
         self.recovery.observe(answer.peers, at)
         self.clock_watch.observe(answer.clock, at)
         self.dispatcher.wake()  # in case the lease had lapsed

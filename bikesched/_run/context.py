@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 from uuid import UUID, uuid5
 
 from bikesched._base.errors import InvalidArgument, UsageError
@@ -31,6 +31,24 @@ class RunIdentity(OutputOwner, Protocol):
 
     @property
     def has_no_steps(self) -> bool: ...
+
+
+class RunSummary(NamedTuple):
+    """What code can know of its run wherever it runs, also in a worker process, which has no `Run`."""
+
+    id: UUID
+    name: str
+    attempt: int
+    node_name: str
+    conceals: bool  # whether errors' texts must stay out of the log
+    reported: bool
+    job: object
+
+    @classmethod
+    def of(cls, run: RunIdentity) -> RunSummary:
+        node, name = run.node, run.handler.job.name
+        conceals = node.builder.codecs.texts.conceals
+        return cls(run.id, name, run.claim["attempt"], node.node_name, conceals, run.reported, run.job)
 
 
 class CurrentStep:
@@ -114,6 +132,11 @@ StepWrapper = Callable[[CurrentStep], AbstractContextManager[object]]
 
 running: ContextVar[RunIdentity | None] = ContextVar("bikesched.run", default=None)
 stepping: ContextVar[CurrentStep | None] = ContextVar("bikesched.step", default=None)
+remote_run: ContextVar[RunSummary | None] = ContextVar("bikesched.remote_run", default=None)  # in a worker process
+
+
+def run_summary() -> RunSummary | None:
+    return remote_run.get() if (run := running.get()) is None else RunSummary.of(run)
 
 
 def step_key(job_id: UUID, restarts: int | None, generation: int, name: str) -> str:
@@ -136,7 +159,7 @@ def current_step() -> CurrentStep:
 
 def refuse_own_job(job_id: UUID, call: str, instead: str) -> None:
     """Raise if the calling code is part of that job, for a call that lasts until the job has ended."""
-    if (run := running.get()) is not None and run.id == job_id and not run.reported:
+    if (run := running.get() or remote_run.get()) is not None and run.id == job_id and not run.reported:
         raise permanent(UsageError(f"{call} lasts until the job has ended, so the job itself cannot use it. {instead}"))
 
 
@@ -147,11 +170,11 @@ class LogFilter(logging.Filter):
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
-        run, step = running.get(), stepping.get()
+        run, step = run_summary(), stepping.get()
         fields = record.__dict__
-        fields.setdefault("node", run and run.node.node_name)
+        fields.setdefault("node", run and run.node_name)
         fields.setdefault("job_id", run and str(run.id))
-        fields.setdefault("job_name", run and run.handler.job.name)
-        fields.setdefault("job_attempt", run and run.claim["attempt"])
+        fields.setdefault("job_name", run and run.name)
+        fields.setdefault("job_attempt", run and run.attempt)
         fields.setdefault("step", step and step.name)
         return True

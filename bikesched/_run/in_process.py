@@ -10,12 +10,11 @@ import asyncio
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, cast
 
 from bikesched._base.errors import UsageError
 from bikesched._run.blocking_job import BlockingJob, attribute_of
-from bikesched._run.context import CurrentStep, current_step, running, stepping
+from bikesched._run.context import CurrentStep, RunSummary, current_step, remote_run, running, stepping
 from bikesched._run.job_calls import async_job, call_job
 from bikesched._run.outcome import permanent
 from bikesched._run.workers.hooks import BlockingWrapper, call_wrapped
@@ -28,39 +27,29 @@ def process_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], 
     """On the node: a function for a worker process, which calls `fn(*args)` as the present step."""
     run, step = running.get(), current_step()
     assert run is not None
-    known = {"id": run.id, "name": run.handler.job.name, "attempt": run.claim["attempt"]}
     wrappers = run.node.executor.processes.hooks.wrappers
-    texts = SimpleNamespace(conceals=run.node.builder.codecs.texts.conceals)
-    node = SimpleNamespace(node_name=run.node.node_name, builder=SimpleNamespace(codecs=SimpleNamespace(texts=texts)))
-    return partial(_call, fn, args, wrappers, node, known, (step.name, step.attempt, step.key))
+    summary = RunSummary.of(run)._replace(job=None)
+    return partial(_call, fn, args, wrappers, summary, (step.name, step.attempt, step.key))
 
 
 def call_handler(fn: Callable[[BlockingJob[Any]], object], payload: object) -> object:
     """In the worker process."""
-    job = cast(Any, running.get()).job
-    job._known["payload"] = payload
-    return fn(job)
+    run = remote_run.get()
+    assert run is not None and isinstance(run.job, _RemoteJob)
+    run.job._known["payload"] = payload
+    return fn(run.job)
 
 
 def _call(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     wrappers: Sequence[BlockingWrapper],
-    node: SimpleNamespace,
-    known: dict[str, Any],
+    run: RunSummary,
     step: tuple[str, int, str],
 ) -> Any:
     channel = NodeChannel.current
     on_node = partial(channel.on_node, channel.call)
-    run = SimpleNamespace(  # what `LogFilter`, `current_job`, handles and Django's tasks read
-        id=known["id"],
-        reported=False,
-        node=node,
-        handler=SimpleNamespace(job=SimpleNamespace(name=known["name"])),
-        claim={"attempt": known["attempt"]},
-        job=_RemoteJob(on_node, known),
-    )
-    running.set(cast(Any, run))
+    remote_run.set(run._replace(job=_RemoteJob(on_node, {"id": run.id, "name": run.name, "attempt": run.attempt})))
     stepping.set(cast(CurrentStep, _RemoteStep(on_node, *step)))
     value, error = call_wrapped(wrappers, _to_completion, (fn, args))
     if error is not None:

@@ -43,6 +43,8 @@ class NodeContext:
     tallies: Tallies = field(default_factory=Tallies)
     receivers: Receivers = field(default_factory=Receivers)
     setbacks: dict[UUID, tuple[Retries, asyncio.TimerHandle]] = field(default_factory=dict)  # see unwind/setbacks.py
+    # Which job waits for which, and since when. Any thread writes it, so copy it before reading.
+    handle_waits: dict[object, tuple[UUID, UUID, float]] = field(default_factory=dict)
 
     def failure_handler(self, name: str) -> FailureHandler | None:
         return self.failure_handlers.get(name) or self.failure_handlers.get(None)

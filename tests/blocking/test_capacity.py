@@ -6,6 +6,8 @@ import threading
 import anyio.to_thread
 import pytest
 
+from bikesched import Stream
+from bikesched._node import waiting_slots
 from bikesched._run import worker_waits
 from tests.blocking import work
 from tests.support.nodes import ONCE, QUICK, node_of
@@ -114,3 +116,45 @@ async def test_outcomes_that_are_held_back_are_stored_although_the_next_job_bloc
             await node.job(held[-1]).result(10)
         finally:
             gate.set()
+
+
+ITEMS = Stream("items", int)
+WAYS_TO_WAIT = {
+    "watch": lambda handle: list(handle.watch()),
+    "stream": lambda handle: list(handle.stream(ITEMS)),
+    "result": lambda handle: handle.result(),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_WAIT)
+@pytest.mark.parametrize("in_step", [False, True])
+async def test_threads_that_wait_for_jobs_queued_behind_them_leave_room(make_node, producer, way, in_step):
+    def wait(_):
+        WAYS_TO_WAIT[way]((producer if way == "result" else node).sync.schedule("inner", None))
+
+    async def wait_in_step(job):
+        await job.step("wait", wait, None)
+
+    async with make_node(threads=2) as node:
+        node.handler("inner")(lambda job: None)
+        node.handler("outer", retry=ONCE)(wait_in_step if in_step else wait)
+        await asyncio.gather(*(handle.result(20) for handle in await node.schedule_many("outer", [None] * 3)))
+        capacity = node_of(node).context.executor.threads.capacity
+        await until(lambda: (capacity.size, capacity.free) == (2, 2))
+
+
+async def test_health_and_the_log_name_slots_that_all_wait_for_other_jobs(make_node, monkeypatch, caplog):
+    monkeypatch.setattr(waiting_slots, "REPORT_AFTER", 0)
+
+    async def outer(job):
+        async for _ in (await node.schedule("inner", None)).watch():
+            pass
+
+    async with make_node(slots=1, node_timeout=3) as node:
+        node.handler("inner")(lambda job: None)
+        handle = await node.schedule(node.handler("outer")(outer), None)
+        await until(lambda: "every slot" in caplog.text)
+        assert f"as {handle.id} does" in (await node.health()).reasons[-1]
+        await handle.cancel()
+        await until(lambda: not node_of(node).context.handle_waits)
+        assert "every slot" not in str((await node.health()).reasons)

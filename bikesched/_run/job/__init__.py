@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from bikesched._base.errors import UsageError
 from bikesched._run.blocking_job import P, S
-from bikesched._run.context import running
+from bikesched._run.context import remote_run, running
 from bikesched._run.job.children import JobChildren
 from bikesched._run.job.mailboxes import JobMailboxes
 from bikesched._run.job.steps import JobSteps
@@ -47,6 +47,6 @@ class Job(JobSteps, JobWaits, JobChildren, JobMailboxes, JobStreams, Generic[P, 
 
 def current_job() -> Job[Any, Any]:
     """The job that is running here: in a handler, a failure handler or a step, also in its worker thread."""
-    if (run := running.get()) is None or run.job is None:
+    if (run := running.get() or remote_run.get()) is None or run.job is None:
         raise UsageError("current_job() works only inside a handler or a step")
     return run.job  # type: ignore[return-value]

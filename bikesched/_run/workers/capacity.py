@@ -29,7 +29,7 @@ class Capacity:
 
     @property
     def free(self) -> int:
-        """Negative while calls wait."""
+        """Negative while calls wait, and maybe after `shrink`."""
         return self.size - self._busy - len(self._waiters)
 
     async def acquire(self, wait: Wait) -> None:
@@ -48,12 +48,21 @@ class Capacity:
             raise
 
     def release(self) -> None:
-        if self._waiters:
+        if self._waiters and self._busy <= self.size:
             del self._waiters[first := next(iter(self._waiters))]
             first.set_result(None)
         else:
             self._busy -= 1
         self.on_room()
+
+    def grow(self) -> None:
+        self.size += 1
+        self._busy += 1
+        self.release()
+
+    def shrink(self) -> None:
+        """More than `size` may then be busy, until one is released."""
+        self.size -= 1
 
     def note_wanted_by(self, name: str) -> None:
         """Only for a while, since other jobs of that name may have steps to do that need no worker."""

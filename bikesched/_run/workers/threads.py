@@ -12,6 +12,7 @@ from uuid import UUID
 
 from bikesched._run.workers.capacity import Capacity, Wait
 from bikesched._run.workers.hooks import Returned, WorkerHooks, call_wrapped
+from bikesched._run.workers.thread_place import ThreadPlace, thread_place
 from bikesched._run.workers.thread_queue import ThreadQueue
 
 Caller = tuple[UUID, str, str]  # a job, its step, and whether it is the step's "function" or its "fallback"
@@ -33,8 +34,9 @@ class ThreadCall(concurrent.futures.Future[Returned]):
         with suppress(concurrent.futures.InvalidStateError):
             self.recorded.set_result(None)
 
-    def run(self, hooks: WorkerHooks, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    def run(self, hooks: WorkerHooks, fn: Callable[..., Any], args: tuple[Any, ...], place: ThreadPlace | None) -> None:
         if self.set_running_or_notify_cancel():
+            thread_place.set(place)
             self.set_result(call_wrapped(hooks.wrappers, fn, args))
 
 
@@ -43,8 +45,8 @@ class Threads:
 
     Attributes:
         capacity: None if only the node's slots bound its threads. An abandoned thread counts until it ends.
-    abandoned: The calls that go on without their callers. Threads remove their own, so copy it before reading.
-    record_soon: Has the heartbeat record those.
+        abandoned: The calls that go on without their callers. Threads remove their own, so copy it before reading.
+        record_soon: Has the heartbeat record those.
     """
 
     def __init__(self, count: int | None, hooks: WorkerHooks) -> None:
@@ -82,18 +84,22 @@ class Threads:
 
     async def call(self, fn: Callable[..., Any], args: tuple[Any, ...], caller: Caller, wait: Wait) -> Returned:
         """A caller has one thread at a time, so one that an earlier attempt left behind must have `ended`."""
-        capacity, thread = self.capacity, ThreadCall()
+        capacity, thread, place = self.capacity, ThreadCall(), None
         if capacity is not None:
             await capacity.acquire(wait)
+            place = ThreadPlace(capacity)
         self._calls[caller] = thread
         thread.add_done_callback(lambda _: self._calls.pop(caller, None))
         try:
-            await self._queue.submit(partial(thread.run, self._hooks, fn, args))
+            await self._queue.submit(partial(thread.run, self._hooks, fn, args, place))
         finally:
             if not thread.done():
                 self._abandon(caller, thread)
-            if capacity is not None:
-                _release_after(thread, capacity)
+            if place is not None:
+                if thread.done():
+                    place.release()
+                else:
+                    thread.add_done_callback(place.release_soon)
         return thread.result()
 
     async def close(self) -> None:
@@ -109,16 +115,3 @@ class Threads:
             thread.abandoned, thread.recorded = True, concurrent.futures.Future()
             self.abandoned[caller] = thread
             thread.add_done_callback(forget)
-
-
-def _release_after(thread: ThreadCall, capacity: Capacity) -> None:
-    loop = asyncio.get_running_loop()
-
-    def release(_: object) -> None:
-        with suppress(RuntimeError):  # the loop is closed
-            loop.call_soon_threadsafe(capacity.release)
-
-    if thread.done():
-        capacity.release()
-    else:
-        thread.add_done_callback(release)

@@ -14,7 +14,7 @@ from asgiref.sync import sync_to_async
 from django.db import Error, connections
 
 from bikesched import Job, UsageError
-from bikesched._run.context import running
+from bikesched._run.context import run_summary
 from bikesched._store.transaction_thread import THREAD_NAME as TRANSACTION_THREAD
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # these two need no descriptor of their own
@@ -78,7 +78,7 @@ async def check_async_orm(job: Job[Any], call_next: Callable[[], Awaitable[objec
 def track(connection: Any, **_: object) -> None:
     """Receives `connection_created`."""
     opened = _local.opened
-    if not opened.inside_function and running.get() is None:
+    if not opened.inside_function and run_summary() is None:
         return
     _opened_by_jobs.add(connection)
     if opened.inside_function:

@@ -7,7 +7,7 @@ from typing import Any
 from django.utils import timezone
 
 from bikesched import BlockingJob, Retry, Suspended
-from bikesched._run.context import running
+from bikesched._run.context import run_summary, running
 from bikesched._run.outcome import judge
 from bikesched.contrib.django._orm import refuse_open_transactions
 from bikesched.contrib.django._results import as_json, local, task_error, task_in, worker_ids
@@ -18,7 +18,7 @@ _set = object.__setattr__  # a TaskResult is frozen, and its backend updates it
 
 def run_task(sender: type, retry: Retry, job: BlockingJob[Any]) -> Any:
     """An async task runs here too, as Django's `call` runs it, so that its queries use this thread's connection."""
-    payload, run, now = job.payload or {}, running.get(), timezone.now()
+    payload, run, now = job.payload or {}, run_summary(), timezone.now()
     task = task_in(job.name, payload)
     result: TaskResult[Any] = TaskResult(
         task=task,
@@ -32,11 +32,11 @@ def run_task(sender: type, retry: Retry, job: BlockingJob[Any]) -> Any:
         kwargs=payload.get("kwargs", {}),
         backend=task.backend,
         errors=[],
-        worker_ids=worker_ids(job.attempt, None if run is None else run.node.node_name),
+        worker_ids=worker_ids(job.attempt, None if run is None else run.node_name),
     )
 
     def finish(status: TaskResultStatus) -> None:
-        if getattr(run, "outcome", None) is None:  # otherwise it was cancelled or timed out, and this outcome is void
+        if getattr(running.get(), "outcome", None) is None:  # else it was cancelled or timed out, and this is void
             _set(result, "status", status)
             _set(result, "finished_at", timezone.now())
             signals.task_finished.send_robust(sender, task_result=result)  # a receiver must not repeat the task
@@ -52,7 +52,7 @@ def run_task(sender: type, retry: Retry, job: BlockingJob[Any]) -> Any:
         if judge(error, retry, job.attempt, job.max_attempts).kind != "failed":
             raise
         result.errors.append(task_error(failure := error))
-        if run is None or not run.node.builder.codecs.texts.conceals:
+        if run is None or not run.conceals:
             finish(TaskResultStatus.FAILED)
             raise
     else:

@@ -23,7 +23,7 @@ from pydantic_ai.tools import AgentDepsT
 from bikesched import PermanentError, Stream, Suspended, UsageError, current_job, current_step
 from bikesched._base.arguments import wrong_type
 from bikesched._model.typed import StepOptions
-from bikesched._run.context import running, stepping
+from bikesched._run.context import run_summary, running, stepping
 from bikesched._run.outcome import permanent
 from bikesched.contrib.pydantic_ai._errors import spend_no_attempt_if_hopeless
 from bikesched.contrib.pydantic_ai._external_events import Waiter
@@ -164,7 +164,7 @@ def _emitting(tokens: Stream[Any], handler: EventStreamHandler[Any] | None) -> E
                     PartStartEvent(part=TextPart(content=text))
                     | PartDeltaEvent(delta=TextPartDelta(content_delta=text))
                 ):
-                    if text and running.get() is not None:
+                    if text and run_summary() is not None:
                         current_step().emit(tokens, text)
             yield event
 
