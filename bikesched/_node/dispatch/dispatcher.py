@@ -14,19 +14,19 @@ from bikesched._model.limits import NO_LIMITS, Limits
 from bikesched._model.new_jobs import NewJobs
 from bikesched._model.settings import Settings
 from bikesched._node.dispatch.lanes import Lane, Lanes, Request
-from bikesched._node.dispatch.large_outcomes import LARGE_OUTCOME, LargeOutcomes
+from bikesched._node.dispatch.large_outcomes import LargeOutcomes
 from bikesched._node.dispatch.left_jobs import LeftJobs
 from bikesched._node.dispatch.reports import Reports
 from bikesched._node.dispatch.runner import Runner
 from bikesched._node.dispatch.shares import in_turn
 from bikesched._node.dispatch.slots import MAX_BATCH, MAX_IN_FLIGHT, Slots
+from bikesched._node.dispatch.unsent_outcomes import UnsentOutcomes
 from bikesched._node.dispatch.worker_room import WorkerRoom
 from bikesched._node.lease import Lease
 from bikesched._run.abandoned_threads import keeps_place
 from bikesched._run.node_context import NodeContext
 from bikesched._run.outcome import Outcome
 from bikesched._run.run import Run
-from bikesched._store.batcher import MAX_WEIGHT, pause_after_skips
 from bikesched._store.dispatch import Answer, Claim, ClaimedJob, finish_and_claim, insert_and_claim, park_outcome
 from bikesched._store.inserts import Holders
 from bikesched._store.lanes import PAST_ALL
@@ -71,10 +71,8 @@ class Dispatcher:
         self._lease = lease
         self._reports = Reports(context)
         self._loop = asyncio.get_running_loop()
-        self._finished: list[Run] = []
+        self._unsent = UnsentOutcomes(self._store_alone, self._collect)
         self._large = LargeOutcomes(context, self._send_large, self._large_answered, self.wake)
-        self._piled_up = False  # a batch's worth of outcomes waits to be sent, and more jobs would add to them
-        self._skips: dict[Run, int] = {}  # how often each outcome has been skipped
         self._group_permits: dict[Run, tuple[Lane, bytes]] = {}  # where each run that holds a permit was claimed
         self._answering = asyncio.Lock()
         self._polled = False
@@ -129,7 +127,7 @@ class Dispatcher:
 
     async def park_outcomes(self, session: Session) -> None:
         """After `close`: park the outcomes of the jobs that are locked, or that keep their places for threads."""
-        for run in [] if self._lease.forfeited else {*self._skips, *filter(keeps_place, self.runs.values())}:
+        for run in [] if self._lease.forfeited else {*self._unsent.skips, *filter(keeps_place, self.runs.values())}:
             if not run.reported and run.awaited_thread is None:  # it has not wound down
                 run.outcome = Outcome("released")
             job = RunningJob(run.id, run.number, run.handler.job.name)
@@ -177,7 +175,7 @@ class Dispatcher:
         while self._may_send():
             finished, request = self._take_finished(), self._request(now)
             if not finished and request is None:
-                if self._finished:  # all that were taken were large
+                if self._unsent.ready:  # all that were taken were large
                     continue
                 self._wait_for_held_lanes(now)
                 break
@@ -198,30 +196,24 @@ class Dispatcher:
         return limits if name in self.declared or limits == NO_LIMITS else None
 
     def _collect(self, run: Run) -> None:
-        if (outcome := run.outcome) is not None and outcome.missing_key is not None and run not in self._skips:
+        if (outcome := run.outcome) is not None and outcome.missing_key is not None and run not in self._unsent.skips:
             outcome.delay = self.left_jobs.leave(run, outcome.missing_key)
         run.let_go_if_unneeded()
-        self._finished.append(run)
+        self._unsent.ready.append(run)
         self.wake()
 
     def _take_finished(self) -> list[Run]:
-        finished, count, weight, permits = [], 0, 0, self._group_permits
-        for run in self._finished[: MAX_BATCH if self.in_flight else self.slots.batch(0)]:
-            count += 1
-            if (size := _weight(run)) > LARGE_OUTCOME:
-                permits.pop(run, None)  # no claim goes with it, so the matcher passes the permit
-                self._large.add(run, size)
-                continue
-            finished.append(run)
+        finished, permits = self._unsent.take(MAX_BATCH if self.in_flight else self.slots.batch(0)), self._group_permits
+        for run in finished:
             if run.handler.limits.concurrency:  # the same commit can claim a job in its place
                 self.lanes.release([run.handler.job.name])
             if permits and run in permits and not self.lanes.expect_successor(*permits[run]):
                 del permits[run]  # no lane would overtake its group's next job, so the matcher can pass the permit
-            if (weight := weight + size) > MAX_WEIGHT:
-                break
-        del self._finished[:count]
-        self._piled_up = weight > MAX_WEIGHT and sum(map(_weight, self._finished)) > MAX_WEIGHT
         return finished
+
+    def _store_alone(self, run: Run, size: int) -> None:
+        self._group_permits.pop(run, None)  # no claim goes with it, so the matcher passes the permit
+        self._large.add(run, size)
 
     def _may_send(self) -> bool:
         return len(self.in_flight) < MAX_IN_FLIGHT and not (
@@ -232,7 +224,7 @@ class Dispatcher:
         return self._polled and not (self._context.stopping or self._closed) and self._lease.holds()
 
     def _request(self, now: float) -> Request | None:
-        if self._piled_up or self._large.piled_up or self.slots.suspects.quarantined:
+        if self._unsent.piled_up or self._large.piled_up or self.slots.suspects.quarantined:
             return None
         has_room = self._has_room_while_standing_back if self.left_jobs.standing_back else self.slots.have_room_for
         request = self.lanes.request(self.slots.want, now, has_room) if self._may_claim() else None
@@ -268,8 +260,8 @@ class Dispatcher:
             self._dispatch()
 
     def _answered(self, finished: list[Run], answer: Answer, resent: bool) -> None:
-        if answer.skipped or self._skips:
-            finished = self._resend_skipped(finished, set(answer.skipped))
+        if answer.skipped or self._unsent.skips:
+            finished = self._unsent.resend_skipped(finished, set(answer.skipped))
         if finished:
             self.slots.forget(finished)
             self._reports.ended(finished, answer.lost, answer.overruled, resent)
@@ -286,23 +278,11 @@ class Dispatcher:
         self.lanes.release([run.handler.job.name])
         self.wake()
 
-    def _resend_skipped(self, finished: list[Run], skipped: set[UUID]) -> list[Run]:
-        """Have the skipped outcomes sent again after a pause. Returns the other runs."""
-        stored = []
-        for run in finished:
-            skips = self._skips.pop(run, 0)
-            if run.id in skipped:
-                self._skips[run] = skips + 1
-                self._loop.call_later(pause_after_skips(skips), self._collect, run)
-            else:
-                stored.append(run)
-        return stored
-
     async def _let_quick_handlers_end(self) -> None:
         """Yield to the loop for as long as handlers keep ending, so that their outcomes go in one batch."""
         collected = None
-        while collected != len(self._finished):
-            collected = len(self._finished)
+        while collected != len(self._unsent.ready):
+            collected = len(self._unsent.ready)
             await asyncio.sleep(0)
 
     async def _send(self, finished: list[Run], claim: Claim | None) -> tuple[Answer, bool]:
@@ -341,13 +321,3 @@ class Dispatcher:
                 if run is not quarantined or not usable:
                     run.hand_back()
         self._reports.started(runs)
-
-
-def _weight(run: Run) -> int:
-    """Roughly the bytes of the run's outcome."""
-    outcome = run.outcome
-    assert outcome is not None
-    if outcome.result is not None:
-        return len(outcome.result)
-    error = outcome.error
-    return sum(map(len, outcome.awaiting or ())) + (len(error.message) + len(error.traceback or "") if error else 0)
