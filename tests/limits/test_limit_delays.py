@@ -9,6 +9,8 @@ from itertools import pairwise
 import pytest
 
 from bikesched import Limit, Rate
+from bikesched._run.steps.admission import admit
+from bikesched._store.dsn import parse_dsn
 from tests.limits.support import results
 from tests.support.nodes import reaches
 from tests.support.waiting import until
@@ -101,3 +103,59 @@ async def test_room_is_lent_while_its_step_finds_no_slot_and_that_step_is_then_f
         gates[label].set()
     await results([stuck, *behind])
     assert order == ["holder", "hog", "borrower", "stuck", "last"]
+
+
+async def test_a_locked_limit_does_not_hold_up_a_start_that_leaves_it_unchanged(make_node, db):
+    await make_node().start()
+    async with db.transaction():
+        assert await db.fetch("SELECT FROM bikesched_limits FOR UPDATE")
+        await make_node(statement_timeout=5).start()
+
+
+@pytest.fixture
+async def locker(dsn):
+    connection = await parse_dsn(dsn).connect()
+    yield connection
+    connection.terminate()
+
+
+@pytest.mark.parametrize("cause", ["locked jobs", "locked steps", "silent node"])
+async def test_steps_that_cannot_come_for_their_room_leave_it_idle_only_once(make_node, db, locker, monkeypatch, cause):
+    node, ran, go, back = make_node(), [], asyncio.Event(), asyncio.Event()
+
+    async def hold(label) -> None:
+        ran.append(label)
+        await go.wait()
+
+    async def stay_away(run, *arguments):
+        permit = await admit(run, *arguments)
+        if cause == "silent node" and run.claim["group_key"] == "absent":
+            await back.wait()
+        return permit
+
+    @node.handler("job")
+    async def work(job):
+        await job.step("hold", hold, job.payload, limits=PLACE)
+
+    monkeypatch.setattr("bikesched._run.steps.plan.admit", stay_away)
+    await node.start()
+    await node.schedule(work, "holder")
+    await until(lambda: ran)
+    absent = await node.schedule_many(work, range(20), group="absent")
+    await until(lambda: db.fetchval("SELECT count(*) = 20 FROM bikesched_steps WHERE state = 'waiting'"))
+    await reaches(last := await node.schedule(work, "last"), "waiting")
+    locks = {
+        "locked jobs": "SELECT FROM bikesched_jobs WHERE id = ANY ($1) FOR UPDATE",
+        "locked steps": "SELECT FROM bikesched_steps WHERE job_id = ANY ($1) FOR UPDATE",
+        "silent node": "SELECT $1::uuid[]",
+    }
+    await db.execute("UPDATE bikesched_jobs SET started_at = started_at - interval '5 s'")
+    async with locker.transaction():
+        await locker.execute(locks[cause], [handle.id for handle in absent])
+        go.set()
+        await until(lambda: db.fetchval("UPDATE bikesched_limit_promises SET at = at - interval '5 s' RETURNING true"))
+        await db.execute("SELECT bikesched_notify('poll')")
+        await last.result(20)
+    back.set()
+    await results(absent)
+    assert sorted(ran[2:]) == list(range(20))

@@ -128,7 +128,7 @@ BEGIN
         budget := pending[1];
         pending := array_remove(pending, budget);
         DELETE FROM bikesched_limit_holders h WHERE h.digest = budget AND bikesched_node_is_gone(h.node_id);
-        DELETE FROM bikesched_limit_promises p WHERE p.digest = budget AND bikesched_promise_has_lapsed(p);
+        pending := pending || bikesched_drop_lapsed_promises(budget);
         UPDATE bikesched_limit_promises p SET cost = 0, places = 0, arrival = p.arrival + bikesched_front_of_line()
         WHERE p.digest = budget AND bikesched_promise_is_idle(p);
         woken := 0;

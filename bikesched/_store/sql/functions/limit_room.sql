@@ -134,12 +134,13 @@ END $$;
 
 -- Stores the limits that a node declares: a JSON array of rows of bikesched_limits. As with handlers, the node that
 -- started last sets them, so that old nodes do not undo a deploy. Node ids rise with time. A node declares its limits
--- when it is `starting` and with each use. A use leaves a locked row to the next one.
+-- when it is `starting` and with each use. A locked row is left to the next use, unless a start changes the limit.
 CREATE OR REPLACE FUNCTION bikesched_declare_limits(node uuid, declared text, starting boolean)
 RETURNS void LANGUAGE plpgsql :settings AS $$
 DECLARE
     new bikesched_limits;
     old bikesched_limits;
+    changes boolean;
 BEGIN
     FOR new IN SELECT * FROM jsonb_populate_recordset(NULL::bikesched_limits, declared::jsonb) ORDER BY name LOOP
         new.declared_by := node;
@@ -150,15 +151,17 @@ BEGIN
         IF old.name IS NULL THEN
             INSERT INTO bikesched_limits SELECT new.* ON CONFLICT DO NOTHING;
         ELSIF old.declared_by <= node OR bikesched_node_is_gone(old.declared_by) THEN
-            CONTINUE WHEN NOT starting AND EXISTS (SELECT FROM bikesched_budgets b WHERE b.name = new.name)
+            changes := (old.rate_count, old.rate_per, old.concurrency)
+                       IS DISTINCT FROM (new.rate_count, new.rate_per, new.concurrency);
+            CONTINUE WHEN CASE WHEN starting THEN NOT changes
+                               ELSE EXISTS (SELECT FROM bikesched_budgets b WHERE b.name = new.name) END
                 AND NOT EXISTS (SELECT FROM bikesched_limits l WHERE l.name = new.name FOR UPDATE SKIP LOCKED);
             UPDATE bikesched_limits l
             SET rate_count = new.rate_count, rate_per = new.rate_per, concurrency = new.concurrency, declared_by = node
             WHERE l.name = new.name AND l.declared_by = old.declared_by;
             -- Retention may have deleted it meanwhile.
             INSERT INTO bikesched_limits SELECT new.* WHERE NOT FOUND ON CONFLICT DO NOTHING;
-            old.declared_by := node;
-            IF old IS DISTINCT FROM new THEN  -- those in line may fit sooner now
+            IF changes THEN  -- those in line may fit sooner now
                 UPDATE bikesched_budgets SET ready_at = '-infinity' WHERE ctid = ANY (ARRAY(
                     SELECT b.ctid FROM bikesched_budgets b WHERE b.name = new.name AND b.ready_at IS NOT NULL
                     FOR UPDATE SKIP LOCKED));
