@@ -103,7 +103,7 @@ class Worker(Service):
         )
         self.matcher = Matcher(pool, self.after_write)
         self.timers = Timers(pool, self.after_write)
-        self.stuck = StuckWatch(self.dispatcher, self.matcher, self.timers)
+        self.stuck = StuckWatch(self.dispatcher, self.matcher, self.timers, context.steps)
         self.waiting_slots = WaitingSlots(context, settings.slots, self.dispatcher.runs)
         self.recovery = Recovery(pool, node_id, lease, self.dispatcher, self.after_write)
         self.limit_lines = LimitLines(pool, self.after_write)

@@ -78,6 +78,7 @@ class Batcher(Generic[T, R]):
         self._senders: set[asyncio.Task[None]] = set()
         self._resenders: set[asyncio.Task[None]] = set()  # one for each skipped item
         self._under_way = 0  # items
+        self._sent_at: dict[int, float] = {}  # for each batch that is under way, by its id()
         self._starting = False
         self._filling: list[Entry[T, R]] | None = None  # a batch that has no connection yet, and can still grow
         self._delivering = asyncio.Lock()
@@ -89,6 +90,11 @@ class Batcher(Generic[T, R]):
         if not self._starting and self._filling is None and len(self._senders) < self._width:
             self._add_sender()
         return future
+
+    @property
+    def working_since(self) -> float:
+        """When the oldest batch that is under way began, on the monotonic clock. Infinite if there is none."""
+        return min(self._sent_at.values(), default=math.inf)
 
     async def close(self, timeout: float) -> None:
         """Send what is queued, for at most that long."""
@@ -115,8 +121,10 @@ class Batcher(Generic[T, R]):
                 self._fill(taken)
                 self._filling = batch = taken
                 resent = False
+                self._sent_at[id(taken)] = time.monotonic()
                 while batch := await self._flush(batch, resent):
                     resent = True
+                del self._sent_at[id(taken)]
                 self._under_way -= len(taken)
                 if self._filling is taken:  # it never got a connection
                     self._filling = None

@@ -163,6 +163,11 @@ class StepStore:
         self._chunks: Batcher[list[Chunk], bool] = Batcher(pool, self._store_chunks)
         self._checks = Batcher(pool, self._compensates, width=1)
 
+    @property
+    def working_since(self) -> float:
+        """When the oldest routine write or read began. Large reads and writes with effects may rightly take long."""
+        return min(self._writes.working_since, self._loads.working_since)
+
     def while_locked(self, context: Callable[[UUID], AbstractAsyncContextManager[object]]) -> None:
         """Enter that context for a job for as long as a lock blocks one of its writes, or it waits for memory."""
         self.memory.while_waiting = context

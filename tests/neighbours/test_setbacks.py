@@ -1,9 +1,12 @@
 """A loop that keeps failing, or makes no progress, says so in the log and in health()."""
 
+import asyncio
+
 import pytest
 
 from bikesched import TypedEvent
 from bikesched._base.retries import error_text
+from tests.support.nodes import reaches
 from tests.support.waiting import until
 
 PAID = TypedEvent("paid", int)
@@ -64,4 +67,21 @@ async def test_a_statement_that_hangs(node, producer, db, monkeypatch, table, lo
     await unhealthy_for(node, f"{loop} has made no progress")
     await db.execute("INSERT INTO go DEFAULT VALUES")
     assert await handle.result(30) == 5
+    await until(node.health)
+
+
+async def test_steps_that_cannot_be_stored(node, db, monkeypatch):
+    go = asyncio.Event()
+
+    @node.handler("work")
+    async def work(job):
+        return await job.step("wait", go.wait)
+
+    monkeypatch.setattr("bikesched._node.stuck.STUCK_AFTER", 0.5)
+    await reaches(handle := await node.schedule(work), "running")
+    async with db.transaction():
+        await db.execute("LOCK TABLE bikesched_steps IN SHARE MODE")
+        go.set()
+        await unhealthy_for(node, "steps has made no progress")
+    assert await handle.result(30)
     await until(node.health)
