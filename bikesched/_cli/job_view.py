@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from rich.text import Text
 
 from bikesched import ErrorInfo, HistoryEntry, JobDetail, Progress, StepInfo, Wait
-from bikesched._cli.output import cell, console, print_fields, printable, shortened, status, table
+from bikesched._cli.output import cell, console, print_fields, printable, say, shortened, status, table
+
+MAX_STEPS = 200  # laying out a row takes over half a millisecond
 
 _OBSTACLES = {
     "dead_node": "its node is dead",
@@ -22,12 +24,15 @@ _OBSTACLES = {
 
 def print_job(detail: JobDetail, history: Sequence[HistoryEntry]) -> None:
     print_fields(_facts(detail))
+    recorded = [step for step in detail.info.steps if step.kind != "defaults"]
+    shown = _most_telling(recorded)
     steps = [
         (s.name, s.kind, _state(s), s.attempts or None, s.started_at, _note(s), detail.step_results.get(s.name))
-        for s in detail.info.steps
-        if s.kind != "defaults"
+        for s in shown
     ]
     _section(["Step", "Kind", "State", "Attempts", "Started", "Note", "Result"], steps)
+    if len(shown) < len(recorded):
+        say(f"These are {len(shown)} of {len(recorded):,} steps. --json has all.", "dim")
     mailboxes = [(m.name, m.key, m.unread, m.oldest_sent_at, m.holder or "no job") for m in detail.mailboxes]
     _section(["Mailbox", "Key", "Unread", "Oldest", "Held by"], mailboxes)
     missed = [(e.name, e.key, e.published_at, e.why.replace("_", " ")) for e in detail.missed_events]
@@ -39,6 +44,12 @@ def print_job(detail: JobDetail, history: Sequence[HistoryEntry]) -> None:
     _section(["History", "Change", "By", "Note"], changes)
     if detail.info.error is not None:
         _print_error(detail.info.error)
+
+
+def _most_telling(steps: Sequence[StepInfo]) -> list[StepInfo]:
+    """Those that have not succeeded and then the latest, in their own order."""
+    kept = sorted(range(len(steps)), key=lambda n: (steps[n].state != "succeeded", n))[-MAX_STEPS:]
+    return [steps[n] for n in sorted(kept)]
 
 
 def _awaited(wait: Wait) -> str:

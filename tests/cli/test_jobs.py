@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from bikesched import Job, PermanentError
+from bikesched import Job, PermanentError, Retry, StepFailed
 from tests.support.nodes import reaches
 
 HOSTILE = "[bold red]x[/] :smile: \x1b[2J\x9b1m\u202e"
@@ -131,3 +131,18 @@ async def test_search_statistics_and_audit(cli, node, failed):
     [entry] = (await cli("audit", "--job", failed.id, "--json")).json["items"]
     assert (entry["action"], entry["actor"], entry["subject"]) == ("delete", getpass.getuser(), "flaky")
     assert "flaky" in (await cli("audit", "--kind", "jobs")).out
+
+
+async def test_show_keeps_the_unsuccessful_and_the_latest_of_many_steps(cli, node, monkeypatch):
+    monkeypatch.setattr("bikesched._cli.job_view.MAX_STEPS", 2)
+
+    @node.handler("long")
+    async def long(job):
+        with pytest.raises(StepFailed):
+            await job.step("step-failed", int, "x", retry=Retry(attempts=1))
+        for name in ("step-early", "step-late"):
+            await job.step(name, int)
+
+    await (handle := await node.schedule(long, None)).result(20)
+    shown = (await cli("jobs", "show", handle.id)).out
+    assert [name in shown for name in ("step-failed", "step-early", "step-late", "2 of 3")] == [True, False, True, True]

@@ -167,3 +167,26 @@ async def test_recorded_defaults_stay(make_node, serializer):
     await second.publish("go", "key")
     await second.job(handle.id).result(30)
     assert seen == [seen[0]] * 2
+
+
+async def test_rewriting_a_long_stream_looks_each_item_up_by_its_key(producer, db):
+    await db.execute(
+        """
+        INSERT INTO bikesched_stream_items (job_id, stream, position, at, count, step, items)
+        SELECT $1, 's', n, now(), 1, 'a', '1' FROM generate_series(1, 2000) n
+        """,
+        uuid4(),
+    )
+    blocks = "SELECT pg_stat_get_xact_blocks_fetched('bikesched_stream_items_pkey'::regclass)"
+    async with db.transaction():
+        before = await db.fetchval(blocks)
+        rewritten = await db.fetchval(
+            """
+            SELECT bikesched_rewrite_values(c.number, array_agg(v.key), array_agg(sha256('1')), array_agg('2'::text))
+            FROM bikesched_value_columns() c, bikesched_values_to_rewrite(c.number, '$', NULL, 100) v
+            WHERE c.form = 'items' GROUP BY c.number
+            """
+        )
+        read = await db.fetchval(blocks) - before
+    assert rewritten == 100
+    assert read < 1200

@@ -83,8 +83,10 @@ BEGIN
     PERFORM set_config('lock_timeout', '20ms', true);  -- if a message is locked, the caller tries again
     UPDATE bikesched_messages m SET taken_at = moment, expires_at = greatest(m.resent_until, moment), payload = NULL
     WHERE m.id = ANY (ARRAY(
+        SELECT m.id FROM bikesched_messages m WHERE message IS NULL AND m.address = wanted AND m.taken_at IS NULL FOR UPDATE
+    ) || ARRAY(
         SELECT m.id FROM bikesched_messages m
-        WHERE m.address = wanted AND m.taken_at IS NULL AND (m.id <> message) IS NOT TRUE FOR UPDATE
+        WHERE m.id = message AND (m.address = wanted AND m.taken_at IS NULL) IS TRUE FOR UPDATE
     ) || ARRAY(
         SELECT m.id FROM bikesched_messages_in_doubt(moment) m WHERE m.address = wanted AND (m.id <> message) IS NOT TRUE));
     GET DIAGNOSTICS discarded = ROW_COUNT;

@@ -50,7 +50,9 @@ BEGIN
                 'started_at', bikesched_utc(s.started_at), 'ended_at', bikesched_utc(s.ended_at),
                 'wake_at', bikesched_utc(s.wake_at), 'compensable', s.compensable IS TRUE,
                 -- An attempt is recorded as unknown before it begins, which means nothing while it runs.
-                'outcome_unknown', (s.state <> 'due' OR j.node_id IS NULL) AND bikesched_outcome_unknown(s),
+                'outcome_unknown', (s.state <> 'due' OR j.node_id IS NULL)
+                    -- This test is inlined, and spares most steps the call, which costs more than all the rest.
+                    AND bikesched_unknown_calls(s) IS NOT NULL AND bikesched_outcome_unknown(s),
                 'events', ARRAY(SELECT e - 0 FROM jsonb_array_elements(s.events) e WHERE e->3 IS NULL),
                 'mailboxes', ARRAY(SELECT e - 3 - 0 FROM jsonb_array_elements(s.events) e WHERE e->3 IS NOT NULL),
                 'interrupted', (s.state = 'due' AND s.error->>'type' = 'CutShort') IS TRUE)

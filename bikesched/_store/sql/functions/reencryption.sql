@@ -90,7 +90,8 @@ DECLARE
 BEGIN
     SELECT v.table_name, v.column_name, v.form, k.* INTO c FROM bikesched_value_columns() v, LATERAL (
         SELECT string_agg(format('t.%1$I = k.%1$I', name), ' AND ') AS is_given,
-               string_agg(format('t.%1$I BETWEEN k.%1$I AND k.%1$I', name), ' AND ') AS is_locked,
+               -- No hash join can use this form, so each row is looked up by its whole key.
+               string_agg(format('t.%1$I = ANY (ARRAY[k.%1$I])', name), ' AND ') AS is_locked,
                string_agg(format('t.%I', name), ', ') AS key_list
         FROM unnest(v.keys) name) k
     WHERE v.number = column_number;
