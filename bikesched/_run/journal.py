@@ -101,8 +101,13 @@ class Journal(StepRecords):
         """Whether the handler may be at a place that an earlier run has been past."""
         if self._run.claim["fate"] is not None:  # only the search for compensations replays such a job's handler
             return not self._run.unwinding
-        mark = self.mark
-        return mark is not None and (mark.ahead or (mark.newest is not None and mark.newest not in self.reached))
+        if (mark := self.mark) is None:
+            return False
+        return (
+            mark.ahead
+            or (mark.newest is not None and mark.newest not in self.reached)
+            or bool(mark.kept - self.reached)
+        )
 
     def fingerprint(self) -> str:
         return fingerprint(self._run.handler.fn)
@@ -184,6 +189,10 @@ class Journal(StepRecords):
             finally:
                 branches.end_write()
 
+    def may_be_undone(self) -> bool:
+        """Whether the job has a step whose result would be void if it failed or was cancelled."""
+        return any(step.compensable or step.kind in ("call", "spawn", "map") for step in self.steps.values())
+
     def record_cut_short(self, step: Step, emitted: Emitted | None) -> None:
         """The end of the run has cancelled the step's first attempt.
 
@@ -193,8 +202,7 @@ class Journal(StepRecords):
             return
         outcome = self._run.outcome
         ends = outcome is not None and outcome.kind in ("cancelled", "failed")
-        undoable = (each.compensable or each.kind in ("call", "spawn", "map") for each in self.steps.values())
-        if step.kind == "compensation" or (ends and any(undoable)):
+        if step.kind == "compensation" or (ends and self.may_be_undone()):
             write = self.next_revision(step, "due", detail={"error": CUT_SHORT})._replace(attempts=0)
             self._write_late(step, write, emitted)
 

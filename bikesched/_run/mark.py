@@ -7,6 +7,7 @@ replay is *in the past* until it has come to all of these:
 2. The steps that other branches had finished or begun by then. The marked steps give no outcome meanwhile, so a new
    step that turns up cannot follow from them.
 3. If the code has changed since a run raised or postponed, the steps with which that run ended.
+4. If the code has changed since the job ended, the steps that a retry by hand has kept.
 
 In the past it may only read what is recorded, and a new step parks. If it gets no further, the job is *held*.
 """
@@ -52,6 +53,7 @@ class Mark:
         lasting: The mark to go back to if the handler raises or postpones. It will take another way next time, so it
             cannot be held to the steps that led there.
         newest: The last step of such a run. `job.patched()` stays False until the replay has reached that too.
+        kept: The steps that a retry by hand has kept. `job.patched()` waits for those as well.
         accepted: An operator has let new steps run in the past.
         ending: How the handler ended in the past, if it did.
         detail: What was stored with the mark.
@@ -73,6 +75,7 @@ class Mark:
         "detail",
         "ending",
         "interrupted",
+        "kept",
         "lasting",
         "newest",
         "steps",
@@ -110,6 +113,11 @@ class Mark:
         self._unfinished: set[str] = set()
         if (run := self.detail.get("unfinished")) and not (self.interrupted or self.accepted) and run["code"] != code():
             self._unfinished = _last_steps(run, rows, max(map(_sequence, marked), default=0))
+        self.kept: set[str] = set()
+        if (retry := self.detail.get("retried")) and not self.accepted:
+            self.kept.update(retry["kept"])
+            if self.detail.get("code") not in (None, code()):
+                self._unfinished.update(retry["required"])
         self.ahead = self.withholding or bool(self._unfinished)
 
     @classmethod

@@ -20,10 +20,20 @@ class UnfinishedRun(TypedDict):
     code: str  # the handler's fingerprint
 
 
+class Retried(TypedDict):
+    """What a retry by hand has left for the handler to come to, after the mark or beside it."""
+
+    kept: list[str]  # the steps that keep their work or their key, and so must keep their names
+    required: list[str]  # those of them that are on the handler's way even if no step fails this time
+    reopened: list[str]  # a kept step may be behind any of these
+
+
 class MarkDetail(TypedDict, total=False):
     # Left out if the job was suspended with every branch at a wait or at its end.
     set_by: Literal["interruption", "retry"]
     unfinished: UnfinishedRun
+    retried: Retried
+    code: str  # the fingerprint of the handler under which the job last failed or was cancelled
     # The steps up to this sequence are from before an error or a retry by hand. A later run may have taken another
     # way, or been interrupted before it came to them.
     optional_until: int

@@ -42,6 +42,8 @@ def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) ->
         return {"in_past": True, "divergence": run.divergence}
     if mark is not None and (mark.accepted or mark.interrupted):
         detail.pop("unfinished", None)
+    if mark is not None and mark.accepted:
+        detail.pop("retried", None)
     fields: dict[str, object] = {"mark_sequence": sequence, "mark_detail": detail}
     if mark is not None and mark.ahead and not (mark.accepted and outcome.kind == "suspended"):
         if mark.interrupted:
@@ -50,10 +52,15 @@ def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) ->
     if outcome.kind == "suspended":
         detail.pop("unfinished", None)
         detail.pop("set_by", None)
+        if "retried" not in detail or set(outcome.awaiting or ()).isdisjoint(detail["retried"]["reopened"]):
+            detail.pop("retried", None)
+            detail.pop("code", None)
         _drop_reached_from_optional(detail, run)
         if not complete:
             detail["set_by"] = "interruption"
         return fields | {"mark": outcome.awaiting or [], "interrupted": False}
+    if outcome.kind in ("failed", "cancelled"):
+        detail["code"] = run.fingerprint()
     lasting = [] if mark is None else [name for name in mark.lasting if name in run.reached]
     earlier, latest = detail.get("unfinished"), _unfinished(run, outcome, lasting)
     if latest is not None and (earlier is None or latest["last"] >= earlier["last"]):

@@ -11,6 +11,40 @@ BEGIN
     FROM unnest(ids, steps) AS given (id, step) WHERE j.id = ANY (ARRAY[given.id]);
 END $$;
 
+-- Notes which steps keep their work or their key through this retry, although they may come after the new mark or
+-- beside it. Those of an earlier retry stay on the list, since the job may have failed again before it came to them.
+-- _run/mark_detail.py describes the lists.
+CREATE OR REPLACE FUNCTION bikesched_note_kept_steps(ids uuid[], plan bikesched_retry_change[])
+RETURNS void LANGUAGE plpgsql :settings AS $$
+BEGIN
+    WITH steps AS (
+        SELECT j.id, s.name, p.action IN ('rerun', 'replace', 'recheck') AS reopened,
+               x.stands AND (p.reason IS NOT NULL OR s.wave IS NOT NULL
+                             OR s.name IN (SELECT jsonb_array_elements_text(j.earlier->'kept'))) AS kept,
+               x.stands AND (
+                   s.name IN (SELECT jsonb_array_elements_text(j.earlier->'required'))
+                   OR s.name <> ALL (coalesce(j.after_failure, '{}')) AND (
+                       s.wave IS NOT NULL
+                       OR p.reason IN ('done_after_undone', 'cut_short_after_undone', 'interrupted'))) AS required
+        FROM (SELECT j.id, j.after_failure, j.mark_detail::jsonb->'retried' AS earlier
+              FROM bikesched_jobs j WHERE j.id = ANY (ids) OFFSET 0) j
+        JOIN bikesched_steps s ON s.job_id = ANY (ARRAY[j.id]) AND NOT starts_with(s.name, 'bikesched:unwind:')
+        LEFT JOIN unnest(plan) p ON p.job_id = s.job_id AND p.step = s.name
+        CROSS JOIN LATERAL (
+            SELECT s.kind IN ('step', 'transaction', 'call', 'spawn', 'map', 'send', 'publish')
+               AND p.new_key IS NOT TRUE AND p.reason IS DISTINCT FROM 'from_step') AS x (stands)
+    ), lists AS (
+        SELECT id, jsonb_build_object(
+            'kept', coalesce(jsonb_agg(name) FILTER (WHERE kept), '[]'),
+            'required', coalesce(jsonb_agg(name) FILTER (WHERE required), '[]'),
+            'reopened', coalesce(jsonb_agg(name) FILTER (WHERE reopened), '[]')) AS retried
+        FROM steps GROUP BY id
+    )
+    UPDATE bikesched_jobs j
+    SET mark_detail = coalesce(j.mark_detail, '{}')::jsonb || jsonb_build_object('retried', l.retried)
+    FROM lists l WHERE j.id = ANY (ARRAY[l.id]);
+END $$;
+
 -- A step with catch_up=True is recorded before the mark, and must not count as the job's last step after a crash.
 CREATE OR REPLACE FUNCTION bikesched_pin_mark(job uuid, run_number integer, steps text[])
 RETURNS void LANGUAGE plpgsql :settings AS $$

@@ -50,6 +50,7 @@ END $$;
 CREATE OR REPLACE FUNCTION bikesched_reopen_steps(resumed uuid[], plan bikesched_retry_change[])
 RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
+    PERFORM bikesched_note_kept_steps(resumed, plan);
     -- What unwinding or an operator found out about an unknown outcome is in the records that are deleted below.
     -- A caught failure is not reopened now, but if it was undone, a later retry must not use its key again.
     UPDATE bikesched_steps s
