@@ -11,7 +11,7 @@ from enum import Enum
 from functools import lru_cache, partial
 from hashlib import sha256
 from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 from bikesched._base.arguments import MAX_NAME
 
@@ -22,19 +22,26 @@ _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "pureli
 def fingerprint(handler: object) -> str:
     """Covers the handler, and the application's functions, classes and constants that it refers to, at any depth.
 
-    It leaves out line numbers, libraries, and data that may change while the process runs, such as lists and dicts.
+    It leaves out line numbers and libraries. Of lists and dicts it has the strings, which may name steps. Those can
+    change while the process runs, so they are read once, when the node starts and asks for the `literals`.
     """
     return _fingerprint(_ById(handler))
 
 
 def literals(handler: object) -> frozenset[str]:
     """The strings from which the handler may make the names of steps. Only a coroutine function can call a step."""
-    return _literals(_ById(handler))
+    return _strings(_ById(handler)).literals
+
+
+def spells_out(handler: object, name: str) -> bool:
+    """Whether the name is one of the handler's literals, and in none of the lists and dicts that it refers to."""
+    strings = _strings(_ById(handler))
+    return name in strings.literals and name not in strings.in_tables
 
 
 def refers_to(function: object, names: set[str], handler: object) -> bool:
     """Whether all of these names occur in a function of that handler, or in the application's code that it uses."""
-    return names.issubset(_constants(function, _parts, handler))
+    return names.issubset(_constants(function, _parts_with_attributes, handler))
 
 
 class _ById:
@@ -52,13 +59,30 @@ class _ById:
 
 @lru_cache(maxsize=1024)
 def _fingerprint(handler: _ById) -> str:
-    return sha256("".join(map(repr, _constants(handler.value, _parts, handler.value))).encode()).hexdigest()[:16]
+    parts = [*_constants(handler.value, _parts, handler.value), *sorted(_strings(handler).in_tables)]
+    return sha256("".join(map(repr, parts)).encode()).hexdigest()[:16]
+
+
+class _Strings(NamedTuple):
+    literals: frozenset[str]
+    in_tables: frozenset[str]  # in the lists and dicts that the handler refers to
 
 
 @lru_cache(maxsize=1024)
-def _literals(handler: _ById) -> frozenset[str]:
-    found = _constants(handler.value, _parts_that_name_steps, handler.value)
-    return frozenset(each for each in found if isinstance(each, str) and 0 < len(each) <= MAX_NAME)
+def _strings(handler: _ById) -> _Strings:
+    tables: list[object] = []
+
+    def parts_noting_tables(value: Any, package: str) -> Iterator[object]:
+        if type(value) in (dict, list):
+            tables.append(value)
+        return _parts_that_name_steps(value, package)
+
+    in_code = _names_among(_constants(handler.value, parts_noting_tables, handler.value))
+    return _Strings(in_code, _names_among(_constants(tables, _members, handler.value)))
+
+
+def _names_among(constants: Iterator[object]) -> frozenset[str]:
+    return frozenset(each for each in constants if isinstance(each, str) and 0 < len(each) <= MAX_NAME)
 
 
 def _constants(start: Any, parts: Callable[[Any, str], Iterator[object]], handler: Any) -> Iterator[object]:
@@ -71,6 +95,21 @@ def _constants(start: Any, parts: Callable[[Any, str], Iterator[object]], handle
         elif id(value) not in seen:
             seen[id(value)] = value  # kept, so that its id is not used again
             todo += parts(value, package)
+
+
+def _members(value: Any, package: str) -> Iterator[object]:
+    if type(value) is dict:
+        yield from list(value.items())
+    elif type(value) in (list, tuple):
+        yield from tuple(value)
+
+
+def _parts_with_attributes(value: Any, package: str) -> Iterator[object]:
+    """It also follows an application's object to those that it holds, as from a gateway to its client."""
+    yield from _parts(value, package)
+    if not issubclass(kind := type(value), type) and _is_application(kind.__module__, package):
+        with suppress(AttributeError):  # it has slots
+            yield from list(object.__getattribute__(value, "__dict__").values())
 
 
 def _parts_that_name_steps(value: Any, package: str) -> Iterator[object]:

@@ -221,6 +221,30 @@ async def test_a_guard_keeps_the_name_of_a_step_that_was_interrupted(bikesched_h
     assert [step.name for step in (await handle.info()).steps if "charge" in step.name] == ["charge"]
 
 
+async def test_a_guard_keeps_the_key_of_an_interrupted_step_in_a_slower_branch(bikesched_harness):
+    interruption, keys = Interruption(), []
+
+    async def pay() -> None:
+        keys.append(current_step().key)
+        await interruption.hang_once()
+
+    def app(guarded):
+        async def handler(job):
+            async def slower():
+                await asyncio.sleep(0.2)
+                await job.step("charge-card" if guarded and await job.patched("card") else "charge", pay)
+
+            await asyncio.gather(job.step("fee", asyncio.sleep, 0 if guarded else 600), slower())
+
+        return version(handler)
+
+    harness = await bikesched_harness(app(False))
+    handle = await interrupt(harness, interruption, crash=True)
+    await harness.deploy(app(True))
+    await handle.result(20)
+    assert keys == [keys[0]] * 2
+
+
 def shop(interruption, world, before, *names):
     """Its steps have those names, as if the code spelled them out."""
 

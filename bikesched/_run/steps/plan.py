@@ -90,7 +90,7 @@ class Plan:
 
     def call(self, step: Step) -> Awaitable[Any]:
         """One call of the function. A plan that records the step itself returns NOTHING."""
-        if step.state == "new" and self.kind == "step" and is_recorded_first(self.run.handler.fn, self.name, self.fn):
+        if step.state == "new" and self.kind == "step" and is_recorded_first(self.run, self.name, self.fn, self.args):
             return self._record_and_call(step)
         return self.invoke(self.fn, self.args, "function", self.kind != "compensation", self.process)
 
@@ -147,6 +147,13 @@ class Plan:
         write = self.next_revision(step, "due", **detail)._replace(attempts=attempt - 1)
         await self.run.journal.write(step, write, emitted)
         step.attempts = attempt
+
+    async def record_beginning(self, step: Step) -> None:
+        """Leave a trace of the first call before it is made, in case the node dies."""
+        if step.state == "new":
+            await self.record_due(step)
+            if self.run.outcome is not None:
+                await self.run.branches.refuse()
 
     def invoke(
         self,
@@ -225,9 +232,7 @@ class Plan:
         await journal.write(record, journal.next_revision(record, "succeeded"), emitted)
 
     async def _record_and_call(self, step: Step) -> Any:
-        await self.record_due(step)
-        if self.run.outcome is not None:
-            await self.run.branches.refuse()
+        await self.record_beginning(step)
         return await self.call(step)
 
     async def _park_in_line(self, step: Step) -> None:
