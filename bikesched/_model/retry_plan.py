@@ -36,7 +36,7 @@ _MAY_HAVE_WORKED = ("ended_it", "interrupted", "cut_short_after_undone", "done_a
 # The refusals that `later=` lifts.
 NEED_LATER = (
     "done_after_undone", "resolved_after_undone", "cut_short_after_undone", "done_after_failure", "partly_undone",
-    "undo_unfinished",
+    "undo_unfinished", "child_not_undone",
 )  # fmt: skip
 
 # By the reason that retry_plan.sql, retry.sql or resolve.sql gives. `{step}` is like "step 'ship'".
@@ -65,6 +65,8 @@ REFUSALS = {
     "undo_unfinished": "the compensation of {step} began and did not finish, so it may have had its effect. If it did, "
     "resolve the step with no_effect=True. If it did not, pass later='keep'",
     "partly_undone": "{step} was undone, but one of its children left work done. Pass later='redo' to do that again",
+    "child_not_undone": "a child of {step} was cancelled without being undone, and a new child would repeat its work. "
+    "Retry without from_step to let it go on, or pass later='redo' to do that work again",
     "unknown_outcome": "{step} may have had its effect, which a new key would repeat. Resolve it first",
     "replaced": "its parent was retried, and has replaced it",
     "parent_undone": "its payload may hold a result that its parent has undone. Retry the parent, or pass later='keep'",

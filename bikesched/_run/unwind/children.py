@@ -45,6 +45,7 @@ class ChildrenPlan(Plan):
         if step.result is not None:
             self.below, failed = json.loads(step.result)
             self.failed = set(failed)
+        await self.record_beginning(step)
         failure, retryable, saved = None, False, time.monotonic()
         async with aclosing(self._remaining()) as remaining:
             async for position, result in remaining:

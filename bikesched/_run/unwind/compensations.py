@@ -57,6 +57,14 @@ async def _check_children(run: JobContext, steps: set[str]) -> list[str]:
     return problems
 
 
+class CompensationPlan(Plan):
+    """A retry by hand must know that it began, even if its node died and the undoing was then given up."""
+
+    async def call(self, step: Step) -> Any:
+        await self.record_beginning(step)
+        return await super().call(step)
+
+
 class Undoing:
     """The undoing of one step. The step has up to three effects: its recorded result (`None` here), and each of its
     unknown calls. With `keeps_result`, only the unknown calls are undone."""
@@ -150,7 +158,7 @@ class Undoing:
             except SerializationError as error:
                 await self._refuse(call, str(error))
             else:
-                await _perform(self._compensation(Plan, call, plan.compensate, (result,), plan))
+                await _perform(self._compensation(CompensationPlan, call, plan.compensate, (result,), plan))
 
     def _compensation(
         self,

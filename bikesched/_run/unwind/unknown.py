@@ -57,6 +57,7 @@ class AbortPlan(Plan):
 
     async def call(self, step: Step) -> Any:
         await self.invoke(self._threads_ended, ())
+        await self.record_beginning(step)
         return await self.invoke(self.fn, self.args)
 
     async def _threads_ended(self) -> None:

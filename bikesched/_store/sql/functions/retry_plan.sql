@@ -34,6 +34,11 @@ BEGIN
         WINDOW job AS (PARTITION BY f.job_id), family AS (PARTITION BY f.job_id, f.owner)
     ), explained AS (
         SELECT p.*, CASE
+            -- Undoing back to the step leaves out the children that were cancelled with compensate=False.
+            WHEN p.chosen AND p.unsuccessful AND later IS DISTINCT FROM 'redo' AND EXISTS (
+                SELECT FROM bikesched_jobs c
+                WHERE c.parent_id = p.job_id AND c.parent_step = p.name AND NOT c.compensate
+            ) AND bikesched_children_left_effects(p.job_id, p.name) THEN 'child_not_undone'
             WHEN p.chosen THEN 'from_step'
             WHEN p.undone AND p.unsuccessful AND later IS DISTINCT FROM 'redo'
                  AND bikesched_children_left_effects(p.job_id, p.name) THEN 'partly_undone'
@@ -69,7 +74,7 @@ BEGIN
     ), decided AS (
         SELECT e.*, CASE
             WHEN e.reason IS NULL THEN NULL
-            WHEN e.kind = 'no_return' OR e.reason = 'partly_undone' THEN 'refuse'
+            WHEN e.kind = 'no_return' OR e.reason IN ('partly_undone', 'child_not_undone') THEN 'refuse'
             WHEN e.reason = ANY (doubts) AND later IS NULL THEN 'refuse'
             -- Work that is kept and had not finished goes on, with its old key or children.
             WHEN e.reason = ANY (doubts) AND later = 'keep' AND NOT (
