@@ -204,7 +204,7 @@ class Journal(StepRecords):
         ends = outcome is not None and outcome.kind in ("cancelled", "failed")
         if step.kind == "compensation" or (ends and self.may_be_undone()):
             write = self.next_revision(step, "due", detail={"error": CUT_SHORT})._replace(attempts=0)
-            self._write_late(step, write, emitted)
+            self.write_late(step, write, emitted)
 
     async def deliver(self, step: Step) -> None:
         """The step is settled. Returns when the handler may have its outcome."""
@@ -251,7 +251,7 @@ class Journal(StepRecords):
     def _record_defaults(self, name: str, text: str) -> None:
         if self._run.started is not None and self._run.outcome is None and self.writes:
             step = self.steps[name] = Step(name, "defaults", "succeeded", result=text)
-            self._defaults_stored.append(self._write_late(step, self.next_revision(step, "succeeded", text), None))
+            self._defaults_stored.append(self.write_late(step, self.next_revision(step, "succeeded", text), None))
 
     def misuse(self, error: BikeschedError) -> NoReturn:
         """Raise the error, and fail the job even if the handler catches it."""

@@ -80,10 +80,17 @@ class StepRecords:
         except asyncio.CancelledError:
             # The cancellation may have taken the write out of its batch, so send it again. The database ignores a
             # repeated revision, and this is cheaper than shielding every write.
-            self._write_late(step, write, effect)
+            self.write_late(step, write, effect)
             raise
         finally:
             branches.end_write()
+
+    def write_late(self, step: Step, write: StepWrite, effect: Effect | None) -> asyncio.Future[WriteResult]:
+        """As `write`, for a caller that cannot await. The run is not reported before the write has ended."""
+        self._run.branches.begin_write()
+        stored = self._run.node.steps.write(write, effect)
+        stored.add_done_callback(partial(self._stored_late, step, write, effect))
+        return stored
 
     def apply(self, step: Step, write: StepWrite, answer: WriteResult) -> None:
         """Bring a step up to what the database says after a write."""
@@ -140,12 +147,6 @@ class StepRecords:
         if effect is not None and (observers := self._run.node.observers) and not (answer and answer["lost"]):
             for observation in _observations(self._run, effect):
                 observers.tell(observation)
-
-    def _write_late(self, step: Step, write: StepWrite, effect: Effect | None) -> asyncio.Future[WriteResult]:
-        self._run.branches.begin_write()
-        stored = self._run.node.steps.write(write, effect)
-        stored.add_done_callback(partial(self._stored_late, step, write, effect))
-        return stored
 
     def _stored_late(
         self, step: Step, write: StepWrite, effect: Effect | None, answer: asyncio.Future[WriteResult]

@@ -305,7 +305,7 @@ class Plan:
             # An unknown call of the fallback needs the function's error, to be made again.
             error = step.error_info if step.error and "fallback" in step.unknown_calls else CUT_SHORT
             write = self.next_revision(step, "due", error=error)
-            journal._write_late(step, write._replace(attempts=step.attempts - 1), emitted)
+            journal.write_late(step, write._replace(attempts=step.attempts - 1), emitted)
         else:
             journal.record_cut_short(step, emitted)
 

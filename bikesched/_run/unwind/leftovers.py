@@ -25,7 +25,7 @@ def record_leftovers(run: JobContext, outcome: Outcome) -> bool:
     record = journal.add(RETURNED, "compensation")
     text = json.dumps({"kind": outcome.kind, "result": outcome.result})
     emitted = close_attempt(run, HANDLER_STEP, kept=True)  # another run will end the job
-    journal._write_late(record, journal.next_revision(record, "succeeded", text), emitted)
+    journal.write_late(record, journal.next_revision(record, "succeeded", text), emitted)
     return True
 
 

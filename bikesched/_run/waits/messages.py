@@ -136,7 +136,7 @@ class Receive:
         self._turn.enter_context(self._run.branches.kept_awake())  # the run must not end before a give-back
         self._announced = False
         step.state, step.order = "due", None  # so that the answer to an earlier check of the wait is ignored
-        self._writing = journal._write_late(step, self._revision(step, "waiting"), None)
+        self._writing = journal.write_late(step, self._revision(step, "waiting"), None)
         answer = await asyncio.shield(self._writing)
         if answer is not None and answer["emptied"] and not self._announced:
             self._run.node.receivers.note_empty(self._addresses)
@@ -217,7 +217,7 @@ class Receive:
         self._given_back = True
 
         def record(_: object = None) -> None:
-            stored = journal._write_late(step, self._revision(step, "due", error=CUT_SHORT), None)
+            stored = journal.write_late(step, self._revision(step, "due", error=CUT_SHORT), None)
             stored.add_done_callback(lambda _: self._end_turn())
 
         if self._has_turn and self._writing is not None:
