@@ -23,6 +23,7 @@ async def before_a_wait(job, reserve, charge, ship):
 
 async def in_another_branch(job, reserve, charge, ship):
     async def fulfil():
+        await reserve()
         await job.sleep("wait", 1)
         await ship()
 
