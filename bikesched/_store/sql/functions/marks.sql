@@ -159,8 +159,18 @@ CREATE OR REPLACE FUNCTION bikesched_list_held(job_name text, wanted integer)
 RETURNS TABLE (id uuid, name text, reference text, divergence text) LANGUAGE plpgsql STABLE :settings AS $$
 BEGIN
     RETURN QUERY
-    SELECT j.id, j.name COLLATE "default", j.reference COLLATE "default", j.divergence FROM bikesched_held_jobs() j
-    WHERE j.name = coalesce(job_name, j.name) ORDER BY j.id LIMIT wanted;
+    WITH RECURSIVE names (name) AS (
+        SELECT coalesce(job_name COLLATE "C", (SELECT min(j.name) FROM bikesched_held_jobs() j))
+        UNION ALL
+        SELECT (SELECT min(j.name) FROM bikesched_held_jobs() j WHERE j.name > n.name) FROM names n
+        WHERE n.name IS NOT NULL AND job_name IS NULL
+    )
+    SELECT j.id, j.name COLLATE "default", j.reference COLLATE "default", j.divergence
+    FROM names n CROSS JOIN LATERAL (
+        -- With a range and this order, the planner cannot choose to walk the primary key instead.
+        SELECT j.id, j.name, j.reference, j.divergence FROM bikesched_held_jobs() j
+        WHERE j.name BETWEEN n.name AND n.name ORDER BY j.name, j.id LIMIT wanted) j
+    ORDER BY j.id LIMIT wanted;
 END $$;
 
 -- Those of these jobs that have recorded steps and whose handlers will run again, as bikesched_claim would return them.

@@ -137,7 +137,7 @@ CREATE INDEX bikesched_jobs_group_changes ON bikesched_jobs (group_digest, chang
     WHERE group_digest IS NOT NULL AND ended_at IS NULL AND changed_in IS NOT NULL;
 CREATE INDEX bikesched_jobs_running_changes ON bikesched_jobs (name, changed_in)
     WHERE node_id IS NOT NULL AND changed_in IS NOT NULL;
-CREATE INDEX bikesched_jobs_diverged ON bikesched_jobs (name) WHERE divergence IS NOT NULL AND awaiting IS NOT NULL;
+CREATE INDEX bikesched_jobs_diverged ON bikesched_jobs (name, id) WHERE divergence IS NOT NULL AND awaiting IS NOT NULL;
 
 -- An opaque id for the cause of an error. Ids, counts, times, addresses and the values that asyncpg and PostgreSQL quote
 -- do not change it, but a status or an error code does. It is defined here because an index is built on it.
