@@ -133,6 +133,7 @@ class Need:
     limit: Limit
     cost: int
     places: int
+    window: float = 0  # seconds of the rate, which during a deploy this process may not declare itself
     impossible: bool = False  # it has been found to fit no node's declaration of the limit
 
     @property
@@ -178,7 +179,7 @@ def needs_of(limits: object, argument: str = "limits") -> list[Need] | None:
 def need_of(limit: Limit, cost: int, declared: Declaration) -> Need:
     if declared.rate_count is None:
         return Need(limit, 0, cost)
-    return Need(limit, cost, 0 if declared.concurrency is None else 1)
+    return Need(limit, cost, 0 if declared.concurrency is None else 1, declared.rate_per or 0)
 
 
 class RetryAfter(BikeschedError):

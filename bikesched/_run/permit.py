@@ -88,7 +88,7 @@ class Permit:
 
     async def _renew(self, step: str) -> None:
         """Take the costs again, as soon as the rates have room. The attempt keeps its places and its worker."""
-        needs = [Need(limit, paid.cost, 0) for limit, paid in self._paid.items() if paid.cost]
+        needs = [Need(limit, paid.cost, 0, paid.charge.window) for limit, paid in self._paid.items() if paid.cost]
         for paid in self._paid.values():
             paid.charge.amount -= paid.cost
             self._amend(paid)
@@ -105,7 +105,7 @@ class Permit:
         if delay <= LATEST and delay <= LATE_SHARE * self._shortest:
             return
         for paid in self._paid.values():
-            if delay > LATEST or delay > LATE_SHARE * (paid.charge.limit._declaration.rate_per or 0):
+            if delay > LATEST or delay > LATE_SHARE * paid.charge.window:
                 paid.charge.late = True
                 self._amend(paid)
 
@@ -149,9 +149,8 @@ class Permit:
             self._note_paid(_Paid(charge, charge.amount, None))
 
     def _note_paid(self, paid: _Paid) -> None:
-        self._paid[limit := paid.charge.limit] = paid
-        if (per := limit._declaration.rate_per or 0) < self._shortest:
-            self._shortest = per
+        self._paid[paid.charge.limit] = paid
+        self._shortest = min(self._shortest, paid.charge.window)
 
     def _amend(self, paid: _Paid) -> None:
         if paid.reserve is None or not paid.reserve.open:

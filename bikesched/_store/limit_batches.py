@@ -25,6 +25,7 @@ class Charge:
     amount: int
     stored: int
     at: datetime | None
+    window: float  # the rate's, in seconds
     late: bool = False  # the calls were made after `at`, so the entry must move to the present
 
 

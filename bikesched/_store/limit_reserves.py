@@ -137,7 +137,7 @@ class Reserves:
         if cost >= need.cost * BUSY_FROM and places >= need.places:
             # What was used must be dated anew before the first entry leaves the window.
             latest_end = now + (declared.rate_per or math.inf) / 4
-            asked = self._asked[limit] = self.store.request(None, [Need(limit, cost, places)])
+            asked = self._asked[limit] = self.store.request(None, [Need(limit, cost, places, need.window)])
             asked.add_done_callback(partial(self._answered, limit, demand, latest_end))
 
     def _answered(

@@ -204,7 +204,11 @@ class LimitStore:
         if holding := [need for need in needs if need.places]:
             self._held.add(request.number)
             places = Places(request.number, [need.limit for need in holding], holding[0].places)
-        charges = [Charge(need.limit, need.cost, need.cost, at) for need, at in zip(needs, times, strict=True) if at]
+        charges = [
+            Charge(need.limit, need.cost, need.cost, at, need.window)
+            for need, at in zip(needs, times, strict=True)
+            if at
+        ]
         return Grant(charges, places, sent_at)
 
 

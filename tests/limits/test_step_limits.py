@@ -20,6 +20,7 @@ from bikesched import (
 )
 from bikesched._model import shared_limits
 from bikesched._model.shared_limits import needs_of
+from bikesched._run.permit import Permit
 from bikesched._run.steps import admission
 from bikesched._store.session import Session
 from tests.limits.support import results
@@ -346,7 +347,8 @@ async def test_such_a_step_waits_for_a_new_node_while_the_old_limit_is_back_in_f
 
 
 @pytest.mark.parametrize(("old_kind", "new_kind"), [("rate", "concurrency"), ("concurrency", "rate")])
-async def test_an_old_node_obeys_a_kind_of_bound_that_it_does_not_declare(make_node, old_kind, new_kind):
+async def test_an_old_node_obeys_a_kind_of_bound_that_it_does_not_declare(make_node, monkeypatch, old_kind, new_kind):
+    monkeypatch.delattr(Permit, "_renew")  # a fresh grant must not be given back and asked for again
     old, ends = _version(make_node, "changed", 100, old_kind), asyncio.Event()
     limit = Limit("changed", **{old_kind: Rate(100, per=3600) if old_kind == "rate" else 100})
 
