@@ -36,10 +36,16 @@ async def check_health(started_node: Callable[[], Node]) -> Health:
     except BikeschedError as error:
         return Health(False, (str(error),))
     reasons = tuple(filter(None, [await _database_problem(node), _worker_problem(node), *node.setbacks()]))
-    # A node still works if it cannot listen, has abandoned a thread, lacks some jobs' key, or has no free slot.
+    # A node still works if it cannot listen, has abandoned a thread, lacks a key, has no free slot, or meets a lock.
     slot_problem = None if node.worker is None else node.worker.waiting_slots.problem()
-    lesser = filter(None, [node.listener.problem, _thread_problem(node), node.key_problem, slot_problem])
-    return Health(not reasons, (*reasons, *lesser))
+    lesser = (
+        node.listener.problem,
+        _thread_problem(node),
+        node.key_problem,
+        slot_problem,
+        node.context.limits.store.problem,
+    )
+    return Health(not reasons, (*reasons, *filter(None, lesser)))
 
 
 async def _database_problem(node: Node) -> str | None:

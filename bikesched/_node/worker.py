@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from uuid import UUID
 
-from bikesched._base.errors import BikeschedError
+from bikesched._base.errors import BikeschedError, DatabaseUnavailable
 from bikesched._base.retries import Retries
 from bikesched._model.new_jobs import NewJobs
 from bikesched._model.settings import Settings
@@ -130,7 +130,7 @@ class Worker(Service):
         deadline = time.monotonic() + self._settings.statement_timeout
         await self.heartbeat.start()
         if limits := declarations():
-            await self._pool.run(lambda session: declare_limits(session, self._node_id, limits), deadline)
+            await self._declare("limits", lambda session: declare_limits(session, self._node_id, limits), deadline)
         self._due.clear()  # what follows does all that it has been woken for so far
         await self._declare_handlers(deadline)
         if not await self.recurrences.declare(deadline, DECLARE_TIMEOUT):
@@ -293,8 +293,15 @@ class Worker(Service):
             if name not in self.dispatcher.declared
         ]
         if new:
-            await self._pool.run(lambda session: declare_handlers(session, self._node_id, new), deadline)
+            await self._declare("handlers", lambda session: declare_handlers(session, self._node_id, new), deadline)
             self.dispatcher.declared.update(handler.name for handler in new)
+
+    async def _declare(self, what: str, store: Callable[[Session], Awaitable[None]], deadline: float) -> None:
+        try:
+            await self._pool.run(store, deadline)
+        except DatabaseUnavailable as error:
+            hint = "A change of their options waits for any transaction that has locked their rows"
+            raise DatabaseUnavailable(f"could not store this node's {what}: {error}. {hint}") from error
 
     async def _declare_recurrences(self) -> None:
         try:

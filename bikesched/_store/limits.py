@@ -30,6 +30,7 @@ from bikesched._store.session import Session
 MAX_REQUESTS = 200  # in one statement, which holds its limits' locks
 SERVED_AT_ONCE = 200
 LOCKED_PAUSE = 1.0  # seconds until what met a locked row is tried again
+REPORT_LOCK_AFTER = 5.0  # seconds
 
 
 class LimitStore:
@@ -45,6 +46,18 @@ class LimitStore:
         self._next: Batch | None = None
         self._sender: asyncio.Task[None] | None = None
         self._closed = False
+        self._locked: dict[str, tuple[float, float]] = {}  # by limit: when its requests first and last met a lock
+
+    @property
+    def problem(self) -> str | None:
+        """A sentence if steps keep being put off because a limit is locked. Safe to call from any thread."""
+        now = time.monotonic()
+        for name, (first, last) in self._locked.copy().items():
+            if last - first >= REPORT_LOCK_AFTER > now - last:
+                return (
+                    f"steps have waited {last - first:.0f} s for limit {name!r}, which another transaction has locked"
+                )
+        return None
 
     def request(self, asker: Asker | None, needs: list[Need]) -> asyncio.Future[Grant | Refusal]:
         """All of the needs or none. If the future is cancelled, what it would have been given is given back."""
@@ -129,8 +142,12 @@ class LimitStore:
 
     def _put_off(self, part: Batch) -> None:
         """A locked row must hold up neither the node's other limits nor its slots, so no run waits for this part."""
+        now = time.monotonic()
         for request in part.requests:
             self._answer(request, Refusal("locked", LOCKED_PAUSE), 0)
+            for need in request.needs:
+                first, last = self._locked.get(need.limit.name, (now, now))
+                self._locked[need.limit.name] = first if now - last < REPORT_LOCK_AFTER else now, now
         self._loop.call_later(LOCKED_PAUSE, self._send_again, part)
 
     def _send_again(self, part: Batch) -> None:

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from bikesched import Limit, Rate
+from bikesched import DatabaseUnavailable, Limit, Rate
 from bikesched._run.steps.admission import admit
 from bikesched._store.dsn import parse_dsn
 from tests.limits.support import results
@@ -110,6 +110,34 @@ async def test_a_locked_limit_does_not_hold_up_a_start_that_leaves_it_unchanged(
     async with db.transaction():
         assert await db.fetch("SELECT FROM bikesched_limits FOR UPDATE")
         await make_node(statement_timeout=5).start()
+
+
+async def test_a_start_that_changes_a_locked_limit_names_the_cause(make_node, db):
+    await make_node().start()
+    await db.execute("UPDATE bikesched_limits SET concurrency = 7")
+    async with db.transaction():
+        assert await db.fetch("SELECT FROM bikesched_limits FOR UPDATE")
+        with pytest.raises(DatabaseUnavailable, match=r"this node's limits.*has locked their rows"):
+            await make_node(statement_timeout=1).start()
+
+
+async def test_health_names_a_limit_whose_table_stays_locked(node, db, monkeypatch):
+    monkeypatch.setattr("bikesched._store.limits.REPORT_LOCK_AFTER", 2)
+
+    @node.handler("job")
+    async def work(job):
+        await job.step("call", int, limits=SPACED)
+
+    async def is_named():
+        return any(
+            "limit 'spaced', which another transaction has locked" in one for one in (await node.health()).reasons
+        )
+
+    async with db.transaction():
+        await db.execute("LOCK bikesched_budgets")
+        handle = await node.schedule(work)
+        await until(is_named)
+    await handle.result(20)
 
 
 @pytest.fixture
