@@ -24,6 +24,7 @@ class Progress(Protocol):
     went_on: bool
 
     def fingerprint(self) -> str: ...
+    def may_be_undone(self) -> bool: ...
 
 
 def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) -> dict[str, object]:
@@ -55,12 +56,15 @@ def next_mark(run: Progress, outcome: Outcome, sequence: int, complete: bool) ->
         if "retried" not in detail or set(outcome.awaiting or ()).isdisjoint(detail["retried"]["reopened"]):
             detail.pop("retried", None)
             detail.pop("code", None)
+        _note_code_for_a_cancel(detail, run)
         _drop_reached_from_optional(detail, run)
         if not complete:
             detail["set_by"] = "interruption"
         return fields | {"mark": outcome.awaiting or [], "interrupted": False}
     if outcome.kind in ("failed", "cancelled"):
         detail["code"] = run.fingerprint()
+    else:
+        _note_code_for_a_cancel(detail, run)
     lasting = [] if mark is None else [name for name in mark.lasting if name in run.reached]
     earlier, latest = detail.get("unfinished"), _unfinished(run, outcome, lasting)
     if latest is not None and (earlier is None or latest["last"] >= earlier["last"]):
@@ -77,10 +81,19 @@ def next_risks(run: Progress, outcome: Outcome, handler: object) -> dict[str, ob
         return {} if run.renames is None else {"at_risk": {}}
     interrupted = _in_flight(run)
     incidental = [name for name in _incidental(run, outcome) if run.steps[name].state != "new"]
+    if outcome.kind in ("failed", "cancelled") and run.may_be_undone():
+        # A retry by hand moves the mark back to an undone step, and so before those that only raised.
+        incidental += [step.name for step in run.steps.values() if (step.kind, step.state) == ("step", "failed")]
     if not (interrupted or incidental):
         return {}
     renames = run.renames or Renames(handler, None, ())
     return {"at_risk": renames.with_risks(run.steps.values(), interrupted, incidental)}
+
+
+def _note_code_for_a_cancel(detail: MarkDetail, run: Progress) -> None:
+    """A job can be cancelled and undone while no node runs it. A retry by hand then needs to know its code."""
+    if "retried" not in detail and run.may_be_undone():
+        detail["code"] = run.fingerprint()
 
 
 def _in_flight(run: Progress) -> list[str]:

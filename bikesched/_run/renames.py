@@ -1,9 +1,10 @@
 """Notices a renamed step that the mark does not cover.
 
 Two kinds of step may have had their effect although a replay need not come to them: one that was *interrupted* before
-its record, and an *incidental* one, which ran only because of an error. A job with such a step stores the string
-literals of the code that ran it, in the column `at_risk`. A new step counts as a rename if its name is made from a
-literal which that code lacked, while a literal that may have named the step at risk is gone.
+its record, and an *incidental* one, which ran only because of an error, or raised after a step that can be undone. A
+job with such a step stores the string literals of the code that ran it, in the column `at_risk`. A new step counts as a
+rename if its name is made from a literal which that code lacked, while a literal that may have named the step at risk
+is gone.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ class Renames:
         if not went_on and self._replaces(name, self._risks.get("interrupted")):
             what = "the step that the job was running when it was interrupted"
         elif self._replaces(name, self._risks.get("incidental")):
-            what = "a step that the job ran after an error"
+            what = "a step that raised an error, or that the job ran after one"
         else:
             return None
         return f"the handler comes to step {name!r}, which may be a new name for {what}"

@@ -119,3 +119,43 @@ async def test_a_guard_keeps_the_key_of_a_failed_step_behind_an_undone_one(bikes
     await handle.retry()
     await handle.result(20)
     assert keys == [keys[0]] * 2
+
+
+@pytest.mark.parametrize("ending", ["fails", "is cancelled between attempts"])
+async def test_renaming_a_step_that_only_raised_behind_an_undone_one_holds_the_job(bikesched_harness, ending):
+    keys = []
+
+    async def charge() -> None:
+        keys.append(current_step().key)
+        raise ConnectionError  # only the answer is lost
+
+    async def before(job):
+        await job.step("reserve", int, compensate=bool)
+        await job.step("charge", charge, retry=Retry(attempts=1 if ending == "fails" else 2, delay=600))
+
+    async def after(job):
+        await job.step("reserve", int, compensate=bool)
+        await job.step("pay", charge)
+
+    harness = await bikesched_harness(old := version(before))
+    handle = await old.schedule("job")
+    await harness.settle()
+    await handle.cancel()
+    await harness.settle()
+    await harness.deploy(version(after))
+    assert await handle.retry()
+    await harness.settle()
+    [held] = await harness.held()
+    assert "step 'pay'" in held.divergence and len(keys) == 1
+
+
+async def test_a_rename_holds_a_job_that_was_cancelled_while_it_waited(bikesched_harness):
+    harness = await bikesched_harness(old := (shop := Shop()).release(before_a_wait))
+    handle = await old.schedule("job")
+    await harness.settle()
+    await handle.cancel()
+    await harness.settle()
+    await harness.deploy(shop.release(before_a_wait, "renamed"))
+    assert await handle.retry(later="keep")
+    await harness.advance(5)
+    assert (len(await harness.held()), shop) == (1, ["charge"])
