@@ -23,7 +23,7 @@ Call = Literal["function", "fallback"]  # which of a step's two callables
 # The columns that hold the first fields of `Step`, in their order.
 _stored_fields = itemgetter(
     "name", "kind", "state", "revision", "sequence", "attempts", "generation", "result", "error", "label", "overdue",
-    "compensable", "child_count", "wave",
+    "compensable", "child_count", "wave", "own_fallback_key",
 )  # fmt: skip
 
 
@@ -45,6 +45,7 @@ class Step:
     compensable: bool | None = None
     child_count: int | None = None
     order: int | None = None  # its number in the completion order
+    own_fallback_key: bool | None = None  # None until its fallback begins, and then fixed through deploys
     unknown_calls: tuple[Call, ...] = ()  # those that may have had an effect of which no result is recorded
     before_delivery: Callable[[Step], None] | None = None  # called just before the handler gets the outcome
 
@@ -58,6 +59,10 @@ class Step:
     @property
     def settled(self) -> bool:
         return self.state in ("succeeded", "failed", "timed_out")
+
+    def key_generation(self, call: Call) -> int:
+        """The generation from which that call's idempotency key is made."""
+        return -1 - self.generation if call == "fallback" and self.own_fallback_key else self.generation
 
     @property
     def error_info(self) -> ErrorInfo:

@@ -71,6 +71,7 @@ class StoredStep(_StepColumns):
     changes_accepted: bool | None  # of the job
     mark_detail: str | None  # of the job
     unknown_calls: str | None
+    own_fallback_key: bool | None
 
 
 class WrittenStep(_StepColumns):

@@ -98,6 +98,8 @@ class JobSteps(JobBasics):
             StepFailed: Its attempts are spent, or it raised `PermanentError`.
         """
         undoable = options and (options.get("compensate") is not None or options.get("abort") is not None)
+        if not undoable and isinstance(name, str) and (recorded := self._run.journal.steps.get(name)):
+            undoable = bool(recorded.compensable and recorded.unknown_calls)  # before a deploy removed the option
         return await self._plan(CompensablePlan if undoable else Plan, "step", name, fn, args, options).perform()
 
     @overload

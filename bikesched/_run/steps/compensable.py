@@ -9,7 +9,6 @@ from bikesched._base.errors import ErrorInfo, SerializationError, Suspended
 from bikesched._base.odd_exceptions import is_a
 from bikesched._model.info import StepState
 from bikesched._run.branches import this_task
-from bikesched._run.context import CurrentStep
 from bikesched._run.step import UNDO, Call, Step
 from bikesched._run.steps.plan import Plan
 from bikesched._store.steps import StepWrite
@@ -27,19 +26,22 @@ class CompensablePlan(Plan):
     _returned: Call | None = None  # the call whose value is being recorded
 
     async def call(self, step: Step) -> Any:
+        if not self._is_undoable(step):
+            return await super().call(step)
         if step.state == "due" and "fallback" in step.unknown_calls and step.error and self.fallback:
             return await self.fall_back(step, step.error_info)  # the function had already failed for good
         return await self._tracked(step, "function", None)
 
     async def call_fallback(self, step: Step, error: ErrorInfo) -> Any:
-        if self.compensate is None and self.abort is None:
+        if not self._is_undoable(step):
             return await super().call_fallback(step, error)
         return await self._tracked(step, "fallback", error)
 
-    def current_call(self, step: Step, call: Call) -> CurrentStep:
+    async def fall_back(self, step: Step, error: ErrorInfo) -> Any:
         """With `abort=`, the fallback has a key of its own, so that aborting the function does not undo it."""
-        apart = call == "fallback" and self.abort is not None
-        return CurrentStep(self.run.id, step.name, step.attempts, -1 - step.generation if apart else step.generation)
+        if step.own_fallback_key is None and self._is_undoable(step):
+            step.own_fallback_key = self.abort is not None
+        return await super().fall_back(step, error)
 
     async def unstorable(self, step: Step, value: object, error: SerializationError) -> None:
         """Only this run has the result, so it compensates now. If that fails, the outcome stays unknown."""
@@ -55,7 +57,7 @@ class CompensablePlan(Plan):
             self._settle(step, self._returned)
         if step.unknown_calls:
             detail.update(unknown_calls=step.unknown_calls, compensable=True)
-        elif state == "succeeded" and self.compensate is not None:
+        elif state == "succeeded" and (self.compensate is not None or (step.compensable and self.abort is None)):
             detail["compensable"] = True
         step.compensable = detail.get("compensable")
         return super().next_revision(step, state, result, **detail)
@@ -83,6 +85,10 @@ class CompensablePlan(Plan):
             raise
         self._returned = call
         return value
+
+    def _is_undoable(self, step: Step) -> bool:
+        """It may also have been cut short before a deploy removed its `compensate=` or `abort=`."""
+        return self.compensate is not None or self.abort is not None or bool(step.unknown_calls)
 
     def _settle(self, step: Step, call: Call | None) -> None:
         step.unknown_calls = tuple(each for each in step.unknown_calls if each != call)

@@ -66,6 +66,8 @@ class Plan:
         """Return the recorded result, running the step first if it has none."""
         run, journal = self.run, self.run.journal
         step = await journal.reach(self.name, self.kind, self)
+        if self.abort is not None:
+            self.drop_late_abort(step)
         branches, value = run.branches, NOTHING
         while step.state in ("new", "due", "waiting"):
             if step.state == "waiting":
@@ -82,6 +84,11 @@ class Plan:
             return self.recorded_value(step) if value is NOTHING else value
         raise WaitTimeout(step.name) if step.state == "timed_out" else StepFailed(step.name, step.error_info)
 
+    def drop_late_abort(self, step: Step) -> None:
+        """If a deploy added `abort=` after the fallback began under the function's key, it would undo both."""
+        if step.own_fallback_key is False:
+            self.abort = None
+
     def recorded_value(self, step: Step) -> Any:
         if self.codec is None or step.result is None:
             return None
@@ -94,9 +101,14 @@ class Plan:
             return self._record_and_call(step)
         return self.invoke(self.fn, self.args, "function", self.kind != "compensation", self.process)
 
-    def call_fallback(self, step: Step, error: ErrorInfo) -> Awaitable[Any]:
+    async def call_fallback(self, step: Step, error: ErrorInfo) -> Any:
         assert self.fallback is not None
-        return self.invoke(self.fallback, (error,), "fallback")
+        if step.own_fallback_key is None and self.kind == "step":
+            step.own_fallback_key = False
+            await self.record_due(step)  # so that a deploy which adds `abort=` does not change the fallback's key
+            if self.run.outcome is not None:
+                await self.run.branches.refuse()
+        return await self.invoke(self.fallback, (error,), "fallback")
 
     def current(self, step: Step) -> CurrentStep:
         """What `current_step()` gives during the attempt."""
@@ -113,7 +125,7 @@ class Plan:
 
     def current_call(self, step: Step, call: Call) -> CurrentStep:
         """What `current_step()` gives during that call of the attempt."""
-        return self.current(step)
+        return CurrentStep(self.run.id, step.name, step.attempts, step.key_generation(call))
 
     def emitted(self, kept: bool, interrupted: bool = False) -> Emitted | None:
         """Ends the attempt's emitting. Store this with the attempt's record, which then decides if its items stay."""
@@ -144,8 +156,8 @@ class Plan:
     async def record_due(self, step: Step, emitted: Emitted | None = None, **detail: Any) -> None:
         """Write the step in the middle of an attempt, which does not count yet."""
         attempt = step.attempts
-        write = self.next_revision(step, "due", **detail)._replace(attempts=attempt - 1)
-        await self.run.journal.write(step, write, emitted)
+        write = self.next_revision(step, "due", own_fallback_key=step.own_fallback_key, **detail)
+        await self.run.journal.write(step, write._replace(attempts=attempt - 1), emitted)
         step.attempts = attempt
 
     async def record_beginning(self, step: Step) -> None:

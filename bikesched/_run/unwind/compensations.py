@@ -90,6 +90,8 @@ class Undoing:
         plan = search.found.get(self.step.name)
         if self.step.label == "resolved" and plan is not None and plan.compensate is None:
             return  # an operator gave its result, and whether it has a compensation was not known then
+        if isinstance(plan, Plan):
+            plan.drop_late_abort(self.step)
         if isinstance(plan, Children) and plan.compensate is not None:
             await _perform(
                 self._compensation(ChildrenPlan, None, plan.compensate, (), subject=self.step, result_codec=plan.codec)

@@ -23,7 +23,8 @@ class OutcomePlan(Plan):
     undo_name: str
 
     def current(self, step: Step) -> CurrentStep:
-        return CurrentStep(self.run.id, self.subject.name, self.subject.attempts + step.attempts, step.generation)
+        subject, generation = self.subject, self.subject.key_generation(self.unknown_call)
+        return CurrentStep(self.run.id, subject.name, subject.attempts + step.attempts, generation)
 
     async def call(self, step: Step) -> Any:
         if step.attempts > FRESH_ATTEMPTS:

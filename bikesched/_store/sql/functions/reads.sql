@@ -5,8 +5,8 @@
 CREATE OR REPLACE FUNCTION bikesched_load_steps(ids uuid[], small_only boolean DEFAULT false) RETURNS TABLE (
     job_id uuid, name text, kind text, state text, revision integer, sequence integer, attempts integer,
     generation integer, result text, error text, label text, overdue boolean, compensable boolean,
-    child_count integer, wave integer, unknown_calls text, marked boolean, after_mark boolean, changes_accepted boolean,
-    mark_detail text, shared_event uuid, shared_bytes bigint, job_bytes bigint
+    child_count integer, wave integer, unknown_calls text, own_fallback_key boolean, marked boolean, after_mark boolean,
+    changes_accepted boolean, mark_detail text, shared_event uuid, shared_bytes bigint, job_bytes bigint
 ) LANGUAGE plpgsql :settings AS $$
 BEGIN
     FOR job_id, job_bytes IN
@@ -22,7 +22,7 @@ BEGIN
     RETURN QUERY
     SELECT s.job_id, s.name COLLATE "default", s.kind, s.state, s.revision, s.sequence, s.attempts,
            s.generation, s.result, s.error::text, s.label, s.deadline <= bikesched_now(), s.compensable,
-           (s.children->'count')::integer, s.wave, bikesched_unknown_calls(s)::text,
+           (s.children->'count')::integer, s.wave, bikesched_unknown_calls(s)::text, s.own_fallback_key,
            s.name = ANY (coalesce(j.mark, j.awaiting)),
            -- Until a run has stored a mark, go by whether the step was recorded since the job last became due.
            coalesce(s.sequence > j.mark_sequence,

@@ -70,6 +70,7 @@ BEGIN
             children = CASE WHEN p.action <> 'replace' THEN s.children END,
             -- Under the same key, an attempt that may have had its effect still has to be undone.
             unknown_calls = CASE WHEN NOT p.new_key THEN bikesched_unknown_calls(s) END,
+            own_fallback_key = CASE WHEN NOT p.new_key THEN s.own_fallback_key END,
             compensable = CASE WHEN NOT p.new_key AND (s.children IS NOT NULL OR bikesched_unknown_calls(s) IS NOT NULL)
                                THEN s.compensable END
         FROM unnest(plan) p

@@ -48,7 +48,7 @@ BEGIN
     WITH written AS (
         INSERT INTO bikesched_steps AS s (
             job_id, name, kind, state, revision, sequence, attempts, started_at, ended_at, result, error, compensable,
-            deadline, wake_at, since, events, topics, children, unknown_calls)
+            deadline, wake_at, since, events, topics, children, unknown_calls, own_fallback_key)
         SELECT g.job_id, g.name, g.kind, g.state, g.revision, g.sequence, g.attempts,
                bikesched_after(moment, -g.duration),
                CASE WHEN g.state NOT IN ('waiting', 'due') THEN moment END,
@@ -57,7 +57,7 @@ BEGIN
                due.deadline, least(bikesched_after(moment, (detail->'pause')::float8), due.deadline),
                (detail->>'since')::timestamptz, detail->'events',
                CASE WHEN detail ? 'events' THEN bikesched_topics(detail->'events') END, detail->'children',
-               detail->'unknown_calls'
+               detail->'unknown_calls', (detail->'own_fallback_key')::boolean
         FROM (SELECT generate_series(1, count) AS n, unnest(job_ids) AS job_id, unnest(names) AS name,
                      unnest(kinds) AS kind, unnest(states) AS state, unnest(revisions) AS revision,
                      unnest(sequences) AS sequence, unnest(attempt_counts) AS attempts, unnest(results) AS result,
@@ -71,6 +71,7 @@ BEGIN
             result = excluded.result, error = excluded.error,
             compensable = excluded.compensable, events = excluded.events, topics = excluded.topics,
             children = excluded.children, since = excluded.since, unknown_calls = excluded.unknown_calls,
+            own_fallback_key = coalesce(s.own_fallback_key, excluded.own_fallback_key),
             -- A step that a manual retry has reset starts anew. A wait that a message has made due does not.
             started_at = CASE WHEN s.state = 'due' AND s.attempts = 0 AND bikesched_has_mailbox(s.events) IS NOT TRUE
                               THEN excluded.started_at ELSE s.started_at END,

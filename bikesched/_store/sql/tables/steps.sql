@@ -28,6 +28,7 @@ CREATE TABLE bikesched_steps (
     children    jsonb,                        -- {step, count, parallelism, tolerant, owned}
 
     unknown_calls jsonb,                      -- see bikesched_unknown_calls
+    own_fallback_key boolean,                 -- set when its fallback begins: whether that has a key of its own
     first_sequence integer,                   -- its sequence before a retry first reopened it: the handler's order
     PRIMARY KEY (job_id, name)
 );
