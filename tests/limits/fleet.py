@@ -1,6 +1,7 @@
 """A process with two nodes, which prints when each handler starts and ends."""
 
 import asyncio
+import os
 import sys
 import time
 
@@ -22,12 +23,18 @@ async def work(job):
     print("end", job.name, label, time.monotonic())
 
 
+async def answer(job):
+    pass
+
+
 async def main(dsn, node_timeout):
-    for _ in range(2):
+    for number in range(2):
         node = Bikesched(dsn, node_timeout=float(node_timeout), poll_interval=3600)
         for name, limits in LIMITS.items():
             node.handler(name, **limits)(work)
+        node.handler(ping := f"ping-{os.getpid()}-{number}", queue="pings")(answer)
         await node.start()
+        print(ping)
     print("ready")
     await asyncio.Event().wait()
 

@@ -27,6 +27,16 @@ def timelines(fleet):
     return {key: sorted(timeline) for key, timeline in found.items()}
 
 
+async def all_have_heard(fleet, producer, db):
+    """Notifications come in order, so a node that has run a later job knows of the earlier ones. Its claims from
+    before that must have ended too."""
+    pings = [line for process in fleet for line in process.output.splitlines() if line.startswith("ping-")]
+    for _ in range(2):
+        await results([await producer.schedule(ping, queue="pings") for ping in pings])
+    busy = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND state = 'active'"
+    await until(lambda: db.fetchval(f"SELECT ({busy}) = 1"))  # only this query
+
+
 def one_at_a_time(numbers):
     return [(word, number) for number in numbers for word in ("start", "end")]
 
@@ -41,6 +51,7 @@ async def test_eight_nodes_released_together_keep_every_limit(spawn, dsn, db, pr
         for group in ("ab" if name.startswith("group") else "-")
         for n, priority in enumerate(priorities)
     ]
+    await all_have_heard(fleet, producer, db)
     await producer.queue("default").resume()
     await results(handles)
 
