@@ -29,12 +29,15 @@ class Ledger:
 
     def read(self, kind):
         """Every entry of that kind so far, from all processes."""
-        for path in self.folder.glob("*.ledger"):
-            with path.open("rb") as file:
+        for entry in os.scandir(self.folder):
+            # Scenarios poll this on the cores that they measure, and most files are of processes that have died.
+            if not entry.name.endswith(".ledger") or entry.stat().st_size == self._offsets[path := entry.path]:
+                continue
+            with open(path, "rb") as file:
                 file.seek(self._offsets[path])
                 whole_lines, newline, _ = file.read().rpartition(b"\n")
             self._offsets[path] += len(whole_lines + newline)
-            pid = int(path.stem)
+            pid = int(entry.name.removesuffix(".ledger"))
             for line in whole_lines.decode().splitlines():
                 its_kind, at, subject, *details = line.split()
                 self._entries[its_kind].append(Entry(pid, float(at), subject, details))
