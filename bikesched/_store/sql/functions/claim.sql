@@ -36,8 +36,9 @@ BEGIN
         RETURN;
     END IF;
     PERFORM bikesched_lock_shared('claims');  -- lets bikesched_pause_queue wait for claims in progress
-    IF EXISTS (SELECT FROM bikesched_limited_handlers()) OR EXISTS (SELECT FROM bikesched_paused_queues)
-       OR EXISTS (SELECT FROM bikesched_regroupings)
+    IF EXISTS (SELECT FROM bikesched_limited_handlers() h
+               WHERE h.name = ANY (ARRAY(SELECT bikesched_lane_name(unnest(lanes)))))
+       OR EXISTS (SELECT FROM bikesched_paused_queues) OR EXISTS (SELECT FROM bikesched_regroupings)
     THEN
         SELECT * INTO name_limits, kind_limits, lane_holds, limited, rated
         FROM bikesched_allowance(lanes, old_cursors, node_limits);
