@@ -19,13 +19,14 @@ class PromotedTimers(TypedDict):
     next_in: float | None  # seconds until the next timer
 
 
-async def process_inbox(session: Session) -> InboxState:
-    """Work off one batch.
+async def process_inbox(session: Session, with_put_off: bool = True) -> InboxState:
+    """Work off one batch. Without `with_put_off`, it leaves the entries that have met a lock before.
 
     "blocked" means that entries are left whose jobs another transaction has locked, and "shared" that another
     transaction has taken the entries that are left. "busy" means that none is left, but many events came at once.
     """
-    return cast(InboxState, await session.checking_clock().value("process_inbox", session.batch_size(BATCH)))
+    batch = session.batch_size(BATCH)
+    return cast(InboxState, await session.checking_clock().value("process_inbox", batch, with_put_off))
 
 
 async def promote_timers(session: Session, skip: tuple[datetime | None, list[str]] | None = None) -> PromotedTimers:

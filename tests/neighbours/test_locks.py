@@ -63,6 +63,22 @@ async def test_the_outcomes_of_locked_jobs_wait_alone(node, dsn, how):
     assert set(calls.values()) == {1}
 
 
+async def test_what_waits_for_a_lock_is_not_tried_again_with_every_batch(node, dsn, db):
+    def put_off():
+        return db.fetchval("SELECT id FROM bikesched_inbox WHERE put_off AND job_id = $1", locked.id)
+
+    async def others_go_on_without_it():
+        before = await put_off()
+        await others_go_on(node)
+        return before is not None and before == await put_off()  # each try gives the entry a new id
+
+    await reaches(locked := await node.schedule("bystander", "locked"), "waiting")
+    async with locking(dsn, locked):
+        await node.publish(PING, "locked", 1)
+        await until(others_go_on_without_it)
+    assert await locked.result(20) == 1
+
+
 @pytest.mark.parametrize("table", ["bikesched_mailbox_holders", "bikesched_streams"])
 async def test_the_outcomes_of_jobs_with_a_locked_mailbox_or_stream_wait_alone(node, dsn, table):
     go, ready = asyncio.Event(), []

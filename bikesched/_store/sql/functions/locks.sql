@@ -77,8 +77,8 @@ CREATE OR REPLACE FUNCTION bikesched_return_to_inbox(kind text, digests bytea[],
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF cardinality(digests) > 0 OR cardinality(job_ids) > 0 THEN
-        INSERT INTO bikesched_inbox (kind, digest, job_id)
-        SELECT DISTINCT bikesched_return_to_inbox.kind, unnest(digests), unnest(job_ids);
+        INSERT INTO bikesched_inbox (kind, digest, job_id, put_off)
+        SELECT DISTINCT bikesched_return_to_inbox.kind, unnest(digests), unnest(job_ids), true;
         RETURN true;
     END IF;
     RETURN false;

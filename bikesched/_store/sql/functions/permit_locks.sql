@@ -32,7 +32,7 @@ END $$;
 -- at the same time. It `passed_over` entries if another transaction had taken them. It leaves those whose lock is not
 -- free, and then there is `more`, as there is after a full batch.
 CREATE OR REPLACE FUNCTION bikesched_take_inbox_entries(
-    batch integer, OUT entries bikesched_inbox[], OUT more boolean, OUT passed_over boolean
+    batch integer, with_put_off boolean, OUT entries bikesched_inbox[], OUT more boolean, OUT passed_over boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     most_batches CONSTANT integer := 16;
@@ -45,7 +45,8 @@ BEGIN
     PERFORM bikesched_lock_shared('turns');
     FOR n IN 0 .. most_batches - 1 LOOP  -- in a backlog, look behind the batches that other nodes have taken
         oldest := (bikesched_next_inbox_entries((n + 1) * batch))[n * batch + 1:];
-        own := ARRAY(SELECT i.ctid FROM bikesched_inbox i WHERE i.ctid = ANY (oldest) FOR UPDATE SKIP LOCKED);
+        own := ARRAY(SELECT i.ctid FROM bikesched_inbox i
+                     WHERE i.ctid = ANY (oldest) AND (with_put_off OR i.put_off IS NOT TRUE) FOR UPDATE SKIP LOCKED);
         passed_over := n > 0 OR cardinality(own) < cardinality(oldest);
         EXIT WHEN own <> '{}' OR cardinality(oldest) < batch;
     END LOOP;

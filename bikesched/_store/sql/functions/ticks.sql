@@ -146,8 +146,8 @@ BEGIN
     SELECT min(due_at) INTO earliest FROM freed;
     DELETE FROM bikesched_recurrences r WHERE r.id = ANY (deleted_ids) AND r.job_id IS NULL;
     PERFORM bikesched_notify_timer('recurrence', earliest);
-    INSERT INTO bikesched_inbox (kind, job_id, name)
-    SELECT 'occurrence', given.job_id, given.id FROM unnest(recurrence_ids, job_ids) AS given (id, job_id)
+    INSERT INTO bikesched_inbox (kind, job_id, name, put_off)
+    SELECT 'occurrence', given.job_id, given.id, true FROM unnest(recurrence_ids, job_ids) AS given (id, job_id)
     WHERE given.id NOT IN (SELECT unnest(locked))
       AND (SELECT r.job_id FROM bikesched_recurrences r WHERE r.id = given.id) = given.job_id;
     RETURN NOT FOUND;

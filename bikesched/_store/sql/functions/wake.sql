@@ -67,10 +67,11 @@ BEGIN
     GROUP BY page;
 END $$;
 
--- Works off a batch of the inbox. What cannot be done now goes back into it.
+-- Works off a batch of the inbox. What cannot be done now goes back into it, and only a call `with_put_off` tries
+-- that again.
 -- Returns 'more' if it should be called again at once, 'blocked' if after a pause, 'shared' if the rest is with another
 -- transaction, which may yet fail, 'busy' if it is done but events come thick and fast, and otherwise 'done'.
-CREATE OR REPLACE FUNCTION bikesched_process_inbox(batch integer DEFAULT 1000)
+CREATE OR REPLACE FUNCTION bikesched_process_inbox(batch integer DEFAULT 1000, with_put_off boolean DEFAULT true)
 RETURNS text LANGUAGE plpgsql :settings AS $$
 DECLARE
     entries bikesched_inbox[];
@@ -84,7 +85,7 @@ DECLARE
     passed_over boolean;
     blocked boolean := false;
 BEGIN
-    SELECT * INTO entries, more, passed_over FROM bikesched_take_inbox_entries(batch);
+    SELECT * INTO entries, more, passed_over FROM bikesched_take_inbox_entries(batch, with_put_off);
     IF entries IS NULL THEN
         RETURN CASE WHEN passed_over THEN 'shared' ELSE 'done' END;
     END IF;
@@ -103,8 +104,8 @@ BEGIN
     INTO by_kind FROM unnest(entries);
 
     IF by_kind.has_children THEN
-        INSERT INTO bikesched_inbox (kind, job_id, name)
-        SELECT * FROM (
+        INSERT INTO bikesched_inbox (kind, job_id, name, put_off)
+        SELECT *, true FROM (
             SELECT DISTINCT kind, job_id, name FROM unnest(entries) WHERE kind IN ('child', 'orphans') OFFSET 0) e
         WHERE NOT CASE kind WHEN 'child' THEN bikesched_admit_children(job_id, name)
                             ELSE bikesched_cancel_children(job_id, name) END;
@@ -151,8 +152,9 @@ BEGIN
             FOR NO KEY UPDATE SKIP LOCKED);
         blocked := bikesched_wake(locked) OR blocked;
         IF cardinality(locked) < cardinality(candidates) THEN
-            INSERT INTO bikesched_inbox (kind, job_id)
-            SELECT 'job', id FROM (SELECT unnest(candidates) EXCEPT SELECT unnest(locked)) AS left_over (id)
+            INSERT INTO bikesched_inbox (kind, job_id, put_off)
+            SELECT 'job', id, cardinality(candidates) <= batch
+            FROM (SELECT unnest(candidates) EXCEPT SELECT unnest(locked)) AS left_over (id)
             WHERE (SELECT j.awaiting IS NOT NULL FROM bikesched_jobs j WHERE j.id = left_over.id);
             more := more OR FOUND AND cardinality(candidates) > batch;
             blocked := blocked OR FOUND;

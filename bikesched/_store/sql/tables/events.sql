@@ -65,5 +65,6 @@ CREATE TABLE bikesched_inbox (
     job_id uuid,
     name   text,
     changed_in xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- the transaction that added it
+    put_off boolean,       -- it has met a lock, and went back into the inbox
     PRIMARY KEY (changed_in, id)
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);

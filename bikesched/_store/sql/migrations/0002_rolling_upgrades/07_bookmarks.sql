@@ -1,5 +1,6 @@
 ALTER TABLE bikesched_jobs ADD COLUMN IF NOT EXISTS changed_in xid8;
 ALTER TABLE bikesched_inbox ADD COLUMN IF NOT EXISTS changed_in xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    ADD COLUMN IF NOT EXISTS put_off boolean,
     DROP CONSTRAINT bikesched_inbox_pkey, ADD PRIMARY KEY (changed_in, id);
 
 CREATE TABLE IF NOT EXISTS bikesched_bookmarks (
