@@ -10,6 +10,10 @@ import time
 
 from bikesched import Bikesched, Retry
 
+# While this file exists, a process that replaces a dead one does not start, so another node gets the dead one's jobs.
+while os.path.exists(os.environ.get("HOLD_START", "")):
+    time.sleep(0.05)
+
 bikesched = Bikesched(**json.loads(os.environ.get("SETTINGS", "{}")))
 ONCE = Retry(attempts=1)
 leaked = []

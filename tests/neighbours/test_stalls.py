@@ -36,17 +36,20 @@ async def test_a_job_that_blocks_the_loop_for_good_fails_alone(producer, spawn, 
 
 
 @pytest.mark.parametrize(("name", "payload", "line"), [("block", 600, "in_a_task"), ("gil", [600], "keep_the_gil")])
-async def test_a_stalled_process_is_dead_before_its_job_moves(make_node, spawn, dsn, name, payload, line):
+async def test_a_stalled_process_is_dead_before_its_job_moves(make_node, spawn, dsn, tmp_path, name, payload, line):
+    hold = tmp_path / "hold"
     async with make_node(node_timeout=3) as node:
         handle = await node.schedule(name, payload)
-        worker = supervised(spawn, dsn, node_timeout=3, stall_timeout=1)
+        worker = supervised(spawn, dsn, hold_start=hold, node_timeout=3, stall_timeout=1)
         [stalled] = await until(lambda: pids_that_began(worker, name), 60)
+        hold.touch()
 
         @node.handler(name)
         async def take_over(job):
             return running(stalled)
 
         assert await handle.result(60) is False
+    hold.unlink()
     assert line in await worker.wait_for_output("is ready", 60, count=2)
 
 

@@ -6,8 +6,9 @@ import re
 APP = "tests.neighbours.harmful_app"
 
 
-def supervised(spawn, dsn, *options, **settings):
-    return spawn("bikesched", "worker", f"{APP}:bikesched", *options, env=_environment(dsn, settings))
+def supervised(spawn, dsn, *options, hold_start="", **settings):
+    environment = _environment(dsn, settings) | {"HOLD_START": str(hold_start)}
+    return spawn("bikesched", "worker", f"{APP}:bikesched", *options, env=environment)
 
 
 def unsupervised(spawn, dsn, **settings):
