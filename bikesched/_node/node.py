@@ -73,7 +73,7 @@ class Node:
         self.feeds = Feeds(database.for_engine, lambda: settings.poll_interval if self.listener.receiving else None)
         self.context.steps.on_emitted = self.feeds.check
         self.listener = Listener(
-            listen_to, database, settings.work, settings.node_timeout, self._on_notification, self._catch_up
+            listen_to, database, self.id, settings.work, settings.node_timeout, self._on_notification, self._catch_up
         )
         self.worker = (
             Worker(self.context, settings, self.id, self.listener, self._on_outcomes, application.watchdog)

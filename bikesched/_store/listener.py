@@ -7,6 +7,7 @@ import logging
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
+from uuid import UUID
 
 import anyio
 
@@ -35,6 +36,7 @@ class Listener:
         self,
         connector: Connector,
         database: Database,
+        node_id: UUID,
         works: bool,
         node_timeout: float,
         on_notification: Callable[[Notification], None],
@@ -49,6 +51,7 @@ class Listener:
         self._failing = FailingLoops()
         self._connector = connector
         self._database = database
+        self._node_id = node_id
         self._echo_channel = f"{database.channel}_{secrets.token_hex(8)}"
         self._channels = [f"{database.channel}_ended", *([database.channel] if works else [])]
         self._interval = node_timeout / 3
@@ -92,7 +95,8 @@ class Listener:
             table_oid = int(self._database.channel.rpartition("_")[2])
             try:
                 async with self._in_use:
-                    [row] = await self._session(connection).fetch("ask_for_notifications", table_oid, wanted)
+                    session = self._session(connection)
+                    [row] = await session.fetch("ask_for_notifications", table_oid, wanted, self._node_id)
                 self.asks_callers = row["asking"] and connection is self._connection
             except Exception:
                 connection.terminate()

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from bikesched._store.dsn import parse_dsn
+from tests.neighbours.workers import unsupervised
 from tests.support.nodes import reaches
 from tests.support.waiting import until
 
@@ -88,6 +89,22 @@ async def test_a_node_that_starts_while_a_silent_transaction_is_open_finds_its_j
     await db.execute("SELECT pg_notify($1, 'end')", channel)
     while (message := await heard.get()) != "end":
         assert "only-mine" not in message
+
+
+async def test_a_frozen_node_stops_asking_callers_to_notify(make_node, spawn, dsn, db, connect):
+    frozen = unsupervised(spawn, dsn, node_timeout=1)
+    await frozen.wait_for_output("is ready", 60)
+    await until(lambda: is_asked_to_notify(db))
+    frozen.pause()
+    async with make_node(node_timeout=1) as node:
+        node.handler("echo")(echo)
+        connection = await connect()
+        handle = await begin_silently(connection, db, lambda: node.schedule("echo", 7, connection=connection))
+        await connection.execute("COMMIT")
+        assert await handle.result(10) == 7
+
+        frozen.resume()
+        assert await (await node.schedule("block", 0)).result(30) == "done"  # only the other node has this handler
 
 
 async def test_one_caller_at_a_time_goes_on_notifying(node, db):

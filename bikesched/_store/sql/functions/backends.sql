@@ -34,6 +34,15 @@ BEGIN
     PERFORM bikesched_end_backend(pid) FROM bikesched_stale_backends(tag) pid;
 END $$;
 
+-- A node that has asked callers to notify marks its LISTEN connection with an advisory lock. While that connection
+-- lives, callers go on notifying, and their commits queue behind each other. See silent_callers.sql.
+CREATE OR REPLACE FUNCTION bikesched_end_listener(node uuid) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM bikesched_end_backend(l.pid) FROM pg_locks l
+    WHERE l.locktype = 'advisory' AND l.objsubid = 1
+      AND (l.classid::bigint << 32 | l.objid::bigint) = uuid_hash_extended(node, 0);
+END $$;
+
 -- The backends that a lost node has left in a transaction, and that the role of a live node cannot end. Without
 -- pg_read_all_stats, a role sees only the name of another role's backend, and so cannot tell that it has stalled.
 CREATE OR REPLACE FUNCTION bikesched_missing_grants()

@@ -90,7 +90,7 @@ DECLARE
     locked uuid[] := ARRAY(SELECT id FROM unnest(silent) id WHERE bikesched_try_lock('node ' || id));
 BEGIN
     -- A statement of its own, to see a heartbeat that came just before the lock was taken.
-    PERFORM bikesched_add_beat(n.id, n.beat, true)
+    PERFORM bikesched_add_beat(n.id, n.beat, true), bikesched_end_listener(n.id)
     FROM unnest(silent, beats) AS given (id, beat) JOIN bikesched_live_nodes() n ON n.id = given.id
     WHERE n.id = ANY (locked) AND date_part('epoch', n.beat) = given.beat;
 END $$;
