@@ -27,6 +27,7 @@ from bikesched._node.services.service import READS_PER_SECOND, Service
 from bikesched._node.services.timers import Timers
 from bikesched._node.stuck import StuckWatch
 from bikesched._node.waiting_slots import WaitingSlots
+from bikesched._run.fingerprint import short_fingerprint
 from bikesched._run.node_context import NodeContext
 from bikesched._run.renames import literal_digests
 from bikesched._run.run import Run
@@ -287,7 +288,12 @@ class Worker(Service):
     async def _declare_handlers(self, deadline: float = FOREVER) -> None:
         new = [
             HandlerDeclaration(
-                name, handler.job.queue, handler.job.priority, handler.limits, literal_digests(handler.fn)
+                name,
+                handler.job.queue,
+                handler.job.priority,
+                handler.limits,
+                literal_digests(handler.fn),
+                short_fingerprint(handler.fn),
             )
             for name, handler in self._context.handlers.items()
             if name not in self.dispatcher.declared

@@ -28,6 +28,11 @@ def fingerprint(handler: object) -> str:
     return _fingerprint(_ById(handler))
 
 
+def short_fingerprint(handler: object) -> str:
+    """The start of the `fingerprint`. It covers only the strings that may name steps, and so is quick to compute."""
+    return sha256(repr([sorted(strings) for strings in _strings(_ById(handler))]).encode()).hexdigest()[:8]
+
+
 def literals(handler: object) -> frozenset[str]:
     """The strings from which the handler may make the names of steps. Only a coroutine function can call a step."""
     return _strings(_ById(handler)).literals
@@ -59,8 +64,8 @@ class _ById:
 
 @lru_cache(maxsize=1024)
 def _fingerprint(handler: _ById) -> str:
-    parts = [*_constants(handler.value, _parts, handler.value), *sorted(_strings(handler).in_tables)]
-    return sha256("".join(map(repr, parts)).encode()).hexdigest()[:16]
+    parts = _constants(handler.value, _parts, handler.value)
+    return short_fingerprint(handler.value) + sha256("".join(map(repr, parts)).encode()).hexdigest()[:8]
 
 
 class _Strings(NamedTuple):

@@ -116,7 +116,7 @@ class Mark:
         self.kept: set[str] = set()
         if (retry := self.detail.get("retried")) and not self.accepted:
             self.kept.update(retry["kept"])
-            if self.detail.get("code") not in (None, code()):
+            if not code().startswith(self.detail.get("code", "")):
                 self._unfinished.update(retry["required"])
         self.ahead = self.withholding or bool(self._unfinished)
 

@@ -33,7 +33,9 @@ class MarkDetail(TypedDict, total=False):
     set_by: Literal["interruption", "retry"]
     unfinished: UnfinishedRun
     retried: Retried
-    code: str  # the fingerprint of the handler under which the job last ran, if a retry by hand may need it
+    # The fingerprint of the handler under which the job last ran, if a retry by hand may need it. A crash or a
+    # shutdown leaves the short one.
+    code: str
     # The steps up to this sequence are from before an error or a retry by hand. A later run may have taken another
     # way, or been interrupted before it came to them.
     optional_until: int

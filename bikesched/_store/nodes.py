@@ -23,6 +23,7 @@ class HandlerDeclaration(NamedTuple):
     priority: int | None
     limits: Limits
     literals: list[int]  # see _run/renames.py
+    fingerprint: str  # the short one: see _run/fingerprint.py
 
 
 class Activity(NamedTuple):
@@ -82,8 +83,8 @@ class Recovered:
 
 
 async def declare_handlers(session: Session, node_id: UUID, handlers: Sequence[HandlerDeclaration]) -> None:
-    if literals := {handler.name: handler.literals for handler in handlers if handler.literals}:
-        await session.call("store_literals", node_id, json.dumps(literals, ensure_ascii=False))
+    code = {handler.name: {"digests": handler.literals, "fingerprint": handler.fingerprint} for handler in handlers}
+    await session.call("store_literals", node_id, json.dumps(code, ensure_ascii=False))
     await session.call("add_handlers", node_id, [handler.name for handler in handlers])
     await session.call("try_held_jobs", [handler.name for handler in handlers])
     await session.call("declare_handlers", json.dumps(list(map(_handler_row, handlers)), ensure_ascii=False))

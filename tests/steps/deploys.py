@@ -66,7 +66,8 @@ async def interrupt(harness, interruption, crash, handle=None):
     if crash:  # the job moves to a copy of its node that has never been alive, so that nobody hands it back
         connection = await asyncpg.connect(harness.dsn)
         await connection.execute("""
-            INSERT INTO bikesched_literals SELECT bikesched_lowest_id(), name, at, digests FROM bikesched_literals;
+            INSERT INTO bikesched_literals SELECT bikesched_lowest_id(), name, at, digests, fingerprint
+            FROM bikesched_literals;
             UPDATE bikesched_jobs SET node_id = bikesched_lowest_id()""")
         await connection.close()
     return handle

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from bikesched import PermanentError, Retry, StepFailed, current_step
-from tests.steps.deploys import World, state_of, version
+from tests.steps.deploys import Interruption, World, interrupt, state_of, version
 
 
 async def after_an_undone_step(job, reserve, charge, ship):
@@ -159,3 +159,31 @@ async def test_a_rename_holds_a_job_that_was_cancelled_while_it_waited(bikesched
     assert await handle.retry(later="keep")
     await harness.advance(5)
     assert (len(await harness.held()), shop) == (1, ["charge"])
+
+
+@pytest.mark.parametrize("crash", [False, True])
+@pytest.mark.parametrize("name", ["charge", "pay"])
+async def test_only_a_rename_holds_a_job_that_was_cancelled_after_an_interruption(bikesched_harness, crash, name):
+    world, interruption = World(), Interruption()
+
+    def app(payment):
+        async def handler(job):
+            await job.step("reserve", int, compensate=bool)
+            await world.step(job, payment)
+            await job.step("ship", interruption.hang_once)
+
+        return version(handler)
+
+    harness = await bikesched_harness(app("charge"))
+    handle = await interrupt(harness, interruption, crash)
+    await harness.bikesched.queue("default").pause()
+    await harness.deploy(app(name))
+    await harness.advance(60)
+    await handle.cancel()
+    await harness.bikesched.queue("default").resume()
+    await harness.advance(60)
+    assert await state_of(handle) == "cancelled"
+
+    assert await handle.retry(later="keep")
+    await harness.advance(60)
+    assert (await state_of(handle), world) == ("succeeded" if name == "charge" else "waiting", ["charge"])

@@ -50,6 +50,7 @@ BEGIN
         UPDATE bikesched_jobs j
         SET crashes = o.crashes, cohort = o.cohort, begun = j.begun + 1, start_by = NULL, cut_short = true,
             interrupted = true, new_attempt = true, at_risk = bikesched_risk_after_crash(j.id, j.name, j.node_id, j.at_risk),
+            mark_detail = bikesched_with_code(j.mark_detail, j.name, j.node_id),
             blame = CASE WHEN o.blame < guilty THEN o.blame END,  -- the run that unwinds it is judged afresh
             ending = coalesce(j.ending, CASE WHEN o.blame >= guilty THEN 'failed' END),
             error = CASE WHEN o.blame < guilty THEN j.error ELSE jsonb_build_object(

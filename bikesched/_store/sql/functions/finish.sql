@@ -208,7 +208,9 @@ BEGIN
                 ended_by = coalesce(o.ended_by, j.ended_by), cut_short = coalesce(o.cut_short, j.cut_short),
                 after_failure = coalesce(o.after_failure, j.after_failure),
                 mark = coalesce(o.mark, j.mark), mark_sequence = coalesce(o.mark_sequence, j.mark_sequence),
-                mark_detail = coalesce(o.mark_detail, j.mark_detail),
+                mark_detail = CASE WHEN o.kind = 'released' AND o.unstarted IS NOT TRUE
+                    THEN bikesched_with_code(coalesce(o.mark_detail, j.mark_detail), j.name, node)
+                    ELSE coalesce(o.mark_detail, j.mark_detail) END,
                 interrupted = coalesce(o.interrupted, j.interrupted),
                 at_risk = nullif(coalesce(o.at_risk, CASE WHEN j.changes_accepted IS NOT TRUE THEN j.at_risk END), '{}'),
                 divergence = CASE WHEN o.kind = 'released' THEN j.divergence ELSE o.divergence END,

@@ -63,7 +63,7 @@ BEGIN
     RETURN QUERY SELECT (SELECT coalesce(j.interrupted, nullif(j.crashes > 0, false)) FROM bikesched_jobs j WHERE j.id = job);
 END $$;
 
--- Stores a node's literals, given as a JSON object by handler. It also deletes those of nodes that are long gone.
+-- Stores the literals and fingerprints of a node's handlers, and deletes those of nodes that are long gone.
 CREATE OR REPLACE FUNCTION bikesched_store_literals(node uuid, by_handler text) RETURNS void
 LANGUAGE plpgsql :settings AS $$
 BEGIN
@@ -72,7 +72,8 @@ BEGIN
         WHERE l.at < clock_timestamp() - interval '1 hour'
           AND (SELECT true FROM bikesched_nodes n WHERE n.id = l.node_id) IS NULL
         ORDER BY l.node_id FOR UPDATE SKIP LOCKED));
-    INSERT INTO bikesched_literals SELECT node, key, clock_timestamp(), value FROM jsonb_each(by_handler::jsonb)
+    INSERT INTO bikesched_literals
+    SELECT node, key, clock_timestamp(), value->'digests', value->>'fingerprint' FROM jsonb_each(by_handler::jsonb)
     ON CONFLICT DO NOTHING;
 END $$;
 
@@ -89,6 +90,15 @@ BEGIN
     END IF;
     RETURN coalesce(at_risk, '{}')::jsonb
         || jsonb_build_object('interrupted', jsonb_build_object('code', code, 'sequence', last));
+END $$;
+
+-- A job's `mark_detail` once its node has crashed or stopped. The job may be cancelled before it runs again, and a retry
+-- by hand then needs to know its code. An earlier fingerprint stays, since this run may have been in the past.
+CREATE OR REPLACE FUNCTION bikesched_with_code(mark_detail text, job_name text, node uuid) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((SELECT (jsonb_build_object('code', l.fingerprint) || coalesce(mark_detail, '{}')::jsonb)::text
+                     FROM bikesched_literals l WHERE l.node_id = node AND l.name = job_name), mark_detail);
 END $$;
 
 -- Holds these locked jobs, until their next try. Their `awaiting` steps still take events meanwhile.

@@ -24,10 +24,11 @@ CREATE TABLE bikesched_nodes (
 
 -- Digests of the string literals in each node's handlers, which a job keeps if that node crashes: see _run/renames.py.
 CREATE TABLE bikesched_literals (
-    node_id uuid NOT NULL,
-    name    text COLLATE "C" NOT NULL,
-    at      timestamptz NOT NULL,
-    digests jsonb NOT NULL,
+    node_id     uuid NOT NULL,
+    name        text COLLATE "C" NOT NULL,
+    at          timestamptz NOT NULL,
+    digests     jsonb NOT NULL,
+    fingerprint text NOT NULL,  -- the short one: see _run/fingerprint.py
     PRIMARY KEY (node_id, name)
 );
 
