@@ -46,12 +46,12 @@ def leaves(error: BaseException) -> list[BaseException]:
 
 
 def is_frozen(error: BaseException) -> bool:
-    """Whether it refuses to have its traceback set, as a frozen dataclass does.
+    """Whether it refuses to have its traceback read or set, as a frozen dataclass does with the latter.
 
-    A context manager from `contextlib` sets that, and so replaces such an exception by the refusal.
+    `contextlib` does both, and so replaces such an exception by the refusal.
     """
     try:
-        error.__traceback__ = attribute(error, "__traceback__")
+        error.__traceback__ = error.__traceback__
     except BaseException:
         return True
     return False
