@@ -9,6 +9,7 @@ from functools import partial
 from itertools import count
 
 from bikesched import JobCancelled, JobFailed, PermanentError, StepFailed, WaitTimeout, current_step
+from bikesched._run.unwind.unknown import FRESH_ATTEMPTS
 from tests.steps.helpers import SIDE_BY_SIDE
 
 WEIGHTS = {
@@ -95,6 +96,7 @@ class Interpreter:
 
     async def _perform(self, job, it):
         undo = partial(self._undo, job) if it.compensable else None
+        self.log[job.id].append(("called", it.name))
         match it.kind:
             case "step":
                 assert await job.step(it.name, self._work, job, it, compensate=undo) == it.name
@@ -129,13 +131,20 @@ class Interpreter:
         self.log[job.id].append(("passed", it.name))
 
     async def _work(self, job, it):
-        self.log[job.id].append(("began", it.name))
         await self._note_if_recorded(job)
         await asyncio.sleep(it.delay)
-        if current_step().attempt <= it.failures and job.reference not in self.mended:
+        if await self._fails(job, it):
             raise OSError(it.name)
         self.log[job.id].append(("done, and can be undone" if it.compensable else "done", it.name))
         return it.name
+
+    async def _fails(self, job, it):
+        attempt = current_step().attempt
+        if attempt > it.failures or job.reference in self.mended:
+            return False
+        # The last try to find an unknown outcome gets an answer, or the job would rightly end `compensation_failed`.
+        is_ending = "SELECT ending IS NOT NULL FROM bikesched_jobs WHERE id = $1"
+        return attempt < FRESH_ATTEMPTS or not await asyncio.shield(self._pool.fetchval(is_ending, job.id))
 
     async def _insert(self, connection, job, it):
         await connection.execute("INSERT INTO effects VALUES ($1, $2, $3)", job.id, it.name, current_step().key)

@@ -15,6 +15,7 @@ import pytest
 from bikesched._run.journal import Journal
 from bikesched._run.step import UNDO
 from bikesched._run.unwind.records import RETURNED
+from bikesched._run.unwind.unknown import FRESH_ATTEMPTS
 from bikesched._store.session import Session
 from tests.sagas.programs import Interpreter, generate
 from tests.support.nodes import QUICK
@@ -24,6 +25,14 @@ SEEDS = range(*map(int, os.environ.get("BIKESCHED_TEST_SEEDS", "0:40").split(":"
 ROUND = 40
 
 
+def is_on_last_try(journal):
+    """If the last try to find an unknown outcome is cut short, the job rightly ends `compensation_failed`."""
+    return any(
+        "-outcome:" in step.name and step.attempts >= FRESH_ATTEMPTS and not step.settled
+        for step in journal.steps.values()
+    )
+
+
 @pytest.fixture
 def interrupted(monkeypatch, seeds):
     """Takes runs away from their node just before or after a commit, and loses answers. Gives the jobs that it hit."""
@@ -31,7 +40,7 @@ def interrupted(monkeypatch, seeds):
     apply, next_revision, call = Journal.apply, Journal.next_revision, Session.call
 
     def sometimes_interrupt(journal):
-        if int(journal._run.claim["reference"]) % 2 and chance.random() < 0.08:
+        if int(journal._run.claim["reference"]) % 2 and chance.random() < 0.08 and not is_on_last_try(journal):
             hit.add(journal._run.id)
             journal._run.hand_back()
             return True
@@ -140,9 +149,9 @@ def check_undoing(job, steps, log, interrupted):
     assert undone == owed, job["reference"]
     assert {UNDO + name for name in undone} <= {step["name"] for step in steps if step["state"] == "succeeded"}
 
-    # The same by the handler's own account: a step that began after another had returned is undone before it.
+    # The same by the handler's own account: a step that it called after another had returned is undone before it.
     for first, second in combinations(undone, 2):
-        assert ("passed", first) not in log[: log.index(("began", second))], job["reference"]
+        assert ("passed", first) not in log[: log.index(("called", second))], job["reference"]
     if not interrupted:
         done = {name for what, name in log if what == "done, and can be undone"}
         assert done <= {step["name"] for step in steps if step["compensable"]}, job["reference"]
