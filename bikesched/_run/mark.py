@@ -212,6 +212,9 @@ class Mark:
     def _steps_beside(self, rows: Sequence[StoredStep]) -> set[str]:
         """The steps of other branches that were in flight, or gave their outcomes before any marked step did."""
         after = 0 if self._complete else self.detail.get("optional_until", 0)
+        if retry := self.detail.get("retried"):
+            # A kept step has an earlier number than a reopened one, although it may lie behind that in the handler.
+            after = max(after, retry["until"])
         begun = set() if self._complete else {row["name"] for row in rows if _began(row) and row["sequence"] > after}
         begun -= set(self.steps)
         # Only the outcomes that went to branches are numbered.

@@ -26,6 +26,7 @@ class Retried(TypedDict):
     kept: list[str]  # the steps that keep their work or their key, and so must keep their names
     required: list[str]  # those of them that are on the handler's way even if no step fails this time
     reopened: list[str]  # a kept step may be behind any of these
+    until: int  # the steps up to this sequence were recorded before the retry
 
 
 class MarkDetail(TypedDict, total=False):

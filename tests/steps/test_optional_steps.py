@@ -70,3 +70,30 @@ async def test_a_later_run_may_go_another_way(bikesched_harness, crash):
         await asyncio.gather(slow, second_branch(job))
 
     await retry_and_deploy(await bikesched_harness(version(handler)), interruption, crash, version(handler))
+
+
+async def test_a_kept_step_may_lie_behind_the_last_one_before_a_shutdown(bikesched_harness):
+    world, interruption, passed = World(), Interruption(), asyncio.Event()
+
+    async def first_branch(job):
+        await world.step(job, "book", compensate=lambda _: None)
+        await world.step(job, "kept")
+        passed.set()
+
+    async def second_branch(job):
+        await job.sleep("let the other finish", 1)
+        if "failed" not in world:
+            world.append("failed")
+            passed.clear()
+            raise PermanentError("a bug")
+        await job.step("new", after_the_first_branch)
+
+    async def after_the_first_branch() -> None:
+        await passed.wait()
+        await interruption.hang_once()
+
+    async def handler(job):
+        await asyncio.gather(first_branch(job), second_branch(job))
+
+    await retry_and_deploy(await bikesched_harness(version(handler)), interruption, False, version(handler))
+    assert (world.count("book"), world.count("kept")) == (2, 1)

@@ -18,7 +18,7 @@ CREATE OR REPLACE FUNCTION bikesched_note_kept_steps(ids uuid[], plan bikesched_
 RETURNS void LANGUAGE plpgsql :settings AS $$
 BEGIN
     WITH steps AS (
-        SELECT j.id, s.name, p.action IN ('rerun', 'replace', 'recheck') AS reopened,
+        SELECT j.id, s.name, s.sequence, p.action IN ('rerun', 'replace', 'recheck') AS reopened,
                x.stands AND (p.reason IS NOT NULL OR s.wave IS NOT NULL
                              OR s.name IN (SELECT jsonb_array_elements_text(j.earlier->'kept'))) AS kept,
                x.stands AND (
@@ -37,7 +37,8 @@ BEGIN
         SELECT id, jsonb_build_object(
             'kept', coalesce(jsonb_agg(name) FILTER (WHERE kept), '[]'),
             'required', coalesce(jsonb_agg(name) FILTER (WHERE required), '[]'),
-            'reopened', coalesce(jsonb_agg(name) FILTER (WHERE reopened), '[]')) AS retried
+            'reopened', coalesce(jsonb_agg(name) FILTER (WHERE reopened), '[]'),
+            'until', max(sequence)) AS retried
         FROM steps GROUP BY id
     )
     UPDATE bikesched_jobs j
