@@ -7,13 +7,16 @@ from contextlib import asynccontextmanager
 from bikesched import Bikesched, Rate
 from bikesched._store.dsn import parse_dsn
 from tests.support.databases import dsn_with
+from tests.support.waiting import until
 
 GROUPS = 20
 ROUND = 2000  # jobs that are scheduled at once
 UNREACHED = Rate(100_000, per=1)
 END_BACKENDS = """SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
                   WHERE datname = current_database() AND usename = current_user AND application_name ^@ 'bikesched'"""
-READS = "SELECT sum(idx_tup_read)::bigint FROM pg_stat_user_indexes WHERE schemaname = $1 AND indexrelname ^@ $2"
+# PostgreSQL 14 answers from a snapshot of its statistics that may be half a second old. Then this gives no row.
+READS = """SELECT sum(idx_tup_read)::bigint FROM pg_stat_user_indexes WHERE schemaname = $1 AND indexrelname ^@ $2
+           HAVING coalesce(pg_stat_get_snapshot_timestamp(), $3) >= $3"""
 
 
 async def _all_of(handles):
@@ -123,6 +126,8 @@ async def index_reads(dsn, schema, index=""):
     connection = await parse_dsn(dsn).connect()
     try:
         await connection.execute(END_BACKENDS)
-        return await connection.fetchval(READS, schema, index)
+        ended = await connection.fetchval("SELECT clock_timestamp()")
+        [row] = await until(lambda: connection.fetch(READS, schema, index, ended))
+        return row[0]
     finally:
         await connection.close()
