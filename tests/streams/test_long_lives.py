@@ -115,6 +115,27 @@ async def test_a_reader_whose_retraction_was_deleted_is_told_to_start_again(node
     assert story(await read(handle)) == ["new"] * emits_again
 
 
+async def test_a_restart_that_deletes_nothing_keeps_a_cursor_among_retracted_items(node):
+    seen = asyncio.Event()
+
+    async def answer():
+        await say(f"try {current_step().attempt}", "more")
+        if current_step().attempt == 1:
+            await seen.wait()
+            raise ConnectionError
+
+    async def handler(job):
+        if not job.restarts:
+            await job.step("answer", answer)
+            await job.restart(None)
+
+    handle = await start(node, handler)
+    void, _ = await take(handle.stream(TOKENS), 2)
+    seen.set()
+    await handle.result(PATIENCE)
+    assert story(await read(handle, after=void.cursor)) == ["retract answer", "try 2", "more"]
+
+
 async def test_a_reader_is_told_if_its_items_are_deleted_in_the_middle_of_a_read(node, db):
     async def handler(job):
         await job.step("talk", say, "one", "two")

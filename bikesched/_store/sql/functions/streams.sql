@@ -249,7 +249,7 @@ CREATE OR REPLACE FUNCTION bikesched_restart_streams(job uuid, cutoff timestampt
 DECLARE
     head bikesched_streams;
     before bikesched_streams;
-    expired bigint;
+    last_old bigint;
 BEGIN
     FOR head IN SELECT * FROM bikesched_streams s WHERE s.job_id = job AND s.expired < s.last FOR UPDATE LOOP
         before := head;
@@ -260,16 +260,18 @@ BEGIN
         head.restarted_at := head.last;
         head.interrupted := '{}';
         IF cutoff IS NOT NULL AND head.keep IS NULL THEN
-            expired := coalesce((
+            last_old := coalesce((
                 SELECT i.position - greatest(i.count, 1) FROM bikesched_stream_items i
                 WHERE i.job_id = job AND i.stream = head.name AND i.position > head.expired AND i.at > cutoff
                 ORDER BY i.position LIMIT 1), head.last);
             WITH removed AS (
                 DELETE FROM bikesched_stream_items i
-                WHERE i.job_id = job AND i.stream = head.name AND i.position BETWEEN head.expired + 1 AND expired
-                RETURNING i.count
+                WHERE i.job_id = job AND i.stream = head.name AND i.position BETWEEN head.expired + 1 AND last_old
+                RETURNING i.position, i.count
             )
-            SELECT head.count - coalesce(sum(r.count), 0), expired INTO head.count, head.expired FROM removed r;
+            -- Retracted items leave a gap before the first entry that stays. A cursor in that gap has missed nothing.
+            SELECT head.count - coalesce(sum(r.count), 0), coalesce(max(r.position), head.expired)
+            INTO head.count, head.expired FROM removed r;
         END IF;
         IF head IS DISTINCT FROM before THEN
             PERFORM bikesched_save_stream(head);
