@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 from contextlib import asynccontextmanager, suppress
 from unittest import mock
 
@@ -15,6 +16,7 @@ from tests.support.waiting import until
 
 RETRY = Retry(attempts=3, delay=0.01, factor=1, jitter=0)
 MOST_ROUNDS = 12
+NAMES_A_CHILD = re.compile(r"(call|spawn|map)\d+'")
 # Recovery finds the job on a node that does not exist, and the fence refuses what the old run still writes.
 CRASH = "UPDATE bikesched_jobs SET node_id = gen_random_uuid() WHERE id = $1 AND node_id IS NOT NULL"
 AWAITING_RESOLVING = """
@@ -187,6 +189,8 @@ class Order:
 
     async def _retry_after(self, refusal, later):
         self._ask_for(f"RETRY later={later} after: {refusal}", {False} if later == "redo" else set())
+        if later == "keep" and NAMES_A_CHILD.search(str(refusal)):  # a kept child has its old payload and result
+            self.provider.may_use_refunded |= {key for key, paid in self.provider.payments.items() if not paid.stands}
         try:
             await self._handle.retry(later=later)
         except RetryRefused as again:

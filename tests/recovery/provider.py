@@ -21,6 +21,7 @@ class Provider:
 
     Attributes:
         may_pay_twice: The kinds of payment, by `refundable`, that an operator has asked to be made again.
+        may_use_refunded: The refunded payments that an operator has let a child go on with.
     """
 
     def __init__(self, chance):
@@ -29,6 +30,7 @@ class Provider:
         self.log = []
         self.mended = False
         self.may_pay_twice = set()
+        self.may_use_refunded = set()
         self._chance = chance
         self._calls = Counter()
 
@@ -56,7 +58,7 @@ class Provider:
 
     def use(self, payment_id, name):
         self.log.append(f"use {payment_id[:6]} in {name}")
-        if not self.payments[payment_id].stands:
+        if not self.payments[payment_id].stands and payment_id not in self.may_use_refunded:
             self.faults.append(f"used an undone result: {name}")
 
     def refund(self, key):
