@@ -120,6 +120,8 @@ async def median_ms(call: Callable[[], Awaitable[object]], times: int = 3) -> fl
 
 async def transactions_per_second(dsn: str, seconds: float) -> float:
     """This database's transaction rate. It is read from another database, so that the reading is not counted."""
+    async with connected(dsn) as database:
+        await database.execute("VACUUM ANALYZE")  # or autovacuum's transactions would be counted
     name = urlsplit(dsn).path[1:]
     async with connected(dsn.replace(f"/{name}", "/postgres", 1)) as other:
         query = "SELECT xact_commit + xact_rollback FROM pg_stat_database WHERE datname = $1"

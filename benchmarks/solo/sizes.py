@@ -9,7 +9,6 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from benchmarks.process import call_in_process
-from benchmarks.server import connected
 from benchmarks.solo.figures import Figure
 from benchmarks.solo.load import PLAIN, Tally, resident_mb, settled, store, transactions_per_second, until_counted
 from benchmarks.systems.base import increment
@@ -173,8 +172,6 @@ async def recurrences(dsn: str, scale: float) -> list[Figure]:
         return transactions, (time.process_time() - cpu) / (time.monotonic() - began) * 100
 
     async with node:
-        async with connected(dsn) as database:
-            await database.execute("VACUUM ANALYZE")  # or autovacuum's work on the new catalogs would be counted
         bare, bare_cpu = await idle_cost()
         set_rate = await set_all("later", dormant, datetime.now(UTC) + timedelta(hours=12))
         await settled(dsn)
