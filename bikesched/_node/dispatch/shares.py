@@ -34,6 +34,7 @@ class Shares:
     def __init__(self) -> None:
         self._asked: dict[str, int] = {}
         self._level = 0  # a share that had no work resumes from here, so idling earns it no claims
+        self._last: str | None = None  # loses a tie, or it would get two claims in a row
 
     def choose(self, lanes: Sequence[L], wanted: int) -> tuple[list[L], bytes]:
         """The lanes for the next claim, and a cutoff that keeps it from overtaking the more urgent jobs of others."""
@@ -41,15 +42,19 @@ class Shares:
         contenders = [lane for lane in lanes if not lane.drained] or lanes
         for lane in lanes:
             lane.drained = False
-        first = min(contenders, key=lambda lane: (priority_part(lane.cursor), not lane.worth_asking, self._count(lane)))
+        first = min(contenders, key=self._rank)
         share, self._level = _share(first), self._count(first)
         self._asked[share] = self._level + wanted
+        self._last = share
 
         def included(lane: L) -> bool:
             return _share(lane) == share and (not lane.fair or lane.priority == first.priority)
 
         cutoffs = (priority_part(lane.cursor) + PAST_ALL for lane in contenders if not included(lane))
         return list(filter(included, lanes)), min(cutoffs, default=PAST_ALL)
+
+    def _rank(self, lane: SharedLane) -> tuple[bytes, bool, int, bool]:
+        return priority_part(lane.cursor), not lane.worth_asking, self._count(lane), _share(lane) == self._last
 
     def _count(self, lane: SharedLane) -> int:
         return max(self._asked.get(_share(lane), 0), self._level)
