@@ -154,8 +154,10 @@ async def test_no_group_gets_a_second_turn_before_all_have_had_one_across_nodes(
     await second.start()
     handles = await fair.node.schedule_many("job", [_own_group(n // 3) for n in range(900)])
     await fair.order(900)
-    infos = await fair.db.fetch("SELECT group_key FROM bikesched_jobs WHERE name = 'job' ORDER BY started_at")
-    assert len(handles) == 900 and len({row["group_key"] for row in infos[:290]}) == 290
+    # The jobs of one claim have the same started_at, and get their slots in turn.
+    infos = await fair.db.fetch("""SELECT group_key FROM bikesched_jobs WHERE name = 'job'
+                                   ORDER BY started_at, rank() OVER (PARTITION BY group_key ORDER BY started_at, id)""")
+    assert len(handles) == 900 and len({row["group_key"] for row in infos[:300]}) == 300
 
 
 async def test_one_group_alone_fills_all_slots_and_a_newcomer_gets_one_of_the_next(make_node):
