@@ -51,7 +51,11 @@ class Marionette:
         async def shown():
             return text in (await self.evaluate("document.body?.innerText") or "")
 
-        await until(shown, timeout=40)
+        try:
+            await until(shown, timeout=40)
+        except AssertionError as error:
+            error.add_note(str(await self.evaluate("[location.pathname, document.hidden, document.body?.innerText]")))
+            raise
 
     async def _find(self, using, value):
         [element] = (await self._call("FindElement", using=using, value=value))["value"].values()
