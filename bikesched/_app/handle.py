@@ -16,8 +16,8 @@ from bikesched._model.retry_plan import Later, RetryPlan, retry_options
 from bikesched._model.streams import Item, Retracted, Stream, stream_of
 from bikesched._node.node import Node
 from bikesched._run.children import unsuccessful
-from bikesched._run.context import refuse_own_job, running
-from bikesched._run.handle_waits import waiting_for
+from bikesched._run.context import running
+from bikesched._run.handle_waits import refuse_endless_wait, wait_for_job
 from bikesched._run.outcome import permanent
 
 R = TypeVar("R", covariant=True)
@@ -68,10 +68,9 @@ class JobHandle(Generic[R]):
                     "Use job.call(), job.map(), or job.spawn() and the child's result()"
                 )
             )
-        refuse_own_job(self.id, "handle.result()", "Call it from outside the job")
+        refuse_endless_wait(self.id, "handle.result()", "Call it from outside the job")
         node.listen()
-        with waiting_for(self.id):
-            row = await node.results.wait(self.id, seconds)
+        row = await wait_for_job(node.store, self.id, node.results.wait(self.id, seconds))
         if row["state"] != "succeeded":
             error, texts = json.loads(row["error"] or "null"), node.context.builder.codecs.texts
             raise unsuccessful(texts, self.id, row["state"], error, row["cancel_reason"])
@@ -90,22 +89,21 @@ class JobHandle(Generic[R]):
         Changes that come within a tenth of a second of each other may be seen as one.
 
         Raises:
-            UsageError: The calling code is part of this job.
+            UsageError: The calling code is part of this job, or could keep it from ending.
         """
-        refuse_own_job(self.id, "handle.watch()", "Use handle.info()")
+        refuse_endless_wait(self.id, "handle.watch()", "Use handle.info()")
         yield (info := await self.info())
         while not info.state.ended:
-            yield (info := await self._changed_from(info))
+            yield (info := await wait_for_job(self._node().store, self.id, self._changed_from(info)))
 
     async def _changed_from(self, last: JobInfo) -> JobInfo:
-        with waiting_for(self.id):
-            while True:
-                node = self._node()
-                node.listen()
-                with suppress(TimeoutError):
-                    await node.results.wait(self.id, WATCH_INTERVAL)
-                if (info := await self.info()) != last:
-                    return info
+        while True:
+            node = self._node()
+            node.listen()
+            with suppress(TimeoutError):
+                await node.results.wait(self.id, WATCH_INTERVAL)
+            if (info := await self.info()) != last:
+                return info
 
     def stream(self, stream: Stream[T], *, after: str | None = None) -> AsyncGenerator[Item[T] | Retracted]:
         """Yield the stream's items as they come, until the job has ended, however it ends.
@@ -116,7 +114,7 @@ class JobHandle(Generic[R]):
         Raises:
             InvalidArgument: `after` is not a cursor of this stream.
             CursorExpired: A restart has deleted items or retractions that this reader has yet to get.
-            UsageError: The calling code is part of this job.
+            UsageError: The calling code is part of this job, or could keep it from ending.
             JobNotFound: There is no such job.
             SerializationError: A stored item does not fit the stream's type. The message has its cursor.
         """

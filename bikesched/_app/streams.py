@@ -11,8 +11,7 @@ from uuid import UUID
 from bikesched._base.errors import CursorExpired, InvalidArgument, MissingKey, SerializationError
 from bikesched._model.streams import Cursors, Item, Retracted, Stream, StreamInfo
 from bikesched._node.node import Node
-from bikesched._run.context import refuse_own_job
-from bikesched._run.handle_waits import waiting_for
+from bikesched._run.handle_waits import refuse_endless_wait, wait_for_job
 from bikesched._store.streams import last_items, list_streams
 
 ITEMS_IN_A_TURN = 64  # of the event loop, so that readers who catch up leave time for the node's other work
@@ -33,14 +32,15 @@ class Reader:
 
     async def follow(self, node: Node) -> AsyncGenerator[Item[Any] | Retracted]:
         """Ends with the job."""
-        refuse_own_job(self._job_id, "Following a stream", "Use handle.latest(), or return the items from their step")
+        refuse_endless_wait(
+            self._job_id, "Following a stream", "Use handle.latest(), or return the items from their step"
+        )
         cursor_at, load, what = self._cursors.at, self._load, f"an item of stream {self._name!r}"
         seen: dict[str, int] = {}  # by step, the last position that this reader was given
         node.listen()
         with node.feeds.following(self._job_id, self._name) as feed:
             while True:
-                with waiting_for(self._job_id):
-                    page = await node.feeds.page(feed, self._position)
+                page = await wait_for_job(node.store, self._job_id, node.feeds.page(feed, self._position))
                 if self._position > page.last:
                     raise InvalidArgument(f"after is a cursor that stream {self._name!r} has not given out")
                 if self._position < page.expired and (self._start or seen):  # otherwise the reader has nothing yet

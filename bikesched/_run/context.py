@@ -14,7 +14,6 @@ from bikesched._model.shared_limits import Limit, cost_of, limit_of
 from bikesched._model.streams import Stream, stream_of
 from bikesched._run.arguments import checked
 from bikesched._run.job_calls import call_job
-from bikesched._run.outcome import permanent
 from bikesched._run.output import HANDLER_STEP, Output, OutputOwner, item_text
 from bikesched._run.permit import Permit, charge
 from bikesched._store.dispatch import ClaimedJob
@@ -155,12 +154,6 @@ def current_step() -> CurrentStep:
         step = run.handler_step = run.handler_step or _HandlerStep(run.id, HANDLER_STEP, run.claim["attempt"], 0)
     step._run = step._run or run
     return step
-
-
-def refuse_own_job(job_id: UUID, call: str, instead: str) -> None:
-    """Raise if the calling code is part of that job, for a call that lasts until the job has ended."""
-    if (run := running.get() or remote_run.get()) is not None and run.id == job_id and not run.reported:
-        raise permanent(UsageError(f"{call} lasts until the job has ended, so the job itself cannot use it. {instead}"))
 
 
 class LogFilter(logging.Filter):

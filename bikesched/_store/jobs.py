@@ -131,6 +131,9 @@ class JobStore:
     async def plan_retry(self, job_id: UUID, options: Mapping[str, object]) -> list[RetryChange]:
         return await self.run(partial(retry_job, job_id=job_id, options=options, call=None, actor=None))
 
+    async def is_awaited_by(self, job_id: UUID, other: UUID) -> bool:
+        return bool(await self.run(lambda session: session.value("is_awaited_by", job_id, other)))
+
     async def info(self, job_id: UUID) -> JobInfo | None:
         text = await self._infos.submit(job_id)
         return None if text is None else job_info(text, self.codecs.texts)

@@ -51,6 +51,20 @@ BEGIN
                 AND c.state IN ('scheduled', 'waiting') AND c.group_digest IS NOT DISTINCT FROM own_group LIMIT 1)));
 END $$;
 
+-- Whether the other job waits for this one with no timeout, as its parent or through parents that do the same.
+CREATE OR REPLACE FUNCTION bikesched_is_awaited_by(job uuid, other uuid)
+RETURNS boolean LANGUAGE plpgsql STABLE :settings AS $$
+BEGIN
+    LOOP
+        SELECT c.parent_id INTO job FROM bikesched_jobs c, bikesched_jobs p, bikesched_steps s
+        WHERE c.id = job AND p.id = c.parent_id AND s.job_id = p.id AND s.name = ANY (p.awaiting)
+          AND s.state = 'waiting' AND s.deadline IS NULL AND s.children->>'step' = c.parent_step LIMIT 1;
+        IF job IS NULL OR job = other THEN
+            RETURN job IS NOT NULL;
+        END IF;
+    END LOOP;
+END $$;
+
 -- Whether a job's handler has returned, and only its leftovers could not be undone. It succeeds once they are.
 CREATE OR REPLACE FUNCTION bikesched_awaits_resolving(state text, ending text)
 RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
